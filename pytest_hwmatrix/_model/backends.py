@@ -1,0 +1,181 @@
+"""What differs between vendors, as one table."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pytest_hwmatrix._model.errors import InputError, did_you_mean
+
+
+class BackendSpec(NamedTuple):
+    name: str
+    hardware: str
+    device_string: str
+    collective: str | None
+    #: What to install, in the words of a skip reason.
+    package: str
+    #: The vendor's import name; None for backends that are compiled into torch.
+    module: str | None = None
+    vendor: str | None = None
+    #: Variables that hide devices, most specific first.
+    masks: tuple[str, ...] = ()
+    #: Globs under /dev that exist only when the driver has handed a card to this machine or container.
+    nodes: tuple[str, ...] = ()
+    #: False where the device string takes no index.
+    indexed: bool = True
+    #: A device belongs to the first process that uses it, until that process exits.
+    exclusive: bool = False
+    #: A process can only ever use one device, so each device needs a process of its own.
+    one_device_per_process: bool = False
+    #: The variable that picks that one device, where `set_device` can't.
+    binding_variable: str | None = None
+    #: False where `torch.<device>` refuses outside callers and `torch.accelerator` must be used.
+    own_device_api: bool = True
+    #: `init_process_group` must come before anything initialises the device.
+    group_before_device: bool = False
+    #: Devices are cores of a chip, so they can't be matched to cards by counting.
+    devices_are_cores: bool = False
+    #: False where the package reads its rank or device from the environment on import.
+    fork_safe: bool = True
+
+
+BACKENDS: dict[str, BackendSpec] = {
+    spec.name: spec
+    for spec in (
+        BackendSpec("cpu", "CPU", "cpu", "gloo", "torch", indexed=False),
+        BackendSpec(
+            "cuda",
+            "NVIDIA GPU",
+            "cuda",
+            "nccl",
+            "a CUDA build of torch",
+            vendor="nvidia",
+            masks=("CUDA_VISIBLE_DEVICES",),
+            nodes=("nvidia[0-9]*",),
+        ),
+        BackendSpec(
+            "rocm",
+            "AMD GPU",
+            "cuda",
+            "nccl",
+            "a ROCm build of torch",
+            vendor="amd",
+            masks=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+            nodes=("kfd",),
+        ),
+        BackendSpec(
+            "xpu",
+            "Intel GPU",
+            "xpu",
+            "xccl",
+            "an XPU build of torch",
+            vendor="intel",
+            masks=("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
+            nodes=("dri/renderD*",),
+            devices_are_cores=True,
+        ),
+        BackendSpec("mps", "Apple GPU", "mps", None, "a macOS build of torch", indexed=False, fork_safe=False),
+        BackendSpec(
+            "hpu",
+            "Intel Gaudi card",
+            "hpu",
+            "hccl",
+            "habana-torch-plugin",
+            module="habana_frameworks.torch",
+            vendor="habana",
+            masks=("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"),
+            nodes=("accel/accel_controlD*",),
+            exclusive=True,
+            one_device_per_process=True,
+            fork_safe=False,
+        ),
+        BackendSpec(
+            "npu",
+            "Huawei Ascend card",
+            "npu",
+            "hccl",
+            "torch-npu",
+            module="torch_npu",
+            vendor="huawei",
+            masks=("ASCEND_RT_VISIBLE_DEVICES",),
+            nodes=("davinci[0-9]*",),
+        ),
+        BackendSpec(
+            "mlu",
+            "Cambricon card",
+            "mlu",
+            "cncl",
+            "torch-mlu",
+            module="torch_mlu",
+            vendor="cambricon",
+            masks=("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+            nodes=("cambricon_dev*",),
+        ),
+        BackendSpec(
+            "musa",
+            "Moore Threads GPU",
+            "musa",
+            "mccl",
+            "torch-musa",
+            module="torch_musa",
+            vendor="moore-threads",
+            masks=("MUSA_VISIBLE_DEVICES",),
+            nodes=("mtgpu.*",),
+        ),
+        BackendSpec(
+            "neuron",
+            "AWS Neuron chip",
+            "neuron",
+            "neuron",
+            "torch-neuronx",
+            module="torch_neuronx",
+            vendor="aws",
+            masks=("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"),
+            nodes=("neuron[0-9]*",),
+            exclusive=True,
+            group_before_device=True,
+            devices_are_cores=True,
+            fork_safe=False,
+        ),
+        BackendSpec(
+            "tpu",
+            "Google TPU",
+            "tpu",
+            "tpu_dist",
+            "torch-tpu",
+            module="torch_tpu",
+            vendor="google",
+            masks=("TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS"),
+            nodes=("vfio/[0-9]*",),
+            exclusive=True,
+            one_device_per_process=True,
+            binding_variable="TPU_VISIBLE_DEVICES",
+            own_device_api=False,
+            fork_safe=False,
+        ),
+    )
+}
+
+BUILT_IN = tuple(name for name, spec in BACKENDS.items() if spec.module is None)
+MASK_VARIABLES = tuple(dict.fromkeys(mask for spec in BACKENDS.values() for mask in spec.masks))
+
+_COMMON_MISNOMERS = {"gpu": "cuda", "nvidia": "cuda", "amd": "rocm", "hip": "rocm", "ascend": "npu"}
+
+
+def spec_of(name: str) -> BackendSpec:
+    """The table's row, or a neutral one for a backend beyond the table."""
+    return BACKENDS.get(name) or BackendSpec(name, f"{name} device", name, None, f"the package for {name}")
+
+
+def normalise(name: str) -> str:
+    return name.strip().lower()
+
+
+def check_name(name: str, known: Collection[str]) -> None:
+    """Refuse a name that is neither in the table nor among `known`."""
+    if name in BACKENDS or name in known:
+        return
+    choices = list(dict.fromkeys([*BACKENDS, *known]))
+    raise InputError(
+        f"unknown backend {name!r}; {did_you_mean(_COMMON_MISNOMERS.get(name, name), choices)} "
+        f"Known: {', '.join(choices)}. List any other in the hw_extra_backends setting."
+    )

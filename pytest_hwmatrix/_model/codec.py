@@ -1,0 +1,125 @@
+"""Frozen dataclasses to and from JSON values. Unknown fields are ignored, so documents may gain fields."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+from pytest_hwmatrix._model.errors import InputError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+_Decoder = Callable[[Any, str], Any]
+
+
+class FrozenDict(dict[str, T]):
+    """Unlike `MappingProxyType`, this can be hashed, copied and pickled."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("this mapping is read-only")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+def empty_mapping() -> Any:
+    """The default of a `Mapping` field."""
+    return dataclasses.field(default_factory=FrozenDict)
+
+
+def encode(value: Any) -> Any:
+    """Exact builtin types only, which is also all that xdist can send."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, Mapping):
+        return {key: encode(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [encode(item) for item in value]
+    return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+
+
+def decode(kind: type[T], value: object, where: str = "") -> T:
+    """Raises `InputError`, naming the field, for a value of the wrong shape."""
+    return typing.cast(T, _decoder(typing.cast(Any, kind))(value, where))
+
+
+def _expect(value: Any, kinds: tuple[type, ...], wanted: str, where: str) -> Any:
+    if type(value) not in kinds:
+        found = "null" if value is None else type(value).__name__
+        raise InputError(f"{where.lstrip('.') or 'the document'} should be {wanted}, not {found}")
+    return value
+
+
+@functools.cache
+def _decoder(kind: Any) -> _Decoder:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        return _dataclass_decoder(kind)
+    if origin in (types.UnionType, typing.Union):
+        return _union_decoder(arguments)
+    if origin is typing.Literal:
+        return functools.partial(_decode_literal, arguments)
+    if origin is tuple:
+        return functools.partial(_decode_tuple, arguments)
+    if origin is Mapping:
+        item = _decoder(arguments[1])
+        return lambda value, where: FrozenDict(
+            (key, item(entry, f"{where}.{key}"))
+            for key, entry in _expect(value, (dict,), "an object", where).items()
+        )
+    accepted = (int, float) if kind is float else (kind,)
+    return lambda value, where: _expect(value, accepted, kind.__name__, where)
+
+
+def _dataclass_decoder(kind: Any) -> _Decoder:
+    fields = [
+        (field.name, _decoder(field.type), field.default is field.default_factory)  # both MISSING
+        for field in dataclasses.fields(kind)
+    ]
+
+    def decode_fields(value: Any, where: str) -> Any:
+        _expect(value, (dict,), "an object", where)
+        for name, _, required in fields:
+            if required and name not in value:
+                raise InputError(f"{where}.{name} is missing".lstrip("."))
+        return kind(**{name: item(value[name], f"{where}.{name}") for name, item, _ in fields if name in value})
+
+    return decode_fields
+
+
+def _union_decoder(members: tuple[Any, ...]) -> _Decoder:
+    *others, last = [_decoder(member) for member in members if member is not type(None)]
+
+    def decode_member(value: Any, where: str) -> Any:
+        if value is None and type(None) in members:
+            return None
+        for member in others:
+            try:
+                return member(value, where)
+            except InputError:
+                continue
+        return last(value, where)
+
+    return decode_member
+
+
+def _decode_literal(choices: tuple[Any, ...], value: Any, where: str) -> Any:
+    if value not in choices:
+        raise InputError(f"{where.lstrip('.')} should be one of {', '.join(choices)}, not {value!r:.60}")
+    return value
+
+
+def _decode_tuple(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
+    _expect(value, (list,), "a list", where)
+    if kinds[-1] is Ellipsis:
+        kinds = kinds[:1] * len(value)
+    if len(kinds) != len(value):
+        raise InputError(f"{where.lstrip('.')} should have {len(kinds)} entries, not {len(value)}")
+    return tuple(_decoder(kinds[index])(item, f"{where}[{index}]") for index, item in enumerate(value))

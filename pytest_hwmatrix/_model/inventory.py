@@ -1,0 +1,149 @@
+"""What a machine has. In every field, None means that the fact could not be read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.codec import empty_mapping
+
+SCHEMA = 1
+Evidence = Literal["real", "simulated", "planned"]
+Status = Literal["available", "absent", "broken"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """A device as torch numbers it."""
+
+    index: int
+    name: str | None = None
+    uuid: str | None = None
+    memory_bytes: int | None = None
+    arch: str | None = None
+    #: "native", "emulated", "supported" (one of those two) or "unsupported". A missing dtype is unknown.
+    dtypes: Mapping[str, str] = empty_mapping()
+    pci_address: str | None = None
+    #: The position in `Inventory.cards`, joined by UUID or PCI address.
+    card: int | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    status: Status
+    reason: str | None = None
+    device_string: str
+    #: The devices that computed a checked value.
+    devices: tuple[Device, ...] = ()
+    #: Devices that should work and don't, each with its `problem`.
+    faulty: tuple[Device, ...] = ()
+    #: The torch.distributed backend, if this installation has it.
+    collective: str | None = None
+    #: Pairs of device indices with peer access both ways.
+    peers: tuple[tuple[int, int], ...] | None = None
+    #: The vendor package that registers it: "module", or "module:function" for an entry point.
+    loader: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """A physical card, whether or not torch can use it."""
+
+    vendor: str
+    name: str | None = None
+    uuid: str | None = None
+    problem: str | None = None
+    pci_address: str | None = None
+    #: Who listed it: "nvml", "amdsmi", or "pci" when only the bus shows it.
+    source: str | None = None
+    kernel_driver: str | None = None
+    memory_bytes: int | None = None
+    arch: str | None = None
+    mig: bool | None = None
+    compute_mode: str | None = None
+    #: NVLink ports that are up.
+    nvlinks: int | None = None
+    #: "ready", or what the switch fabric is doing instead.
+    fabric: str | None = None
+    #: The most that card and slot allow together, since an idle card drops to generation 1.
+    pcie_generation: int | None = None
+    pcie_width: int | None = None
+    pcie_max_width: int | None = None
+    uncorrected_errors: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """How two entries of `Inventory.cards` are joined."""
+
+    cards: tuple[int, int]
+    #: "nvlink", "xgmi", "pcie" or "unknown".
+    kind: str
+    count: int | None = None
+    switched: bool = False
+    #: The PCIe path as nvidia-smi names it: PIX, PXB, PHB, NODE or SYS.
+    path: str | None = None
+    #: Why links that are up can't be used.
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """How reading a management library went."""
+
+    state: Literal["ok", "missing", "no-driver", "mismatch", "failed"]
+    detail: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inventory:
+    schema: int = SCHEMA
+    evidence: Evidence = "real"
+    #: Says so when the inventory was written, not measured.
+    description: str | None = None
+    platform: str | None = None
+    backends: Mapping[str, Backend]
+    cards: tuple[Card, ...] = ()
+    links: tuple[Link, ...] = ()
+    #: torch, cuda, hip, nccl, driver, and driver_cuda: the newest CUDA that the driver knows.
+    versions: Mapping[str, str | None] = empty_mapping()
+    #: "CPU", "CUDA", "ROCm", "XPU" or "macOS".
+    torch_build: str | None = None
+    #: The GPU architectures that this torch has kernels for.
+    torch_archs: tuple[str, ...] = ()
+    masks: Mapping[str, str] = empty_mapping()
+    sources: Mapping[str, Source] = empty_mapping()
+    #: Autoloaded packages that make a plain `import torch` fail, with their errors.
+    import_breakers: Mapping[str, str] = empty_mapping()
+
+    def backend(self, name: str) -> Backend:
+        """Never raises: a backend that was not found is absent."""
+        return self.backends.get(name) or Backend(
+            status="absent", reason=f"no installed package registers {name} with torch", device_string=name
+        )
+
+    def present(self) -> list[str]:
+        """The names of the backends that are available or broken."""
+        return [name for name, backend in self.backends.items() if backend.status != "absent"]
+
+    def device_string(self, name: str, index: int) -> str:
+        prefix = self.backend(name).device_string
+        return f"{prefix}:{index}" if spec_of(name).indexed else prefix
+
+    def card_of(self, device: Device) -> Card | None:
+        known = device.card is not None and 0 <= device.card < len(self.cards)
+        return self.cards[device.card] if known and device.card is not None else None
+
+    def cards_of(self, name: str) -> list[Card]:
+        return [card for card in self.cards if card.vendor == spec_of(name).vendor]
+
+    def link(self, one: Device, other: Device) -> Link | None:
+        if one.card is None or other.card is None:
+            return None
+        return self._links_by_pair.get(frozenset((one.card, other.card)))
+
+    @cached_property
+    def _links_by_pair(self) -> dict[frozenset[int], Link]:
+        return {frozenset(link.cards): link for link in self.links}

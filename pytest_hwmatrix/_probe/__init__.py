@@ -1,0 +1,1 @@
+"""Detection: readers in child processes, raw readings to an inventory, and the cache."""

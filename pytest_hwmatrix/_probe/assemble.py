@@ -1,0 +1,114 @@
+"""Raw readings to an inventory, as a pure function."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.codec import FrozenDict
+from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory
+from pytest_hwmatrix._model.masks import cuda_visible
+from pytest_hwmatrix._probe.readings import BackendReading, Readings
+from pytest_hwmatrix._probe.status import build_name, explain_no_devices
+from pytest_hwmatrix._probe.topology import physical_view
+
+
+def assemble(readings: Readings) -> Inventory:
+    cards, links = physical_view(readings)
+    names = [*BACKENDS, *sorted(readings.backends.keys() - BACKENDS.keys())]
+    nvml = readings.management.get("nvml")
+    drivers = readings.management.get("amdsmi" if readings.built_in == "rocm" else "nvml")
+    versions = dict.fromkeys(("torch", "cuda", "hip", "nccl")) | dict(readings.versions)
+    versions |= {"driver": drivers and drivers.driver, "driver_cuda": nvml and nvml.driver_cuda}
+    return Inventory(
+        platform=readings.platform,
+        backends=FrozenDict((name, _backend(name, readings, cards)) for name in names),
+        cards=cards,
+        links=links,
+        versions=FrozenDict(versions),
+        torch_build=build_name(readings),
+        torch_archs=readings.torch_archs,
+        masks=FrozenDict(readings.masks),
+        sources=FrozenDict((name, reading.source) for name, reading in sorted(readings.management.items())),
+        import_breakers=FrozenDict(sorted(readings.import_breakers.items())),
+    )
+
+
+def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
+    spec = spec_of(name)
+    if name == "cpu" and not readings.torch_installed:
+        return Backend(status="available", device_string="cpu", devices=(Device(index=0, name="CPU"),))
+    reading = readings.backends.get(name) or BackendReading()
+    own_cards = {position: card for position, card in enumerate(cards) if card.vendor == spec.vendor}
+    devices = [_joined(device, own_cards) for _, device in sorted(reading.devices.items())]
+    if name == "cuda" and devices:
+        devices += _dropped_out(devices, own_cards, readings.masks.get("CUDA_VISIBLE_DEVICES"))
+    good = tuple(device for device in devices if device.problem is None)
+    faulty = tuple(device for device in devices if device.problem is not None)
+    backend = Backend(
+        status="available",
+        device_string=spec.device_string,
+        devices=good,
+        faulty=faulty,
+        collective=reading.collective,
+        peers=reading.peers,
+        loader=reading.loader,
+    )
+    if good:
+        return backend
+    if faulty:
+        reason = f"device {faulty[0].index} failed its check: {faulty[0].problem}"
+        return dataclasses.replace(backend, status="broken", reason=reason)
+    status, reason = explain_no_devices(name, readings, list(own_cards.values()))
+    return dataclasses.replace(backend, status=status, reason=reason)
+
+
+def _bare(uuid: str | None) -> str | None:
+    return uuid and uuid.lower().removeprefix("gpu-")
+
+
+def _joined(device: Device, cards: dict[int, Card]) -> Device:
+    """By UUID, else by PCI address, and never by index: torch and NVML number cards differently."""
+    by_uuid = (position for position, card in cards.items() if device.uuid and _bare(card.uuid) == _bare(device.uuid))
+    by_address = (
+        position for position, card in cards.items() if device.pci_address and card.pci_address == device.pci_address
+    )
+    position = next(itertools.chain(by_uuid, by_address), None)
+    if position is None:
+        return device
+    card = cards[position]
+    return dataclasses.replace(
+        device,
+        card=position,
+        uuid=card.uuid if _bare(card.uuid) == _bare(device.uuid) else device.uuid,
+        pci_address=device.pci_address or card.pci_address,
+        problem=device.problem or card.problem,
+    )
+
+
+def _dropped_out(devices: list[Device], cards: dict[int, Card], mask: str | None) -> list[Device]:
+    """Cards that NVML lists and the mask allows, but that torch does not count."""
+    listed = {position: card for position, card in cards.items() if card.source == "nvml"}
+    if any(card.mig for card in listed.values()):
+        return []  # a process sees slices then, not cards
+    missing = len(cuda_visible(mask, [card.uuid for card in listed.values()])) - len(devices)
+    taken = {device.card for device in devices}
+    suspects = sorted((p for p in listed if p not in taken), key=lambda position: listed[position].problem is None)
+    dropped = []
+    for offset, position in enumerate(suspects[: max(0, missing)]):
+        card = listed[position]
+        # A healthy-looking suspect may merely be masked, unless there is no mask and every device is accounted for.
+        if card.problem is None and (mask is not None or None in taken):
+            continue
+        dropped.append(
+            Device(
+                index=len(devices) + offset,
+                name=card.name,
+                uuid=card.uuid,
+                memory_bytes=card.memory_bytes,
+                arch=card.arch,
+                card=position,
+                problem=card.problem or "NVML lists it, but torch does not count it",
+            )
+        )
+    return dropped

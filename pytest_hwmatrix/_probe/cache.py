@@ -1,0 +1,66 @@
+"""Inventories on disk. Any trouble here costs a probe and nothing else."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pytest_hwmatrix._model.codec import decode, encode
+from pytest_hwmatrix._model.files import write_atomically
+from pytest_hwmatrix._model.inventory import SCHEMA, Inventory
+
+EXPIRY = 3600.0
+
+
+def read_or_probe(
+    path: Path,
+    probe: Callable[[], Inventory],
+    *,
+    patience: float,
+    refresh: bool = False,
+    keep: Callable[[Inventory], bool] = lambda _: True,
+    expiry: float = EXPIRY,
+) -> Inventory:
+    """One process probes at a time; those that waited for it then read its answer."""
+    if not refresh and (inventory := read(path, expiry)):
+        return inventory
+    with _turn(path.parent / "probe.lock", patience):
+        if not refresh and (inventory := read(path, expiry)):
+            return inventory
+        inventory = probe()
+        with contextlib.suppress(OSError):
+            if keep(inventory):
+                write_atomically(path, json.dumps(encode(inventory)))
+            else:
+                path.unlink(missing_ok=True)  # or an older, healthy answer would outlive this one
+        return inventory
+
+
+def read(path: Path, expiry: float = EXPIRY) -> Inventory | None:
+    try:
+        if not -1 < time.time() - path.stat().st_mtime < expiry:
+            return None
+        inventory = decode(Inventory, json.loads(path.read_bytes()))
+    except (OSError, ValueError, RecursionError):
+        return None
+    return inventory if inventory.schema == SCHEMA and "cpu" in inventory.backends else None
+
+
+def remove_expired(folder: Path) -> None:
+    for path in folder.glob("inventory-*.json"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > EXPIRY:
+                path.unlink()
+
+
+@contextlib.contextmanager
+def _turn(path: Path, patience: float) -> Iterator[None]:
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        # A filelock.Timeout is an OSError too. A soft lock would outlive a killed holder.
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path, timeout=patience, fallback_to_soft=False))
+        yield

@@ -1,0 +1,79 @@
+"""The cache key: a digest of whatever would change the probe's answer."""
+
+import hashlib
+import os
+import socket
+import sys
+from collections.abc import Iterable
+
+from pytest_hwmatrix._probe import sysfs
+from pytest_hwmatrix._probe.packages import vendor_modules
+
+_VARIABLE_PREFIXES = (
+    *("CUDA_", "NVIDIA_", "HIP_", "ROCR_", "ROCM_", "HSA_", "GPU_", "ZE_", "ZES_", "ONEAPI_", "SYCL_"),
+    *("NEURON_", "TPU_", "HABANA_", "HLS_", "PT_", "ASCEND_", "MLU_", "CN_", "MUSA_", "MTHREADS_", "TORCH_"),
+    *("PYTORCH_", "LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_", "HWMATRIX_SYSTEM_ROOT"),
+)
+_VARIABLE_SUFFIX = "_VISIBLE_DEVICES"
+_KERNEL_MODULES = ("nvidia", "amdgpu", "i915", "xe", "habanalabs", "neuron", "cambricon_drv", "mtgpu")
+_INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
+
+
+def fingerprint(extra_backends: Iterable[str]) -> str:
+    root = sysfs.system_root()
+    variables = sorted(
+        item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES) or _VARIABLE_SUFFIX in item[0]
+    )
+    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    parts = (
+        socket.gethostname(),
+        sysfs.read_text(root / "proc/sys/kernel/random/boot_id") or _boot_time(),
+        # Containers and scheduler jobs on one host may each be given other cards.
+        sysfs.read_text(root / "proc/self/cgroup"),
+        (sys.executable, sys.version),
+        _packages(extra_backends),
+        variables,
+        sysfs.read_text(root / "proc/driver/nvidia/version"),
+        [sysfs.read_text(root / "sys/module" / name / "version") for name in _KERNEL_MODULES],
+        _stamp(str(root / "etc/ld.so.cache")),
+        [_stamp(os.path.join(folder, "libnvidia-ml.so.1")) for folder in libraries if folder],
+        sysfs.device_nodes(),
+        _listing(str(root / "sys/bus/pci/devices")),
+    )
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _boot_time() -> int:
+    import psutil
+
+    return int(psutil.boot_time()) // 60  # it wavers by a second on Windows
+
+
+def _packages(extra_backends: Iterable[str]) -> list[object]:
+    """Only folders that hold packages count, so that pytest and the command share one entry."""
+    modules = {"torch", "pynvml", "amdsmi", "sitecustomize"}
+    modules |= {module.split(".")[0] for module in vendor_modules(extra_backends).values()}
+    found: list[object] = []
+    for folder in dict.fromkeys(os.path.abspath(entry) for entry in sys.path):
+        for name in _listing(folder):
+            if name.endswith(_INSTALL_MARKS):
+                found.append((folder, name, _stamp(os.path.join(folder, name))))
+            elif name.removesuffix(".py") in modules:
+                source = name if name.endswith(".py") else os.path.join(name, "__init__.py")
+                found.append((folder, name, _stamp(os.path.join(folder, source))))
+    return found
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

@@ -1,0 +1,213 @@
+"""Runs the readers side by side in child processes, under one deadline, and collects their readings."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from pytest_hwmatrix._model.backends import MASK_VARIABLES, spec_of
+from pytest_hwmatrix._model.codec import decode
+from pytest_hwmatrix._model.inventory import Device, Source
+from pytest_hwmatrix._probe import sysfs
+from pytest_hwmatrix._probe.packages import Package, is_installed, vendor_packages
+from pytest_hwmatrix._probe.readings import BackendReading, ManagementReading, Readings
+from pytest_hwmatrix._process.channel import Message
+from pytest_hwmatrix._process.child import Child, stop_all, wait_for_news
+from pytest_hwmatrix._process.environment import quiet_environment
+
+
+class _Reader(Protocol):
+    def start(self) -> Child: ...
+
+    def take(self, message: Message) -> None: ...
+
+    def finish(self, failure: str | None, *, time_left: bool) -> list["_Reader"]:
+        """Record how the child ended, and return the readers that carry on its work."""
+
+
+def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
+    """Every child has exited when this returns."""
+    readings = Readings(
+        platform=sys.platform,
+        masks={name: os.environ[name] for name in MASK_VARIABLES if name in os.environ},
+        pci_cards=sysfs.pci_cards(),
+        with_nodes=frozenset(sysfs.device_nodes()),
+        torch_installed=is_installed("torch"),
+    )
+    packages = vendor_packages(extra_backends) if readings.torch_installed else []
+    readers: list[_Reader] = [_TorchReader(readings, package) for package in packages]
+    if readings.torch_installed:
+        readers.insert(0, _TorchReader(readings, None))
+    readers += [
+        _ManagementReader(readings, name)
+        for name, module in (("nvml", "pynvml"), ("amdsmi", "amdsmi"))
+        if is_installed(module)
+    ]
+    _run(readers, timeout)
+    _note_slot_clash(readings, packages)
+    return readings
+
+
+def _run(waiting: list[_Reader], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    running: dict[Child, _Reader] = {}
+    try:
+        while waiting or running:
+            while waiting:
+                reader = waiting.pop(0)
+                running[reader.start()] = reader
+            wait_for_news(running, deadline)
+            late = time.monotonic() >= deadline
+            for child, reader in list(running.items()):
+                messages = child.poll()
+                for message in messages:
+                    reader.take(message)
+                if any(message["event"] == "done" for message in messages):
+                    failure = None
+                elif child.ended:
+                    failure = child.ending() + child.last_words()
+                elif late:
+                    failure = f"gave no answer in {timeout:g} s (see --hw-probe-timeout)"
+                else:
+                    continue
+                child.stop()
+                del running[child]
+                waiting += reader.finish(failure, time_left=not late)
+    finally:
+        stop_all(running)
+
+
+def _note_slot_clash(readings: Readings, packages: list[Package]) -> None:
+    """Each works alone, but a process has one slot for such backends, so `import torch` trips on the second."""
+    autoloaded = {package.loader: package.module for package in packages if package.autoloads}
+    claims = [
+        (name, autoloaded[reading.loader])
+        for name, reading in sorted(readings.backends.items())
+        if reading.loader in autoloaded and reading.count and name != "hpu"
+    ]
+    for name, module in claims[1:]:
+        readings.import_breakers.setdefault(module, f"{name} and {claims[0][0]} can't be loaded in one process")
+
+
+@dataclass
+class _ManagementReader:
+    readings: Readings
+    name: str
+
+    def start(self) -> Child:
+        return Child(f"pytest_hwmatrix._probe.read_{self.name}:main", None, quiet_environment())
+
+    def take(self, message: Message) -> None:
+        self.readings.management[self.name] = decode(ManagementReading, message["reading"])
+
+    def finish(self, failure: str | None, *, time_left: bool) -> list[_Reader]:
+        if failure is not None:
+            source = Source(state="failed", detail=f"its probe {failure}")
+            self.readings.management[self.name] = ManagementReading(source=source)
+        return []
+
+
+@dataclass
+class _TorchReader:
+    """One child that reads the built-in backends (`package` is None), or one vendor's."""
+
+    readings: Readings
+    package: Package | None
+    #: Set when this child only checks some devices of a backend that another child has counted.
+    remainder: tuple[str, list[int]] | None = None
+    #: The last message, which tells what the child was doing when it died.
+    last: Message = field(default_factory=dict)
+    counted: list[str] = field(default_factory=list)
+
+    def start(self) -> Child:
+        environment = quiet_environment()
+        job: dict[str, Any] = {"loader": None, "backend": None, "indices": None}
+        if self.package is not None:
+            job |= {"loader": self.package.loader, "backend": self.package.backend}
+        if self.remainder is not None:
+            job["backend"], job["indices"] = self.remainder
+            if variable := spec_of(job["backend"]).binding_variable:
+                environment[variable] = str(job["indices"][0])
+        return Child("pytest_hwmatrix._probe.read_torch:main", job, environment)
+
+    def take(self, message: Message) -> None:
+        self.last = message
+        match message["event"]:
+            case "build":
+                self.readings.built_in = message["build"]["backend"]
+                self.readings.versions = message["build"]["versions"]
+                self.readings.torch_archs = tuple(message["build"]["archs"])
+            case "import-error":
+                self._package_failed(message["error"]).import_error = message["error"]
+            case "counted":
+                self._take_count(message)
+            case "device":
+                device = decode(Device, message["device"])
+                self._reading(message["backend"]).devices[device.index] = device
+            case "peers" if message["pairs"] is not None:
+                self._reading(message["backend"]).peers = tuple((i, j) for i, j in message["pairs"])
+
+    def finish(self, failure: str | None, *, time_left: bool) -> list[_Reader]:
+        if failure is not None:
+            self._blame(failure)
+        work = [self.remainder] if self.remainder else [(name, self._indices(name)) for name in self.counted]
+        successors: list[_Reader] = []
+        for backend, indices in work:
+            devices = self._reading(backend).devices
+            unchecked = [index for index in indices if index not in devices]
+            if not time_left or (self.remainder and unchecked == indices):
+                problem = f"not checked, because the probe {failure or 'could not load its package again'}"
+                devices.update({index: Device(index=index, problem=problem) for index in unchecked})
+            elif spec_of(backend).one_device_per_process:
+                successors += [_TorchReader(self.readings, self.package, (backend, [i])) for i in unchecked]
+            elif unchecked:
+                successors.append(_TorchReader(self.readings, self.package, (backend, unchecked)))
+        return successors
+
+    def _take_count(self, message: Message) -> None:
+        name = message["backend"]
+        if self._reading(name).count:
+            return  # another package has already found these devices
+        self.counted.append(name)
+        self.readings.backends[name] = BackendReading(
+            loader=self.package and self.package.loader,
+            **{key: message[key] for key in ("count", "error", "registered", "collective")},
+        )
+
+    def _blame(self, failure: str) -> None:
+        event = self.last.get("event")
+        if event == "checking":
+            index = self.last["index"]
+            self._reading(self.last["backend"]).devices[index] = Device(index=index, problem=f"its probe {failure}")
+        elif self.remainder is not None:
+            return
+        elif event == "counting":
+            self._reading(self.last["backend"]).failure = f"the probe {failure} while it counted the devices"
+        elif event is None and self.package is None:
+            self.readings.torch_failure = f"the probe {failure} while it imported torch"
+        elif event == "loading" and self.package is not None:
+            text = f"the probe {failure} while it imported {self.package.module}"
+            self._package_failed(text).failure = text
+        elif event is None and self.package is not None:
+            self._own_reading().failure = f"the probe {failure} while it imported torch"
+
+    def _package_failed(self, error: str) -> BackendReading:
+        assert self.package is not None
+        if self.package.autoloads:
+            self.readings.import_breakers[self.package.module] = error
+        return self._own_reading()
+
+    def _own_reading(self) -> BackendReading:
+        """A package that failed before it registered anything is known by its import name."""
+        assert self.package is not None
+        reading = self._reading(self.package.backend or self.package.module.removeprefix("torch_").lower())
+        reading.loader = reading.loader or self.package.loader
+        return reading
+
+    def _reading(self, backend: str) -> BackendReading:
+        return self.readings.backends.setdefault(backend, BackendReading())
+
+    def _indices(self, backend: str) -> list[int]:
+        return list(range(self._reading(backend).count or 0))

@@ -1,0 +1,77 @@
+"""Raw readings, before any judgement."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pytest_hwmatrix._model.inventory import Card, Device, Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    """An NVLink port that is up."""
+
+    #: "gpu", "switch" or "cpu".
+    remote_kind: str | None = None
+    remote_address: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManagedCard:
+    card: Card
+    ports: tuple[Port, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    cards: tuple[int, int]
+    #: NVML's peer status for NVLink, where 0 is success.
+    nvlink_status: int | None = None
+    path: str | None = None
+    #: For libraries that name the link outright.
+    kind: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManagementReading:
+    """What NVML or amdsmi said."""
+
+    source: Source
+    driver: str | None = None
+    driver_cuda: str | None = None
+    cards: tuple[ManagedCard, ...] = ()
+    pairs: tuple[Pair, ...] = ()
+
+
+@dataclass
+class BackendReading:
+    loader: str | None = None
+    #: None if counting never finished.
+    count: int | None = None
+    registered: bool = True
+    #: What the runtime raised in place of a count.
+    error: str | None = None
+    import_error: str | None = None
+    #: A crash or a hang that was not one device's.
+    failure: str | None = None
+    collective: str | None = None
+    devices: dict[int, Device] = field(default_factory=dict)
+    peers: tuple[tuple[int, int], ...] | None = None
+
+
+@dataclass
+class Readings:
+    platform: str = "linux"
+    masks: Mapping[str, str] = field(default_factory=dict)
+    pci_cards: tuple[Card, ...] = ()
+    #: The backends that have a device node under /dev.
+    with_nodes: frozenset[str] = frozenset()
+    management: dict[str, ManagementReading] = field(default_factory=dict)
+    torch_installed: bool = True
+    #: Why even a bare `import torch` did not work.
+    torch_failure: str | None = None
+    #: The accelerator backend that is compiled into this torch.
+    built_in: str | None = None
+    versions: Mapping[str, str | None] = field(default_factory=dict)
+    torch_archs: tuple[str, ...] = ()
+    backends: dict[str, BackendReading] = field(default_factory=dict)
+    import_breakers: dict[str, str] = field(default_factory=dict)

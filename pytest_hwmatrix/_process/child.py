@@ -1,0 +1,193 @@
+"""The owner's handle on a worker process and its keeper."""
+
+import contextlib
+import os
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_hwmatrix._model.words import one_line
+from pytest_hwmatrix._process.channel import Channel, Message
+from pytest_hwmatrix._process.interpreter import start_interpreter
+from pytest_hwmatrix._process.worker import DUMP_SIGNAL, STACKS, STDERR, STDOUT
+
+#: Starts a keeper for (lifeline, channel, folder), in place of a fresh interpreter.
+Launcher = Callable[[socket.socket, socket.socket, str], None]
+
+# A process stuck in a driver may ignore even SIGKILL; we then go on without it.
+_STOP_PATIENCE = 6.0
+_DUMP_PATIENCE = 1.0
+_OUTPUT_LIMIT = 1 << 20
+
+
+class Child:
+    """Runs `target(channel, payload)`, named as "module:function", in another process."""
+
+    def __init__(
+        self,
+        target: str,
+        payload: Any,
+        environment: Mapping[str, str],
+        *,
+        launcher: Launcher | None = None,
+        spawn: bool = False,
+        cwd: str | None = None,
+    ) -> None:
+        self.pid: int | None = None
+        self.exit_status: int | None = None
+        self._folder = Path(tempfile.mkdtemp(prefix="hwmatrix-"))
+        self._offsets = dict.fromkeys((STDOUT, STDERR, STACKS), 0)
+        for name in self._offsets:
+            (self._folder / name).touch()
+        lifeline, far_lifeline = socket.socketpair()
+        channel, far_channel = socket.socketpair()
+        self._lifeline, self.channel = Channel(lifeline), Channel(channel)
+        self._keeper: subprocess.Popen[bytes] | None = None
+        with far_lifeline, far_channel, (self._folder / STDERR).open("ab") as log:
+            if launcher is not None:
+                launcher(far_lifeline, far_channel, str(self._folder))
+            else:
+                method = "fork" if sys.platform == "linux" and not spawn else "spawn"
+                arguments = [str(self._folder), method, str(os.getpid())]
+                self._keeper = start_interpreter(
+                    "keeper", [far_lifeline, far_channel], arguments, environment, stdout=log, stderr=log
+                )
+        self.channel.send(
+            target=target,
+            payload=payload,
+            environment=dict(environment),
+            cwd=cwd or _working_directory(),
+            path=[os.fspath(entry) for entry in sys.path],
+        )
+
+    @property
+    def ended(self) -> bool:
+        return self.exit_status is not None or self._lifeline.closed
+
+    def poll(self) -> list[Message]:
+        """New messages. Once `ended` is true after a poll, no more will come."""
+        self._read_lifeline()
+        return self.channel.drain()
+
+    def ending(self) -> str:
+        """How the process ended, to follow its name in a sentence."""
+        if self.exit_status is None:
+            return "was lost together with its supervising process"
+        if self.exit_status >= 0:
+            return f"exited with status {self.exit_status}"
+        try:
+            return f"was killed by {signal.Signals(-self.exit_status).name}"
+        except ValueError:
+            return f"was killed by signal {-self.exit_status}"
+
+    def new_stdout(self) -> str:
+        return self._read_new(STDOUT)
+
+    def new_stderr(self) -> str:
+        return self._read_new(STDERR)
+
+    def new_stacks(self) -> str:
+        """What faulthandler has written, on a crash or after `dump_stacks`."""
+        return self._read_new(STACKS)
+
+    def last_words(self) -> str:
+        """The end of standard error, as a clause to append to `ending`."""
+        lines = self.new_stderr().strip().splitlines()
+        return f", saying: {one_line(lines[-1])}" if lines else ""
+
+    def stop(self) -> None:
+        """End the worker and all that it started, and remove its files."""
+        stop_all([self])
+
+    def _read_lifeline(self) -> None:
+        for message in self._lifeline.drain():
+            self.pid = message.get("pid", self.pid)
+            self.exit_status = message.get("exit", self.exit_status)
+
+    def _size(self, name: str) -> int:
+        try:
+            return (self._folder / name).stat().st_size
+        except OSError:
+            return 0
+
+    def _read_new(self, name: str) -> str:
+        start, end = self._offsets[name], self._size(name)
+        if end <= start:
+            return ""
+        self._offsets[name] = end
+        cut = max(0, end - start - _OUTPUT_LIMIT)
+        with (self._folder / name).open("rb") as file:
+            file.seek(start + cut)
+            text = file.read(end - start - cut).decode(errors="replace")
+        return f"[{cut} earlier bytes left out]\n{text}" if cut else text
+
+    def _finish_stopping(self, deadline: float) -> None:
+        while not self._lifeline.closed and time.monotonic() < deadline:
+            _select([self._lifeline], deadline - time.monotonic())
+            self._read_lifeline()
+        self._lifeline.close()
+        self.channel.close()
+        if self._keeper is not None:
+            try:
+                self._keeper.wait(max(0.1, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                self._keeper.kill()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._keeper.wait(1)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def wait_for_news(children: Iterable[Child], deadline: float) -> None:
+    """Return when a running child has a message or has ended, or at `deadline` on the monotonic clock."""
+    channels = [end for child in children if not child.ended for end in (child._lifeline, child.channel)]
+    _select(channels, deadline - time.monotonic())
+
+
+def stop_all(children: Iterable[Child]) -> None:
+    """Stop them together, so that none has time to blame another's death on itself."""
+    children = list(children)
+    for child in children:
+        child._lifeline.send(do="stop")
+    deadline = time.monotonic() + _STOP_PATIENCE
+    for child in children:
+        child._finish_stopping(deadline)
+
+
+def dump_stacks(children: Sequence[Child]) -> list[str]:
+    """Each child's Python stacks, even from inside a collective. Empty where the platform can't tell."""
+    running = [child for child in children if not child.ended and DUMP_SIGNAL]
+    for child in running:
+        child.new_stacks()
+        child._lifeline.send(do="dump")
+    deadline = time.monotonic() + _DUMP_PATIENCE
+    sizes: list[int] = []
+    while running and time.monotonic() < deadline:
+        time.sleep(0.03)
+        before, sizes = sizes, [child._size(STACKS) - child._offsets[STACKS] for child in running]
+        if all(sizes) and sizes == before:
+            break
+    return [child.new_stacks() for child in children]
+
+
+def _select(channels: Iterable[Channel], timeout: float) -> None:
+    with selectors.DefaultSelector() as selector:
+        for channel in channels:
+            if not channel.closed:
+                selector.register(channel.connection, selectors.EVENT_READ)
+        if selector.get_map():
+            selector.select(max(0.0, timeout))
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return tempfile.gettempdir()

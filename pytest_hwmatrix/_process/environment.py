@@ -1,0 +1,45 @@
+"""Environments for the processes that we start."""
+
+import os
+import socket
+import sys
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def quiet_environment() -> dict[str, str]:
+    """For children that run only our code, and load at most one vendor's package by name."""
+    return {
+        **os.environ,
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        "PYTHONWARNINGS": "ignore",
+        # These keep accelerate away from torch_xla, and TPU runtimes away from the cloud's metadata server.
+        "USE_TORCH_XLA": "0",
+        "TPU_SKIP_MDS_QUERY": "1",
+    }
+
+
+def rank_variables(rank: int, world_size: int, local_rank: int, port: int) -> dict[str, str]:
+    """What torchrun would set, with all traffic kept on loopback."""
+    variables = {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+    if sys.platform != "win32":
+        variables |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+    return variables
+
+
+def spare_port() -> int:
+    """For libraries that insist on MASTER_PORT. Our own rendezvous is a file, so a race for it can't hurt us."""
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

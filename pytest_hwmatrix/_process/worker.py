@@ -1,0 +1,79 @@
+"""The start and the end of a worker process. Its job arrives as the first message."""
+
+import atexit
+import contextlib
+import faulthandler
+import importlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from pytest_hwmatrix._process.channel import Channel
+
+# Trainers claim SIGUSR1 and SIGUSR2 for schedulers, so a real-time signal is used where there is one.
+DUMP_SIGNAL: int = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", 0)
+STDOUT, STDERR, STACKS = "stdout", "stderr", "stacks"
+
+_stacks_descriptor = 2
+
+
+def main(channel: str, folder: str) -> NoReturn:
+    work(socket.socket(fileno=int(channel)), folder)
+
+
+def work(connection: socket.socket, folder: str) -> NoReturn:
+    status = 1
+    try:
+        _redirect_output(folder)
+        channel = Channel(connection)
+        job = channel.receive()
+        if job is not None:
+            os.environ.clear()
+            os.environ.update(job["environment"])
+            os.chdir(job["cwd"])
+            module, function = job["target"].split(":")
+            target = importlib.import_module(module)  # before the user's folders can shadow anything
+            sys.path[:] = job["path"]
+            getattr(target, function)(channel, job["payload"])
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        leave(status)
+
+
+def leave(status: int, *, run_exit_handlers: bool = False) -> NoReturn:
+    """Exit without the interpreter's shutdown, which is slow with torch and can hang in a vendor's runtime."""
+    if run_exit_handlers:
+        atexit._run_exitfuncs()
+    flush_output()
+    os._exit(status)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+
+
+def arm_stack_dumps() -> None:
+    """Write every thread's stack on a crash or on request. Call it again after others have used faulthandler."""
+    faulthandler.enable(_stacks_descriptor, all_threads=True)
+    if sys.platform != "win32":
+        faulthandler.register(DUMP_SIGNAL, _stacks_descriptor, all_threads=True)
+
+
+def _redirect_output(folder: str) -> None:
+    global _stacks_descriptor
+    for name, descriptor in ((STDOUT, 1), (STDERR, 2)):
+        opened = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_APPEND)
+        os.dup2(opened, descriptor)
+        os.close(opened)
+    for stream in (sys.stdout, sys.stderr):
+        # Line by line, so that what a worker printed survives its crash.
+        stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    _stacks_descriptor = os.open(os.path.join(folder, STACKS), os.O_WRONLY | os.O_APPEND)
+    arm_stack_dumps()

@@ -1,0 +1,1 @@
+"""Results and inventories as text, documents and the fleet matrix."""

@@ -1,0 +1,1 @@
+"""Requirements and an inventory to cases and verdicts. Pure functions."""

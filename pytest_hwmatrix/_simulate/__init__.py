@@ -1,0 +1,1 @@
+"""A torch device type whose memory is host memory."""

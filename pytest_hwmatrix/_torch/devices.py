@@ -1,0 +1,45 @@
+"""One way to drive a device, over APIs that differ between vendors."""
+
+from typing import Any
+
+import torch
+
+from pytest_hwmatrix._model.backends import spec_of
+
+
+def device_module(backend: str) -> Any:
+    return getattr(torch, spec_of(backend).device_string, None)
+
+
+def _api(backend: str) -> Any:
+    return device_module(backend) if spec_of(backend).own_device_api else torch.accelerator
+
+
+def device_count(backend: str) -> int:
+    """A count alone proves nothing: CUDA's comes from NVML even when the runtime can't start."""
+    if device_module(backend) is None or not _api(backend).is_available():
+        return 0
+    return int(_api(backend).device_count()) if spec_of(backend).indexed else 1
+
+
+def make_current(backend: str, index: int) -> None:
+    spec = spec_of(backend)
+    if spec.indexed and spec.binding_variable is None and hasattr(device_module(backend), "set_device"):
+        device_module(backend).set_device(index)
+
+
+def synchronize(backend: str, index: int) -> None:
+    spec = spec_of(backend)
+    wait = getattr(_api(backend), "synchronize", None)
+    if wait is not None and spec.indexed and not spec.one_device_per_process:
+        wait(index)
+    elif wait is not None:
+        wait()
+
+
+def check_arithmetic(device: str) -> None:
+    """Allocate 256 bytes, run kernels on them and check the result. Raises if the device is not usable."""
+    values = torch.arange(64, dtype=torch.float32, device="cpu").to(device)
+    result = float((values * 2 + 1).sum().item())
+    if result != 64**2:
+        raise ArithmeticError(f"the sum of the first 64 odd numbers came out as {result}, not {64**2}")
