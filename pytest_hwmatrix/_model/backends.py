@@ -1,9 +1,13 @@
 """What differs between vendors, as one table."""
 
+import os
 from collections.abc import Collection
 from typing import NamedTuple
 
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
+
+#: Set to "NAME:COUNT" in every process that has a simulated device, which has none of its namesake's quirks.
+SIMULATION_VARIABLE = "HWMATRIX_SIMULATED_DEVICES"
 
 
 class BackendSpec(NamedTuple):
@@ -32,6 +36,8 @@ class BackendSpec(NamedTuple):
     own_device_api: bool = True
     #: `init_process_group` must come before anything initialises the device.
     group_before_device: bool = False
+    #: The function under `torch.<device>` that sets the variables which several ranks need.
+    launch_hook: str | None = None
     #: Devices are cores of a chip, so they can't be matched to cards by counting.
     devices_are_cores: bool = False
     #: False where the package reads its rank or device from the environment on import.
@@ -150,6 +156,7 @@ BACKENDS: dict[str, BackendSpec] = {
             one_device_per_process=True,
             binding_variable="TPU_VISIBLE_DEVICES",
             own_device_api=False,
+            launch_hook="distributed.set_tpu_launch_env",
             fork_safe=False,
         ),
     )
@@ -162,8 +169,18 @@ _COMMON_MISNOMERS = {"gpu": "cuda", "nvidia": "cuda", "amd": "rocm", "hip": "roc
 
 
 def spec_of(name: str) -> BackendSpec:
-    """The table's row, or a neutral one for a backend beyond the table."""
+    """The table's row, or a neutral one for a backend beyond the table or a simulated one."""
+    if name in BACKENDS and BACKENDS[name].module is None:
+        return BACKENDS[name]
+    if os.environ.get(SIMULATION_VARIABLE, "").partition(":")[0] == name:
+        return BackendSpec(name, f"simulated {name} device", name, "gloo", "--hw-simulate")
     return BACKENDS.get(name) or BackendSpec(name, f"{name} device", name, None, f"the package for {name}")
+
+
+def own_device_string(name: str, index: int) -> str:
+    """What a process that was started for this one device calls it."""
+    spec = spec_of(name)
+    return spec.device_string if spec.one_device_per_process or not spec.indexed else f"{spec.device_string}:{index}"
 
 
 def normalise(name: str) -> str:

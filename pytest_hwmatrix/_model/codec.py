@@ -71,8 +71,7 @@ def _decoder(kind: Any) -> _Decoder:
     if origin is Mapping:
         item = _decoder(arguments[1])
         return lambda value, where: FrozenDict(
-            (key, item(entry, f"{where}.{key}"))
-            for key, entry in _expect(value, (dict,), "an object", where).items()
+            (key, item(entry, f"{where}.{key}")) for key, entry in _expect(value, (dict,), "an object", where).items()
         )
     accepted = (int, float) if kind is float else (kind,)
     return lambda value, where: _expect(value, accepted, kind.__name__, where)
@@ -80,7 +79,7 @@ def _decoder(kind: Any) -> _Decoder:
 
 def _dataclass_decoder(kind: Any) -> _Decoder:
     fields = [
-        (field.name, _decoder(field.type), field.default is field.default_factory)  # both MISSING
+        (field.name, _decoder(typing.cast(Any, field.type)), field.default is field.default_factory)  # both MISSING
         for field in dataclasses.fields(kind)
     ]
 

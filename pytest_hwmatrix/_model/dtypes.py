@@ -16,9 +16,18 @@ DTYPES = (
 )
 
 _ALIASES = {
-    **{"float": "float32", "double": "float64", "half": "float16"},
-    **{"fp32": "float32", "fp64": "float64", "fp16": "float16", "bf16": "bfloat16"},
-    **{"cfloat": "complex64", "cdouble": "complex128", "short": "int16", "int": "int32", "long": "int64"},
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
 }
 
 
@@ -29,7 +38,5 @@ def dtype_name(dtype: object) -> str:
     name = str(dtype).strip().lower().removeprefix("torch.")
     name = _ALIASES.get(name, name)
     if name not in DTYPES:
-        raise InputError(
-            f"unknown dtype {name!r}; {did_you_mean(name, list(DTYPES))} Known: {', '.join(DTYPES)}."
-        )
+        raise InputError(f"unknown dtype {name!r}; {did_you_mean(name, list(DTYPES))} Known: {', '.join(DTYPES)}.")
     return name

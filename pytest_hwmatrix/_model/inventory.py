@@ -79,7 +79,7 @@ class Link:
     """How two entries of `Inventory.cards` are joined."""
 
     cards: tuple[int, int]
-    #: "nvlink", "xgmi", "pcie" or "unknown".
+    #: "nvlink", "xgmi", "pcie" or "unknown"; or "nvlink-broken", with a `problem`.
     kind: str
     count: int | None = None
     switched: bool = False

@@ -8,6 +8,7 @@ from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict
 from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory
 from pytest_hwmatrix._model.masks import cuda_visible
+from pytest_hwmatrix._model.simulation import LOADER
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
 from pytest_hwmatrix._probe.status import build_name, explain_no_devices
 from pytest_hwmatrix._probe.topology import physical_view
@@ -20,9 +21,12 @@ def assemble(readings: Readings) -> Inventory:
     drivers = readings.management.get("amdsmi" if readings.built_in == "rocm" else "nvml")
     versions = dict.fromkeys(("torch", "cuda", "hip", "nccl")) | dict(readings.versions)
     versions |= {"driver": drivers and drivers.driver, "driver_cuda": nvml and nvml.driver_cuda}
+    backends = {name: _backend(name, readings, cards) for name in names}
+    simulated = any(backend.loader == LOADER for backend in backends.values())
     return Inventory(
+        evidence="simulated" if simulated else "real",
         platform=readings.platform,
-        backends=FrozenDict((name, _backend(name, readings, cards)) for name in names),
+        backends=FrozenDict(_without_real_accelerators(backends) if simulated else backends),
         cards=cards,
         links=links,
         versions=FrozenDict(versions),
@@ -32,6 +36,15 @@ def assemble(readings: Readings) -> Inventory:
         sources=FrozenDict((name, reading.source) for name, reading in sorted(readings.management.items())),
         import_breakers=FrozenDict(sorted(readings.import_breakers.items())),
     )
+
+
+def _without_real_accelerators(backends: dict[str, Backend]) -> dict[str, Backend]:
+    return {
+        name: backend
+        if name == "cpu" or backend.loader == LOADER or (backend.status == "absent" and name != "cuda")
+        else Backend(status="absent", reason="this run is simulated", device_string=backend.device_string)
+        for name, backend in backends.items()
+    }
 
 
 def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:

@@ -1,7 +1,9 @@
 """The inventory of this machine, from the cache or from a new probe."""
 
+import os
 from pathlib import Path
 
+from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._probe import cache
 from pytest_hwmatrix._probe.fingerprint import fingerprint
@@ -12,6 +14,8 @@ CLEAN_UP_ALLOWANCE = 15.0
 
 
 def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
+    if os.environ.get(SIMULATION_VARIABLE):
+        return probe(settings)
     folder = _cache_folder(settings)
 
     def probe_and_tidy() -> Inventory:
@@ -23,7 +27,7 @@ def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
         probe_and_tidy,
         patience=settings.probe_timeout + CLEAN_UP_ALLOWANCE,
         refresh=refresh or settings.refresh,
-        keep=is_healthy,
+        keep=is_cacheable,
     )
 
 
@@ -34,10 +38,11 @@ def probe(settings: Settings) -> Inventory:
     return assemble(gather(settings.probe_timeout, settings.extra_backends))
 
 
-def is_healthy(inventory: Inventory) -> bool:
+def is_cacheable(inventory: Inventory) -> bool:
     """Faults are never cached: they may pass, and someone may be repairing them right now."""
     return not (
-        any(backend.status == "broken" or backend.faulty for backend in inventory.backends.values())
+        inventory.evidence != "real"
+        or any(backend.status == "broken" or backend.faulty for backend in inventory.backends.values())
         or any(source.state in ("failed", "mismatch") for source in inventory.sources.values())
         or any(card.problem for card in inventory.cards)
         or any(link.problem for link in inventory.links)

@@ -15,7 +15,7 @@ from pytest_hwmatrix._probe.packages import Package, is_installed, vendor_packag
 from pytest_hwmatrix._probe.readings import BackendReading, ManagementReading, Readings
 from pytest_hwmatrix._process.channel import Message
 from pytest_hwmatrix._process.child import Child, stop_all, wait_for_news
-from pytest_hwmatrix._process.environment import quiet_environment
+from pytest_hwmatrix._process.environment import binding, quiet_environment
 
 
 class _Reader(Protocol):
@@ -85,7 +85,7 @@ def _note_slot_clash(readings: Readings, packages: list[Package]) -> None:
     claims = [
         (name, autoloaded[reading.loader])
         for name, reading in sorted(readings.backends.items())
-        if reading.loader in autoloaded and reading.count and name != "hpu"
+        if reading.loader in autoloaded and reading.count and name != "hpu"  # Gaudi has a device type of its own
     ]
     for name, module in claims[1:]:
         readings.import_breakers.setdefault(module, f"{name} and {claims[0][0]} can't be loaded in one process")
@@ -128,8 +128,7 @@ class _TorchReader:
             job |= {"loader": self.package.loader, "backend": self.package.backend}
         if self.remainder is not None:
             job["backend"], job["indices"] = self.remainder
-            if variable := spec_of(job["backend"]).binding_variable:
-                environment[variable] = str(job["indices"][0])
+            environment |= binding(job["backend"], job["indices"][0])
         return Child("pytest_hwmatrix._probe.read_torch:main", job, environment)
 
     def take(self, message: Message) -> None:

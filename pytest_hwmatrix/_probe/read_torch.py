@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
+from pytest_hwmatrix._model.backends import BUILT_IN, own_device_string, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict, Json, encode
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.channel import Channel
@@ -86,10 +86,8 @@ def _why_unavailable(backend: str) -> str | None:
 def _check_devices(channel: Channel, backend: str, indices: list[int]) -> None:
     for index in indices:
         channel.send(event="checking", backend=backend, index=index)
-        spec = spec_of(backend)
-        plain = not spec.indexed or spec.one_device_per_process
-        name = spec.device_string if plain else f"{spec.device_string}:{index}"
-        if spec.one_device_per_process:
+        name = own_device_string(backend, index)
+        if spec_of(backend).one_device_per_process:
             devices.make_current(backend, index)
         device = facts.describe_device(backend, index)
         try:

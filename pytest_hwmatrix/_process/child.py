@@ -12,20 +12,24 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel, Message
 from pytest_hwmatrix._process.interpreter import start_interpreter
 from pytest_hwmatrix._process.worker import DUMP_SIGNAL, STACKS, STDERR, STDOUT
 
-#: Starts a keeper for (lifeline, channel, folder), in place of a fresh interpreter.
-Launcher = Callable[[socket.socket, socket.socket, str], None]
-
 # A process stuck in a driver may ignore even SIGKILL; we then go on without it.
 _STOP_PATIENCE = 6.0
 _DUMP_PATIENCE = 1.0
 _OUTPUT_LIMIT = 1 << 20
+
+
+class Launcher(NamedTuple):
+    #: Starts a keeper for (lifeline, channel, folder), in place of a fresh interpreter.
+    start: Callable[[socket.socket, socket.socket, str], None]
+    #: Holds the children's folders, so that they go with it if the owner is killed.
+    folder: Path
 
 
 class Child:
@@ -43,20 +47,20 @@ class Child:
     ) -> None:
         self.pid: int | None = None
         self.exit_status: int | None = None
-        self._folder = Path(tempfile.mkdtemp(prefix="hwmatrix-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="hwmatrix-", dir=launcher and launcher.folder))
         self._offsets = dict.fromkeys((STDOUT, STDERR, STACKS), 0)
         for name in self._offsets:
-            (self._folder / name).touch()
+            (self.folder / name).touch()
         lifeline, far_lifeline = socket.socketpair()
         channel, far_channel = socket.socketpair()
         self._lifeline, self.channel = Channel(lifeline), Channel(channel)
         self._keeper: subprocess.Popen[bytes] | None = None
-        with far_lifeline, far_channel, (self._folder / STDERR).open("ab") as log:
+        with far_lifeline, far_channel, (self.folder / STDERR).open("ab") as log:
             if launcher is not None:
-                launcher(far_lifeline, far_channel, str(self._folder))
+                launcher.start(far_lifeline, far_channel, str(self.folder))
             else:
                 method = "fork" if sys.platform == "linux" and not spawn else "spawn"
-                arguments = [str(self._folder), method, str(os.getpid())]
+                arguments = [str(self.folder), method, str(os.getpid())]
                 self._keeper = start_interpreter(
                     "keeper", [far_lifeline, far_channel], arguments, environment, stdout=log, stderr=log
                 )
@@ -114,7 +118,7 @@ class Child:
 
     def _size(self, name: str) -> int:
         try:
-            return (self._folder / name).stat().st_size
+            return (self.folder / name).stat().st_size
         except OSError:
             return 0
 
@@ -124,7 +128,7 @@ class Child:
             return ""
         self._offsets[name] = end
         cut = max(0, end - start - _OUTPUT_LIMIT)
-        with (self._folder / name).open("rb") as file:
+        with (self.folder / name).open("rb") as file:
             file.seek(start + cut)
             text = file.read(end - start - cut).decode(errors="replace")
         return f"[{cut} earlier bytes left out]\n{text}" if cut else text
@@ -142,7 +146,7 @@ class Child:
                 self._keeper.kill()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._keeper.wait(1)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def wait_for_news(children: Iterable[Child], deadline: float) -> None:

@@ -4,6 +4,10 @@ import os
 import socket
 import sys
 
+from pytest_hwmatrix._model.backends import spec_of
+
+#: accelerate takes any of these as a sign that it should join a process group.
+LAUNCHER_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -19,12 +23,12 @@ def quiet_environment() -> dict[str, str]:
     }
 
 
-def rank_variables(rank: int, world_size: int, local_rank: int, port: int) -> dict[str, str]:
+def rank_variables(rank: int, world_size: int, port: int) -> dict[str, str]:
     """What torchrun would set, with all traffic kept on loopback."""
     variables = {
         "RANK": str(rank),
         "WORLD_SIZE": str(world_size),
-        "LOCAL_RANK": str(local_rank),
+        "LOCAL_RANK": str(rank),
         "LOCAL_WORLD_SIZE": str(world_size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
@@ -43,3 +47,12 @@ def spare_port() -> int:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def binding(backend: str, index: int) -> dict[str, str]:
+    """For a backend whose device is chosen by a variable. The inherited mask is never widened."""
+    variable = spec_of(backend).binding_variable
+    if variable is None:
+        return {}
+    allowed = [entry.strip() for entry in os.environ.get(variable, "").split(",") if entry.strip()]
+    return {variable: allowed[index] if index < len(allowed) else str(index)}

@@ -1,6 +1,5 @@
 """The start and the end of a worker process. Its job arrives as the first message."""
 
-import atexit
 import contextlib
 import faulthandler
 import importlib
@@ -45,10 +44,8 @@ def work(connection: socket.socket, folder: str) -> NoReturn:
         leave(status)
 
 
-def leave(status: int, *, run_exit_handlers: bool = False) -> NoReturn:
+def leave(status: int) -> NoReturn:
     """Exit without the interpreter's shutdown, which is slow with torch and can hang in a vendor's runtime."""
-    if run_exit_handlers:
-        atexit._run_exitfuncs()
     flush_output()
     os._exit(status)
 

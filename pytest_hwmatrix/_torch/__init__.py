@@ -1,1 +1,4 @@
-"""Calls into torch, for processes that are meant to use a device. Importing a module here imports torch."""
+"""The modules that import torch. pytest's own process loads them only after the user's code has imported it."""
+
+# First, and here: torch's autoload may load the simulated device, which needs this package's modules whole.
+import torch  # noqa: F401

@@ -1,10 +1,12 @@
 """One way to drive a device, over APIs that differ between vendors."""
 
+import os
 from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE, spec_of
+from pytest_hwmatrix._torch import private
 
 
 def device_module(backend: str) -> Any:
@@ -20,6 +22,35 @@ def device_count(backend: str) -> int:
     if device_module(backend) is None or not _api(backend).is_available():
         return 0
     return int(_api(backend).device_count()) if spec_of(backend).indexed else 1
+
+
+def is_started(backend: str) -> bool:
+    """Whether this process has initialised the backend. True where it can't tell."""
+    module = device_module(backend)
+    query = getattr(module, "is_initialized", None)
+    try:
+        return module is not None and backend != "cpu" and (query is None or bool(query()))
+    except RuntimeError:  # TPU refuses some calls from outside torch
+        return True
+
+
+def is_touched(backend: str, index: int) -> bool:
+    return is_started(backend) and private.has_context(spec_of(backend).device_string, index)
+
+
+def started_runtime() -> str | None:
+    """A device runtime that has started, and would not survive a fork."""
+    names = dict.fromkeys(("cuda", "xpu", private.extension_slot_owner() or "cuda"))
+    real = [name for name in names if not os.environ.get(SIMULATION_VARIABLE, "").startswith(f"{name}:")]
+    return next((name for name in real if hasattr(device_module(name), "is_initialized") and is_started(name)), None)
+
+
+def current_index(backend: str) -> int:
+    """0 until the backend has started, since asking would start it."""
+    spec = spec_of(backend)
+    if not spec.indexed or spec.one_device_per_process or not is_started(backend):
+        return 0
+    return int(getattr(device_module(backend), "current_device", int)())
 
 
 def make_current(backend: str, index: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Device
 from pytest_hwmatrix._torch.devices import device_module
@@ -69,7 +69,9 @@ def peer_pairs(backend: str, indices: list[int]) -> list[tuple[int, int]] | None
 
 def describe_device(backend: str, index: int) -> Device:
     describe = {"cpu": _describe_cpu, "mps": _describe_mps, "hpu": _describe_hpu}.get(backend)
-    return describe(index) if describe else _describe_by_properties(backend, index)
+    if describe is None or spec_of(backend) is not BACKENDS[backend]:  # a simulated hpu is no Gaudi
+        return _describe_by_properties(backend, index)
+    return describe(index)
 
 
 def _describe_cpu(index: int) -> Device:
@@ -140,8 +142,8 @@ def _architecture(backend: str, properties: Any, name: str | None) -> str | None
         return str(properties.gcnArchName).split(":")[0]  # major and minor only mimic CUDA's
     if backend == "xpu":
         return str(properties.architecture)
-    if backend == "tpu":
-        return name.removeprefix("TPU").strip() if name else None
-    if backend == "npu":
+    if backend == "tpu" and name and name.startswith("TPU"):
+        return name.removeprefix("TPU").strip()
+    if backend == "npu" and hasattr(properties, "major"):
         return name  # major and minor exist but are None; the name is the chip's model
     return f"{int(properties.major)}.{int(properties.minor)}"

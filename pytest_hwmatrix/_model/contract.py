@@ -1,0 +1,19 @@
+"""A runner's promise, and how it was broken."""
+
+from typing import NamedTuple
+
+
+class Breach(NamedTuple):
+    promised: str
+    found: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"promised {self.promised}; found {self.found}. Likely cause: {self.cause}"
+
+
+class Contract(NamedTuple):
+    terms: str
+    #: Some test has to run on each.
+    backends: tuple[str, ...]
+    breaches: tuple[Breach, ...]

@@ -1,0 +1,63 @@
+"""Reading files that people and other machines hand us. Every failure is an `InputError` that names the file."""
+
+import codecs
+import json
+import os
+import stat
+from pathlib import Path
+
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.errors import InputError
+
+#: A report of 20,000 tests takes about 5 MiB.
+SIZE_LIMIT = 256 << 20
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        # A pipe is fine, as in `merge <(curl ...)`. A terminal or other device would block or never end.
+        status = os.stat(path)
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode)):
+            raise InputError(f"{path} is not a file.")
+        if status.st_size <= SIZE_LIMIT:
+            with path.open("rb") as file:
+                data = file.read() if stat.S_ISREG(status.st_mode) else file.read(SIZE_LIMIT + 1)
+            if len(data) <= SIZE_LIMIT:
+                return data
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}.") from None
+    raise InputError(f"{path} is larger than the limit of {SIZE_LIMIT >> 20} MiB. Split the run into shards.")
+
+
+def decode_text(data: bytes, path: Path) -> str:
+    """UTF-8 with or without a byte-order mark, or UTF-16 as PowerShell writes it."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return data.decode(encoding)
+    except UnicodeError:
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+
+
+def parse_document(data: bytes, path: Path, kind: str, newest_schema: int) -> Json:
+    """`kind` says what the file should be, and how to make one."""
+    text = decode_text(data, path)
+    if not text or text.isspace():
+        raise InputError(f"{path} is empty; it should be {kind}.")
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be {kind}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is cut short or is not JSON ({error}); it should be {kind}.") from None
+    if not isinstance(document, dict) or type(document.get("schema")) is not int or document["schema"] < 1:
+        raise InputError(f"{path} is not {kind}.")
+    if document["schema"] > newest_schema:
+        raise InputError(
+            f"{path} has schema {document['schema']}, and this pytest-hwmatrix reads up to {newest_schema}. Upgrade it."
+        )
+    return document

@@ -1,0 +1,86 @@
+"""What a test asks of the hardware, with all its markers combined."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_hwmatrix._model.sizes import format_size
+from pytest_hwmatrix._model.words import count_of, listed
+
+WorldSize = int | Literal["all"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    #: None unless `requires_backend` or `requires_arch` names some.
+    backends: tuple[str, ...] | None = None
+    accelerator: bool = False
+    min_gpus: int = 0
+    max_gpus: int | None = None
+    #: The least size of the linked group, or 0 for no such requirement.
+    nvlink: int = 0
+    p2p: int = 0
+    memory_bytes: int = 0
+    #: (backend, specifier or glob)
+    arch: tuple[tuple[str, str], ...] = ()
+    #: (dtype, whether it must be native)
+    dtypes: tuple[tuple[str, bool], ...] = ()
+    #: (component, specifier)
+    versions: tuple[tuple[str, str], ...] = ()
+    #: (backend, reason)
+    skips: tuple[tuple[str, str], ...] = ()
+    world_size: WorldSize | None = None
+
+    @property
+    def device_count(self) -> int:
+        """The least number of devices that the test gets."""
+        ranks = self.world_size if isinstance(self.world_size, int) else 1
+        return max(1, self.min_gpus, self.nvlink, self.p2p, ranks)
+
+    @property
+    def multi_device(self) -> bool:
+        return self.device_count > 1 or self.world_size == "all"
+
+    @property
+    def rules_out_cpu(self) -> bool:
+        return bool(self.accelerator or self.min_gpus or self.memory_bytes or self.p2p or self.nvlink)
+
+    def allows(self, backend: str) -> bool:
+        """Whether the backend's name alone leaves it in the running. `skip_backend` is judged apart."""
+        if self.backends is not None and backend not in self.backends:
+            return False
+        return backend == "cuda" if self.nvlink else backend != "cpu" or not self.rules_out_cpu
+
+    def skip_reason(self, backend: str) -> str | None:
+        return next((reason for name, reason in self.skips if name == backend), None)
+
+
+def describe_devices(needs: Needs, backend: str | None = None) -> str:
+    """The kind and number of devices, as in "2 cuda devices joined by NVLink"."""
+    named = needs.backends or (("cuda",) if needs.nvlink else ())
+    names = backend or listed((name for name in named if needs.allows(name)), "or")
+    if needs.device_count == 1 or names == "cpu":
+        return names or ("an accelerator" if needs.rules_out_cpu else "any backend")
+    noun = f"{names} device" if names else "accelerator device" if needs.rules_out_cpu else "device"
+    wiring = " joined by NVLink" if needs.nvlink else " with peer access" if needs.p2p else ""
+    return count_of(needs.device_count, noun) + wiring
+
+
+def describe_dtype(dtype: str, native: bool) -> str:
+    return f"native {dtype}" if native else dtype
+
+
+def describe(needs: Needs) -> str:
+    """Everything, for a reader who has to find or buy the machine."""
+    parts = [describe_devices(needs)]
+    if needs.max_gpus is not None:
+        parts.append(f"at most {count_of(needs.max_gpus, 'accelerator device')}")
+    if needs.memory_bytes:
+        parts.append(f"{format_size(needs.memory_bytes)} per device")
+    parts += [f"{backend} architecture {pattern}" for backend, pattern in needs.arch]
+    parts += [describe_dtype(*dtype) for dtype in needs.dtypes]
+    parts += [name + specifier for name, specifier in needs.versions]
+    if needs.world_size is not None:
+        parts.append("a collective library")
+    if needs.skips:
+        parts.append(f"not {listed(dict(needs.skips), 'or')}")
+    return ", ".join(parts)

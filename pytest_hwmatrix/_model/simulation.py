@@ -1,0 +1,42 @@
+"""The request for simulated devices, and how it reaches other processes."""
+
+import re
+from typing import NamedTuple
+
+from pytest_hwmatrix._model.backends import BUILT_IN, normalise
+from pytest_hwmatrix._model.errors import InputError
+
+NAMES = ("npu", "mlu", "musa", "neuron", "tpu", "hpu", "sim")
+MAX_DEVICES = 64
+LOADER = "pytest_hwmatrix._simulate.autoload:autoload"
+
+LIMIT = (
+    "this is a limit of the simulation (--hw-simulate), not a bug in the code under test. "
+    "Run the test on real hardware."
+)
+#: Limits that torch words itself, in places that Python can't intercept.
+TORCH_LIMITS = re.compile(
+    "PrivateUse1HooksInterface|Backend doesn't support|Unknown device type .* for Dlpack|"
+    "device \\w+ nyi|Device \\w+ not supported|Expected storage != nullptr|InductorError|BackendCompilerFailed"
+)
+
+
+class Simulation(NamedTuple):
+    name: str
+    devices: int
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.devices}"
+
+
+def parse_simulation(text: str) -> Simulation:
+    name, colon, count = map(normalise, text.partition(":"))
+    if name not in NAMES:
+        why = f"torch can't simulate {name}, which is built into it" if name in BUILT_IN else "unknown name"
+        raise InputError(
+            f"--hw-simulate={text}: {why}. Use the neutral --hw-simulate=sim:2 (or one of "
+            f"{', '.join(NAMES[:-1])}) to catch placement bugs, or --hw-plan to see what would run on a machine."
+        )
+    if colon and not (re.fullmatch("[0-9]{1,3}", count) and 1 <= int(count) <= MAX_DEVICES):
+        raise InputError(f"--hw-simulate={text}: the count should be from 1 to {MAX_DEVICES}, as in {name}:2.")
+    return Simulation(name, int(count) if colon else 1)

@@ -1,0 +1,40 @@
+"""Variables that a vendor wants set before ranks start. Its own function is asked, in a child."""
+
+import functools
+import os
+import time
+
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._process.channel import Channel
+from pytest_hwmatrix._process.child import Child, wait_for_news
+from pytest_hwmatrix._process.environment import quiet_environment
+
+
+def launch_variables(inventory: Inventory, backend: str, world_size: int, timeout: float) -> dict[str, str]:
+    """Empty if that fails: the ranks then raise the vendor's own error about what is missing."""
+    if spec_of(backend).launch_hook is None:
+        return {}
+    job = {"backend": backend, "loader": inventory.backend(backend).loader, "world_size": world_size}
+    child = Child("pytest_hwmatrix._probe.launch_variables:main", job, quiet_environment())
+    deadline = time.monotonic() + timeout
+    try:
+        while not child.ended and time.monotonic() < deadline:
+            wait_for_news([child], deadline)
+            for message in child.poll():
+                return dict(message["variables"])
+        return {}
+    finally:
+        child.stop()
+
+
+def main(channel: Channel, job: Json) -> None:
+    from pytest_hwmatrix._torch.devices import device_module
+    from pytest_hwmatrix._torch.loading import ensure_backend
+
+    ensure_backend(job["backend"], job["loader"])
+    before = dict(os.environ)
+    path = (spec_of(job["backend"]).launch_hook or "").split(".")
+    functools.reduce(getattr, path, device_module(job["backend"]))(nproc_per_node=job["world_size"])
+    channel.send(variables=dict(os.environ.items() - before.items()))

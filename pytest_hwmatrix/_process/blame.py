@@ -1,0 +1,29 @@
+"""Telling a rank that is at fault from one that merely suffers from another's fault."""
+
+import re
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Connection refused|Socket closed|remote process exited|"
+    r"ncclRemoteError|communicator was aborted|Timed out waiting \d+ms for (recv|send)|"
+    r"Application timeout caused pair closure|Watchdog caught collective operation timeout",
+    re.IGNORECASE,
+)
+_FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+),? in (?P<function>\S+)')
+_WAITING_PLACES = ("/torch/distributed/", "/torch/nn/parallel/", "/pytest_hwmatrix/_torch/private.py")
+
+
+def tells_of_lost_peer(error: str) -> bool:
+    return bool(_LOST_PEER.search(error))
+
+
+def main_thread(stacks: str) -> list[tuple[str, int, str]]:
+    """(path, line, function), innermost first, from faulthandler's dump. It lists the main thread last."""
+    last = re.split(r"(?m)^(?:Current thread|Thread) 0x", stacks)[-1]
+    return [(frame["path"], int(frame["line"]), frame["function"]) for frame in _FRAME.finditer(last)]
+
+
+def is_waiting_for_peers(stacks: str) -> bool:
+    paths = [path.replace("\\", "/") for path, _, _ in main_thread(stacks)]
+    # A simulated device adds frames of ours on top.
+    innermost = next((path for path in paths if "/pytest_hwmatrix/_simulate/" not in path), "")
+    return any(place in innermost for place in _WAITING_PLACES)

@@ -1,0 +1,124 @@
+"""`--hw-expect`: what a runner promises to have, and whether it does."""
+
+import operator
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from pytest_hwmatrix._model.backends import check_name, spec_of
+from pytest_hwmatrix._model.contract import Breach
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.masks import describe_masks, masks_in_force
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._model.sizes import parse_size
+from pytest_hwmatrix._model.words import are_present, count_of
+from pytest_hwmatrix._select.verdict import judge
+
+_TERM = re.compile(r"([a-z][a-z0-9_]*)(?:(>=|==)(.+))?")
+_FORMS = "Terms are B, B>=N, B==N, nvlink, nvlink>=N, memory>=SIZE and smoke, as in 'cuda>=2,nvlink,memory>=40GB'."
+_COMPARISONS = {">=": operator.ge, "==": operator.eq}
+
+
+class Term(NamedTuple):
+    text: str
+    #: A backend, "nvlink", "memory" or "smoke".
+    subject: str
+    comparison: str = ">="
+    amount: int = 1
+
+    @property
+    def names_backend(self) -> bool:
+        return self.subject not in ("nvlink", "memory", "smoke")
+
+
+def parse_contract(text: str) -> list[Term]:
+    terms = [_parse_term(written.strip()) for written in text.split(",") if written.strip()]
+    if not terms:
+        raise InputError(f"--hw-expect has no terms. {_FORMS}")
+    return terms
+
+
+def _parse_term(written: str) -> Term:
+    match = _TERM.fullmatch(re.sub(r"\s*(>=|==)\s*", r"\1", written.lower()))
+    subject, comparison, amount = match.groups() if match else (None, None, None)
+    if subject == "memory" and comparison == ">=":
+        return Term(written, subject, amount=parse_size(amount))
+    if subject is not None and subject != "memory" and comparison is None:
+        return Term(written, subject, amount=2 if subject == "nvlink" else 1)
+    if subject not in (None, "memory", "smoke") and re.fullmatch("[0-9]{1,6}", amount or ""):
+        count = int(amount or 0)
+        if (comparison == ">=" and count >= 2) if subject == "nvlink" else (count > 0 or comparison == "=="):
+            return Term(written, str(subject), str(comparison), count)
+    raise InputError(f"--hw-expect has no term {written!r}. {_FORMS}")
+
+
+def check_names(terms: list[Term], known: Collection[str]) -> None:
+    for term in terms:
+        if term.names_backend:
+            check_name(term.subject, known)
+
+
+def expected_backends(terms: list[Term]) -> list[str]:
+    """Those on which some test has to run."""
+    named = [term.subject for term in terms if term.names_backend and term.amount]
+    return list(dict.fromkeys(named + ["cuda" for term in terms if term.subject == "nvlink"]))
+
+
+def backends_meant(terms: list[Term], inventory: Inventory) -> list[str]:
+    """Those that `memory` and `smoke` speak of: the ones named, or else the machine's accelerators."""
+    return expected_backends(terms) or [name for name in inventory.present() if name != "cpu"] or ["cpu"]
+
+
+def breaches(terms: list[Term], inventory: Inventory) -> list[Breach]:
+    """Of every term but `smoke`, which takes a run to judge."""
+    if inventory.evidence != "real":
+        option = "--hw-simulate" if inventory.evidence == "simulated" else "--hw-plan"
+        cause = f"{option} is on, and only real hardware meets a contract. Drop one of the two options."
+        promised = ",".join(term.text for term in terms)
+        return [Breach(promised=promised, found=f"a {inventory.evidence} machine", cause=cause)]
+    return [breach for term in terms for breach in _breaches_of(term, terms, inventory)]
+
+
+def _breaches_of(term: Term, terms: list[Term], inventory: Inventory) -> Iterator[Breach]:
+    if term.names_backend:
+        backend = inventory.backend(term.subject)
+        count = len(backend.devices)
+        if backend.status == "broken" or not _COMPARISONS[term.comparison](count, term.amount):
+            found = count_of(count, f"usable {term.subject} device")
+            yield Breach(promised=term.text, found=found, cause=_why_that_count(term, inventory))
+    elif term.subject == "nvlink":
+        yield from _unmet(term, Needs(nvlink=term.amount), "cuda", inventory, "a missing or loose bridge")
+    elif term.subject == "memory":
+        accelerators = [name for name in backends_meant(terms, inventory) if name != "cpu"]
+        if not accelerators:
+            yield Breach(promised=term.text, found="no accelerator", cause="the job is on the wrong runner.")
+        for name in accelerators:
+            needs = Needs(memory_bytes=term.amount, min_gpus=len(inventory.backend(name).devices))
+            yield from _unmet(term, needs, name, inventory, "other cards than planned, or MIG slices")
+
+
+def _unmet(term: Term, needs: Needs, backend: str, inventory: Inventory, suspicion: str) -> Iterator[Breach]:
+    verdict = judge(needs, backend, inventory)
+    finding = (verdict.reason or "").partition("; ")[2]
+    if verdict.category == "insufficient":
+        found = finding.removeprefix("found ") if finding.startswith("found ") else f"that {finding}"
+        yield Breach(promised=term.text, found=found, cause=f"{suspicion}, or the job is on the wrong runner.")
+    elif verdict.category is not None:
+        yield Breach(promised=term.text, found=f"no usable {backend} devices for it", cause=f"{finding}.")
+
+
+def _why_that_count(term: Term, inventory: Inventory) -> str:
+    name, backend = term.subject, inventory.backend(term.subject)
+    cards, masks = inventory.cards_of(name), masks_in_force(name, inventory.masks)
+    if backend.status != "available":
+        return f"{backend.reason}."
+    if len(backend.devices) > term.amount:
+        return "the job is on a larger runner than planned, or its device mask is missing."
+    if backend.faulty:
+        return f"{inventory.device_string(name, backend.faulty[0].index)} is faulty: {backend.faulty[0].problem}."
+    if masks:
+        return f"{describe_masks(masks)} limits what the job sees."
+    if len(cards) > len(backend.devices):
+        return f"{are_present(len(cards), spec_of(name).hardware)}, but the container or the driver offers fewer."
+    return "the job is on a smaller runner, or its container was given only some of the cards."

@@ -1,0 +1,55 @@
+"""Matching versions and architectures."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Sequence
+
+from pytest_hwmatrix._model.errors import InputError
+
+_RELEASE = re.compile(r"[0-9]{1,12}(?:\.[0-9]{1,12})*")
+
+
+def is_specifier(pattern: str) -> bool:
+    return pattern.startswith(tuple("<>=!~"))
+
+
+def check_specifier(specifier: object) -> str:
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    try:
+        if isinstance(specifier, str) and is_specifier(specifier.strip()):
+            SpecifierSet(specifier)
+            return specifier.strip()
+    except InvalidSpecifier:
+        pass
+    raise InputError(f"{specifier!r} is not a version specifier such as '>=8.0' or '==10.*'.")
+
+
+def release_of(version: str | None) -> str | None:
+    """The leading numbers, so that a nightly `2.6.0a0+git1f2e` counts as 2.6.0."""
+    match = _RELEASE.match(version or "")
+    return match[0] if match else None
+
+
+@functools.cache
+def matches(value: str, pattern: str) -> bool:
+    if not is_specifier(pattern):
+        return fnmatch.fnmatchcase(value.lower(), pattern.lower())
+    from packaging.specifiers import SpecifierSet
+
+    release = release_of(value)
+    return release is not None and SpecifierSet(pattern).contains(release)
+
+
+def can_all_hold(patterns: Sequence[str]) -> bool:
+    """False only if no value at all matches every pattern."""
+    exact = [pattern for pattern in patterns if not is_specifier(pattern) and not set("*?[") & set(pattern)]
+    if exact:
+        return all(matches(exact[0], pattern) for pattern in patterns)
+    specifiers = [pattern for pattern in patterns if is_specifier(pattern)]
+    # The answer can only change at a bound, just above one, or where a wildcard's range ends.
+    bounds = ["0", *_RELEASE.findall(" ".join(specifiers))]
+    successors = [re.sub(r"[0-9]+$", lambda last: str(int(last[0]) + 1), bound) for bound in bounds]
+    candidates = [bound + step for bound in bounds + successors for step in ("", ".0.0.0.0.1")]
+    return any(all(matches(candidate, specifier) for specifier in specifiers) for candidate in candidates)

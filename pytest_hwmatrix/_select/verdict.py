@@ -1,0 +1,187 @@
+"""Whether a test runs on a backend, and on which of its devices. A pure function of needs and an inventory."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.dtypes import EMULATED, NATIVE, SUPPORTED, UNSUPPORTED
+from pytest_hwmatrix._model.inventory import Backend, Device, Inventory
+from pytest_hwmatrix._model.needs import Needs, describe_devices, describe_dtype
+from pytest_hwmatrix._model.sizes import format_size
+from pytest_hwmatrix._model.words import count_of, listed
+from pytest_hwmatrix._select.groups import linked_group
+from pytest_hwmatrix._select.patterns import matches, release_of
+from pytest_hwmatrix._select.wiring import Wiring
+
+CPU_RANKS_FOR_ALL = 2
+
+
+class Verdict(NamedTuple):
+    backend: str | None
+    #: Empty when the test can't run. On `cpu`, one entry per rank.
+    devices: tuple[int, ...] = ()
+    #: Why not. Broken hardware is an error unless the user asks for a skip.
+    category: Literal["absent", "insufficient", "excluded", "broken"] | None = None
+    reason: str | None = None
+
+
+class _Unmet(Exception):
+    """Its text is the reason: "needs X; what was found"."""
+
+
+class _Condition(NamedTuple):
+    wanted: str
+    #: What a device has in place of that, or None if it has it.
+    shortfall: Callable[[Device], str | None]
+
+
+def judge(needs: Needs, name: str, inventory: Inventory, *, slot: int = 0, only: int | None = None) -> Verdict:
+    """`slot` spreads parallel workers over the devices. `only` limits the choice to one device."""
+    backend = inventory.backend(name)
+    wanted = describe_devices(needs, name)
+    if not needs.allows(name):
+        return Verdict(name, (), "excluded", f"needs {describe_devices(needs)}; this case is for {name}")
+    if (reason := needs.skip_reason(name)) is not None:
+        return Verdict(name, (), "excluded", f"needs a backend other than {name}; {reason}")
+    if backend.status == "absent":
+        return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{_other_vendor(needs, name, inventory)}")
+    if backend.status == "broken":
+        return Verdict(name, (), "broken", f"needs {wanted}; {name} is broken: {backend.reason}")
+    try:
+        _check_installation(needs, name, inventory)
+        usable = [device for device in backend.devices if only in (None, device.index)]
+        chosen = _choose(needs, name, usable, Wiring(inventory, name), slot)
+    except _Unmet as unmet:
+        if fault := _fault_in_the_way(needs, name, inventory, only):
+            return Verdict(name, (), "broken", f"needs {wanted}; {fault}")
+        return Verdict(name, (), "insufficient", str(unmet))
+    return Verdict(name, tuple(device.index for device in chosen))
+
+
+def _other_vendor(needs: Needs, name: str, inventory: Inventory) -> str:
+    """ROCm answers as `torch.cuda`, so its users expect `cuda` to cover it."""
+    if name != "cuda" or needs.allows("rocm") or needs.nvlink or "rocm" not in inventory.present():
+        return ""
+    return '. "cuda" means NVIDIA, and this machine has AMD GPUs: name "cuda", "rocm" for both vendors'
+
+
+def _check_installation(needs: Needs, name: str, inventory: Inventory) -> None:
+    backend = inventory.backend(name)
+    for component, specifier in needs.versions:
+        found = inventory.versions.get(component)
+        if found is None or release_of(found) is None:
+            build = f" (this torch is a {inventory.torch_build} build)" if inventory.torch_build else ""
+            raise _Unmet(f"needs {component}{specifier}; the {component} version is unknown{build}")
+        if not matches(found, specifier):
+            raise _Unmet(f"needs {component}{specifier}; found {component} {found}")
+    if needs.max_gpus is not None and name != "cpu" and len(backend.devices) > needs.max_gpus:
+        raise _Unmet(f"needs at most {count_of(needs.max_gpus, f'{name} device')}; found {len(backend.devices)}")
+    if needs.world_size is not None and backend.collective is None:
+        raise _Unmet(f"needs a collective library; {why_no_collective(name, inventory)}")
+
+
+def why_no_collective(name: str, inventory: Inventory) -> str:
+    if inventory.versions.get("torch") is None and inventory.evidence == "real":
+        return "torch is not installed"
+    library = spec_of(name).collective
+    return f"this installation of torch has no {library}" if library else f"{name} has none"
+
+
+def _choose(needs: Needs, name: str, usable: Sequence[Device], wiring: Wiring, slot: int) -> list[Device]:
+    everything = CPU_RANKS_FOR_ALL if name == "cpu" else len(usable)
+    size = max(needs.device_count, everything if needs.world_size == "all" else 1)
+    distinct = 1 if name == "cpu" else size
+    wanted = describe_devices(dataclasses.replace(needs, min_gpus=size) if size > 1 else needs, name)
+    if len(usable) < distinct:
+        raise _Unmet(f"needs {wanted}; found {len(usable)}")
+    # A worker starts from its own device. Teams of ranks start from their own block of devices.
+    start = slot * (1 if needs.world_size is None else distinct) % len(usable)
+    fitting = [*usable[start:], *usable[:start]]
+    for condition in _conditions(needs, name, distinct, wiring):
+        shortfalls = [condition.shortfall(device) for device in fitting]
+        fitting = [device for device, shortfall in zip(fitting, shortfalls, strict=True) if shortfall is None]
+        if len(fitting) < distinct:
+            where = f" on each of {size} devices" if distinct > 1 else ""
+            others = f" on all but {len(fitting)}" if fitting else ""
+            found = listed(sorted(set(filter(None, shortfalls))))
+            raise _Unmet(f"needs {condition.wanted}{where}; {found}{others}")
+    if name == "cpu":
+        return fitting * size
+    if not needs.nvlink and not needs.p2p:
+        group: list[Device] | None = fitting[:size]
+    else:
+        group = linked_group(fitting, size, wiring.test_for(needs))
+    if group is None:
+        raise _Unmet(f"needs {wanted}; {wiring.describe(needs, fitting)}")
+    return group if needs.world_size is None else sorted(group, key=lambda device: device.index)
+
+
+def _conditions(needs: Needs, name: str, count: int, wiring: Wiring) -> Iterator[_Condition]:
+    if needs.memory_bytes:
+        yield _Condition(
+            f"{format_size(needs.memory_bytes)} of device memory",
+            lambda device: _memory_shortfall(device, needs.memory_bytes),
+        )
+    for backend, pattern in needs.arch:
+        if backend == name:
+            yield _arch_condition(name, pattern)
+    for dtype, native in needs.dtypes:
+        yield _dtype_condition(name, dtype, native)
+    if needs.world_size is not None and count > 1:
+        yield _Condition("a whole GPU", lambda device: "found MIG slices" if wiring.is_slice(device) else None)
+
+
+def _memory_shortfall(device: Device, wanted: int) -> str | None:
+    if device.memory_bytes is None:
+        return "the amount of memory is unknown"
+    return None if device.memory_bytes >= wanted else f"found {format_size(device.memory_bytes)}"
+
+
+def _arch_condition(name: str, pattern: str) -> _Condition:
+    def shortfall(device: Device) -> str | None:
+        if device.arch is None:
+            return "the architecture is unknown"
+        return None if matches(device.arch, pattern) else f"found {device.arch}"
+
+    return _Condition(f"{name} architecture {pattern}", shortfall)
+
+
+def _dtype_condition(name: str, dtype: str, native: bool) -> _Condition:
+    findings = {
+        NATIVE: None,
+        EMULATED: f"{name} only emulates it" if native else None,
+        SUPPORTED: f"whether {name} has it in hardware is unknown" if native else None,
+        UNSUPPORTED: f"{name} does not compute in it",
+    }
+    return _Condition(
+        describe_dtype(dtype, native),
+        lambda device: findings.get(device.dtypes.get(dtype, ""), f"whether {name} computes in it is unknown"),
+    )
+
+
+def _fault_in_the_way(needs: Needs, name: str, inventory: Inventory, only: int | None) -> str | None:
+    """The fault without which the test would have run, if there is one."""
+    backend = inventory.backend(name)
+    wiring = Wiring(inventory, name, as_if_repaired=True)
+    repaired = [*backend.devices, *(_as_if_repaired(device, backend) for device in backend.faulty)]
+    try:
+        _check_installation(needs, name, inventory)
+        chosen = _choose(needs, name, [device for device in repaired if only in (None, device.index)], wiring, 0)
+    except _Unmet:
+        return None
+    for device in chosen:
+        if device.problem:
+            return f"{inventory.device_string(name, device.index)} is faulty: {device.problem}"
+    return wiring.fault_among(chosen)
+
+
+def _as_if_repaired(device: Device, backend: Backend) -> Device:
+    """What a faulty device could not tell is taken from a healthy one beside it."""
+    sibling = next((good for good in backend.devices if good.name == device.name), backend.devices[0])
+    return dataclasses.replace(
+        device,
+        memory_bytes=device.memory_bytes or sibling.memory_bytes,
+        arch=device.arch or sibling.arch,
+        dtypes=device.dtypes or sibling.dtypes,
+    )

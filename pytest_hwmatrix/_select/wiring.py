@@ -1,0 +1,71 @@
+"""Which of a backend's devices are joined by NVLink or by peer access."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from pytest_hwmatrix._model.inventory import Device, Inventory
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._select.groups import largest_group
+
+
+class Wiring:
+    def __init__(self, inventory: Inventory, backend: str, *, as_if_repaired: bool = False) -> None:
+        """`as_if_repaired` counts faulty links, and those that a faulty card would probably have."""
+        self._inventory = inventory
+        self._backend = backend
+        self._repaired = as_if_repaired
+        peers = inventory.backend(backend).peers
+        self._peers = None if peers is None else frozenset(peers)
+
+    def test_for(self, needs: Needs) -> Callable[[Device, Device], bool]:
+        return lambda one, other: (
+            (not needs.nvlink or self.nvlink(one, other)) and (not needs.p2p or self.peer_access(one, other))
+        )
+
+    def nvlink(self, one: Device, other: Device) -> bool:
+        kind = self._kind(one, other)
+        if self._repaired and kind == "unknown" and (one.problem or other.problem):
+            return any(card.nvlinks for card in self._inventory.cards)
+        return kind == "nvlink" or (self._repaired and kind == "nvlink-broken")
+
+    def peer_access(self, one: Device, other: Device) -> bool:
+        if self._repaired and (one.problem or other.problem):
+            return self._peers is None or bool(self._peers) or len(self._inventory.backend(self._backend).devices) < 2
+        if self._repaired and self._kind(one, other) == "nvlink-broken":
+            return True
+        return self._peers is not None and not self._peers.isdisjoint(
+            ((one.index, other.index), (other.index, one.index))
+        )
+
+    def is_slice(self, device: Device) -> bool:
+        card = self._inventory.card_of(device)
+        if card is not None:
+            return bool(card.mig)
+        return any(card.mig for card in self._inventory.cards_of(self._backend))  # a slice has its own UUID
+
+    def describe(self, needs: Needs, devices: Sequence[Device]) -> str:
+        """Why no group is large enough."""
+        if needs.nvlink and any(map(self.is_slice, devices)):
+            return "MIG is on, which switches NVLink off"
+        if needs.nvlink and any(self._kind(*pair) == "unknown" for pair in itertools.combinations(devices, 2)):
+            source = self._inventory.sources.get("nvml")
+            detail = f" (NVML: {source.detail})" if source and source.detail else ""
+            return f"how the {len(devices)} devices are linked is unknown{detail}"
+        if needs.p2p and self._peers is None:
+            return f"peer access between the {len(devices)} devices is unknown"
+        largest = len(largest_group(devices, self.test_for(needs)))
+        if largest < 2:
+            return f"found {len(devices)}, but no such pair"
+        return f"found {len(devices)}, but the largest such group has {largest}"
+
+    def fault_among(self, devices: Sequence[Device]) -> str | None:
+        for pair in itertools.combinations(devices, 2):
+            link = self._inventory.link(*pair)
+            if link is not None and link.problem:
+                one, other = (self._inventory.device_string(self._backend, device.index) for device in pair)
+                return f"the NVLink between {one} and {other} is broken: {link.problem}"
+        return None
+
+    def _kind(self, one: Device, other: Device) -> str:
+        link = self._inventory.link(one, other)
+        return "unknown" if link is None else link.kind

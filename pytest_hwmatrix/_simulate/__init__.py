@@ -1,1 +1,0 @@
-"""A torch device type whose memory is host memory."""
