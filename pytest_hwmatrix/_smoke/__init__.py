@@ -1,1 +1,1 @@
-"""The collective smoke test."""
+"""The collective smoke test: real ranks, checked values, bandwidth, and where a failure lies."""

@@ -1,0 +1,84 @@
+"""What a smoke test found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_hwmatrix._model.words import count_of, listed
+from pytest_hwmatrix._process.blame import tells_of_lost_peer
+
+SCHEMA = 1
+PHASES = ("start-up", "rendezvous", "all-reduce", "broadcast", "all-gather", "send/receive", "bandwidth", "done")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    size_bytes: int
+    seconds: float
+    #: In GB/s, as nccl-tests defines them.
+    algorithm_bandwidth: float
+    bus_bandwidth: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankResult:
+    rank: int
+    pid: int | None = None
+    device: str
+    #: The last one that it entered.
+    phase: str = PHASES[0]
+    #: "waiting" is a rank that was blocked on its peers when the run was stopped.
+    ending: Literal["passed", "wrong data", "raised", "died", "stuck", "waiting"] = "stuck"
+    problem: str | None = None
+    #: (bytes, seconds per all-reduce)
+    seconds: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """The transport that NCCL chose from one rank to another."""
+
+    ranks: tuple[int, int]
+    #: "P2P", "SHM" or "NET".
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmokeRun:
+    backend: str
+    collective: str | None
+    status: Literal["passed", "failed", "not-run"]
+    reason: str | None = None
+    world_size: int = 0
+    ranks: tuple[RankResult, ...] = ()
+    remedy: str | None = None
+    timings: tuple[Timing, ...] = ()
+    #: What the wiring should give for large messages, in GB/s.
+    expected_bus_bandwidth: float | None = None
+    #: A summary of `routes`, or "unknown". None for libraries other than NCCL.
+    transport: str | None = None
+    routes: tuple[Route, ...] = ()
+    #: After a hang or wrong data: the pairs of devices that fail alone, and whether NCCL_P2P_DISABLE=1 helps.
+    failing_pairs: tuple[tuple[str, str], ...] | None = None
+    cured_without_p2p: bool | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def explain_failure(ranks: tuple[RankResult, ...], timeout: float) -> str | None:
+    """Names the ranks and the phase, leaving out ranks that only lost their peer. None if all passed."""
+    failed = [rank for rank in ranks if rank.ending != "passed"]
+    causes = [rank for rank in failed if rank.problem and not tells_of_lost_peer(rank.problem)]
+    if causes:
+        return "; ".join(f"rank {rank.rank} ({rank.device}) {rank.problem} in {rank.phase}" for rank in causes)
+    if not failed:
+        return None
+    if all(rank.problem for rank in failed):
+        return f"rank {failed[0].rank} ({failed[0].device}) {failed[0].problem} in {failed[0].phase}"
+    suspects = [rank for rank in failed if rank.ending == "stuck"] or failed
+    phase = min((rank.phase for rank in suspects), key=PHASES.index)
+    stuck = [rank for rank in suspects if rank.phase == phase]
+    who = listed(f"rank {rank.rank} ({rank.device})" for rank in stuck)
+    others = len(failed) - len(stuck)
+    waiting = f"; {count_of(others, 'other rank')} waited" if others else ""
+    return f"{who} did not finish {phase} within {timeout:g} s{waiting}"

@@ -1,0 +1,122 @@
+"""One start of the smoke test's ranks, under the parent's deadline."""
+
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_hwmatrix._model.backends import own_device_string
+from pytest_hwmatrix._model.codec import Json, decode
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._probe.launch_variables import launch_variables
+from pytest_hwmatrix._process.blame import is_waiting_for_peers
+from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_news
+from pytest_hwmatrix._process.environment import binding, quiet_environment, rank_variables, spare_port
+from pytest_hwmatrix._process.torchrun import Torchrun
+from pytest_hwmatrix._smoke.results import RankResult
+
+# After one rank's failure, how long the others get to report their own.
+_GRACE = 1.5
+_POLL = 0.25
+_LOG_LIMIT = 8 << 20
+
+
+class Outcome(NamedTuple):
+    ranks: tuple[RankResult, ...]
+    #: NCCL's log, of all ranks.
+    log: str
+    seconds: float
+
+    @property
+    def passed(self) -> bool:
+        return all(rank.ending == "passed" for rank in self.ranks)
+
+
+class Trial(NamedTuple):
+    inventory: Inventory
+    backend: str
+    timeout: float
+    #: The message sizes to time.
+    sizes: Sequence[int] = ()
+    variables: Mapping[str, str] = {}
+
+    def run(self, devices: Sequence[int]) -> Outcome:
+        port = spare_port()
+        size = len(devices)
+        vendors = launch_variables(self.inventory, self.backend, size, self.timeout)
+        places = [
+            (Torchrun(rank, size, rank, size), index, vendors | rank_variables(rank, size, port))
+            for rank, index in enumerate(devices)
+        ]
+        return self._run(places, None, lambda: False)
+
+    def run_in_cluster(self, job: Torchrun, index: int, meeting: str, others_failed: Callable[[], bool]) -> Outcome:
+        """Only this process's own rank. torchrun's variables, and its choice of network, stay as they are."""
+        return self._run([(job, index, {})], meeting, others_failed)
+
+    def _run(
+        self, places: list[tuple[Torchrun, int, dict[str, str]]], meeting: str | None, others_failed: Callable[[], bool]
+    ) -> Outcome:
+        start = time.monotonic()
+        children: list[Child] = []
+        with tempfile.TemporaryDirectory(prefix="hwmatrix-smoke-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            try:
+                states: list[Json] = []
+                for place, index, variables in places:
+                    states.append({"rank": place.rank, "device": self.inventory.device_string(self.backend, index)})
+                    children.append(self._start(place, index, variables, folder, meeting))
+                _watch(children, states, start + self.timeout, others_failed)
+            finally:
+                stop_all(children)
+            log = "".join(_read_log(path) for path in sorted(folder.glob("nccl-*.log")))
+        return Outcome(tuple(decode(RankResult, state) for state in states), log, time.monotonic() - start)
+
+    def _start(
+        self, place: Torchrun, index: int, variables: dict[str, str], folder: Path, meeting: str | None
+    ) -> Child:
+        backend = self.inventory.backend(self.backend)
+        environment = quiet_environment() | variables | binding(self.backend, index) | dict(self.variables)
+        if backend.collective == "nccl":
+            environment |= {
+                "NCCL_DEBUG": "INFO",
+                "NCCL_DEBUG_SUBSYS": "INIT,ENV,GRAPH",
+                "NCCL_DEBUG_FILE": str(folder / f"nccl-{place.rank}.log"),
+            }
+        job: dict[str, Any] = {
+            "backend": self.backend,
+            "loader": backend.loader,
+            "collective": backend.collective,
+            "index": index,
+            "device": own_device_string(self.backend, index),
+            "rank": place.rank,
+            "world_size": place.world_size,
+            "cluster": meeting is not None,
+            "meeting": meeting or str(folder / "store"),
+            "timeout": self.timeout,
+            "sizes": list(self.sizes),
+        }
+        return Child("pytest_hwmatrix._smoke.rank:main", job, environment)
+
+
+def _watch(children: list[Child], states: list[Json], deadline: float, others_failed: Callable[[], bool]) -> None:
+    pairs = list(zip(children, states, strict=True))
+    while time.monotonic() < deadline and not all("ending" in state for state in states):
+        wait_for_news(children, min(deadline, time.monotonic() + _POLL))
+        for child, state in pairs:
+            for message in child.poll():
+                state.update(message)
+            state["pid"] = child.pid
+            if child.ended and "ending" not in state:
+                state.update(ending="died", problem=child.ending() + child.last_words())
+        if any("problem" in state for state in states) or others_failed():
+            deadline = min(deadline, time.monotonic() + _GRACE)
+    unfinished = [(child, state) for child, state in pairs if "ending" not in state]
+    for (_, state), stacks in zip(unfinished, dump_stacks([child for child, _ in unfinished]), strict=True):
+        state["ending"] = "waiting" if is_waiting_for_peers(stacks) else "stuck"
+
+
+def _read_log(path: Path) -> str:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(_LOG_LIMIT)
