@@ -1,0 +1,1 @@
+"""A torch device whose memory is host memory, for `--hw-simulate`."""

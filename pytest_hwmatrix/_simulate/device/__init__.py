@@ -1,0 +1,1 @@
+"""The device itself. These modules import torch, which loads them through its autoload."""

@@ -1,0 +1,169 @@
+"""Registers the device's kernels: one for every operator, and the few that need their own."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import torch
+
+from pytest_hwmatrix._simulate.device.limits import SimulationLimitError, refusing
+from pytest_hwmatrix._simulate.device.memory import CPU, Memory, on_host, point_at
+from pytest_hwmatrix._simulate.device.operators import Call
+from pytest_hwmatrix._torch import private
+
+_KEY = "PrivateUse1"
+_OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
+_LOWER_PRECISION = (
+    *("linear", "matmul", "mm", "bmm", "addmm", "addbmm", "baddbmm", "mv", "addmv", "einsum", "prelu"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input"),
+    "scaled_dot_product_attention",
+)
+_FULL_PRECISION = (
+    *("softmax.int", "log_softmax.int", "layer_norm", "group_norm", "exp", "log", "rsqrt", "cumsum"),
+    *("cross_entropy_loss", "nll_loss", "mse_loss", "l1_loss", "kl_div", "binary_cross_entropy_with_logits"),
+)
+
+
+def register_kernels(memory: Memory) -> list[Any]:
+    """Returns the libraries, which unregister their kernels if they are collected."""
+    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+
+    def run(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return Call(memory, operator).run(args, kwargs)
+
+    everything.fallback(run, _KEY)
+    for layout in _OTHER_LAYOUTS:
+        everything.fallback(refusing("sparse, nested and quantized tensors are not simulated"), layout + _KEY)
+    # A generic kernel takes precedence over the fallback. It would be slower, and may need code that we lack.
+    generic = private.operators_with_kernels(
+        "aten", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    )
+    convolutions = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
+    kernels = {operator: functools.partial(run, operator) for operator in (*generic, *convolutions)}
+    kernels |= {_operator(name): kernel for name, kernel in _Special(memory).by_name().items()}
+    for operator, kernel in kernels.items():
+        aten.impl(operator, kernel, _KEY)
+    aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "Autograd" + _KEY)
+    aten.impl("_thnn_fused_gru_cell", _gru_cell, "Autograd" + _KEY)
+    everything.fallback(torch.library.fallthrough_kernel, "Autocast" + _KEY)
+    for name in (*_LOWER_PRECISION, *_FULL_PRECISION):
+        cast = functools.partial(_autocast, memory.name, _operator(name), name in _LOWER_PRECISION)
+        aten.impl(name, cast, "Autocast" + _KEY)
+    return [everything, aten, *_register_collectives(memory)]
+
+
+def _operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+class _Special:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def by_name(self) -> dict[str, Any]:
+        return {
+            "_copy_from": self.copy_from,
+            "_to_copy": self.to_copy,
+            "resize_": self.resize,
+            "set_": self.clear,
+            "record_stream": lambda tensor, stream: None,
+            # Keeps TransformerEncoder's inference path off nested tensors.
+            "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
+        }
+
+    def copy_from(self, source: Any, target: Any, non_blocking: bool = False) -> Any:
+        _anywhere_on_host(target).copy_(_anywhere_on_host(source))
+        return target
+
+    def to_copy(self, tensor: Any, *, device: Any = None, **options: Any) -> Any:
+        device = tensor.device if device is None else device
+        options |= {"non_blocking": False, "pin_memory": None}
+        if device.type != self._memory.name:
+            return torch.ops.aten._to_copy.default(_anywhere_on_host(tensor), device=device, **options)
+        index = self._memory.index_of(device)
+        return self._memory.adopt(
+            torch.ops.aten._to_copy.default(_anywhere_on_host(tensor), device=CPU, **options), index
+        )
+
+    def resize(self, tensor: Any, size: list[int], *, memory_format: Any = None) -> Any:
+        if tuple(size) == tensor.shape and memory_format is None:
+            return tensor
+        strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
+        needed = (tensor.storage_offset() + math.prod(size)) * tensor.element_size()
+        storage = tensor.untyped_storage()
+        if needed > storage.nbytes():
+            grown = torch.UntypedStorage(needed, device=CPU)
+            if storage.nbytes():
+                grown[: storage.nbytes()].copy_(private.borrow_on_host(storage))
+            storage = self._memory.adopt_storage(grown, tensor.get_device())
+        layout = torch.empty(0, device="meta").as_strided(size, strides, tensor.storage_offset())
+        return point_at(tensor, storage, layout)
+
+    def clear(self, tensor: Any) -> Any:
+        empty = tensor.new_empty(0)
+        return point_at(tensor, empty.untyped_storage(), empty)
+
+
+def _anywhere_on_host(tensor: Any) -> Any:
+    if tensor.layout != torch.strided:
+        raise SimulationLimitError("sparse, nested and quantized tensors are not simulated")
+    return tensor if tensor.is_cpu or tensor.is_meta else on_host(tensor)
+
+
+def _biased(gates: Any, bias: Any) -> Any:
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(from_input: Any, from_hidden: Any, cell: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    """torch expects accelerators to have fused cells, and has no CPU kernel for them."""
+    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(from_input: Any, from_hidden: Any, hidden: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    input_reset, input_keep, input_new = _biased(from_input, input_bias).chunk(3, 1)
+    hidden_reset, hidden_keep, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, 1)
+    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return new + (input_keep + hidden_keep).sigmoid() * (hidden - new), new
+
+
+def _autocast(device_type: str, operator: Any, lower: bool, /, *args: Any, **kwargs: Any) -> Any:
+    dtype = torch.get_autocast_dtype(device_type) if lower else torch.float32
+
+    def cast(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [cast(item) for item in value]
+        eligible = isinstance(value, torch.Tensor) and value.device.type == device_type
+        return value.to(dtype) if eligible and value.is_floating_point() and value.dtype != torch.float64 else value
+
+    with private.without_autocast():
+        return operator(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+
+
+def _register_collectives(memory: Memory) -> list[Any]:
+    """Collectives run over gloo, on the same CPU aliases."""
+    if not torch.distributed.is_available():
+        return []
+    c10d = torch.library.Library("c10d", "IMPL")
+    unfinished: list[Any] = []
+
+    def collective(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = Call(memory, operator).run(args, kwargs)
+        work = result[-1] if isinstance(result, tuple) else result
+        if operator.overloadpacket in point_to_point:
+            # Waiting here would deadlock an exchange, so the memory is kept alive for gloo instead.
+            unfinished.append(args)
+        elif work is not None:
+            private.wait_for_work(work)
+        return result
+
+    point_to_point = (torch.ops.c10d.send, torch.ops.c10d.recv_, torch.ops.c10d.recv_any_source_)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about overriding torch's kernels, which would refuse our device
+        for operator in private.operators_with_kernels("c10d", _KEY):
+            c10d.impl(operator, functools.partial(collective, operator), _KEY)
+    return [c10d]

@@ -1,0 +1,156 @@
+"""Runs any operator on CPU aliases of its arguments, after checking their devices as hardware would."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_hwmatrix._simulate.device.limits import SimulationLimitError
+from pytest_hwmatrix._simulate.device.memory import CPU, Memory, on_host, point_at
+from pytest_hwmatrix._torch import private
+
+# Where accelerators take a CPU tensor beside device tensors.
+_HOST_ARGUMENTS = {
+    **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_", "_index_put_impl"), "indices"),
+    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), "input_lengths target_lengths"),
+    **dict.fromkeys(("bernoulli", "bernoulli_"), "p"),
+}
+
+
+class _Plan(NamedTuple):
+    names: tuple[str, ...]
+    written: frozenset[str]
+    tensors: frozenset[str]
+    host_allowed: frozenset[str]
+    metadata_only: bool
+
+
+@functools.cache
+def _plan(operator: Any) -> _Plan:
+    schema = private.schema_of(operator)
+    name = schema.name.partition("::")[2]
+    return _Plan(
+        names=tuple(argument.name for argument in schema.arguments),
+        written=frozenset(each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write),
+        tensors=frozenset(each.name for each in schema.arguments if str(each.type) == "Tensor"),
+        host_allowed=frozenset(_HOST_ARGUMENTS.get(name, "").split()),
+        metadata_only=operator.is_view or name in ("set_", "is_set_to"),
+    )
+
+
+class Call:
+    """One call of an operator."""
+
+    def __init__(self, memory: Memory, operator: Any) -> None:
+        self._memory, self._operator, self._plan = memory, operator, _plan(operator)
+        self._index: int | None = None
+        #: (alias, device tensor) for each argument, by the alias's id.
+        self._aliases: dict[int, tuple[Any, Any]] = {}
+        self._written: list[tuple[Any, Any]] = []
+        self._host_argument = False
+        self._number_for_tensor = False
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._plan.metadata_only:
+            return private.run_cpu_kernel(self._operator, *args, **kwargs)
+        host_args = [self._down(value, name) for value, name in zip(args, self._plan.names, strict=False)]
+        host_kwargs = {name: self._down(value, name) for name, value in kwargs.items()}
+        if self._host_argument:
+            self._refuse_mix("cpu")
+        try:
+            result = self._compute(host_args, host_kwargs)
+        except RuntimeError as error:
+            if "from the 'CPU' backend" in str(error):
+                raise SimulationLimitError(f"{self._operator} has no CPU kernel to stand in for it") from None
+            outputs = [name for name in kwargs if name in self._plan.written]
+            if "not resizable" not in str(error):
+                raise
+            if not outputs:
+                raise SimulationLimitError(f"{self._operator} can't grow a tensor in place") from None
+            # Borrowed memory can't grow, so `out=` tensors that are too small start again from nothing.
+            for name in outputs:
+                host_kwargs[name] = self._down(kwargs[name].resize_(0), name)
+            result = self._compute(host_args, host_kwargs)
+        for alias, tensor in self._written:
+            self._follow_resize(self._aliases[id(alias)][0], tensor)
+        return self._up(result)
+
+    def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if not self._number_for_tensor:
+            return self._operator(*args, **kwargs)
+        # torch hands us scalar operands as numbers, which only some tensor overloads take back.
+        try:
+            return self._operator.overloadpacket(*args, **kwargs)
+        except RuntimeError as error:
+            if "schema" not in str(error).lower():
+                raise
+        tensors = [
+            torch.tensor(value, device=CPU) if name in self._plan.tensors and _is_number(value) else value
+            for value, name in zip(args, self._plan.names, strict=False)
+        ]
+        return self._operator(*tensors, **kwargs)
+
+    def _down(self, value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            if not value.is_cpu:
+                return self._alias(value, name)
+            if (value.dim() or name in self._plan.written) and name not in self._plan.host_allowed:
+                self._host_argument = True
+        elif isinstance(value, list | tuple):
+            return [self._down(item, name) for item in value]
+        elif isinstance(value, torch.device) and value.type == self._memory.name:
+            self._note_device(self._memory.index_of(value))
+            return CPU
+        elif name in self._plan.tensors and _is_number(value):
+            self._number_for_tensor = True
+        return value
+
+    def _alias(self, tensor: Any, name: str) -> Any:
+        if tensor.is_meta:
+            self._refuse_mix("meta")
+        self._note_device(tensor.get_device())
+        alias = on_host(tensor)
+        self._aliases[id(alias)] = (alias, tensor)
+        if name in self._plan.written:
+            self._written.append((alias, tensor))
+        return alias
+
+    def _note_device(self, index: int) -> None:
+        if self._index not in (None, index):
+            self._refuse_mix(f"{self._memory.name}:{index}")
+        self._index = index
+
+    def _refuse_mix(self, other: str) -> None:
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{self._memory.name}:{self._index or 0} and {other}! (in {self._operator})"
+        )
+
+    def _follow_resize(self, alias: Any, tensor: Any) -> None:
+        if alias.shape == tensor.shape and alias.stride() == tensor.stride():
+            return
+        storage = tensor.untyped_storage()
+        if alias.untyped_storage().data_ptr() != storage.data_ptr():
+            if (
+                alias.numel() * alias.element_size()
+                <= storage.nbytes() - tensor.storage_offset() * alias.element_size()
+            ):
+                on_host(tensor.resize_(alias.shape)).copy_(alias)  # an emptied view still writes to its base
+                return
+            storage = self._memory.adopt_storage(alias.untyped_storage(), tensor.get_device())
+        point_at(tensor, storage, alias)
+
+    def _up(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if id(value) in self._aliases:
+                return self._aliases[id(value)][1]
+            # A result that points into an argument must not outlive that borrowed memory.
+            owned = value.layout != torch.strided or value.is_nested or value.untyped_storage().resizable()
+            return self._memory.adopt(value if owned else value.clone(), self._index or 0)
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(self._up, value))
+        return value
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | complex)

@@ -1,0 +1,118 @@
+"""Python can't give torch an allocator, a generator or a current device, so these calls are rerouted."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pytest_hwmatrix._simulate.device.limits import SimulationLimitError
+from pytest_hwmatrix._simulate.device.memory import CPU, Memory
+from pytest_hwmatrix._torch import private
+
+
+def patch_torch(memory: Memory) -> None:
+    _patch_storage(memory)
+    _patch_generator(memory)
+    private.wrap_backward(_on_this_thread)
+    torch.Tensor.pin_memory = lambda tensor, device=None: _pinned(tensor)
+    torch.Tensor.new = _on_own_device(torch.Tensor.new, memory)
+
+
+def follow_current_device(memory: Memory) -> None:
+    """These ask C++ for the current device, which always says 0. Needed only once another is made current."""
+
+    def resolve(value: Any) -> Any:
+        bare = isinstance(value, str | torch.device) and str(value) == memory.name
+        return torch.device(memory.name, memory.current) if bare else value
+
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def with_current_device(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return function(*map(resolve, args), **{name: resolve(value) for name, value in kwargs.items()})
+
+        return with_current_device
+
+    private.remember_factories()
+    for owner, name in ((torch.Tensor, "to"), (torch, "tensor"), (torch, "as_tensor"), (torch, "asarray")):
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """The engine has a worker thread for device 0 only."""
+
+    @functools.wraps(run_backward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(*args, **kwargs)
+
+    return run
+
+
+def _on_own_device(new: Callable[..., Any], memory: Memory) -> Callable[..., Any]:
+    @functools.wraps(new)
+    def new_like(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        created = new(tensor, *args, **kwargs)
+        return created.to(tensor.device) if tensor.device.type == memory.name and not kwargs else created
+
+    return new_like
+
+
+def _pinned(tensor: Any) -> Any:
+    if not tensor.is_cpu:
+        raise RuntimeError(f"cannot pin a tensor on {tensor.device}: only dense CPU tensors can be pinned")
+    return tensor.clone()
+
+
+def _patch_storage(memory: Memory) -> None:
+    """Allocating a bare storage on a device without an allocator would crash the interpreter."""
+    storage = torch.UntypedStorage
+    stock_new, stock_empty, stock_resize = storage.__new__, storage.new, storage.resize_
+
+    def ours(device: Any) -> bool:
+        return isinstance(device, str | torch.device) and torch.device(device).type == memory.name
+
+    def create(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("device"), int):
+            kwargs["device"] = torch.device(kwargs["device"])
+        if not ours(kwargs.get("device")):
+            return stock_new(cls, *args, **kwargs)
+        return memory.adopt_storage(stock_new(cls, *args, device=CPU), memory.index_of(kwargs["device"]))
+
+    def resize(self: Any, size: int) -> Any:
+        if ours(self.device):
+            raise SimulationLimitError("a device storage can't be resized")
+        return stock_resize(self, size)
+
+    def restore(host: Any, location: str) -> Any:
+        if location.partition(":")[0] != memory.name:
+            return None
+        return memory.adopt_storage(host, memory.index_of(location))
+
+    storage.__new__ = staticmethod(create)
+    storage.new = lambda self: storage(device=self.device) if ours(self.device) else stock_empty(self)
+    storage.resize_ = resize
+    torch.serialization.register_package(1, lambda _: None, restore)
+
+
+def _patch_generator(memory: Memory) -> None:
+    stock = torch.Generator
+
+    class AnyGenerator(type(stock)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, stock)
+
+    class Generator(stock, metaclass=AnyGenerator):  # type: ignore[misc,valid-type]
+        """A CPU generator that says it is on the simulated device."""
+
+        def __new__(cls, device: Any = "cpu") -> Any:
+            if torch.device(device).type != memory.name:
+                return stock(device)
+            generator = super().__new__(cls, "cpu")
+            generator.device = torch.device(memory.name, memory.index_of(device))
+            return generator
+
+        device: Any = None
+
+    torch.Generator = Generator
