@@ -1,0 +1,1 @@
+"""Leases on cards, shared by every pytest process on the host."""

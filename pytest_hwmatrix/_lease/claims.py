@@ -1,0 +1,52 @@
+"""Who has to wait for whom. Claims are served in the order made, which rules out deadlock and starvation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_hwmatrix._model.inventory import Device, Inventory
+from pytest_hwmatrix._model.masks import masks_in_force
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    cards: tuple[str, ...]
+    exclusive: bool
+    #: How many claims may share one of its cards, itself included.
+    limit: int | None = None
+    #: For whoever has to wait.
+    holder: str = ""
+
+
+def blockers(claim: Claim, earlier: Sequence[Claim]) -> list[int]:
+    """The positions of the earlier claims, granted or not, that keep this one waiting."""
+    found: set[int] = set()
+    for card in claim.cards:
+        sharing = [position for position, other in enumerate(earlier) if card in other.cards]
+        limits = [1 if each.exclusive else each.limit for each in (claim, *(earlier[at] for at in sharing))]
+        if any(limit is not None and len(sharing) >= limit for limit in limits):
+            found.update(sharing)
+    return sorted(found)
+
+
+def card_key(inventory: Inventory, backend: str, device: Device) -> str:
+    """The same in every run on this host, whatever its mask."""
+    if inventory.evidence != "real":
+        return f"simulated {backend}:{device.index}"
+    if identity := device.uuid or device.pci_address:
+        return f"{backend} {identity.lower().removeprefix('gpu-')}"
+    position = str(device.index)
+    for name, mask in masks_in_force(backend, inventory.masks).items():
+        entries = _entries(mask)
+        if name != "NEURON_RT_NUM_CORES" and device.index < len(entries):
+            position = entries[device.index]
+            break
+    return f"{backend}:{position}"
+
+
+def _entries(mask: str) -> list[str]:
+    entries: list[str] = []
+    for entry in mask.replace(" ", "").split(","):
+        first, _, last = entry.partition("-")
+        is_range = entry.isascii() and first.isdigit() and last.isdigit() and len(last) < 5
+        entries += map(str, range(int(first), int(last) + 1)) if is_range else [entry]
+    return entries

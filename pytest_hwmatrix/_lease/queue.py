@@ -1,0 +1,186 @@
+"""The queue of claims, as files in a folder that several users may share.
+
+A claim is the file `NUMBER-OWNER.claim`. It counts only while its owner's process holds the kernel lock on
+`OWNER.owner`, so a holder that is killed blocks nobody. Numbers are drawn under `queue.lock`.
+"""
+
+import contextlib
+import json
+import os
+import re
+import stat
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+
+from pytest_hwmatrix._lease.claims import Claim, blockers
+from pytest_hwmatrix._model.codec import decode, encode
+
+_CLAIM = re.compile(r"([0-9]{1,18})-(([0-9]{1,10})x[0-9a-f]{12})\.claim")
+_SIZE_LIMIT = 1 << 16
+_LONGEST_PAUSE = 0.02
+_NOTICE_AFTER = 10.0
+_SAFE_READ = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+class LeaseTimeoutError(Exception):
+    """Its text names the holders."""
+
+
+def default_folder() -> Path:
+    """Not TMPDIR, which schedulers set per job: all runs on the host have to meet in one place."""
+    shared = sys.platform != "win32" and os.access("/tmp", os.W_OK)
+    return Path("/tmp" if shared else tempfile.gettempdir(), "pytest-hwmatrix-locks")
+
+
+class Queue:
+    """This process's place in the queue. It holds at most one claim. Raises `OSError` if the folder is unusable."""
+
+    def __init__(self, folder: Path, *, follow_link: bool = True) -> None:
+        _prepare(folder, follow_link)
+        self._folder = str(folder)
+        self._owner = f"{os.getpid()}x{os.urandom(6).hex()}"
+        self._turn = self._lock("queue.lock")
+        self._presence = self._lock(f"{self._owner}.owner")
+        self._presence.acquire(timeout=0)
+        self._name: str | None = None
+        self.held: Claim | None = None
+        for name in self._listing():
+            self._is_alive(name)
+
+    def acquire(self, claim: Claim, timeout: float, notify: Callable[[str], None] = lambda _: None) -> None:
+        """`notify` is told once who holds the cards, if the wait is long."""
+        self.release()
+        start, pause, notified = time.monotonic(), 0.001, False
+        try:
+            ahead = self._enter(claim, timeout)
+            while holders := self._blockers(claim, ahead):
+                waited = time.monotonic() - start
+                if waited >= timeout:
+                    raise LeaseTimeoutError(_describe(holders))
+                if waited >= min(_NOTICE_AFTER, timeout / 2) and not notified:
+                    notified = True
+                    notify(_describe(holders))
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        except BaseException:
+            self.release()
+            raise
+        self.held = claim
+
+    def release(self) -> None:
+        if self._name is not None:
+            self._remove(self._name)
+        self._name = self.held = None
+
+    def is_contended(self) -> bool:
+        """Whether another process is waiting for the cards that this one holds."""
+        held = self.held
+        others = self._read([name for name in self._listing() if name != self._name]) if held else {}
+        return any(held and blockers(other, [held]) and self._is_alive(name) for name, other in others.items())
+
+    def close(self) -> None:
+        self.release()
+        self._presence.release()
+        self._remove(f"{self._owner}.owner")
+
+    def _enter(self, claim: Claim, timeout: float) -> dict[str, Claim]:
+        try:
+            self._turn.acquire(timeout=timeout, poll_interval=0.001)
+        except filelock.Timeout:
+            raise LeaseTimeoutError(f"a stopped process that holds {self._turn.lock_file}") from None
+        try:
+            ahead = self._listing()
+            number = max((int(name.partition("-")[0]) for name in ahead), default=0) + 1
+            self._name = f"{number}-{self._owner}.claim"
+            descriptor = os.open(self._path(self._name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            try:
+                if sys.platform != "win32":
+                    os.fchmod(descriptor, 0o644)  # whatever the umask, other users have to read it
+                os.write(descriptor, json.dumps(encode(claim)).encode())
+            finally:
+                os.close(descriptor)
+        finally:
+            self._turn.release()
+        return self._read(ahead)
+
+    def _blockers(self, claim: Claim, ahead: dict[str, Claim]) -> list[Claim]:
+        """Drops from `ahead` the claims that have ended."""
+        while True:
+            names = list(ahead)
+            blocking = [names[position] for position in blockers(claim, list(ahead.values()))]
+            ended = [name for name in blocking if not self._is_alive(name) or _is_ancestor(name)]
+            if not ended:
+                return [ahead[name] for name in blocking]
+            for name in ended:
+                del ahead[name]
+
+    def _listing(self) -> list[str]:
+        return [name for name in os.listdir(self._folder) if _CLAIM.fullmatch(name)]
+
+    def _read(self, names: list[str]) -> dict[str, Claim]:
+        claims = {}
+        for name in names:
+            with contextlib.suppress(OSError, ValueError, RecursionError):  # released since, or not ours at all
+                descriptor = os.open(self._path(name), _SAFE_READ)
+                try:
+                    claims[name] = decode(Claim, json.loads(os.read(descriptor, _SIZE_LIMIT)))
+                finally:
+                    os.close(descriptor)
+        return claims
+
+    def _is_alive(self, name: str) -> bool:
+        """Also clears away what a dead owner has left, where the folder's sticky bit allows it."""
+        if not os.path.lexists(self._path(name)):
+            return False
+        owner = name.partition("-")[2].replace(".claim", ".owner")
+        try:
+            with self._lock(owner).acquire(timeout=0):
+                self._remove(name)
+        except filelock.Timeout:
+            return True
+        except OSError:
+            return False
+        self._remove(owner)
+        return False
+
+    def _lock(self, name: str) -> filelock.BaseFileLock:
+        path = self._path(name)
+        with contextlib.suppress(FileNotFoundError):
+            found = os.lstat(path)
+            if not stat.S_ISREG(found.st_mode) or found.st_nlink > 1:
+                raise OSError(f"{path} is a link or a special file, not a lock; remove it")
+        return filelock.FileLock(path, mode=0o666, thread_local=False, fallback_to_soft=False)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder, name)
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path(name))
+
+
+def _prepare(folder: Path, follow_link: bool) -> None:
+    if folder.is_symlink() and not follow_link:
+        raise OSError(f"{folder} is a symbolic link, which anyone may have made")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o1777)  # like /tmp: all may add files, and remove only their own
+
+
+def _is_ancestor(name: str) -> bool:
+    """A test that starts pytest lends it its cards. Waiting for them would never end."""
+    import psutil
+
+    pid = int(name.partition("-")[2].partition("x")[0])
+    with contextlib.suppress(psutil.Error):
+        return any(parent.pid == pid for parent in psutil.Process().parents())
+    return False
+
+
+def _describe(holders: list[Claim]) -> str:
+    return "; ".join(f"{claim.holder} on {', '.join(claim.cards)}" for claim in holders)

@@ -1,0 +1,1 @@
+"""Running one test on several ranks: the processes, and one verdict from their results."""

@@ -1,0 +1,63 @@
+"""Runs in the template: a process that imports heavy modules once, touches no device, and forks workers."""
+
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+
+from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._process.channel import Channel
+from pytest_hwmatrix._process.keeper import keep
+from pytest_hwmatrix._process.worker import flush_output
+
+_PATH_LIMIT = 1 << 13
+
+
+def serve(channel: Channel, modules: list[str]) -> None:
+    assert sys.platform != "win32"
+    obstacle = _preload(modules)
+    channel.send(obstacle=obstacle)
+    if obstacle is not None:
+        return
+    flush_output()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers then leave no zombies
+    channel.connection.settimeout(None)
+    template = os.getpid()
+    while True:
+        folder, descriptors, _, _ = socket.recv_fds(channel.connection, _PATH_LIMIT, 2)
+        if not folder:
+            return
+        if os.fork() == 0:
+            try:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                channel.connection.close()
+                lifeline, far_channel = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+                keep(lifeline, far_channel, os.fsdecode(folder), "fork", template)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        channel.send(forked=True)
+
+
+def _preload(modules: list[str]) -> str | None:
+    """Why this process can't be forked, if it can't."""
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            return f"importing {module} raised {describe_error(error)}"
+        if module == "torch":
+            # A thread pool would not survive the fork, and a large operator would then hang in the rank.
+            sys.modules["torch"].set_num_threads(1)
+    if "torch" in sys.modules:
+        from pytest_hwmatrix._torch.devices import started_runtime
+
+        if runtime := started_runtime():
+            return f"an import started the {runtime} runtime"
+    return "an import started a thread" if threading.active_count() > 1 else None

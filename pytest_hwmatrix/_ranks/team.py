@@ -1,0 +1,133 @@
+"""The processes that run a distributed or isolated test, and may go on to run the next."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._process.channel import Message
+from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_news
+from pytest_hwmatrix._ranks.patience import LOOK_INTERVAL, has_setback, is_hopeless
+from pytest_hwmatrix._ranks.results import Phase, RankResult
+
+_CLOSE_PATIENCE = 60.0
+# After a fault, a fixture's teardown may wait for a rank that is gone.
+_CLOSE_PATIENCE_AFTER_FAULT = 3.0
+_LONGEST_NAP = 3600.0
+
+
+class Played(NamedTuple):
+    ranks: list[RankResult]
+    #: The limit that ran out, if one did.
+    timeout: float | None
+
+
+class Team:
+    def __init__(self, children: Sequence[Child], devices: Sequence[str]) -> None:
+        self._children = list(children)
+        self._devices = list(devices)
+        self._idle = list(children)
+        #: False after anything that could make the next test's result wrong.
+        self.sound = True
+
+    def is_ready(self) -> bool:
+        for child in self._children:
+            child.poll()
+        return self.sound and not any(child.ended for child in self._children)
+
+    def play(self, job: Json, timeout: float | None, start_up: float) -> Played:
+        """`start_up` bounds the imports, the rendezvous and collection. `timeout` counts from there."""
+        self.sound, self._idle = False, []
+        ranks = [RankResult(rank=rank, device=device) for rank, device in enumerate(self._devices)]
+        for child in self._children:
+            child.channel.send(do="run", **job)
+        expired = _Watch(self._children, ranks, timeout, start_up).run()
+        self._idle = [child for child, rank in zip(self._children, ranks, strict=True) if rank.finished]
+        for child, rank in zip(self._children, ranks, strict=True):
+            rank.stdout, rank.stderr = child.new_stdout(), child.new_stderr()
+        in_step = all(rank.group_state is not None and rank.group_state == ranks[0].group_state for rank in ranks)
+        # A single process has nobody to fall out of step with.
+        self.sound = in_step and (len(ranks) == 1 or not has_setback(ranks))
+        stop_all(child for child in self._children if child not in self._idle)
+        return Played(ranks, expired)
+
+    def close(self) -> list[str]:
+        """Tear down the ranks' remaining fixtures and end them. Returns the errors of that teardown."""
+        waiting, errors = list(self._idle), []
+        whole = self.sound
+        self.sound, self._idle = False, []
+        deadline = time.monotonic() + (_CLOSE_PATIENCE if whole else _CLOSE_PATIENCE_AFTER_FAULT)
+        try:
+            for child in waiting:
+                child.channel.send(do="close")
+            while waiting and time.monotonic() < deadline:
+                wait_for_news(waiting, deadline)
+                for child in list(waiting):
+                    answers = [message for message in child.poll() if message["event"] == "closed"]
+                    if answers or child.ended:
+                        waiting.remove(child)
+                        if error := answers[0]["error"] if answers else child.ending():
+                            errors.append(f"rank {self._children.index(child)}: {error}")
+                            deadline = min(deadline, time.monotonic() + _CLOSE_PATIENCE_AFTER_FAULT)
+            errors = errors or [f"rank {self._children.index(child)}: did not finish in time" for child in waiting]
+        finally:
+            stop_all(self._children)
+        return errors if whole else []
+
+
+class _Watch:
+    def __init__(self, children: list[Child], ranks: list[RankResult], timeout: float | None, start_up: float) -> None:
+        self._pairs = list(zip(children, ranks, strict=True))
+        self._ranks = ranks
+        self._timeout = timeout
+        #: (deadline, the limit that it stands for), by who set it.
+        self._limits = {"start-up": (time.monotonic() + start_up, start_up)}
+
+    def run(self) -> float | None:
+        setback_at, next_look = None, math.inf
+        while running := [(child, rank) for child, rank in self._pairs if not rank.finished and rank.death is None]:
+            deadline, limit = min(self._limits.values(), default=(math.inf, math.inf))
+            now = time.monotonic()
+            if now >= min(deadline, next_look):
+                for (_, rank), stacks in zip(running, dump_stacks([child for child, _ in running]), strict=True):
+                    rank.stacks = stacks
+                self._poll()
+                if now >= deadline:
+                    return limit if any(not rank.finished for rank in self._ranks) else None
+                waited = now - (setback_at or now)
+                if has_setback(self._ranks) and all(is_hopeless(rank, self._ranks, waited) for _, rank in running):
+                    return None
+                next_look = time.monotonic() + LOOK_INTERVAL
+                continue
+            wait_for_news([child for child, _ in running], min(deadline, next_look, now + _LONGEST_NAP))
+            self._poll()
+            if setback_at is None and has_setback(self._ranks):
+                setback_at = time.monotonic()
+                next_look = setback_at + LOOK_INTERVAL
+        return None
+
+    def _poll(self) -> None:
+        for child, rank in self._pairs:
+            for message in child.poll():
+                self._take(rank, message)
+            if child.ended and not rank.finished and rank.death is None:
+                rank.death, rank.died_at, rank.stacks = child.ending(), time.time(), child.new_stacks()
+        if "start-up" in self._limits and all(rank.started for rank in self._ranks):
+            del self._limits["start-up"]
+            self._limit("marker", self._timeout)
+
+    def _take(self, rank: RankResult, message: Message) -> None:
+        match message["event"]:
+            case "started":
+                rank.started = True
+            case "timeout":
+                self._limit("pytest-timeout", message["seconds"])
+            case "phase":
+                rank.phases.append(Phase(**message["phase"]))
+            case "finished":
+                rank.finished, rank.warnings, rank.group_state = True, message["warnings"], message["group_state"]
+
+    def _limit(self, source: str, seconds: float | None) -> None:
+        if seconds:
+            self._limits[source] = (time.monotonic() + seconds, seconds)

@@ -1,0 +1,73 @@
+"""Under torchrun a rank has no parent of ours, so a thread gives up on its test when there is no hope."""
+
+import _thread
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from pytest_hwmatrix._process.worker import DUMP_SIGNAL
+
+_POLL = 0.2
+# After this, the rank is beyond interrupting. It exits, and torchrun ends the job.
+_LAST_CHANCE = 30.0
+_SIGNAL = DUMP_SIGNAL or signal.SIGTERM
+
+
+@contextlib.contextmanager
+def watchdog(
+    should_stop: Callable[[str], bool], on_stop: Callable[[], None], interruption: BaseException, patience: float
+) -> Iterator[None]:
+    """`should_stop` is given the main thread's stack. Then `interruption` is raised in the main thread."""
+    done, main = threading.Event(), threading.get_ident()
+    last_moment = time.monotonic() + patience + _LAST_CHANCE
+
+    def interrupt(*_: object) -> None:
+        __tracebackhide__ = True
+        if not done.is_set() and _is_in_test(sys._getframe()):
+            raise interruption
+
+    def watch() -> None:
+        while not should_stop(_stack_of(main)):
+            if done.wait(_POLL):
+                return
+        on_stop()
+        while time.monotonic() < last_moment:
+            if sys.platform == "win32":
+                _thread.interrupt_main(signal.Signals(_SIGNAL))
+            else:
+                signal.pthread_kill(main, _SIGNAL)  # unlike interrupt_main, this ends a sleep
+            if done.wait(10 * _POLL):
+                return
+        print(
+            f"hwmatrix: this rank can't be interrupted, and exits.\n{_stack_of(main)}", file=sys.__stderr__, flush=True
+        )
+        os._exit(1)
+
+    previous = signal.signal(_SIGNAL, interrupt)
+    thread = threading.Thread(target=watch, name="hwmatrix-watchdog", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        signal.signal(_SIGNAL, previous or signal.SIG_DFL)
+
+
+def _is_in_test(frame: object) -> bool:
+    """Between a test's phases, an exception would end the whole session."""
+    phases = ("pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
+    return any(each.f_code.co_name in phases for each, _ in traceback.walk_stack(frame))  # type: ignore[arg-type]
+
+
+def _stack_of(thread: int) -> str:
+    """In faulthandler's form."""
+    frames = traceback.walk_stack(sys._current_frames()[thread])
+    return "".join(
+        f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n' for frame, line in frames
+    )
