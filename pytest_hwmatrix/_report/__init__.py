@@ -1,1 +1,1 @@
-"""Results and inventories as text, documents and the fleet matrix."""
+"""Results, run reports, the fleet, and every way of showing them."""

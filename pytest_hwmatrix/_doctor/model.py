@@ -1,0 +1,91 @@
+"""What the checks look at, and what they answer."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pytest_hwmatrix._model.codec import empty_mapping
+from pytest_hwmatrix._model.inventory import Card, Inventory
+from pytest_hwmatrix._smoke.results import SmokeRun
+
+Status = Literal["ok", "warning", "failed", "not-applicable"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """One answer from accelerate or transformers."""
+
+    value: str | None = None
+    #: What was raised, or how the child ended, in its place.
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observations:
+    inventory: Inventory
+    #: None where there is no sysfs to read.
+    pci_cards: tuple[Card, ...] | None = None
+    #: By backend, how many nodes it has under /dev.
+    nodes: Mapping[str, int] = empty_mapping()
+    in_container: bool = False
+    shm_bytes: int | None = None
+    #: From the environment and from NCCL's configuration files.
+    collective_settings: Mapping[str, str] = empty_mapping()
+    smoke_runs: tuple[SmokeRun, ...] = ()
+    #: By "accelerate", "transformers" and "device_map". A library that is not installed has no entry.
+    choices: Mapping[str, Choice] = empty_mapping()
+
+    def nvidia_cards(self) -> dict[int, Card]:
+        """Those that NVML lists, by their number in `hwmatrix show`."""
+        return {number: card for number, card in enumerate(self.inventory.cards) if card.source == "nvml"}
+
+    def accelerators(self) -> list[str]:
+        return [
+            name for name, found in self.inventory.backends.items() if found.status == "available" and name != "cpu"
+        ]
+
+
+class Finding(NamedTuple):
+    status: Status
+    found: str
+    remedy: str | None = None
+
+
+def ok(found: str) -> Finding:
+    return Finding("ok", found)
+
+
+def not_applicable(why: str) -> Finding:
+    return Finding("not-applicable", why)
+
+
+def could_not_run(why: str) -> Finding:
+    return Finding("not-applicable", f"could not run: {why}")
+
+
+def worst_of(findings: Iterable[Finding], otherwise: Finding) -> Finding:
+    """One finding for a check that looks at several backends or cards."""
+    ranking = ("failed", "warning", "ok", "not-applicable")
+    ordered = sorted(findings, key=lambda finding: ranking.index(finding.status))
+    if not ordered:
+        return otherwise
+    remedies = dict.fromkeys(filter(None, (finding.remedy for finding in ordered)))
+    return Finding(
+        ordered[0].status, "; ".join(dict.fromkeys(each.found for each in ordered)), " ".join(remedies) or None
+    )
+
+
+def without_nvml(seen: Observations) -> Finding | None:
+    """Why a check of NVIDIA's cards has nothing to look at, if that is so."""
+    if seen.nvidia_cards():
+        return None
+    source = seen.inventory.sources.get("nvml")
+    expected = seen.inventory.cards_of("cuda") or seen.inventory.backend("cuda").status != "absent"
+    if expected or (source is not None and source.state in ("failed", "mismatch")):
+        return could_not_run(f"NVML lists no card ({source.detail if source and source.detail else 'no reason given'})")
+    return not_applicable("there is no NVIDIA GPU")
+
+
+def name_cards(numbers: Iterable[int]) -> str:
+    found = list(numbers)
+    return f"card{'s' if len(found) > 1 else ''} {', '.join(map(str, found))}"

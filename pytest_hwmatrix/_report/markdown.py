@@ -1,0 +1,89 @@
+"""Markdown for a CI job's summary, rendered from a report's or a fleet's JSON."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from pytest_hwmatrix._model.codec import Json, decode
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.sizes import format_size
+from pytest_hwmatrix._model.words import one_line, printable
+from pytest_hwmatrix._report import findings, tally
+from pytest_hwmatrix._report.hardware import describe_machine, troubles
+from pytest_hwmatrix._smoke.results import SmokeRun
+from pytest_hwmatrix._smoke.text import brief
+
+# GitHub refuses a summary of more than 1 MiB.
+_LIST_LIMIT = 100
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+# Also what would become a link, a mention, an emoji or a formula.
+_SPECIAL = re.compile(r"[&<>\\`*\[\]|~#@$]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=www)\.|^[-+]|(?<=^\d)[.)]")
+
+
+def run_markdown(run: Json) -> str:
+    inventory, results = decode(Inventory, run["inventory"]), run["results"]
+    remarks = [run["evidence"]] * (run["evidence"] != "real") + ["collect-only"] * (run["mode"] == "collect-only")
+    warnings = [
+        *([f"This report is incomplete: {run['incomplete_reason']}."] if not run["complete"] else []),
+        *(
+            [f"This run is {run['evidence']}, and is no evidence about real hardware."]
+            if run["evidence"] != "real"
+            else []
+        ),
+        *(f"--hw-expect is not met: {breach}" for breach in (run["contract"] or {}).get("breaches", ())),
+        *troubles(inventory),
+    ]
+    failed = [result for result in results if result["outcome"] in ("failed", "error")]
+    skips = [[row, count, reason] for row, count, reason in tally.reasons(results, ["skipped"])]
+    return _document(
+        f"## hwmatrix: {_text(run['runner'])}" + "".join(f" ({remark})" for remark in remarks),
+        _text(describe_machine(inventory)),
+        *(f"> **{_text(warning)}**" for warning in warnings),
+        _table(*tally.table(results, run["evidence"])),
+        *_list("Smoke test", [one_line(brief(decode(SmokeRun, smoke)).replace("\n", ";")) for smoke in run["smoke"]]),
+        *_list("Failures", [f"{result['nodeid']}: {result['reason']}" for result in failed]),
+        *(["### Skips", _table(["backend", "tests", "reason"], skips)] if skips else []),
+        *_list(
+            "Left device memory behind",
+            [f"{each['nodeid']}: {format_size(each['leaked_bytes'])}" for each in tally.leaks(results)],
+        ),
+    )
+
+
+def fleet_markdown(fleet: Json) -> str:
+    return _document(
+        "## hwmatrix: the fleet",
+        _text(findings.headline(fleet)),
+        *(f"> **{_text(warning)}**" for warning in findings.warnings(fleet)),
+        _table(*findings.runner_table(fleet)),
+        _table(*findings.backend_table(fleet)),
+        _text(findings.advice(fleet) or ""),
+        *(block for title, lines in findings.sections(fleet) for block in _list(title, lines)),
+    )
+
+
+def _text(value: object) -> str:
+    return _SPECIAL.sub(lambda match: _ENTITIES.get(match[0], "\\" + match[0]), printable(one_line(str(value), 600)))
+
+
+def _document(*blocks: str) -> str:
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    def line(cells: Iterable[object]) -> str:
+        return f"| {' | '.join(map(_text, cells))} |"
+
+    if not rows:
+        return ""
+    rule = "|" + "".join("--:|" if isinstance(cell, int) else "---|" for cell in rows[0])
+    return "\n".join([line(headings), rule, *map(line, rows[:_LIST_LIMIT])]) + _rest(len(rows))
+
+
+def _list(title: str, lines: Sequence[str]) -> list[str]:
+    if not lines:
+        return []
+    return [f"### {_text(title)}", "\n".join(f"- {_text(line)}" for line in lines[:_LIST_LIMIT]) + _rest(len(lines))]
+
+
+def _rest(count: int) -> str:
+    return f"\n\nAnd {count - _LIST_LIMIT} more, in the JSON and HTML reports." if count > _LIST_LIMIT else ""

@@ -1,0 +1,142 @@
+"""Folds run reports into the test-by-backend matrix, one report at a time, so that memory stays small."""
+
+import contextlib
+import gc
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.documents import parse_document, read_bytes
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY, SMOKE_PREFIX
+from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, read_heading
+
+#: (severity, position of the runner, reason, category)
+Cell = tuple[int, int, str | None, str | None]
+_RAN = frozenset(SEVERITY[outcome] for outcome in RAN)
+_FAILED = SEVERITY["error"]
+
+
+@dataclass
+class Runner:
+    """All the reports with one name and one kind of evidence, such as a runner's shards."""
+
+    name: str
+    evidence: str
+    headings: list[Heading] = field(default_factory=list)
+    counts: list[int] = field(default_factory=lambda: [0] * len(OUTCOMES))
+
+    @property
+    def ran_tests(self) -> bool:
+        return self.evidence == "real" and any(heading.mode == "run" for heading in self.headings)
+
+
+@dataclass
+class Column:
+    """What is known of one backend, on one kind of evidence."""
+
+    #: The worst outcome of each test.
+    cells: dict[str, Cell] = field(default_factory=dict)
+    ran: set[str] = field(default_factory=set)
+
+
+class Merged:
+    def __init__(self) -> None:
+        self.runners: list[Runner] = []
+        #: By (backend, evidence).
+        self.columns: dict[tuple[str | None, str], Column] = {}
+        self.needs: dict[str, Needs] = {}
+        #: Modules and folders that were skipped whole or could not be collected.
+        self.collectors: set[str] = set()
+        #: (node id, runner, reason)
+        self.smoke_failures: list[tuple[str, str, str | None]] = []
+        self.duplicates: list[Path] = []
+
+    def add(self, document: Json) -> None:
+        heading = read_heading(document)
+        key = (heading.runner, heading.evidence)
+        position = next(
+            (at for at, each in enumerate(self.runners) if (each.name, each.evidence) == key), len(self.runners)
+        )
+        if position == len(self.runners):
+            self.runners.append(Runner(*key))
+        self.runners[position].headings.append(heading)
+        try:
+            self._add_results(document["results"], heading, position)
+        except (KeyError, TypeError, IndexError, AttributeError):
+            raise InputError("one of its results lacks a field, or has one of the wrong kind") from None
+
+    def _add_results(self, results: list[Json], heading: Heading, position: int) -> None:
+        """This loop sets the speed of a merge, so it checks a field only where it keeps one."""
+        counts, needs = self.runners[position].counts, self.needs
+        columns: dict[str | None, Column] = {}
+        for result in results:
+            test, backend, severity = result["test"], result["backend"], SEVERITY[result["outcome"]]
+            counts[severity] += 1
+            column = columns.get(backend)
+            if column is None:
+                if not isinstance(backend, str | None):
+                    raise TypeError(result)
+                column = columns[backend] = self.columns.setdefault((backend, heading.evidence), Column())
+            cell = column.cells.get(test)
+            if cell is None or severity > cell[0]:
+                reason, category = result.get("reason"), result.get("category")
+                if not (type(test) is str and isinstance(reason, str | None) and isinstance(category, str | None)):
+                    raise TypeError(result)
+                if test.startswith(SMOKE_PREFIX):
+                    self.smoke_failures += [(test, heading.runner, reason)] if severity >= _FAILED else []
+                    continue
+                column.cells[test] = (severity, position, reason, category)
+                if result.get("collector"):
+                    self.collectors.add(test)
+            if severity in _RAN:
+                column.ran.add(test)
+            if test not in needs and (index := result.get("requirements")) is not None:
+                needs[test] = heading.requirements[index]
+
+
+def merge_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Merged:
+    """A folder stands for the .json files under it, less this merge's `outputs` and earlier fleets."""
+    merged, digests = Merged(), set()
+    with _without_collector():
+        for path, named in _report_files(paths, {output.resolve() for output in outputs}):
+            data = read_bytes(path)
+            digest = hashlib.sha1(data, usedforsecurity=False).digest()
+            if digest in digests:
+                merged.duplicates.append(path)
+                continue
+            digests.add(digest)
+            document = parse_document(data, path, KIND, SCHEMA)
+            try:
+                if named or "never_ran" not in document:
+                    merged.add(document)
+            except InputError as error:
+                raise InputError(f"{path} is not {KIND}: {error}.") from None
+            del data, document
+    if not merged.runners:
+        raise InputError(f"no report was found in {', '.join(map(str, paths))}. Each should be {KIND}.")
+    return merged
+
+
+def _report_files(paths: Sequence[Path], outputs: Collection[Path]) -> Iterator[tuple[Path, bool]]:
+    for path in paths:
+        if path.is_dir():
+            found = (file for file in sorted(path.rglob("*.json")) if file.is_file() and file.resolve() not in outputs)
+            yield from ((file, False) for file in found)
+        else:
+            yield path, True
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """JSON has no cycles, and collecting would scan the growing matrix over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
