@@ -1,0 +1,45 @@
+"""Run one PyTorch test suite on unlike hardware, and know what ran where.
+
+PYTEST_DONT_REWRITE, since ranks import this package before they start pytest.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Link
+    from pytest_hwmatrix._model.rank import Rank
+
+__all__ = ["Backend", "Card", "Device", "Inventory", "Link", "Rank", "current_device", "detect"]
+
+
+def detect(refresh: bool = False) -> "Inventory":
+    """This machine's backends, devices and links, from the cache unless `refresh` is true.
+
+    The probe runs in child processes, so this imports no torch. The `HWMATRIX_*` variables apply.
+    """
+    from pytest_hwmatrix._hooks import running
+    from pytest_hwmatrix._probe import detect
+    from pytest_hwmatrix._settings import from_environment
+
+    if running.sessions and not refresh:
+        return running.sessions[-1].engine().inventory
+    return detect.detect(running.sessions[-1].settings if running.sessions else from_environment(), refresh=refresh)
+
+
+def current_device() -> str:
+    """The running test's device, such as "cuda:0". For `unittest.TestCase`, which can't take `hw_device`."""
+    __tracebackhide__ = True
+    from pytest_hwmatrix._hooks import running
+
+    if not running.sessions or running.sessions[-1].item is None:
+        raise RuntimeError(
+            "current_device() needs a running pytest test; call it in a test or its setUp, not on import."
+        )
+    return running.sessions[-1].engine().running_case("current_device()").device
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}._model.{'rank' if name == 'Rank' else 'inventory'}"), name)

@@ -1,1 +1,1 @@
-"""The pytest side: the only package that imports pytest."""
+"""The pytest side: the only code, besides `plugin`, that imports pytest."""

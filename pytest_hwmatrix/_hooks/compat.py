@@ -1,0 +1,92 @@
+"""Every call into pytest's private API, and xdist's untyped attributes. Tested on pytest 8.4 and the latest."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import pytest
+from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
+from _pytest.config.findpaths import determine_setup
+from _pytest.runner import runtestprotocol
+
+
+def ini_of_any_type(config: pytest.Config, name: str) -> Any:
+    """Typed TOML may hold a list, a number or a boolean where an ini file holds text."""
+    try:
+        return config.getini(name)
+    except (TypeError, pytest.UsageError):
+        entry = (getattr(config, "_inicfg", None) or config.inicfg)[name]
+        return getattr(entry, "value", entry)
+
+
+def ini_file_for(config: pytest.Config, paths: list[str]) -> Path | None:
+    arguments: dict[str, Any] = {
+        "inifile": config.option.inifilename,
+        "override_ini": None,
+        "args": paths,
+        "rootdir_cmd_arg": config.option.rootdir,
+        "invocation_dir": config.invocation_params.dir,
+    }
+    accepted = inspect.signature(determine_setup).parameters
+    return determine_setup(**{name: value for name, value in arguments.items() if name in accepted})[1]
+
+
+def worker_input(config: pytest.Config) -> dict[str, Any] | None:
+    """None unless this is an xdist worker."""
+    return getattr(config, "workerinput", None)
+
+
+def worker_output(config_or_node: Any) -> dict[str, Any]:
+    """A worker that crashed has none."""
+    return getattr(config_or_node, "workeroutput", {})
+
+
+def base_temp(config: pytest.Config) -> Path | None:
+    """None under `-p no:tmpdir`."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    return None if factory is None else cast(Path, factory.getbasetemp())
+
+
+def rebuild_when_changed(request: pytest.FixtureRequest, value: Callable[[], object]) -> None:
+    """Call while a fixture is being set up: pytest then rebuilds it, and what uses it, once `value` differs.
+
+    Parametrizing the fixture would do that too, but pytest would then rebuild by parameter index, reorder
+    the tests its own way, and refuse it to `TestCase` methods. Instead this uses that pytest compares a
+    later request's parameter, None, with the one that it cached.
+    """
+    request.param = _StillTrue(value)
+
+
+class _StillTrue:
+    def __init__(self, value: Callable[[], object]) -> None:
+        self._value, self._cached = value, value()
+
+    def __eq__(self, other: object) -> bool:
+        return self._value() == self._cached
+
+    def __repr__(self) -> str:
+        return repr(self._cached)
+
+
+def wider_fixtures(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:
+    """The fixtures of the test that outlive it."""
+    info = getattr(item, "_fixtureinfo", None)
+    for definitions in info.name2fixturedefs.values() if info else ():
+        yield from (definition for definition in definitions if definition.scope != "function")
+
+
+def run_phases(item: pytest.Item, keep: pytest.Item | pytest.Collector | None) -> list[pytest.TestReport]:
+    """Without logging them. Afterwards, only the fixtures of `keep` and its parents remain."""
+    return runtestprotocol(item, log=False, nextitem=cast(pytest.Item, keep))
+
+
+def tear_down_to(session: pytest.Session, keep: pytest.Item | pytest.Collector | None) -> None:
+    session._setupstate.teardown_exact(cast(pytest.Item, keep))
+
+
+def failure_of(text: str, path: str, line: int, message: str) -> Any:
+    """A report's `longrepr` that shows `text`, and gives `message` to the short summary and to JUnit."""
+    return ReprExceptionInfo(
+        reprtraceback=ReprTracebackNative([text + "\n"]), reprcrash=ReprFileLocation(path, line, message)
+    )

@@ -1,0 +1,134 @@
+"""What happens around a test that has devices: its lease, its process, and the watch for faults."""
+
+import os
+import sys
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_hwmatrix._hooks.cases import CASE, Case
+from pytest_hwmatrix._hooks.containment import Containment
+from pytest_hwmatrix._hooks.engine import Engine
+from pytest_hwmatrix._hooks.leases import Leases
+from pytest_hwmatrix._hooks.outcomes import refuse
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._vocabulary import MATRIX_FIXTURES
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.remote import Remote
+
+
+class Devices:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._inventory = engine, engine.inventory
+        self._in_rank = engine.gate.rank_job is not None
+        self.leases = Leases(engine)
+        self.containment = Containment()
+        self._remote: Remote | None = None
+        #: Backends whose tests can't run in this process.
+        self._hosted: set[str] = set()
+
+    def expect(self, cases: Sequence[Case]) -> None:
+        """Told of all the cases that may run."""
+        self.leases.covers_cpu = any(case.backend == "cpu" and case.marked.exclusive for case in cases)
+        for case in cases:
+            backend = case.backend or ""
+            launched = case.marked.isolated or (case.is_distributed and self._engine.torchrun is None)
+            # A device that belongs to its first process must stay free for the ranks and the other workers.
+            wanted_elsewhere = launched or self._engine.worker is not None
+            bound = spec_of(backend).one_device_per_process and case.verdict.devices[0] != 0
+            if (wanted_elsewhere and self.leases.is_single_process(backend)) or bound:
+                self._hosted.add(backend)
+            if launched or self._hosted:
+                self._start_remote()
+
+    def runs_elsewhere(self, case: Case) -> bool:
+        if self._in_rank or not case.devices:
+            return False
+        if case.is_distributed:
+            return self._engine.torchrun is None
+        return case.marked.isolated or case.backend in self._hosted
+
+    def _start_remote(self) -> None:
+        if self._remote is None:
+            from pytest_hwmatrix._hooks.remote import Remote
+
+            self._remote = Remote(self._engine)
+            self._engine.config.pluginmanager.register(self._remote, "hwmatrix-remote")
+
+    # After pytest's skips, which are tryfirst, and before its fixtures.
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        case = item.stash.get(CASE, None)
+        if case is not None and case.devices:
+            self.enter(item, case)
+
+    def enter(self, item: pytest.Item, case: Case) -> None:
+        backend = case.backend or ""
+        elsewhere = self.runs_elsewhere(case)
+        if elsewhere and not (self._remote and self._remote.stands_in_for(item)):
+            refuse(
+                item,
+                f"needs {backend}, which this process can't use any more, and asked for it too late to get another. "
+                "Import current_device in the test's own module, so that this is known at collection.",
+            )
+        if not self._in_rank and not (case.is_distributed and self._engine.torchrun):
+            self.leases.acquire(item, case)
+        if backend != "cpu" and not elsewhere:
+            self._make_current(item, case)
+            self.containment.begin(item, backend, self._watched(item, case))
+
+    def _make_current(self, item: pytest.Item, case: Case) -> None:
+        backend, index = case.backend or "", case.verdict.devices[case.own]
+        loader = self._inventory.backend(backend).loader
+        autoloads = loader is None or (":" in loader and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1")
+        names_a_device = not MATRIX_FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))
+        if "torch" in sys.modules or index != 0 or (names_a_device and not autoloads):
+            from pytest_hwmatrix._torch import devices, loading
+
+            loading.ensure_backend(backend, loader)
+            if devices.current_index(backend) != index:
+                devices.make_current(backend, index)
+
+    def _watched(self, item: pytest.Item, case: Case) -> Sequence[int]:
+        if case.is_distributed:
+            return [case.verdict.devices[case.own]]
+        return [device.index for device in self.leases.devices_of(item, case)]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        with self.containment.accounting_for(fixturedef):
+            return (yield)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self.containment.forget(fixturedef)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        __tracebackhide__ = True
+        with self.containment.settling("call"):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
+        __tracebackhide__ = True
+        try:
+            with self.containment.settling("teardown"):
+                return (yield)
+        finally:
+            self._leave(item, nextitem)
+
+    def _leave(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        __tracebackhide__ = True
+        lost = self.containment.end()
+        if lost is not None and not self._in_rank:
+            self._hosted.add(lost)
+            self._start_remote()
+        errors = self._remote.dismiss_idle_ranks(nextitem, self.leases.is_contended) if self._remote else []
+        case = item.stash.get(CASE, None)
+        owned_until_exit = case and self.leases.is_single_process(case.backend or "") and not self.runs_elsewhere(case)
+        self.leases.keep = self.leases.keep or bool(owned_until_exit and case and case.devices)
+        if not (self._remote and self._remote.holds_devices):
+            self.leases.release()
+        if errors:
+            refuse(item, "A fixture that outlived its tests failed in teardown.\n\n" + "\n".join(errors))

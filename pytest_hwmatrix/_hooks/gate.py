@@ -1,0 +1,144 @@
+"""The few hooks that are always on. They notice the first use of the plugin, and only then load the rest."""
+
+import sys
+import unittest
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import pytest_hwmatrix
+from pytest_hwmatrix._hooks import compat, options, running
+from pytest_hwmatrix._settings import Settings
+from pytest_hwmatrix._vocabulary import MARKERS, MATRIX_FIXTURES, MATRIX_MARKERS, PLACED_FIXTURES
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.engine import Engine
+    from pytest_hwmatrix._hooks.launcher import RankLauncher
+    from pytest_hwmatrix._hooks.reporting import Reporter
+
+#: In a rank, what the parent has sent: the inventory, and the rank's place.
+RANK_JOB = pytest.StashKey[dict[str, Any]]()
+
+
+def our_marks(marks: Iterable[pytest.Mark]) -> list[pytest.Mark]:
+    """A bare `requires_backend` belongs to other projects."""
+    return [mark for mark in marks if mark.name in MARKERS and (mark.args or mark.name != "requires_backend")]
+
+
+class Gate:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self.config = config
+        self.rank_job = config.stash.get(RANK_JOB, None)
+        # Contracts, reports and selection are the parent's business.
+        in_rank = settings._replace(expect=None, report=(), smoke=False, plan=None, only=None, refresh=False)
+        self.settings = in_rank if self.rank_job else settings
+        #: The test that is running.
+        self.item: pytest.Item | None = None
+        self._engine: Engine | None = None
+        self._reporter: Reporter | None = None
+        self._launcher: RankLauncher | None = None
+        self._asks_for_device: dict[type, bool] = {}
+        running.sessions.append(self)
+        config.add_cleanup(lambda: running.sessions.remove(self))
+
+    def engine(self) -> "Engine":
+        if self._engine is None:
+            from pytest_hwmatrix._hooks.engine import Engine
+
+            self._engine = Engine(self)
+            self.config.pluginmanager.register(self._engine, "hwmatrix-engine")
+        return self._engine
+
+    def reporter(self) -> "Reporter":
+        if self._reporter is None:
+            from pytest_hwmatrix._hooks.reporting import Reporter
+
+            self._reporter = Reporter(self.config, self.settings)
+            self.config.pluginmanager.register(self._reporter, "hwmatrix-reporter")
+        return self._reporter
+
+    def launcher(self) -> "RankLauncher":
+        if self._launcher is None:
+            from pytest_hwmatrix._hooks.launcher import RankLauncher
+
+            self._launcher = RankLauncher(self.config, self.settings)
+            self.config.add_cleanup(self._launcher.stop)
+        return self._launcher
+
+    @property
+    def reports_here(self) -> bool:
+        return self.rank_job is None and compat.worker_input(self.config) is None
+
+    def needs_backend(self, item: pytest.Item) -> bool:
+        if our_marks(item.iter_markers()) or not PLACED_FIXTURES.isdisjoint(getattr(item, "fixturenames", ())):
+            return True
+        cls = getattr(item, "cls", None)
+        if cls is not None and cls not in self._asks_for_device:
+            self._asks_for_device[cls] = issubclass(cls, unittest.TestCase) and _imports_current_device(cls)
+        return cls is not None and self._asks_for_device[cls]
+
+    # First, so that a bad option is refused before xdist starts its workers.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self.reports_here:
+            options.warn_of_lost_ini(self.config)
+        if self.config.pluginmanager.has_plugin("dsession"):
+            from pytest_hwmatrix._hooks.workers import Controller
+
+            self.config.pluginmanager.register(Controller(self), "hwmatrix-controller")
+        if self.settings != Settings():
+            from pytest_hwmatrix._hooks.startup import start
+
+            with options.usage_errors():
+                start(self)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makemodule(self, module_path: Path) -> None:
+        """Ranks import torch while this process does. xdist workers wait, since most may never need ranks."""
+        if self._launcher is None and self.reports_here and _mentions_ranks(module_path):
+            self.launcher().warm_up()
+
+    # A wrapper, so that the backend comes first in the id.
+    @pytest.hookimpl(wrapper=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
+        marks = metafunc.definition.iter_markers()
+        if not MATRIX_FIXTURES.isdisjoint(metafunc.fixturenames) or any(mark.name in MATRIX_MARKERS for mark in marks):
+            self.engine().collector.parametrize(metafunc)
+        return (yield)
+
+    # A wrapper, to see the markers that other plugins add and the tests that they deselect.
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Generator[None]:
+        collected = list(items)
+        yield
+        if self._engine is not None or any(map(self.needs_backend, items)):
+            self.engine().arrange(session, collected, items)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self.item = item
+        try:
+            return (yield)
+        finally:
+            self.item = None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """How an xdist controller, which collects nothing, learns that the plugin is in use."""
+        if self._reporter is None and hasattr(report, "hwmatrix") and self.reports_here:
+            self.reporter().pytest_runtest_logreport(report)
+
+
+def _imports_current_device(cls: type) -> bool:
+    modules = [vars(sys.modules[base.__module__]) for base in cls.__mro__ if base.__module__ in sys.modules]
+    return any(
+        names.get("current_device") is pytest_hwmatrix.current_device or "pytest_hwmatrix" in names for names in modules
+    )
+
+
+def _mentions_ranks(path: Path) -> bool:
+    try:
+        return b"mark.hw_distributed" in path.read_bytes()
+    except OSError:
+        return False

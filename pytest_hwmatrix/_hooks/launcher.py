@@ -1,0 +1,130 @@
+"""Starts ranks: forks of the template where that is safe, and fresh interpreters elsewhere."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._probe.packages import is_installed
+from pytest_hwmatrix._process.child import Child, Launcher
+from pytest_hwmatrix._process.environment import binding, rank_variables, spare_port, usable_cores
+from pytest_hwmatrix._process.torchrun import without_torchrun
+from pytest_hwmatrix._ranks.template import Template
+from pytest_hwmatrix._settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.cases import Case
+    from pytest_hwmatrix._model.inventory import Inventory
+
+_RANK_MODULE = "pytest_hwmatrix._hooks.rank_session"
+# What a rank would otherwise import for itself, each time.
+_TORCH_MODULES = ("torch", "pytest_hwmatrix._torch.group", "pytest_hwmatrix._torch.state")
+
+
+class RankLauncher:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._template: Template | None = None
+        self._own_folder: str | None = None
+        self._environment: dict[str, str] = {}
+        # The same in all ranks, so that parameters drawn from a set come in the same order.
+        self._hash_seed = str(int.from_bytes(os.urandom(3), "big"))
+        self.remember_environment()
+
+    def remember_environment(self) -> None:
+        """Called after collection, so that what the parent's fixtures set later does not reach the ranks."""
+        self._environment = without_torchrun(os.environ)
+        self._environment.pop("PYTEST_CURRENT_TEST", None)
+        if not self._environment.get("PYTHONHASHSEED", "").isdigit():
+            self._environment["PYTHONHASHSEED"] = self._hash_seed
+
+    def warm_up(self) -> None:
+        runs_here = not (self._config.option.collectonly or self._settings.plan or "TORCHELASTIC_RUN_ID" in os.environ)
+        unforkable = [spec.module for spec in BACKENDS.values() if spec.module and not spec.fork_safe]
+        if runs_here and not any(map(is_installed, unforkable)):
+            self._start_template()
+
+    def new_folder(self, prefix: str) -> Path:
+        base = compat.base_temp(self._config)
+        if base is None:
+            self._own_folder = self._own_folder or tempfile.mkdtemp(prefix="hwmatrix-")
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=base or self._own_folder))
+
+    def start(self, inventory: "Inventory", case: "Case", indices: tuple[int, ...], folder: Path) -> list[Child]:
+        """One child per device index."""
+        from pytest_hwmatrix._model.codec import encode
+        from pytest_hwmatrix._probe.launch_variables import launch_variables
+        from pytest_hwmatrix._ranks.coverage import settings_for_ranks
+
+        backend, size = case.backend or "", len(indices)
+        environment = dict(self._environment)
+        workers = (compat.worker_input(self._config) or {}).get("workercount", 1)
+        threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // (size * workers))))
+        if case.is_distributed:
+            environment |= launch_variables(inventory, backend, size, self._settings.probe_timeout)
+        job: dict[str, Any] = {
+            "args": self._arguments(),
+            "options": {"randomly_seed": self._config.getoption("randomly_seed", None)},
+            "inventory": encode(inventory),
+            "backend": backend,
+            "world_size": size if case.is_distributed else None,
+            "folder": str(folder),
+            "threads": int(threads) if threads.isdigit() else None,
+            "coverage": settings_for_ranks(),
+        }
+        launcher, port = self._forks(inventory), spare_port()
+        children = []
+        for rank, index in enumerate(indices):
+            variables = binding(backend, index)
+            if case.is_distributed:
+                # Left to itself, accelerate takes LOCAL_RANK for the device's index.
+                device = {"ACCELERATE_TORCH_DEVICE": inventory.device_string(backend, index)} if index != rank else {}
+                variables |= rank_variables(rank, size, port) | (device if backend != "cpu" else {})
+            children.append(
+                Child(
+                    f"{_RANK_MODULE}:main",
+                    job | {"rank": rank, "index": index, "preload": self._settings.preload},
+                    environment | variables,
+                    launcher=launcher,
+                    spawn=self._settings.start_method == "spawn",
+                    cwd=str(self._config.invocation_params.dir),
+                )
+            )
+        return children
+
+    def stop(self) -> None:
+        if self._template is not None:
+            self._template.stop()
+        if self._own_folder is not None:
+            shutil.rmtree(self._own_folder, ignore_errors=True)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why `hw_preload` was no one-time cost, if it was not."""
+        return self._template.obstacle if self._template else None
+
+    def _forks(self, inventory: "Inventory") -> Launcher | None:
+        # One vendor's package is loaded into every process, whichever backend the test is for.
+        if inventory.import_breakers or not all(spec_of(name).fork_safe for name in inventory.present()):
+            return None
+        self._start_template()
+        return self._template.launcher(self._settings.probe_timeout) if self._template else None
+
+    def _start_template(self) -> None:
+        if self._template is None and sys.platform == "linux" and self._settings.start_method == "auto":
+            modules = [*(_TORCH_MODULES if is_installed("torch") else ()), _RANK_MODULE, *self._settings.preload]
+            self._template = Template(modules, self._environment)
+
+    def _arguments(self) -> list[str]:
+        invocation = self._config.invocation_params
+        args = [str(arg) for arg in invocation.args]
+        end = args.index("--") if "--" in args else len(args)
+        plugins = [f"-p{plugin}" for plugin in invocation.plugins or () if isinstance(plugin, str)]
+        # A preloaded module may be a pytest plugin, whose asserts then can't be rewritten.
+        return [*args[:end], *plugins, "-Wignore::pytest.PytestAssertRewriteWarning", *args[end:]]

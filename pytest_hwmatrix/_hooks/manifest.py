@@ -1,0 +1,49 @@
+"""The list of all collected tests, with what is known of each before any of them runs."""
+
+from collections.abc import Sequence
+
+import pytest
+
+from pytest_hwmatrix._hooks.cases import CASE, Case, test_id
+from pytest_hwmatrix._model.codec import Json, encode
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._report.recorder import SMOKE_PREFIX, new_result
+from pytest_hwmatrix._settings import Settings
+
+
+def build_manifest(collected: Sequence[pytest.Item], selected: Sequence[pytest.Item], settings: Settings) -> Json:
+    chosen = set(selected)
+    requirements: dict[Needs, int] = {}
+    results = []
+    for item in dict.fromkeys([*selected, *collected]):
+        case = item.stash.get(CASE, None)
+        is_smoke = item.nodeid.startswith(SMOKE_PREFIX)
+        result = new_result(
+            item.nodeid, test_id(item), case.backend if case else getattr(item, "backend", None) if is_smoke else None
+        )
+        if case is not None and case.mistake is None:
+            result["requirements"] = requirements.setdefault(case.needs, len(requirements))
+        if item not in chosen:
+            result["outcome"] = "deselected"
+        elif settings.plan is not None:
+            result |= _planned(item, case, settings.on_broken)
+        results.append(result)
+    return {"results": results, "requirements": [encode(needs) for needs in requirements]}
+
+
+def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
+    verdict = case.verdict if case else getattr(item, "verdict", None) if item.nodeid.startswith(SMOKE_PREFIX) else None
+    if case is not None and case.mistake is not None:
+        return {"outcome": "error", "reason": case.mistake}
+    if verdict is not None and verdict.category == "broken" and on_broken == "error":
+        return {"outcome": "error", "reason": verdict.reason}
+    if verdict is not None and verdict.reason is not None:
+        return {"outcome": "skipped", "category": verdict.category, "reason": verdict.reason}
+    if mark := item.get_closest_marker("skip"):
+        reason = mark.kwargs.get("reason") or next(iter(mark.args), "unconditional skip")
+        return {"outcome": "skipped", "category": "other", "reason": str(reason)}
+    conditional = item.get_closest_marker("skipif") is not None
+    return {
+        "outcome": "would-run",
+        "reason": "unless its skipif holds there, which a plan can't judge" if conditional else None,
+    }

@@ -1,0 +1,71 @@
+"""Our options as pytest flags and ini settings."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Iterator
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._settings import OPTIONS, Settings, resolve
+
+_SIMULATING = pytest.StashKey[bool]()
+_PATH_FLAGS = ("--hw-report", "--hw-plan", "--hw-cache-dir", "--hw-lock-dir")
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("hwmatrix", "hardware matrix")
+    for option in OPTIONS:
+        parser.addini(option.ini, option.help, type="string", default=None)
+        if option.ini_only:
+            continue
+        if option.metavar is None:
+            group.addoption(option.flag, dest=option.ini, action="store_const", const="true", help=option.help)
+        else:
+            action = "append" if option.name == "report" else "store"
+            group.addoption(option.flag, dest=option.ini, action=action, metavar=option.metavar, help=option.help)
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
+    ini = {option.ini: compat.ini_of_any_type(config, option.ini) for option in OPTIONS}
+    with usage_errors():
+        return resolve(vars(flags), os.environ, ini, str(config.inipath.parent if config.inipath else config.rootpath))
+
+
+def start_simulation(config: pytest.Config, flags: argparse.Namespace) -> None:
+    settings = read_settings(config, flags)
+    if settings.simulate is None or _SIMULATING in config.stash:
+        return
+    from pytest_hwmatrix._model.simulation import parse_simulation
+    from pytest_hwmatrix._simulate.activate import activated
+
+    if settings.plan is not None:
+        raise pytest.UsageError("--hw-plan runs no test and --hw-simulate runs them all. Give only one of the two.")
+    config.stash[_SIMULATING] = True
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    with usage_errors():
+        stack.enter_context(activated(parse_simulation(settings.simulate)))
+
+
+def warn_of_lost_ini(config: pytest.Config) -> None:
+    """pytest looks for its ini file before it knows our options, and takes an existing path for a test path."""
+    args = list(config.invocation_params.args)
+    spaced = [at for at, arg in enumerate(args[:-1]) if arg in _PATH_FLAGS and os.path.exists(args[at + 1])]
+    if not spaced:
+        return
+    intended = compat.ini_file_for(config, list(config.option.file_or_dir))
+    if intended is not None and intended != config.inipath:
+        flag, path = args[spaced[0] : spaced[0] + 2]
+        message = f"pytest took {path} for a test path, and so did not read {intended}. Write {flag}={path}, with '='."
+        config.issue_config_time_warning(pytest.PytestConfigWarning(message), stacklevel=2)

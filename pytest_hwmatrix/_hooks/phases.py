@@ -1,0 +1,74 @@
+"""pytest's reports to plain data in a rank, and back again in the process that logs them."""
+
+import time
+from typing import Any
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._ranks.results import Phase
+from pytest_hwmatrix._report.recorder import crash_message, skip_reason
+
+_STRICT = "[XPASS(strict)]"
+_MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost")
+
+
+def phase_of(report: pytest.TestReport, item: pytest.Item, failed_subtests: list[pytest.TestReport]) -> Phase:
+    details = getattr(report, "hwmatrix", {})
+    suffix = f" {report.when}"
+    phase = Phase(
+        when=report.when,
+        duration=report.duration,
+        at=time.time(),
+        # A report repeats the sections of the earlier phases.
+        sections=[
+            (title.removeprefix("Captured ").removesuffix(suffix), text)
+            for title, text in report.sections
+            if text and (title.endswith(suffix) or not title.startswith("Captured "))
+        ],
+        properties=list(report.user_properties) if report.when == "teardown" else [],
+        details={key: details[key] for key in _MEASUREMENTS if key in details},
+    )
+    if failed_subtests and not report.failed:
+        _describe_failure(phase, failed_subtests[0], item)
+        phase.text = "\n\n".join(f"{subtest.head_line}\n{subtest.longreprtext}" for subtest in failed_subtests)
+    elif hasattr(report, "wasxfail"):
+        _describe_failure(phase, report, item)
+        phase.outcome, phase.message = "xfailed" if report.skipped else "xpassed", report.wasxfail
+    elif report.skipped:
+        phase.outcome, phase.message = "skipped", skip_reason(report.longrepr)
+        phase.path, phase.line = report.longrepr[:2] if isinstance(report.longrepr, tuple) else ("", 0)
+    elif report.failed and report.longreprtext.startswith(_STRICT):
+        phase.outcome, phase.message = "strict-xpassed", report.longreprtext
+    elif report.failed:
+        _describe_failure(phase, report, item)
+    return phase
+
+
+def _describe_failure(phase: Phase, report: pytest.TestReport, item: pytest.Item) -> None:
+    phase.outcome, phase.message, phase.text = "failed", crash_message(report.longrepr), report.longreprtext
+    # The test's own line says more than a line inside the library that raised.
+    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
+    places = [place for entry in entries if (place := getattr(entry, "reprfileloc", None))]
+    own = [place for place in places if place.path.endswith(item.path.name)]
+    if place := own[-1] if own else getattr(report.longrepr, "reprcrash", None):
+        phase.path, phase.line = str(item.path) if own else place.path, place.lineno
+
+
+def apply_phase(report: pytest.TestReport, phase: Phase) -> None:
+    """Makes the report say what the ranks found."""
+    vars(report).pop("wasxfail", None)
+    longrepr: Any = None
+    if phase.outcome in ("failed", "xfailed"):
+        longrepr = compat.failure_of(phase.text or phase.message, phase.path, phase.line, phase.message)
+    elif phase.outcome == "skipped":
+        longrepr = (phase.path, phase.line, f"Skipped: {phase.message}")
+    elif phase.outcome == "strict-xpassed":
+        longrepr = phase.message
+    if phase.outcome in ("xfailed", "xpassed"):
+        report.wasxfail = phase.message
+    report.longrepr, report.duration = longrepr, phase.duration
+    if phase.outcome in ("passed", "xpassed"):
+        report.outcome = "passed"
+    else:
+        report.outcome = "skipped" if phase.outcome in ("skipped", "xfailed") else "failed"

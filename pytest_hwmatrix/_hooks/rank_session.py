@@ -1,0 +1,251 @@
+"""Runs in each rank: an ordinary pytest session that collects and runs only what the parent sends."""
+
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, NoReturn, cast
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.cases import CASE
+from pytest_hwmatrix._hooks.engine import Engine
+from pytest_hwmatrix._hooks.gate import RANK_JOB, Gate
+from pytest_hwmatrix._hooks.in_rank import TestInRank
+from pytest_hwmatrix._model.backends import own_device_string
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.rank import Rank
+from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._process.channel import Channel
+from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
+from pytest_hwmatrix._ranks import coverage, leftovers
+from pytest_hwmatrix._ranks.results import Phase
+from pytest_hwmatrix._select.verdict import Verdict
+
+# The parent holds every deadline, and the group outlives many tests.
+_GROUP_TIMEOUT = 24 * 3600.0
+# The parent alone distributes, measures, debugs, selects and writes files. Options that don't exist are left out.
+_PARENTS_OPTIONS: dict[str, Any] = {
+    "numprocesses": None,
+    "dist": "no",
+    "tx": [],
+    "distload": False,
+    "looponfail": False,
+    "cov_source": [],
+    "capture": "no",
+    "usepdb": False,
+    "trace": False,
+    "debug": None,
+    "maxfail": 0,
+    **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "setupshow"), False),
+    **dict.fromkeys(("stepwise", "stepwise_skip", "stepwise_reset"), False),
+    **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "json_report", "pastebin", "allure_report_dir")),
+    "log_file": os.devnull,
+    "keyword": "",
+    "markexpr": "",
+    "deselect": [],
+    "pyargs": False,
+}
+
+
+def main(channel: Channel, job: Json) -> NoReturn:
+    leftovers.forget_inherited_seeds()
+    measuring = coverage.start_in_rank(job["coverage"], job["folder"]) if job["coverage"] else None
+    for module in job["preload"]:
+        importlib.import_module(module)
+    # This returns only if pytest could not start, and has then said why.
+    leave(int(pytest.main(job["args"], plugins=[RankSession(channel, job, measuring)])) or 1)
+
+
+class RankSession:
+    def __init__(self, channel: Channel, job: Json, measuring: Any) -> None:
+        self._channel, self._job, self._measuring = channel, job, measuring
+        self._group: object = None
+        self._folders: dict[Path, pytest.Collector | None] = {}
+        self._files: set[str] = set()
+        self._items: dict[tuple[str, ...], pytest.Item] = {}
+        self._collection_errors: list[str] = []
+        self._warnings: list[Json] = []
+        self._keep: pytest.Item | pytest.Collector | None = None
+        self._test = TestInRank(self._send_phase)
+
+    # Outermost, to come before capture and pytest-cov read their options.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        early_config.stash[RANK_JOB] = self._job
+        self._override(vars(early_config.known_args_namespace))
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        self._override(vars(config.option))
+        return (yield)
+
+    def _override(self, options: dict[str, Any]) -> None:
+        own = {"basetemp": os.path.join(self._job["folder"], f"rank-{self._job['rank']}"), **self._job["options"]}
+        options.update({name: value for name, value in (_PARENTS_OPTIONS | own).items() if name in options})
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        """Only the tests may write to the rank's output. pytest needs a reporter all the same."""
+        config.pluginmanager.unregister(name="terminalreporter")
+        nowhere = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115 - open for the life of the process
+        config.pluginmanager.register(pytest.TerminalReporter(config, nowhere), "terminalreporter")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> bool:
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_directory(self, path: Path) -> Generator[None, pytest.Collector | None, pytest.Collector | None]:
+        """Each file is collected on its own. They must share their folders, to which conftest fixtures belong."""
+        return self._folders.setdefault(path, (yield))
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        own = [node for node in item.listchain() if node.path == item.path and not isinstance(node, pytest.File)]
+        self._items.setdefault((str(item.path), *(node.name for node in own)), item)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._collection_errors.append(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        """Never returns, so that no plugin gets to write its end-of-run files from a rank."""
+        engine = cast(Gate, session.config.pluginmanager.get_plugin("hwmatrix-gate")).engine()
+        session.config.pluginmanager.register(self._test, "hwmatrix-test-in-rank")
+        arm_stack_dumps()
+        while (order := self._channel.receive()) and order["do"] == "run":
+            self._serve(engine, session, order)
+        error = None
+        try:
+            compat.tear_down_to(session, None)
+        except (Exception, pytest.fail.Exception, pytest.skip.Exception):
+            error = traceback.format_exc()
+        self._save_coverage()
+        leftovers.run_exit_handlers()
+        self._channel.send(event="closed", error=error)
+        leave(0)
+
+    def _serve(self, engine: Engine, session: pytest.Session, order: Json) -> None:
+        self._warnings, usable = [], False
+        try:
+            self._join(engine)
+            item = self._find(session, order)
+        except Exception as error:
+            text = str(error) if isinstance(error, _NotFoundError) else traceback.format_exc()
+            self._send_phase(Phase(when="setup", outcome="failed", message=describe_error(error), text=text))
+        else:
+            self._assign(engine, item, order)
+            self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
+            self._channel.send(event="started")
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            usable = not engine.devices.containment.has_lost_a_context
+        self._save_coverage()
+        flush_output()
+        state = (leftovers.group_state(self._group) if self._group is not None else []) if usable else None
+        self._channel.send(event="finished", warnings=self._warnings, group_state=state)
+
+    def _join(self, engine: Engine) -> None:
+        job = self._job
+        if job["threads"] and "torch" in sys.modules and not self._files:
+            sys.modules["torch"].set_num_threads(job["threads"])
+        if job["world_size"] is None or self._group is not None:
+            return
+        from pytest_hwmatrix._torch import group, loading
+
+        backend = engine.inventory.backend(job["backend"])
+        loading.ensure_backend(job["backend"], backend.loader)
+        store = group.file_store(os.path.join(job["folder"], "store"), job["world_size"])
+        self._group = group.join_group(
+            job["backend"],
+            job["index"],
+            backend.collective or "",
+            store,
+            job["rank"],
+            job["world_size"],
+            _GROUP_TIMEOUT,
+        )
+
+    def _find(self, session: pytest.Session, order: Json) -> pytest.Item:
+        if order["path"] not in self._files:
+            self._files.add(order["path"])
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the parent has collected this file, and has dealt with them
+                session.perform_collect([order["path"]])
+        item = self._items.get((order["path"], *order["names"]))
+        if item is None:
+            raise _NotFoundError(
+                "\n".join(self._collection_errors)
+                or f"a rank did not find {'::'.join(order['names'])} in {order['path']}. Each rank collects the file "
+                "anew, so parameters that are drawn at random need a fixed seed, or fixed ids."
+            )
+        return item
+
+    def _assign(self, engine: Engine, item: pytest.Item, order: Json) -> None:
+        """The parent has chosen the devices."""
+        job, backend = self._job, self._job["backend"]
+        case = item.stash.get(CASE, None) or engine.place(item)
+        own = job["rank"]
+        devices = [engine.inventory.device_string(backend, index) for index in order["indices"]]
+        devices[own] = own_device_string(backend, job["index"])
+        item.stash[CASE] = case._replace(
+            verdict=Verdict(backend, tuple(order["indices"])), devices=tuple(devices), own=own
+        )
+        engine.devices.expect([])
+        if job["world_size"] is not None:
+            engine.rank = Rank(
+                rank=own,
+                local_rank=own,
+                world_size=job["world_size"],
+                device=devices[own],
+                collective=engine.inventory.backend(backend).collective or "",
+                shared_path=Path(order["shared_path"]),
+            )
+
+    # Reached through the hook, so that warning filters and assertion rewriting are in force.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        self._test.run(item, self._keep)
+        return True
+
+    # A wrapper, to come before pytest checks that the previous test was torn down.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        """The parent may have moved on to another module in the meantime."""
+        compat.tear_down_to(item.session, item)
+        return (yield)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> bool:
+        self._channel.send(event="timeout", seconds=settings.timeout)
+        return True
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":
+            found = warning_message
+            self._warnings.append(
+                {
+                    "message": str(found.message),
+                    "category": found.category.__name__,
+                    "path": found.filename,
+                    "line": found.lineno,
+                }
+            )
+
+    def _send_phase(self, phase: Phase) -> None:
+        if phase.outcome != "passed":
+            self._save_coverage()  # this rank may be stopped before it finishes
+        self._channel.send(event="phase", phase=vars(phase))
+
+    def _save_coverage(self) -> None:
+        if self._measuring is not None:
+            self._measuring.save()
+
+
+class _NotFoundError(Exception):
+    pass

@@ -1,0 +1,211 @@
+"""Runs a test in other processes. Here it goes through pytest's usual phases, which replay the ranks' results.
+
+That keeps skip marks, reruns, capture and every reporting plugin working as they do for any other test.
+"""
+
+import builtins
+import functools
+import json
+import sys
+import warnings
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_hwmatrix._hooks.cases import CASE, Case
+from pytest_hwmatrix._hooks.engine import Engine
+from pytest_hwmatrix._hooks.outcomes import details_of
+from pytest_hwmatrix._hooks.phases import apply_phase
+from pytest_hwmatrix._ranks.combine import Verdict, combine
+from pytest_hwmatrix._ranks.coverage import collect_from_ranks
+from pytest_hwmatrix._ranks.results import RankResult, When
+from pytest_hwmatrix._ranks.team import Team
+
+_METHODS: dict[str, When] = {"setup": "setup", "runtest": "call", "teardown": "teardown"}
+_IDLE_TEAM_LIMIT = 3
+
+
+class _Key(NamedTuple):
+    backend: str
+    indices: tuple[int, ...]
+    distributed: bool
+
+
+class Remote:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._config = engine, engine.config
+        self._launcher = engine.gate.launcher()
+        self._launcher.remember_environment()
+        #: Least recently used first.
+        self._teams: dict[_Key, tuple[Team, Path]] = {}
+        self._item: pytest.Item | None = None
+        self._verdict: Verdict | None = None
+        self._output: list[RankResult] = []
+        self._raised: BaseException | None = None
+        self._close_errors: list[str] = []
+        self._config.add_cleanup(self._abandon)
+
+    def stands_in_for(self, item: pytest.Item) -> bool:
+        return self._item is item
+
+    @property
+    def holds_devices(self) -> bool:
+        return any(map(self._needs_its_lease, self._teams))
+
+    def dismiss_idle_ranks(self, nextitem: pytest.Item | None, is_contended: Callable[[], bool]) -> list[str]:
+        """Called after every test. Returns the errors of the fixtures that this tears down."""
+        wanted = self._key_to_reuse(nextitem)
+        for position, (key, (team, _)) in enumerate(reversed(list(self._teams.items()))):
+            in_the_way = self._needs_its_lease(key) and (key != wanted or is_contended())
+            if nextitem is None or not team.sound or in_the_way or position >= _IDLE_TEAM_LIMIT:
+                self._close(key)
+        errors, self._close_errors = self._close_errors, []
+        return errors
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        if self._key(item) is None:
+            return (yield)
+        self._item, self._verdict = item, None
+        vars(item).update(
+            {name: functools.partial(self._replay, item, when, nextitem) for name, when in _METHODS.items()}
+        )
+        try:
+            return (yield)
+        finally:
+            self._item = self._verdict = self._raised = None
+            for name in _METHODS:
+                del vars(item)[name]
+
+    # Outermost, so that nothing judges the ranks' outcome a second time.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if item is self._item and self._verdict and (call.excinfo is None or call.excinfo.value is self._raised):
+            expected = vars(report).get("wasxfail") if self._verdict.crashed and call.when == "call" else None
+            apply_phase(report, self._verdict.phases[report.when])
+            if expected is not None:
+                report.outcome, report.wasxfail = "skipped", expected
+        return report
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        """The rank reports its own timer, and the team enforces it."""
+        return True if self._key(item) else None
+
+    # Innermost, so that the ranks' lines are in before pytest-cov reports. For runs that end early.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            self._abandon()
+
+    def _key(self, item: pytest.Item | None) -> _Key | None:
+        case = item.stash.get(CASE, None) if item else None
+        if case is None or not self._engine.devices.runs_elsewhere(case):
+            return None
+        size = case.needs.world_size
+        indices = case.verdict.devices[: None if size == "all" else size or 1]
+        return _Key(case.backend or "", indices, case.is_distributed)
+
+    def _key_to_reuse(self, item: pytest.Item | None) -> _Key | None:
+        return (
+            None if item is None or (CASE in item.stash and _wants_new_processes(item.stash[CASE])) else self._key(item)
+        )
+
+    def _needs_its_lease(self, key: _Key) -> bool:
+        return key.backend != "cpu" and (key.distributed or self._engine.devices.leases.is_single_process(key.backend))
+
+    def _replay(self, item: pytest.Item, when: When, nextitem: pytest.Item | None) -> None:
+        __tracebackhide__ = True
+        if when == "setup" and not self._config.getoption("setuponly", False):
+            self._verdict = self._play(item, nextitem)
+        if self._verdict is None:
+            return
+        phase = self._verdict.phases[when]
+        if when != "setup" or phase.outcome != "passed":
+            self._show_output()
+        for title, text in phase.sections:
+            item.add_report_section(when, title, text)
+        item.user_properties.extend(tuple(pair) for pair in phase.properties)  # type: ignore[misc]
+        details_of(item).update(phase.details)
+        if phase.outcome in ("failed", "skipped", "xfailed"):
+            outcome = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xfail}[phase.outcome]
+            self._raised = outcome.Exception(phase.message, pytrace=False)  # type: ignore[attr-defined]
+            raise self._raised
+
+    def _play(self, item: pytest.Item, nextitem: pytest.Item | None) -> Verdict:
+        case, key = item.stash[CASE], self._key(item)
+        assert key is not None
+        once = _wants_new_processes(case)
+        if key in self._teams and (once or not self._teams[key][0].is_ready()):
+            self._close(key)
+        team, folder = self._teams[key] = self._teams.pop(key) if key in self._teams else self._start(item, case, key)
+        chain = item.listchain()
+        shared = 0 if nextitem is None or once else sum(node in chain for node in nextitem.listchain())
+        job = {
+            "path": str(item.path),
+            "names": [node.name for node in chain if node.path == item.path and not isinstance(node, pytest.File)],
+            "indices": case.verdict.devices,
+            "keep": min(shared, len(chain) - 1),
+            "shared_path": str(self._launcher.new_folder("shared-"))
+            if "hw_rank" in getattr(item, "fixturenames", ())
+            else str(folder),
+        }
+        timeout = case.marked.timeout
+        played = team.play(job, timeout, max(timeout or 0, self._engine.settings.probe_timeout))
+        if once:
+            self._close(key)
+        self._output = played.ranks
+        self._warn_again(item, played.ranks)
+        return combine(played.ranks, str(item.path), played.timeout)
+
+    def _start(self, item: pytest.Item, case: Case, key: _Key) -> tuple[Team, Path]:
+        inventory, folder = self._engine.inventory, self._launcher.new_folder("ranks-")
+        children = self._launcher.start(inventory, case, key.indices, folder)
+        if self._launcher.obstacle is not None:
+            details_of(item)["notice"] = (
+                f"ranks start as fresh interpreters, which is slower: {self._launcher.obstacle}"
+            )
+        return Team(children, [inventory.device_string(key.backend, index) for index in key.indices]), folder
+
+    def _close(self, key: _Key) -> None:
+        team, folder = self._teams.pop(key)
+        self._close_errors += team.close()
+        collect_from_ranks(folder)
+
+    def _abandon(self) -> None:
+        for key in list(self._teams):
+            self._teams[key][0].sound = False
+            self._close(key)
+
+    def _show_output(self) -> None:
+        """Through our own streams, so that capture and `-s` treat it like any test's output."""
+        ranks, self._output = self._output, []
+        for rank in ranks:
+            label = f"[rank {rank.rank}] " if len(ranks) > 1 else ""
+            for stream, text in ((sys.stdout, rank.stdout), (sys.stderr, rank.stderr)):
+                encoding = stream.encoding or "utf-8"
+                lines = "".join(f"{label}{line}\n" for line in text.splitlines())
+                stream.write(lines.encode(encoding, "backslashreplace").decode(encoding))
+
+    def _warn_again(self, item: pytest.Item, ranks: list[RankResult]) -> None:
+        """The ranks have applied the filters, so these go straight to the summary."""
+        for found in {json.dumps(each): each for rank in ranks for each in rank.warnings}.values():
+            category: Any = getattr(builtins, found["category"], None) or getattr(pytest, found["category"], None)
+            text = found["message"] if category else f"{found['category']}: {found['message']}"
+            category = category or UserWarning
+            message = warnings.WarningMessage(category(text), category, found["path"], found["line"])
+            arguments = {"warning_message": message, "nodeid": item.nodeid, "when": "runtest", "location": None}
+            item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+
+def _wants_new_processes(case: Case) -> bool:
+    return case.marked.fresh or case.marked.isolated

@@ -1,0 +1,193 @@
+"""The header, the summary, the report files and the exit status. Never in a worker or a rank."""
+
+import socket
+import time
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_hwmatrix._model.codec import Json, decode
+from pytest_hwmatrix._model.contract import Breach, Contract
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.words import printable
+from pytest_hwmatrix._process.torchrun import claim_torchrun
+from pytest_hwmatrix._report import terminal
+from pytest_hwmatrix._report.hardware import header_lines
+from pytest_hwmatrix._report.recorder import RAN, Recorder, is_smoke
+from pytest_hwmatrix._settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._smoke.results import SmokeRun
+
+_Exit = pytest.ExitCode
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._recorder = Recorder()
+        self._started = time.monotonic()
+        self._header_shown = bool(config.getoption("no_header", False))
+        self._results: list[Json] = []
+        self._closing_lines: list[str] = []
+        self._interruption: str | None = None
+        self.inventory: Inventory | None = None
+        self.contract: Contract | None = None
+        self.smoke_runs: list[SmokeRun] = []
+        self.paths = [config.invocation_params.dir / Path(path).expanduser() for path in settings.report]
+        if (job := claim_torchrun()) is not None and job.rank != 0:
+            self.paths = []
+
+    def take_inventory(self, document: Json) -> None:
+        self.inventory = self.inventory or decode(Inventory, document)
+
+    def take_manifest(self, manifest: Json) -> None:
+        self._recorder.take_manifest(manifest)
+
+    def show_header(self) -> None:
+        """For xdist's controller, whose status line has to be overwritten first."""
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        if reporter is not None and (lines := self.pytest_report_collectionfinish()):
+            if reporter.isatty():
+                reporter.rewrite("", erase=True)
+                reporter.write("\r")
+            for line in lines:
+                reporter.write_line(line)
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        # Scripts read the output of `--collect-only -q` as a list of ids.
+        is_id_list = self._config.option.collectonly and self._config.get_verbosity() < 0
+        if self._header_shown or self.inventory is None or is_id_list:
+            return []
+        self._header_shown = True
+        return header_lines(self.inventory)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._recorder.take_collection(report)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._recorder.take(report)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._interruption = str(excinfo.value) or "it was interrupted from the keyboard"
+
+    def pytest_internalerror(self) -> None:
+        self._interruption = "pytest had an internal error"
+
+    # Innermost, so that the terminal's own wrapper prints its summary afterwards.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            self._results = self._recorder.finish()
+            self.smoke_runs += self._decoded_smoke_runs()
+            self._settle_exit_status(session)
+            if self.paths:
+                self._write(session)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        evidence = self.inventory.evidence if self.inventory else "real"
+        verbose = self._config.get_verbosity() > 0
+        lines = [] if self._config.option.collectonly else terminal.summary(self._results, evidence, verbose=verbose)
+        if self.smoke_runs:
+            from pytest_hwmatrix._smoke import text
+
+            lines += [
+                "",
+                *(f"smoke test, {text.describe(run) if verbose else text.brief(run)}" for run in self.smoke_runs),
+            ]
+        lines += [printable(f"note: {notice}") for notice in self._recorder.notices]
+        breaches = self.contract.breaches if self.contract else ()
+        if not (lines or breaches or self._closing_lines):
+            return
+        terminalreporter.write_sep("=", "hwmatrix" if evidence == "real" else f"hwmatrix ({evidence})")
+        for line in [*self.pytest_report_collectionfinish(), *lines, *self._closing_lines]:
+            terminalreporter.write_line(line)
+        for breach in breaches:
+            terminalreporter.write_line(printable(f"--hw-expect is not met: {breach}"), red=True, bold=True)
+
+    @property
+    def _mode(self) -> str:
+        if self._settings.plan is not None:
+            return "plan"
+        return (
+            "collect-only" if self._config.option.collectonly or self._config.getoption("setuponly", False) else "run"
+        )
+
+    def _decoded_smoke_runs(self) -> "list[SmokeRun]":
+        if not self._recorder.smoke_runs:
+            return []
+        from pytest_hwmatrix._smoke.results import SmokeRun
+
+        return [decode(SmokeRun, run) for run in self._recorder.smoke_runs]
+
+    def _settle_exit_status(self, session: pytest.Session) -> None:
+        if session.exitstatus not in (_Exit.OK, _Exit.NO_TESTS_COLLECTED, _Exit.TESTS_FAILED):
+            return
+        tests = [result for result in self._results if not is_smoke(result) and not result.get("collector")]
+        selected = any(result["outcome"] != "deselected" for result in tests)
+        if self._mode == "plan" and selected and session.exitstatus == _Exit.NO_TESTS_COLLECTED:
+            session.exitstatus = (
+                _Exit.TESTS_FAILED if any(result["outcome"] == "error" for result in tests) else _Exit.OK
+            )
+        smoke_items = sum(is_smoke(result) for result in self._results)
+        if self._settings.smoke and session.exitstatus == _Exit.OK and self._mode == "run":
+            session.exitstatus = _Exit.OK if session.testscollected > smoke_items else _Exit.NO_TESTS_COLLECTED
+        if self.contract is not None and not self.contract.breaches and self._mode == "run":
+            used = {result["backend"] for result in tests if result["outcome"] in RAN}
+            cause = "its tests were skipped or deselected, or none uses hw_device or one of our markers."
+            idle = [
+                Breach(name, f"that no test ran on {name}", cause)
+                for name in self.contract.backends
+                if name not in used
+            ]
+            self.contract = self.contract._replace(breaches=tuple(idle))
+        if self.contract is not None and self.contract.breaches:
+            session.exitstatus = _Exit.TESTS_FAILED
+
+    def _why_incomplete(self, session: pytest.Session) -> str | None:
+        unfinished = self._mode == "run" and any(result["outcome"] == "not-run" for result in self._results)
+        causes = [
+            self._recorder.trouble,
+            self._interruption,
+            None if self._recorder.has_manifest else "collection did not finish",
+            "pytest was given bad arguments" if session.exitstatus == _Exit.USAGE_ERROR else None,
+        ]
+        if unfinished:
+            broken_contract = self.contract is not None and self.contract.breaches
+            stop = session.shouldfail or session.shouldstop
+            causes.append(
+                str(stop) if stop else "--hw-expect is not met" if broken_contract else "not every test was run"
+            )
+        return next(filter(None, causes), None)
+
+    def _write(self, session: pytest.Session) -> None:
+        from pytest_hwmatrix._report.output import write_run
+        from pytest_hwmatrix._report.run import build_run
+
+        assert self.inventory is not None
+        document = build_run(
+            runner=self._settings.runner
+            or (self._settings.plan and Path(self._settings.plan).stem)
+            or socket.gethostname(),
+            mode=self._mode,
+            why_incomplete=self._why_incomplete(session),
+            inventory=self.inventory,
+            results=self._results,
+            requirements=self._recorder.requirements,
+            contract=self.contract,
+            smoke_runs=self.smoke_runs,
+            seconds=time.monotonic() - self._started,
+            root=self._config.rootpath,
+        )
+        for path in self.paths:
+            try:
+                write_run(document, path)
+                self._closing_lines.append(printable(f"report: {path}"))
+            except InputError as error:
+                self._closing_lines.append(printable(f"error: {error}"))
+                session.exitstatus = session.exitstatus or _Exit.TESTS_FAILED
