@@ -8,6 +8,7 @@ from typing import Any, cast
 import pytest
 from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
 from _pytest.config.findpaths import determine_setup
+from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
 
 
@@ -30,6 +31,12 @@ def ini_file_for(config: pytest.Config, paths: list[str]) -> Path | None:
     }
     accepted = inspect.signature(determine_setup).parameters
     return determine_setup(**{name: value for name, value in arguments.items() if name in accepted})[1]
+
+
+def stop_writing_junit(config: pytest.Config) -> None:
+    if (writer := config.stash.get(xml_key, None)) is not None:
+        del config.stash[xml_key]
+        config.pluginmanager.unregister(writer)
 
 
 def worker_input(config: pytest.Config) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.contract import Breach, Contract
 from pytest_hwmatrix._model.errors import InputError
@@ -40,6 +41,7 @@ class Reporter:
         self.paths = [config.invocation_params.dir / Path(path).expanduser() for path in settings.report]
         if (job := claim_torchrun()) is not None and job.rank != 0:
             self.paths = []
+            compat.stop_writing_junit(config)
 
     def take_inventory(self, document: Json) -> None:
         self.inventory = self.inventory or decode(Inventory, document)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -39,7 +40,9 @@ def is_installed(module: str) -> bool:
     """A bare folder of that name, such as `tests/torch/`, does not count."""
     top_level, _, inner = module.partition(".")
     try:
-        spec = importlib.util.find_spec(top_level)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the deprecated pynvml distribution warns even when it is only looked for
+            spec = importlib.util.find_spec(top_level)
     except ValueError:  # already imported, without a spec
         return top_level in sys.modules
     return spec is not None and (spec.origin is not None or bool(inner))

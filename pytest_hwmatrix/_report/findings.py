@@ -75,7 +75,8 @@ def advice(fleet: Json) -> str | None:
     best = fleet["best_added_runner"]
     if best is None:
         return None
-    return f"One more runner like {best['machine']} would unlock {count_of(best['unlocks'], 'test')}: {best['description']}."
+    unlocked = count_of(best["unlocks"], "test")
+    return f"One more runner like {best['machine']} would unlock {unlocked}: {best['description']}."
 
 
 def sections(fleet: Json) -> list[Section]:

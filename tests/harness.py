@@ -1,0 +1,166 @@
+"""Running pytest and `hwmatrix` as a user would, in a folder of their own."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+REPOSITORY = Path(__file__).parents[1]
+_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "SYSTEMROOT", "PYTHONPYCACHEPREFIX")
+_TIME_LIMIT = 300
+
+
+def needs(*modules):
+    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+@dataclasses.dataclass
+class Case:
+    """A test's result, read from pytest's JUnit file and so independent of our own reports."""
+
+    outcome: str
+    message: str
+    text: str
+    output: str
+    seconds: float
+    properties: dict
+
+
+@dataclasses.dataclass
+class Run:
+    status: int
+    stdout: str
+    stderr: str
+    cases: dict = dataclasses.field(default_factory=dict)
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    @property
+    def outcomes(self):
+        return {name: case.outcome for name, case in self.cases.items()}
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    def row(self, label):
+        """The numbers in that row of a table."""
+        rows = [line.removeprefix(label).split() for line in self.stdout.splitlines() if line.startswith(label + "  ")]
+        return next([int(cell) for cell in row] for row in rows if all(cell.isdigit() for cell in row))
+
+    def __repr__(self):
+        return f"exit status {self.status}\n{self.output}"
+
+
+class Project:
+    def __init__(self, folder, environment):
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        self.environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | environment
+        # Lets `survivors` tell this project's processes from all others.
+        self.environment |= {"HARNESS_PROJECT": str(folder), "COLUMNS": "200"}
+
+    def on(self, machine):
+        self.environment |= machine.environment
+        return self
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return self
+
+    def read(self, name):
+        return (self.folder / name).read_text(encoding="utf-8")
+
+    def read_json(self, name):
+        return json.loads(self.read(name))
+
+    def start(self, *arguments, **variables):
+        return subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+
+    def python(self, *arguments, stdin="", **variables):
+        return finish(self.start(*arguments, **variables), stdin)
+
+    def hwmatrix(self, *arguments, **variables):
+        return self.python("-m", "pytest_hwmatrix", *arguments, **variables)
+
+    def pytest_command(self, *arguments, shuffle=False):
+        return ["-m", "pytest", *([] if shuffle else ["-p", "no:randomly"]), "-p", "no:hypothesispytest", *arguments]
+
+    def pytest(self, *arguments, shuffle=False, **variables):
+        junit = self.folder / "junit.xml"
+        junit.unlink(missing_ok=True)
+        options = (f"--junitxml={junit}", "-o", "junit_logging=out-err", f"--basetemp={self.folder}-temp")
+        run = self.python(*self.pytest_command(*options, *arguments, shuffle=shuffle), **variables)
+        if junit.exists():
+            run.cases = _read_junit(junit)
+        return run
+
+    def survivors(self, patience=10):
+        deadline = time.monotonic() + patience
+        while (found := list(self._processes())) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return found
+
+    def _processes(self):
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("HARNESS_PROJECT") == str(self.folder):
+                    yield process.cmdline()
+
+
+def finish(process, stdin=""):
+    try:
+        stdout, stderr = process.communicate(stdin, timeout=_TIME_LIMIT)
+    finally:
+        process.kill()
+    return Run(process.returncode, stdout, stderr)
+
+
+def wait_until(condition, patience=120):
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+
+
+def _read_junit(path):
+    cases = {}
+    for element in ElementTree.parse(path).iter("testcase"):
+        setback = next((child for child in element if child.tag in ("failure", "error", "skipped")), None)
+        outcome = "passed" if setback is None else {"failure": "failed"}.get(setback.tag, setback.tag)
+        name = element.get("name")
+        while name in cases:
+            name += " again"
+        cases[name] = Case(
+            outcome="xfailed" if setback is not None and setback.get("type") == "pytest.xfail" else outcome,
+            message="" if setback is None else setback.get("message", ""),
+            text="" if setback is None else setback.text or "",
+            output="".join(child.text or "" for child in element if child.tag.startswith("system-")),
+            seconds=float(element.get("time", 0)),
+            properties={each.get("name"): each.get("value") for each in element.iter("property")},
+        )
+    return cases

@@ -1,0 +1,55 @@
+import pytest
+
+TEST = "def test_it(hw_device): ..."
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("pytest.ini", "[pytest]\nhw_backends = cpu, gcu\nhw_extra_backends = gcu\nhw_probe_timeout = 90"),
+        (
+            "pyproject.toml",
+            '[tool.pytest.ini_options]\nhw_backends = ["cpu", "gcu"]\nhw_extra_backends = "gcu"\nhw_smoke = false',
+        ),
+        pytest.param(
+            "pytest.toml",
+            '[pytest]\nstrict = true\nhw_backends = ["cpu", "gcu"]\nhw_extra_backends = ["gcu"]\nhw_smoke = false\nhw_probe_timeout = 90',
+            marks=pytest.mark.skipif(pytest.version_tuple < (9,), reason="typed TOML came with pytest 9"),
+        ),
+    ],
+    ids=["ini", "pyproject", "typed toml"],
+)
+def test_settings_in_every_kind_of_file(project, name, text):
+    run = project.write(name, text).write("test_it.py", TEST).pytest("-W", "error")
+    assert run.outcomes == {"test_it[cpu]": "passed", "test_it[gcu]": "skipped"}, run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--hw-backends=cpu,cdua"], "did you mean 'cuda'"),
+        (["--hw-on-broken=ignore"], "--hw-on-broken should be one of error, skip"),
+        (["--hw-expect=cuda>1"], "has no term 'cuda>1'"),
+        (["--hw-expect=cdua"], "did you mean 'cuda'"),
+        (["--hw-report=run.xml"], "should end in .json, .md or .html"),
+        (["--hw-report=test_it.py/run.json"], "can't be written"),
+        (["--hw-plan=h100"], "did you mean 'h100x8'"),
+        (["--hw-plan=test_it.py"], "test_it.py is cut short or is not JSON"),
+        (["--hw-simulate=cuda:2"], "--hw-simulate=sim:2"),
+        (["--hw-simulate=npu:0"], "the count should be from 1"),
+        (["-o", "hw_tolerances=npu float16"], "hw_tolerances, in the line"),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_a_bad_option_is_refused_before_any_test(project, arguments, words):
+    run = project.write("test_it.py", TEST).pytest(*arguments)
+    assert (run.status, run.cases) == (4, {}), run
+    assert words in run.stderr
+    assert "Traceback" not in run.output
+
+
+def test_a_path_after_a_space_that_loses_the_ini_file_gets_a_warning(project):
+    project.write("repo/tests/pytest.ini", "[pytest]").write("repo/tests/test_it.py", TEST).write("out/run.json", "")
+    project.write("pytest.ini", "[pytest]")
+    assert "Write --hw-report=out/run.json" in project.pytest("repo/tests", "--hw-report", "out/run.json").stdout
+    assert "warning" not in project.pytest("repo/tests", "--hw-report=out/run.json").stdout

@@ -1,0 +1,139 @@
+"""The real probe, in real children, against a stand-in for each vendor."""
+
+import time
+
+import pytest
+
+from harness import needs
+from pytest_hwmatrix._model.backends import BACKENDS
+from standins import nvidia
+
+pytestmark = needs("torch")
+
+
+def show(project, machine, **variables):
+    run = project.on(machine).hwmatrix("show", "--json", **variables)
+    assert (run.status, run.stderr) == (0, ""), run
+    return run.json
+
+
+def statuses(inventory):
+    return {name: found["status"] for name, found in inventory["backends"].items() if found["status"] != "absent"}
+
+
+def test_a_plain_machine_has_only_the_cpu(project, machine):
+    inventory = show(project, machine)
+    assert (inventory["schema"], inventory["evidence"]) == (1, "real")
+    assert list(inventory["backends"]) == list(BACKENDS)
+    assert statuses(inventory) == {"cpu": "available"}
+    assert inventory["backends"]["npu"]["reason"] == "torch-npu is not installed"
+    assert inventory["backends"]["cpu"]["collective"] == "gloo"
+    assert inventory["backends"]["cpu"]["devices"][0]["dtypes"]["float64"] == "native"
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "memory", "arch", "collective", "float64"),
+    [
+        ("npu", "Ascend910B2", 64 << 30, "Ascend910B2", "hccl", "unsupported"),
+        ("hpu", "GAUDI2", 102106132480, "GAUDI2", "hccl", "unsupported"),
+        ("mlu", "mlu card", 64 << 30, "5.0", "cncl", "unsupported"),
+        ("musa", "musa card", 64 << 30, "5.0", "mccl", "native"),
+        ("neuron", "Trainium2", 24 << 30, None, "neuron", "unsupported"),
+        ("tpu", "TPU v6e", 32 << 30, "v6e", "tpu_dist", "native"),
+        ("gcu", "gcu card", 64 << 30, "5.0", None, "native"),
+    ],
+)
+def test_each_vendor_is_read_through_its_own_api(project, machine, backend, name, memory, arch, collective, float64):
+    inventory = show(project, machine.vendor(backend, autoload=backend != "mlu"), PYTHONWARNINGS="error")
+    # The npu stand-in also makes torch.cuda look available.
+    assert statuses(inventory) == {"cpu": "available", backend: "available"}
+    found = inventory["backends"][backend]
+    assert (found["device_string"], found["collective"]) == (backend, collective)
+    assert [
+        (each["index"], each["name"], each["memory_bytes"], each["arch"], each["uuid"]) for each in found["devices"]
+    ] == [(index, name, memory, arch, None) for index in (0, 1)]
+    assert found["devices"][1]["dtypes"]["float64"] == float64
+
+
+def test_xpu(project, machine):
+    (device,) = show(project, machine.patch_torch("other_builds", "xpu"))["backends"]["xpu"]["devices"]
+    assert (device["arch"], device["uuid"], device["dtypes"]["bfloat16"]) == ("13136", "8680-1", "emulated")
+
+
+def test_mps(project, machine):
+    found = show(project, machine.patch_torch("other_builds", "mps"))["backends"]["mps"]
+    assert (found["collective"], found["devices"][0]["name"]) == (None, "Apple M2")
+    assert found["devices"][0]["dtypes"]["float64"] == "unsupported"
+
+
+def test_a_rocm_build_is_not_cuda_and_its_links_come_from_amdsmi(project, machine):
+    gpus = nvidia.pcie(2, name="MI300X", arch="9.0")
+    machine.cuda(gpus[::-1], hip="7.0.1").cards("rocm", 2, addresses=[gpu.address for gpu in gpus])
+    machine.package(
+        "amdsmi",
+        f"""
+        import enum
+        class AmdSmiException(Exception): pass
+        class AmdSmiLinkType(enum.IntEnum): AMDSMI_LINK_TYPE_XGMI = 7
+        def amdsmi_init(): pass
+        def amdsmi_get_processor_handles(): return [0, 1]
+        def amdsmi_get_gpu_device_bdf(card): return {[gpu.address.upper() for gpu in gpus]}[card]
+        def amdsmi_topo_get_link_type(one, other): return {{"hops": 1, "type": 7}}
+        """,
+    )
+    inventory = show(project, machine)
+    assert statuses(inventory) == {"cpu": "available", "rocm": "available"}
+    rocm = inventory["backends"]["rocm"]
+    assert rocm["device_string"] == "cuda"
+    assert [(device["arch"], device["card"]) for device in rocm["devices"]] == [("gfx942", 1), ("gfx942", 0)]
+    assert [(link["cards"], link["kind"]) for link in inventory["links"]] == [([0, 1], "xgmi")]
+
+
+def test_a_backend_that_refuses_to_allocate_is_broken(project, machine):
+    npu = show(project, machine.vendor("npu", count=1, faults={0: "refuse"}))["backends"]["npu"]
+    assert npu["status"] == "broken"
+    assert "failed to allocate 256 bytes" in npu["reason"]
+
+
+def test_bad_cards_leave_the_good_ones_available_and_are_not_cached(project, machine):
+    npu = show(project, machine.vendor("npu", count=3, faults={0: "abort", 1: "wrong"}))["backends"]["npu"]
+    assert (npu["status"], [device["index"] for device in npu["devices"]]) == ("available", [2])
+    assert "SIGABRT" in npu["faulty"][0]["problem"]
+    assert "came out as 64.0, not 4096" in npu["faulty"][1]["problem"]
+    assert not list((machine.folder / "cache").glob("*.json"))
+
+
+def test_packages_that_raise_abort_or_print_cost_only_their_own_backend(project, machine):
+    machine.package("torch_npu", "raise ImportError('libascendcl.so is missing')", autoload=True).cards("npu", 1)
+    machine.package("torch_musa", "raise ImportError('libmusa.so is missing')", autoload=True)
+    machine.package("torch_mlu", "import os; print('noise', flush=True); os.abort()", autoload=True)
+    inventory = show(project, machine.vendor("gcu"))
+    assert statuses(inventory) == {"cpu": "available", "npu": "broken", "mlu": "broken", "gcu": "available"}
+    assert "libascendcl.so" in inventory["backends"]["npu"]["reason"]
+    assert "libmusa.so" in inventory["backends"]["musa"]["reason"]  # absent: there is no sign of its hardware
+    assert set(inventory["import_breakers"]) == {"torch_npu", "torch_musa", "torch_mlu"}
+
+
+def test_a_package_that_hangs_is_broken_within_the_deadline_and_leaves_nothing(project, machine):
+    source = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
+    start = time.monotonic()
+    inventory = show(project, machine.package("torch_npu", source, autoload=True), HWMATRIX_PROBE_TIMEOUT="15")
+    assert time.monotonic() - start < 120
+    assert statuses(inventory) == {"cpu": "available", "npu": "broken"}
+    assert "no answer in 15 s" in inventory["backends"]["npu"]["reason"]
+    assert not list((machine.folder / "cache").glob("*.json"))
+    assert project.survivors(patience=0) == []
+
+
+def test_a_torch_that_does_not_import_is_not_read_as_no_gpu(project, machine):
+    inventory = show(project, machine.package("torch", "raise OSError('libcudnn.so.9')").cards("cuda", 1))
+    assert statuses(inventory) == {"cpu": "broken", "cuda": "broken"}
+    assert "libcudnn.so.9" in inventory["backends"]["cuda"]["reason"]
+
+
+def test_detect_matches_the_command_and_imports_neither_torch_nor_nvml(project):
+    code = (
+        "import sys, pytest_hwmatrix as hw; found = hw.detect(); assert isinstance(found, hw.Inventory); "
+        "print(*found.present(), {'torch', 'pynvml'} & set(sys.modules))"
+    )
+    assert project.python("-c", code).stdout == "cpu set()\n"

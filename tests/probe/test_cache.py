@@ -1,0 +1,92 @@
+import errno
+import os
+import threading
+import time
+
+import pytest
+
+from inventories import real
+from pytest_hwmatrix._probe import cache
+from pytest_hwmatrix._probe.fingerprint import fingerprint
+
+
+@pytest.fixture
+def probes(tmp_path):
+    """Calling it detects through the cache, and returns how often the machine has been probed so far."""
+    calls = []
+
+    def probe():
+        calls.append(None)
+        time.sleep(0.05)
+        return real("t4")
+
+    def detect(path=tmp_path / "inventory.json", **options):
+        assert cache.read_or_probe(path, probe, patience=60, **options) == real("t4")
+        return len(calls)
+
+    return detect
+
+
+def test_it_is_used_until_refreshed_or_expired(probes, tmp_path):
+    assert (probes(), probes(), probes(refresh=True)) == (1, 1, 2)
+    os.utime(tmp_path / "inventory.json", (0, time.time() - cache.EXPIRY - 1))
+    assert probes() == 3
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"schema": 1, "backe', b"[]", b'{"backends": {}}', b"[" * 100_000], ids=len)
+def test_a_damaged_file_costs_a_probe(probes, tmp_path, damage):
+    (tmp_path / "inventory.json").write_bytes(damage)
+    assert (probes(), probes()) == (1, 1)
+
+
+def test_an_unwritable_folder_costs_a_probe(probes, tmp_path):
+    (tmp_path / "file").touch()
+    assert [probes(tmp_path / "file/inventory.json") for _ in range(2)] == [1, 2]
+
+
+def test_it_works_without_flock(probes, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    assert probes() == 1
+
+
+def test_concurrent_callers_share_one_probe(probes):
+    threads = [threading.Thread(target=probes) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert probes() == 1
+
+
+def test_a_fault_removes_the_older_healthy_answer(probes):
+    assert (probes(), probes(refresh=True, keep=lambda _: False), probes()) == (1, 2, 3)
+
+
+def _write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("change", "matters"),
+    [
+        (lambda machine, patch: patch.setenv("CUDA_VISIBLE_DEVICES", "1"), True),
+        (lambda machine, patch: patch.setenv("ASCEND_RT_VISIBLE_DEVICES", ""), True),
+        (lambda machine, patch: _write(machine.root / "proc/sys/kernel/random/boot_id", "another"), True),
+        (lambda machine, patch: _write(machine.root / "proc/driver/nvidia/version", "590"), True),
+        (lambda machine, patch: machine.package("anything", ""), True),
+        (lambda machine, patch: machine.cards("npu", 1), True),
+        (lambda machine, patch: patch.setenv("CI_JOB_ID", "7"), False),
+        (lambda machine, patch: _write(machine.site / "test_new.py", ""), False),
+    ],
+    ids=["mask", "vendor mask", "boot", "driver", "package", "card", "other variable", "test file"],
+)
+def test_the_key_follows_what_changes_the_answer(machine, monkeypatch, change, matters):
+    monkeypatch.setenv("HWMATRIX_SYSTEM_ROOT", str(machine.root))
+    monkeypatch.syspath_prepend(machine.site)
+    before = fingerprint(())
+    change(machine, monkeypatch)
+    assert (fingerprint(()) != before) == matters

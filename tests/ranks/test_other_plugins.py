@@ -1,0 +1,80 @@
+import pytest
+
+from harness import needs
+
+pytestmark = needs("torch")
+
+
+@needs("pytest_cov", "xdist", "pytest_randomly")
+@pytest.mark.parametrize("options", [[], ["-n2"]], ids=["alone", "xdist"])
+def test_lines_that_only_one_rank_runs_count(project, options):
+    project.write("library.py", "def only_rank_one():\n    return 1\n\ndef never():\n    return 2\n").write(
+        "test_it.py",
+        """
+        import random, pytest, library, torch.distributed as dist
+        @pytest.mark.hw_distributed(2)
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(hw_rank, n, pytestconfig):
+            seeds = [None, None]
+            dist.all_gather_object(seeds, pytestconfig.getoption("randomly_seed"))
+            assert seeds[0] == seeds[1]
+            if hw_rank.rank == 1:
+                library.only_rank_one()
+        """,
+    )
+    run = project.pytest("--cov=library", "--cov-branch", "--cov-report=json", "-W", "error", *options, shuffle=True)
+    assert list(run.outcomes.values()) == ["passed"] * 3, run
+    assert project.read_json("coverage.json")["files"]["library.py"]["missing_lines"] == [5]
+
+
+@needs("pytest_timeout", "pytest_rerunfailures")
+def test_timeouts_and_reruns(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, time, pytest
+        pytestmark = pytest.mark.hw_distributed(2)
+        @pytest.mark.timeout(1)
+        def test_slow(hw_rank):
+            time.sleep(600 * hw_rank.rank)
+        @pytest.mark.flaky(reruns=1)
+        def test_flaky(hw_rank):
+            if hw_rank.rank and not os.path.exists("tried"):
+                open("tried", "w").close()
+                assert False
+        """,
+    )
+    run = project.pytest("--timeout=60", "--timeout-method=thread")
+    assert "rank 1 timed out after 1 s" in run.cases["test_slow[cpu]"].message, run
+    assert "1 failed, 1 passed, 1 rerun" in run.stdout
+    assert run.row("cpu") == [1, 1, 0, 0, 0]
+
+
+@needs("accelerate")
+def test_accelerate_in_a_plain_test_and_in_ranks(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest, torch
+        from accelerate.state import AcceleratorState, PartialState
+
+        def check(accelerator, device, processes):
+            assert (accelerator.device, accelerator.num_processes) == (torch.device(device), processes)
+            model = accelerator.prepare(torch.nn.Linear(2, 1))
+            accelerator.backward(model(torch.ones(2, device=device)).sum())
+            assert len(accelerator.gather(torch.ones(1, device=device))) == processes
+
+        def test_plain(hw_accelerate, hw_device):
+            check(hw_accelerate, hw_device, 1)
+
+        def test_reset():
+            assert not AcceleratorState._shared_state and not PartialState._shared_state
+
+        @pytest.mark.hw_distributed(2)
+        @pytest.mark.parametrize("n", range(2))
+        def test_ranks(hw_accelerate, hw_rank, n):
+            check(hw_accelerate, hw_rank.device, 2)
+        """,
+    )
+    run = project.pytest("--hw-simulate=sim:2", "--hw-each-device", "-o", "hw_preload=accelerate", LOCAL_RANK="0")
+    assert list(run.outcomes.values()) == ["passed"] * 8, run

@@ -1,0 +1,51 @@
+"""Nothing outlives pytest, and nothing else is touched."""
+
+import signal
+import socket
+
+import pytest
+
+from harness import finish, needs, wait_until
+
+pytestmark = needs("torch")
+
+HANGS = """
+import ctypes, pathlib, subprocess, sys, pytest
+
+@pytest.mark.hw_distributed(world_size=2, timeout={timeout})
+def test_it(hw_rank):
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+    pathlib.Path(f"started-{{hw_rank.rank}}").touch()
+    while True:
+        ctypes.PyDLL(None).sleep(600)  # holds the GIL
+"""
+
+
+@pytest.mark.parametrize("method", ["auto", "spawn"])
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+def test_nothing_outlives_pytest(project, tmp_path, ending, method):
+    project.write("test_it.py", HANGS.format(timeout=600))
+    process = project.start(*project.pytest_command(f"--hw-start-method={method}"), TMPDIR=str(tmp_path))
+    wait_until(lambda: len(list(project.folder.glob("started-*"))) == 2)
+    process.send_signal(getattr(signal, ending))
+    assert finish(process).status == {"SIGKILL": -9, "SIGINT": 2}[ending]
+    assert project.survivors() == []
+    assert list(tmp_path.glob("hwmatrix-*")) == []
+
+
+def test_a_timeout_ends_a_child_that_left_its_group_and_nobody_else(project, new_project):
+    bystander = new_project().start("-c", "print(input())")
+    run = project.write("test_it.py", HANGS.format(timeout=2)).pytest()
+    assert run.outcomes == {"test_it[cpu]": "failed"}
+    assert project.survivors(patience=0) == []
+    assert finish(bystander, "still here").stdout == "still here\n"
+
+
+def test_two_runs_at_once_with_a_port_that_is_taken(project):
+    project.write(
+        "test_it.py", "import pytest, torch\n@pytest.mark.hw_distributed(2)\ndef test_it(): torch.distributed.barrier()"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
+        processes = [project.start(*project.pytest_command(), **variables) for _ in range(2)]
+        assert [finish(process).status for process in processes] == [0, 0]

@@ -1,0 +1,100 @@
+"""Two torchrun agents on loopback, as two machines would be."""
+
+import pytest
+
+from harness import finish, needs
+from pytest_hwmatrix._process.environment import spare_port
+
+pytestmark = needs("torch")
+
+SUITE = """
+import os, time, pytest, torch
+import torch.distributed as dist
+
+ranks = pytest.mark.hw_distributed(world_size=2)
+COLLECTED_IN = os.getpid()
+
+def test_plain(hw_device): ...
+
+@ranks
+def test_sum(hw_rank):
+    value = torch.ones(1)
+    dist.all_reduce(value)
+    assert (value.item(), hw_rank.rank, hw_rank.local_rank) == (2, int(os.environ["RANK"]), 0)
+    assert int(os.environ["HWMATRIX_TORCHRUN_PID"]) == os.getpid() and hw_rank.shared_path.is_dir()
+
+@ranks
+def test_fails(hw_rank):
+    assert hw_rank.rank == 0
+    dist.barrier()
+
+@pytest.mark.hw_distributed(world_size="all", timeout=2)
+def test_hangs(hw_rank):
+    time.sleep(600 * hw_rank.rank)
+    dist.barrier()
+
+@ranks
+def test_skips_on_one(hw_rank):
+    if hw_rank.rank:
+        pytest.skip("only me")
+
+@pytest.mark.hw_distributed(world_size=4)
+def test_other_size(): ...
+
+@pytest.mark.hw_isolated
+def test_isolated():
+    assert "RANK" not in os.environ
+
+@ranks
+def test_still_works():
+    dist.barrier()
+"""
+
+
+def torchrun(project, command):
+    common = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={spare_port()}"]
+    agents = [
+        project.start(
+            "-m", "torch.distributed.run", *common, f"--node-rank={node}", *command(node), GLOO_SOCKET_IFNAME="lo"
+        )
+        for node in range(2)
+    ]
+    return [finish(agent) for agent in agents]
+
+
+def test_every_rank_reaches_the_same_verdict_and_only_rank_0_reports(project):
+    project.write("test_it.py", SUITE)
+    runs = torchrun(
+        project,
+        lambda node: project.pytest_command(
+            "-rA", "--hw-smoke", f"--hw-report={node}.json", f"--junitxml={node}.xml", shuffle=True
+        ),
+    )
+    verdicts = [
+        sorted(
+            line.split(" - ")[0] for line in run.stdout.splitlines() if line.startswith(("PASSED", "FAILED", "ERROR"))
+        )
+        for run in runs
+    ]
+    assert verdicts[0] == verdicts[1], runs
+    assert verdicts[0] == [
+        *(f"FAILED test_it.py::test_{name}" for name in ("fails[cpu]", "hangs[cpu-wsall]", "skips_on_one[cpu]")),
+        "PASSED hwmatrix::smoke[cpu]",
+        *(f"PASSED test_it.py::test_{name}" for name in ("isolated", "plain[cpu]", "still_works[cpu]", "sum[cpu]")),
+    ], runs
+    assert "rank 1: AssertionError: assert 1 == 0" in runs[0].stdout
+    assert "rank 1 timed out after 2 s" in runs[0].stdout
+    assert "needs a world size of 4; torchrun has started 2" in runs[1].stdout
+    assert sorted(path.name for path in project.folder.glob("[01].*")) == ["0.json", "0.xml"]
+    assert project.survivors() == []
+
+
+@pytest.mark.parametrize("fault", [None, "corrupt"])
+def test_smoke_checks_a_cluster(project, machine, fault):
+    if fault:
+        machine.patch_torch("bad_collectives", "install", operation="broadcast", fault=fault)
+    runs = torchrun(project.on(machine), lambda node: ["-m", "pytest_hwmatrix", "smoke", "--json"])
+    (smoke,) = runs[0].json["runs"]
+    assert (smoke["world_size"], len({rank["pid"] for rank in smoke["ranks"]}), runs[1].stdout) == (2, 2, "")
+    assert [run.status for run in runs] == [int(bool(fault))] * 2
+    assert (smoke["reason"] or "").startswith("rank 1 (cpu) got wrong data") == bool(fault)

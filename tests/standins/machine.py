@@ -1,0 +1,96 @@
+"""A stand-in machine: folders and variables with which any process sees other hardware than is there."""
+
+import itertools
+import os
+import textwrap
+from pathlib import Path
+
+from standins import nvidia
+
+MODULES = {"hpu": "habana_frameworks.torch", "neuron": "torch_neuronx"}
+PCI_IDS = {
+    "cuda": ("10de", "2330", "030200"),
+    "rocm": ("1002", "74a1", "120000"),
+    "npu": ("19e5", "d802", "120000"),
+    "hpu": ("1da3", "1020", "120000"),
+    "mlu": ("cabc", "0370", "120000"),
+    "musa": ("1ed5", "0327", "030200"),
+    "neuron": ("1d0f", "7364", "088000"),
+    "tpu": ("1ae0", "006f", "ff0000"),
+}
+_NODES = {"cuda": "nvidia{}", "rocm": "kfd", "npu": "davinci{}", "mlu": "cambricon_dev{}"}
+
+
+class Machine:
+    def __init__(self, folder, nvml_library):
+        self.folder, self._nvml_library = folder, nvml_library
+        self.site, self.root = folder / "site", folder / "root"
+        for path in (self.site, self.root / "dev", self.root / "sys/bus/pci/devices"):
+            path.mkdir(parents=True)
+        self._patches = []
+        self._buses = itertools.count(0x80)
+        self.environment = {
+            "PYTHONPATH": os.pathsep.join([str(self.site), str(Path(__file__).parents[1])]),
+            "HWMATRIX_SYSTEM_ROOT": str(self.root),
+            "HWMATRIX_CACHE_DIR": str(folder / "cache"),
+            "HWMATRIX_LOCK_DIR": str(folder / "locks"),
+        }
+
+    def pci(self, ids, address=None, driver="vendor"):
+        folder = self.root / "sys/bus/pci/devices" / (address or f"0000:{next(self._buses):02x}:00.0")
+        folder.mkdir()
+        for name, value in zip(("vendor", "device", "class"), ids, strict=True):
+            (folder / name).write_text(f"0x{value}\n")
+        if driver:
+            (folder / "driver").symlink_to(f"../../drivers/{driver}")
+        return self
+
+    def cards(self, backend, count, nodes=None, addresses=()):
+        """`nodes` is how many of them this container was given."""
+        for address in addresses or [None] * count:
+            self.pci(PCI_IDS[backend], address)
+        for number in range(count if nodes is None else nodes):
+            if backend in _NODES:
+                (self.root / "dev" / _NODES[backend].format(number)).touch()
+        return self
+
+    def nvml(self, gpus, **options):
+        """The driver's view. torch stays a CPU build unless `cuda` is called too."""
+        (self.folder / "nvml.txt").write_text(nvidia.nvml_table(gpus, **options))
+        self.environment |= {
+            "STANDIN_NVML": str(self.folder / "nvml.txt"),
+            "LD_LIBRARY_PATH": str(self._nvml_library().parent),
+        }
+        return self.cards("cuda", len(gpus), addresses=[gpu.address for gpu in gpus])
+
+    def cuda(self, gpus, faults=None, **options):
+        """torch's view: `gpus` are those that it counts, in its own order."""
+        devices = [
+            {"name": gpu.name, "arch": gpu.arch, "memory": gpu.memory, "uuid": gpu.uuid, "address": gpu.address}
+            | {"fault": (faults or {}).get(index), "gcn": "gfx942:sramecc+:xnack-"}
+            for index, gpu in enumerate(gpus)
+        ]
+        pairs = itertools.combinations(range(len(gpus)), 2)
+        options.setdefault("peers", [[i, j] for i, j in pairs if nvidia.are_linked(gpus[i], gpus[j])])
+        return self.patch_torch("gpu_build", "install", devices=devices, **options)
+
+    def patch_torch(self, module, function, **arguments):
+        self._patches.append((module, function, arguments))
+        source = "import sys\nfrom standins.after_import import AfterTorch\nsys.meta_path.insert(0, AfterTorch({!r}))\n"
+        (self.site / "sitecustomize.py").write_text(source.format(self._patches))
+        return self
+
+    def vendor(self, backend, autoload=True, **options):
+        source = f"from standins.vendors import register\nregister({backend!r}, **{options!r})\n"
+        return self.package(MODULES.get(backend, f"torch_{backend}"), source, autoload)
+
+    def package(self, module, source, autoload=False):
+        folder = self.site.joinpath(*module.split("."))
+        folder.mkdir(parents=True)
+        (folder / "__init__.py").write_text(textwrap.dedent(source) + "\n\ndef autoload():\n    pass\n")
+        metadata = self.site / f"{module.partition('.')[0]}-1.0.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module.partition('.')[0]}\nVersion: 1.0\n")
+        if autoload:
+            (metadata / "entry_points.txt").write_text(f"[torch.backends]\n{folder.name} = {module}:autoload\n")
+        return self
