@@ -1,4 +1,7 @@
+import ctypes.util
 import functools
+import importlib.metadata
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -9,6 +12,7 @@ from hypothesis import settings
 
 from harness import Project
 from standins.machine import Machine
+from standins.nvidia import LIBRARY_NOT_FOUND
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -25,14 +29,23 @@ def new_machine(tmp_path_factory):
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
         return library
 
-    return lambda: Machine(tmp_path_factory.mktemp("machine"), nvml_library)
+    has_real_nvml = ctypes.util.find_library("nvidia-ml") is not None
+
+    def new():
+        """It has no accelerator and a CPU build of torch, whatever is really here, until a test adds to it."""
+        machine = Machine(tmp_path_factory.mktemp("machine"), nvml_library)
+        if _has_accelerator_build():
+            machine.patch_torch("other_builds", "cpu")
+        return machine.nvml([], init=LIBRARY_NOT_FOUND) if has_real_nvml else machine
+
+    return new
 
 
 @pytest.fixture(scope="session")
 def new_project(tmp_path_factory, new_machine):
-    """Projects see no accelerator, whatever this machine has, and share one warm cache."""
-    bare = new_machine().environment | {"CUDA_VISIBLE_DEVICES": ""} if _has_gpu_driver() else new_machine().environment
-    return lambda: Project(tmp_path_factory.mktemp("project"), dict(bare))
+    """Projects share one machine, and so one warm cache."""
+    plain = new_machine()
+    return lambda: Project(tmp_path_factory.mktemp("project"), dict(plain.environment))
 
 
 @pytest.fixture
@@ -45,5 +58,5 @@ def project(new_project):
     return new_project()
 
 
-def _has_gpu_driver():
-    return any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))
+def _has_accelerator_build():
+    return importlib.util.find_spec("torch") is not None and not importlib.metadata.version("torch").endswith("+cpu")

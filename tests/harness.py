@@ -164,3 +164,21 @@ def _read_junit(path):
             properties={each.get("name"): each.get("value") for each in element.iter("property")},
         )
     return cases
+
+
+def validate(document, kind):
+    """Against the published schema, which must also describe every field that the document has."""
+    import jsonschema
+
+    def closed(node):
+        if isinstance(node, dict):
+            node = {key: closed(value) for key, value in node.items()}
+            return (
+                node | {"additionalProperties": False}
+                if "required" in node and "world_size" not in node["required"]
+                else node
+            )
+        return node
+
+    schema = json.loads((REPOSITORY / f"pytest_hwmatrix/schemas/{kind}-1.json").read_text())
+    jsonschema.validate(document, closed(schema))

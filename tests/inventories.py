@@ -40,7 +40,7 @@ def broken(inventory, name, reason="the probe crashed"):
     return with_backend(inventory, name, status="broken", reason=reason, devices=())
 
 
-def with_device(inventory, name, index, **changes):
+def with_device(inventory, name, index, /, **changes):
     """A device that is given a `problem` moves among the faulty ones."""
     backend = inventory.backends[name]
     devices = [dataclasses.replace(each, **changes) if each.index == index else each for each in backend.devices]

@@ -8,11 +8,10 @@ import contextlib
 import json
 import os
 import re
-import stat
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -21,6 +20,8 @@ from pytest_hwmatrix._lease.claims import Claim, blockers
 from pytest_hwmatrix._model.codec import decode, encode
 
 _CLAIM = re.compile(r"([0-9]{1,18})-(([0-9]{1,10})x[0-9a-f]{12})\.claim")
+_OWNER = re.compile(r"[0-9]{1,10}x[0-9a-f]{12}\.owner")
+_TURN = "queue.lock"
 _SIZE_LIMIT = 1 << 16
 _LONGEST_PAUSE = 0.02
 _NOTICE_AFTER = 10.0
@@ -44,13 +45,17 @@ class Queue:
         _prepare(folder, follow_link)
         self._folder = str(folder)
         self._owner = f"{os.getpid()}x{os.urandom(6).hex()}"
-        self._turn = self._lock("queue.lock")
-        self._presence = self._lock(f"{self._owner}.owner")
-        self._presence.acquire(timeout=0)
+        self._presence = filelock.FileLock(
+            self._path(f"{self._owner}.owner"), mode=0o644, thread_local=False, fallback_to_soft=False
+        )
+        self._presence.acquire(timeout=_NOTICE_AFTER)
         self._name: str | None = None
         self.held: Claim | None = None
-        for name in self._listing():
-            self._is_alive(name)
+        with contextlib.suppress(FileExistsError):
+            self._create(_TURN, b"")
+        for name in os.listdir(self._folder):
+            if _CLAIM.fullmatch(name) or _OWNER.fullmatch(name):
+                self._is_alive(name)
 
     def acquire(self, claim: Claim, timeout: float, notify: Callable[[str], None] = lambda _: None) -> None:
         """`notify` is told once who holds the cards, if the wait is long."""
@@ -89,23 +94,18 @@ class Queue:
         self._remove(f"{self._owner}.owner")
 
     def _enter(self, claim: Claim, timeout: float) -> dict[str, Claim]:
-        try:
-            self._turn.acquire(timeout=timeout, poll_interval=0.001)
-        except filelock.Timeout:
-            raise LeaseTimeoutError(f"a stopped process that holds {self._turn.lock_file}") from None
-        try:
-            ahead = self._listing()
-            number = max((int(name.partition("-")[0]) for name in ahead), default=0) + 1
-            self._name = f"{number}-{self._owner}.claim"
-            descriptor = os.open(self._path(self._name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-            try:
-                if sys.platform != "win32":
-                    os.fchmod(descriptor, 0o644)  # whatever the umask, other users have to read it
-                os.write(descriptor, json.dumps(encode(claim)).encode())
-            finally:
-                os.close(descriptor)
-        finally:
-            self._turn.release()
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._locked_if_free(_TURN) as is_our_turn:
+                if is_our_turn:
+                    ahead = self._listing()
+                    number = max((int(name.partition("-")[0]) for name in ahead), default=0) + 1
+                    self._name = f"{number}-{self._owner}.claim"
+                    self._create(self._name, json.dumps(encode(claim)).encode())
+                    break
+            if time.monotonic() > deadline:
+                raise LeaseTimeoutError(f"a stopped process that holds {self._path(_TURN)}")
+            time.sleep(0.0005)
         return self._read(ahead)
 
     def _blockers(self, claim: Claim, ahead: dict[str, Claim]) -> list[Claim]:
@@ -137,24 +137,37 @@ class Queue:
         """Also clears away what a dead owner has left, where the folder's sticky bit allows it."""
         if not os.path.lexists(self._path(name)):
             return False
-        owner = name.partition("-")[2].replace(".claim", ".owner")
-        try:
-            with self._lock(owner).acquire(timeout=0):
-                self._remove(name)
-        except filelock.Timeout:
-            return True
-        except OSError:
-            return False
-        self._remove(owner)
+        owner = name.rpartition("-")[2].replace(".claim", ".owner")
+        with contextlib.suppress(OSError), self._locked_if_free(owner) as is_dead:
+            if not is_dead:
+                return True
+            self._remove(owner)
+        if name != owner:
+            self._remove(name)
         return False
 
-    def _lock(self, name: str) -> filelock.BaseFileLock:
-        path = self._path(name)
-        with contextlib.suppress(FileNotFoundError):
-            found = os.lstat(path)
-            if not stat.S_ISREG(found.st_mode) or found.st_nlink > 1:
-                raise OSError(f"{path} is a link or a special file, not a lock; remove it")
-        return filelock.FileLock(path, mode=0o666, thread_local=False, fallback_to_soft=False)
+    @contextlib.contextmanager
+    def _locked_if_free(self, name: str) -> Iterator[bool]:
+        """By descriptor, because `FileLock` refuses another user's file in a sticky folder."""
+        descriptor = os.open(self._path(name), _SAFE_READ)
+        try:
+            is_free = filelock.lock_descriptor(descriptor, blocking=False)
+            try:
+                yield is_free
+            finally:
+                if is_free:
+                    filelock.unlock_descriptor(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _create(self, name: str, content: bytes) -> None:
+        descriptor = os.open(self._path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        try:
+            if sys.platform != "win32":
+                os.fchmod(descriptor, 0o644)  # whatever the umask, other users have to read it
+            os.write(descriptor, content)
+        finally:
+            os.close(descriptor)
 
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)

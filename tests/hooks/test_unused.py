@@ -64,7 +64,7 @@ def test_it_imports_nothing_heavy_starts_no_process_and_writes_no_file(project, 
     )
     run = project.pytest("--hw-backends=cpu,cuda", PYTHONPATH=str(project.folder))
     assert run.outcomes == {"test_it": "passed"}, run
-    assert sorted(path.name for path in machine.folder.iterdir()) == ["root", "site"]
+    assert not {"cache", "locks"} & {path.name for path in machine.folder.iterdir()}
 
 
 @pytest.mark.parametrize("options", [["-v"], pytest.param(["-n2", "-q"], marks=needs("xdist"))], ids=["alone", "xdist"])

@@ -56,11 +56,12 @@ def install(devices, *, cuda="13.0", hip=None, nccl=(2, 29, 3), archs=(), peers=
             raise RuntimeError(fault)
         return "cpu"
 
-    real_to, real_zeros, real_init = torch.Tensor.to, torch.zeros, dist.init_process_group
+    real_to, real_ones, real_zeros, real_init = torch.Tensor.to, torch.ones, torch.zeros, dist.init_process_group
     torch.Tensor.to = lambda tensor, *args, **kwargs: real_to(tensor, *map(on_cpu, args), **kwargs)
+    torch.ones = lambda *size, device=None, **kwargs: real_ones(*size, device=on_cpu(device), **kwargs)
     # The smoke test's largest messages would take gloo seconds.
     torch.zeros = lambda size, device=None, **kwargs: real_zeros(
-        min(size, 1024) if device and on_cpu(device) != device else size, **kwargs
+        size if on_cpu(device) == device else min(size, 1024), device=on_cpu(device), **kwargs
     )
 
     def init_process_group(backend, *, device_id=None, **kwargs):

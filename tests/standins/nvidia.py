@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 
-NOT_SUPPORTED, INVALID_ARGUMENT, GPU_IS_LOST, HANG, CRASH = 3, 2, 15, -1, -2
+INVALID_ARGUMENT, NOT_SUPPORTED, LIBRARY_NOT_FOUND, GPU_IS_LOST = 2, 3, 12, 15
+HANG, CRASH = -1, -2
 SWITCH, HIDDEN_SWITCH = "switch", "hidden switch"
 
 

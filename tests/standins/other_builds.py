@@ -1,4 +1,4 @@
-"""Makes the real CPU torch answer as an XPU or a macOS build does, or as one with a vendor's CUDA shim."""
+"""Makes the real torch answer as a CPU, an XPU or a macOS build does, or as an older one."""
 
 import types
 
@@ -18,6 +18,11 @@ def _keep_on_cpu(device_type, lacks_float64=False):
     torch.Tensor.to = to
 
 
+def cpu():
+    torch.version.cuda = torch.version.hip = torch.version.xpu = None
+    torch.cuda.is_available = torch.xpu.is_available = torch.backends.mps.is_built = lambda: False
+
+
 def xpu():
     torch.version.xpu = "20250101"
     properties = types.SimpleNamespace(name="Intel Max 1100", total_memory=48 << 30, architecture=13136, uuid="8680-1")
@@ -34,3 +39,7 @@ def mps():
     vars(torch.backends.mps).update(is_built=lambda: True, is_available=lambda: True, get_name=lambda: "Apple M2")
     vars(torch.mps).update(is_available=lambda: True, recommended_max_memory=lambda: 10 << 30)
     _keep_on_cpu("mps", lacks_float64=True)
+
+
+def without_python_backends():
+    del torch.utils.backend_registration._setup_privateuseone_for_python_backend

@@ -68,11 +68,12 @@ class Call:
             if not outputs:
                 raise SimulationLimitError(f"{self._operator} can't grow a tensor in place") from None
             # Borrowed memory can't grow, so `out=` tensors that are too small start again from nothing.
+            self._written.clear()
             for name in outputs:
                 host_kwargs[name] = self._down(kwargs[name].resize_(0), name)
             result = self._compute(host_args, host_kwargs)
         for alias, tensor in self._written:
-            self._follow_resize(self._aliases[id(alias)][0], tensor)
+            self._follow_resize(alias, tensor)
         return self._up(result)
 
     def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,27 @@
+import importlib
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from tabulate import tabulate
+
+from benchmarks.measure import Workspace
+
+GROUPS = ("overhead", "scale", "ranks", "sharing", "merge", "simulation")
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - set(GROUPS):
+        sys.exit(f"unknown benchmark {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
+    rows = []
+    for name in names or GROUPS:
+        print(f"measuring {name} ...", file=sys.stderr)
+        with tempfile.TemporaryDirectory() as folder:
+            rows += importlib.import_module(f"benchmarks.{name}").measure(Workspace(Path(folder)))
+    print(f"Python {platform.python_version()} on {platform.machine()}")
+    print(tabulate([row.cells() for row in rows], ["what", "measured", "target", "", "from"], "github"))
+    return int(any(row.is_missed for row in rows))
+
+
+sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,33 @@
+# For .gitlab-ci.yml. requirements-test.txt stands for your own test dependencies, with this plugin among them.
+stages: [test, merge]
+
+test:
+  stage: test
+  parallel:
+    matrix:
+      - { HWMATRIX_RUNNER: cpu, HWMATRIX_EXPECT: cpu }
+      - { HWMATRIX_RUNNER: gpu, HWMATRIX_EXPECT: "cuda>=2,smoke", HWMATRIX_ONLY: accelerator }
+      - { HWMATRIX_RUNNER: ascend, HWMATRIX_EXPECT: "npu>=2,smoke", HWMATRIX_ONLY: accelerator }
+  tags: [$HWMATRIX_RUNNER]
+  script:
+    - pip install -r requirements-test.txt
+    - pytest --hw-report="reports/$HWMATRIX_RUNNER.json" --junitxml=junit.xml
+  artifacts:
+    when: always
+    paths: [reports/]
+    reports:
+      junit: junit.xml
+
+merge:
+  stage: merge
+  when: always
+  image: python:3.12
+  script:
+    # The plugin alone, and no torch. Set the variable to a pip requirement: a git URL, a wheel or a path.
+    - pip install "$HWMATRIX_REQUIREMENT"
+    - >-
+      hwmatrix merge reports --strict --allow never-ran.txt
+      --require-runners cpu,gpu,ascend --require-backends cuda,npu --out fleet.html
+  artifacts:
+    when: always
+    paths: [fleet.html]

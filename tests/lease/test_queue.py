@@ -1,0 +1,114 @@
+"""Leases between real processes."""
+
+import os
+import shutil
+import stat
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import finish, wait_until
+from pytest_hwmatrix._lease.claims import Claim
+from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue
+
+HOLDER = """
+import os, sys, time
+from pathlib import Path
+import psutil
+from pytest_hwmatrix._lease.claims import Claim
+from pytest_hwmatrix._lease.queue import Queue
+
+folder, user, role = sys.argv[1:]
+if role == "stranger":
+    psutil.Process.parents = lambda _: []  # as if the test had not started it
+if user:
+    Queue(Path("own")).acquire(Claim(cards=(), exclusive=True), 1)  # imports what the other user may not read
+    os.setuid(int(user))
+    os.umask(0o077)
+queue = Queue(Path(folder))
+queue.acquire(Claim(cards=("a", "b"), exclusive=True, holder="the other run"), 60)
+print("held", flush=True)
+input()
+"""
+SHARED = Claim(cards=("a",), exclusive=False)
+
+
+@pytest.fixture
+def folder():
+    """Not under tmp_path, which a second user can't enter."""
+    parent = Path(tempfile.mkdtemp())
+    parent.chmod(0o755)
+    yield parent / "locks"
+    shutil.rmtree(parent)
+
+
+@pytest.fixture
+def queue(folder):
+    queue = Queue(folder)
+    yield queue
+    queue.close()
+
+
+@pytest.mark.parametrize(
+    "user",
+    ["", pytest.param("65534", marks=pytest.mark.skipif(os.name != "posix" or os.geteuid(), reason="needs root"))],
+    ids=["same user", "second user"],
+)
+def test_a_lease_holds_until_its_holder_is_killed(project, folder, queue, user):
+    queue.acquire(SHARED, 1)
+    holder = project.start("-c", HOLDER, folder, user, "stranger")
+    wait_until(lambda: len(list(folder.glob("*.claim"))) == 2)
+    queue.release()
+    assert holder.stdout.readline() == "held\n"
+    notices = []
+    with pytest.raises(LeaseTimeoutError, match="the other run on a, b"):
+        queue.acquire(SHARED, 0.4, notices.append)
+    assert notices == ["the other run on a, b"]
+    queue.acquire(Claim(cards=("c",), exclusive=True), 1)
+    holder.kill()
+    finish(holder)
+    queue.acquire(SHARED, 5)
+    assert len(list(folder.glob("*.claim"))) == len(list(folder.glob("*.owner"))) == 1
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid(), reason="needs root")
+def test_users_who_do_not_own_the_folder_take_turns(project, folder):
+    folder.mkdir()
+    folder.chmod(0o1777)
+    for user in ("65533", "65534"):
+        assert project.python("-c", HOLDER, folder, user, "stranger", stdin="\n").stdout == "held\n"
+
+
+def test_a_waiting_exclusive_claim_is_not_overtaken(project, folder, queue):
+    queue.acquire(SHARED, 1)
+    assert not queue.is_contended()
+    waiter = project.start("-c", HOLDER, folder, "", "stranger")
+    wait_until(queue.is_contended)
+    latecomer = Queue(folder)
+    with pytest.raises(LeaseTimeoutError):
+        latecomer.acquire(SHARED, 0.2)
+    latecomer.close()
+    queue.release()
+    assert finish(waiter, "\n").stdout == "held\n"
+
+
+def test_a_pytest_that_a_test_starts_borrows_its_cards(project, folder, queue):
+    queue.acquire(SHARED, 1)
+    assert project.python("-c", HOLDER, folder, "", "child", stdin="\n").stdout == "held\n"
+
+
+def test_the_folder_is_safe_to_share(folder, queue, tmp_path):
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o1777
+    precious = tmp_path / "precious"
+    precious.write_text("keep")
+    (folder / "1-1x000000000000.claim").symlink_to(precious)
+    os.mkfifo(folder / "2-1x000000000001.claim")
+    (folder / "3-1x000000000002.claim").write_text('{"cards": ["a"], "exclusive": true}')
+    (folder / "1x000000000002.owner").symlink_to(precious)
+    queue.acquire(SHARED, 1)
+    (folder / "queue.lock").unlink()
+    (folder / "queue.lock").symlink_to(precious)
+    with pytest.raises(OSError, match="symbolic links"):
+        queue.acquire(SHARED, 1)
+    assert precious.read_text() == "keep"

@@ -1,0 +1,267 @@
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import validate
+from pytest_hwmatrix._cli.main import main
+from pytest_hwmatrix._model.documents import SIZE_LIMIT
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._report.fleet import build_fleet
+from pytest_hwmatrix._report.html import fleet_html
+from pytest_hwmatrix._report.markdown import fleet_markdown
+from pytest_hwmatrix._report.merge import Merged
+from pytest_hwmatrix._report.recorder import OUTCOMES
+from reports import report
+
+ANY, EIGHT = Needs(), Needs(nvlink=8)
+CPU = report("cpu", ("t::a", "cpu", "passed", ANY), ("t::big", None, "skipped", EIGHT), ("t::plain", None, "passed"))
+GPU = report("gpu", ("t::a", "cuda", "passed", ANY), ("t::big", "cuda", "skipped", EIGHT), machine="t4")
+
+
+@pytest.fixture
+def merge(tmp_path, monkeypatch, capsys):
+    """Returns the exit status, the fleet and what was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        paths = []
+        for number, argument in enumerate(arguments):
+            if isinstance(argument, dict | bytes):
+                Path(f"{number}.json").write_bytes(
+                    argument if isinstance(argument, bytes) else json.dumps(argument).encode()
+                )
+            paths.append(argument if isinstance(argument, str) else f"{number}.json")
+        status = main(["merge", *paths, "--out=out/fleet.json"])
+        fleet = json.loads(Path("out/fleet.json").read_text()) if status != 2 else None
+        if fleet:
+            validate(fleet, "fleet")
+        return status, fleet, "".join(capsys.readouterr())
+
+    return run
+
+
+def never_ran(fleet):
+    return [entry["test"] for entry in fleet["never_ran"]]
+
+
+def test_a_test_that_fits_no_runner_and_the_runner_that_would_unlock_it(merge):
+    status, fleet, output = merge(CPU, GPU)
+    assert (status, never_ran(fleet), fleet["never_ran"][0]["needs"]) == (
+        0,
+        ["t::big"],
+        "8 cuda devices joined by NVLink",
+    )
+    assert "One more runner like a100x8 would unlock 1 test" in output
+    assert merge(CPU, GPU, "--strict")[0] == 1
+
+
+def test_a_test_that_only_lacks_a_job_asks_for_no_new_runner(merge):
+    assert merge(report("gpu", ("t::a", "cuda", "deselected", ANY), machine="t4"))[1]["best_added_runner"] is None
+
+
+def test_every_way_of_never_running(merge):
+    modules = [(name, None, "skipped", {"collector": True}) for name in ("gone.py", "optional.py")]
+    fleet = merge(
+        report(
+            "a",
+            ("t::deselected", None, "deselected"),
+            ("t::error", "cpu", "error"),
+            ("t::xfail", None, "xfailed"),
+            *modules,
+        ),
+        report("b", ("optional.py::T::a[x::y]", None, "passed"), ("hwmatrix::smoke[npu]", "npu", "skipped")),
+        report("list", ("forgotten.py::a", None, "not-run"), ("t::xfail", None, "not-run"), mode="collect-only"),
+        report("sim", ("t::simulated", "npu", "passed"), evidence="simulated"),
+        report("plan", ("t::planned", "cuda", "would-run"), evidence="planned", mode="plan"),
+    )[1]
+    assert never_ran(fleet) == ["forgotten.py::a", "gone.py", "t::deselected", "t::error", "t::planned", "t::simulated"]
+
+
+def test_gaps_are_tests_that_could_run_on_a_backend(merge):
+    rows = {
+        "any": ANY,
+        "cuda": Needs(backends=("cuda",)),
+        "skips": Needs(skips=(("mps", "why"),)),
+        "ranks": Needs(world_size=2),
+        "nccl": Needs(versions=(("nccl", ">=2"),)),
+    }
+    ran = report(
+        "gpu", *((f"t::{name}", "cuda", "passed", needs) for name, needs in rows.items()), ("t::plain", None, "passed")
+    )
+    status, fleet, _ = merge(ran, "--require-backends=cuda,MPS,npu")
+    assert status == 1
+    assert [(gap["backend"], gap["test"]) for gap in fleet["gaps"]] == [
+        ("mps", "t::any"),
+        ("npu", "t::any"),
+        ("npu", "t::ranks"),
+        ("npu", "t::skips"),
+    ]
+    assert merge(ran, "--require-backends=nup")[0] == 2
+
+
+def test_the_worst_outcome_per_backend_is_kept_and_disagreement_is_shown(merge):
+    each_device = report("npu", ("t::a", "npu", "failed", {"reason": "wrong"}), ("t::a", "npu", "passed"))
+    status, fleet, output = merge(CPU, each_device)
+    assert (status, fleet["divergent"]) == (0, [{"test": "t::a", "passed": ["cpu"], "failed": ["npu"]}])
+    assert "t::a on npu, npu: wrong" in output
+    assert merge(each_device, "--strict")[0] == 1
+
+
+def test_shards_repeats_folders_and_commits(merge):
+    shards = [
+        report("gpu", (f"t::{n}", "cuda", "passed"), (f"t::{1 - n}", "cuda", "deselected"), commit=f"c{n}")
+        for n in range(2)
+    ]
+    assert merge(*shards)[0] == 0
+    status, fleet, output = merge(".", "0.json", "--strict")
+    assert (status, never_ran(fleet), [runner["reports"] for runner in fleet["runners"]]) == (0, [], [2])
+    assert "different commits" in output
+    assert "0.json repeats another report" in output
+
+
+def test_missing_and_incomplete_reports_fail_when_asked_to(merge):
+    cut = report("cpu", ("t::a", "cpu", "passed"), complete=False, incomplete_reason="Ctrl-C")
+    assert [merge(cut, *options)[0] for options in ([], ["--strict"], ["--require-runners=cpu"])] == [0, 1, 0]
+    assert "The report of cpu is incomplete: Ctrl-C" in merge(cut)[2]
+    status, _, output = merge(CPU, report("gpu", evidence="planned", mode="plan"), "--require-runners", "cpu, gpu")
+    assert status == 1
+    assert "The required runner gpu is missing" in output
+
+
+def test_a_report_with_only_the_promised_fields(merge):
+    result = {
+        "nodeid": "t::a[npu]",
+        "test": "t::a",
+        "backend": "npu",
+        "outcome": "skipped",
+        "category": "absent",
+        "reason": "needs npu; none",
+    }
+    bare = {"schema": 1, "evidence": "real", "runner": "r", "complete": True, "inventory": {}, "results": [result]}
+    fleet = merge(bare, "--require-backends=npu")[1]
+    assert (fleet["never_ran"][0]["needs"], len(fleet["gaps"])) == ("npu", 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_an_allow_file_as_people_edit_it(merge, encoding):
+    tests = ["t::a[x #1]", "t::b[*]", "t::c[1]", "t::c[2]", "t::d"]
+    skipped = json.dumps(report("cpu", *((test, None, "skipped") for test in tests))).encode(encoding)
+    text = "# why\r\n\r\n  t::a[x #1]  # flaky \r\nt::b[*]\r\n\tt::c[*]\r\nt::gone # old\r\nt::d"
+    Path("allow.txt").write_bytes(text.encode(encoding))
+    status, fleet, output = merge(skipped, "--strict", "--allow=allow.txt")
+    assert (status, len(fleet["never_ran"])) == (0, 5)
+    assert "line 6: t::gone" in output
+    Path("allow.txt").write_text("t::c[1]")
+    assert merge(skipped, "--strict", "--allow=allow.txt")[0] == 1
+
+
+def test_writing_an_allow_file_adopts_the_gate_and_later_shrinks_it(merge):
+    odd = report("odd", ("# odd\nid ", None, "skipped"))
+    gate = ["--strict", "--require-backends=npu"]
+    merge(CPU, odd, *gate, "--write-allow=allow.txt")
+    assert Path("allow.txt").read_text().splitlines()[-3:] == ['"# odd\\nid "', "t::big", "gap npu t::a"]
+    assert merge(CPU, odd, *gate, "--allow=allow.txt")[0] == 0
+    Path("allow.txt").write_text("# keep me\nt::big  # no budget\ngap npu t::a\n")
+    merge(CPU, report("npu", ("t::a", "npu", "passed")), *gate, "--write-allow=allow.txt")
+    assert Path("allow.txt").read_text() == "# keep me\nt::big  # no budget\n"
+
+
+BAD = {
+    "empty": b"",
+    "cut": json.dumps(CPU).encode()[:-30],
+    "binary": b"\x89PNG\xff\xfe",
+    "a list": b"[]",
+    "foreign": b'{"name": "package"}',
+    "an inventory": CPU["inventory"],
+    "too deep": b"[" * 200_000,
+    "newer": CPU | {"schema": 2},
+    "bad runner": CPU | {"runner": 7},
+    "bad result": CPU | {"results": [{"test": "t", "backend": None, "outcome": "great"}]},
+    "bad index": CPU | {"requirements": []},
+    "forged evidence": CPU | {"inventory": CPU["inventory"] | {"evidence": "simulated"}},
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_input_names_the_file(merge, name):
+    status, _, output = merge(BAD[name], CPU)
+    assert status == 2
+    assert output.startswith("hwmatrix: 0.json ")
+
+
+def test_a_file_that_is_missing_or_too_large(merge):
+    assert merge("missing.json")[::2] == (2, "hwmatrix: missing.json can't be read: No such file or directory.\n")
+    Path("large.json").touch()
+    os.truncate("large.json", SIZE_LIMIT + 1)
+    assert "large.json is larger than the limit of 256 MiB" in merge("large.json")[2]
+
+
+def test_names_stay_text(merge):
+    nasty = "<img src=x>|[a](http://b) \x1b[2J`*x*`"
+    _, fleet, output = merge(report(nasty, (nasty, None, "skipped", {"reason": nasty})))
+    markdown = fleet_markdown(fleet)
+    assert "\x1b" not in output + markdown
+    assert markdown.count(r"&lt;img src=x&gt;\|\[a\](http\://b) \\x1b\[2J\`\*x\*\`") == 4
+    assert "<img" not in fleet_html(fleet)
+
+
+ROWS = st.tuples(st.sampled_from("abcd"), st.sampled_from([None, "cpu", "npu"]), st.sampled_from(OUTCOMES))
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["real", "simulated", "planned"]), st.lists(ROWS, max_size=8)), min_size=1, max_size=4
+    )
+)
+def test_against_brute_force(runs):
+    merged = Merged()
+    for number, (evidence, rows) in enumerate(runs):
+        merged.add(report(f"r{number % 2}", *((*row, ANY) for row in rows), evidence=evidence))
+    fleet = build_fleet(merged, require_backends=["npu"])
+    tests = sorted({row[0] for _, rows in runs for row in rows})
+    ran = {
+        row[:2]
+        for evidence, rows in runs
+        for row in rows
+        if evidence == "real" and row[2] in ("passed", "failed", "xfailed", "xpassed")
+    }
+    assert never_ran(fleet) == [test for test in tests if all(test != name for name, _ in ran)]
+    assert [gap["test"] for gap in fleet["gaps"]] == [test for test in tests if (test, "npu") not in ran]
+
+
+def _places(node):
+    for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+        yield node, key
+        yield from _places(node[key])
+
+
+@given(st.data(), st.sampled_from([None, True, -1, 10**30, 1.5, "x", "", [], [[]], {}, {"a": 1}]))
+def test_any_one_damaged_field_is_read_or_refused(data, value):
+    document = json.loads(
+        json.dumps(
+            report(
+                "r",
+                ("t", "cuda", "skipped", Needs(arch=(("cuda", ">=8"),), versions=(("torch", ">=2"),))),
+                machine="t4",
+            )
+        )
+    )
+    part = data.draw(
+        st.sampled_from(
+            [document, document["results"], document["requirements"], document["inventory"]["backends"]["cuda"]]
+        )
+    )
+    node, key = data.draw(st.sampled_from(list(_places(part))))
+    node[key] = value
+    merged = Merged()
+    with contextlib.suppress(InputError):
+        merged.add(document)
+        fleet = build_fleet(merged, require_backends=["cuda"])
+        assert fleet_markdown(fleet).startswith("## ")
+        assert fleet_html(fleet).startswith("<!doctype")

@@ -1,0 +1,112 @@
+"""Run by `test_simulation`, under `--hw-simulate`: what has to work on the simulated device, and what has to fail."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.requires_accelerator
+
+MODELS = {
+    "convolution": (lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.MaxPool2d(2)), (2, 1, 6, 6)),
+    "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), (3, 2, 8)),
+    "lstm": (lambda: nn.LSTM(4, 3), (5, 2, 4)),
+    "gru": (lambda: nn.GRU(4, 3), (5, 2, 4)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_matches_the_cpu(hw_device, name):
+    build, shape = MODELS[name]
+    reference, batch = build(), torch.randn(shape)
+    model = copy.deepcopy(copy.deepcopy(reference).to(hw_device))
+    for each, inputs in ((reference, batch), (model, batch.to(hw_device))):
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(2):
+            each(inputs)[0].square().mean().backward()
+            optimizer.step()
+    assert {str(parameter.grad.device) for parameter in model.parameters()} == {hw_device}
+    assert_close(model.state_dict(), reference.state_dict(), check_device=False, atol=1e-4, rtol=1e-4)
+
+
+def test_views_in_place_and_out(hw_device):
+    base = torch.zeros(2, 3, device=hw_device)
+    base.T[1].add_(5)
+    torch.add(torch.ones(3, device=hw_device), 1, out=base[1])
+    assert base.tolist() == [[0, 5, 0], [2, 2, 2]]
+    for size in (0, 1):
+        with pytest.warns(UserWarning) if size else torch.no_grad():
+            assert torch.mul(base, 2, out=torch.empty(size, device=hw_device)).tolist() == (base * 2).tolist()
+    assert base[0].clone().resize_(5)[:3].tolist() == [0, 5, 0]
+    assert base[torch.tensor([1])].tolist() == (base[1:] * torch.tensor(1.0) % 7).tolist()
+
+
+def test_save_load_and_seeding(hw_device):
+    torch.manual_seed(1)
+    first, buffer = torch.randn(3, device=hw_device), io.BytesIO()
+    torch.save(first, buffer)
+    buffer.seek(0)
+    torch.manual_seed(1)
+    drawn = torch.randn(3, device=hw_device, generator=torch.Generator(hw_device).manual_seed(1))
+    for other in (torch.load(buffer), pickle.loads(pickle.dumps(first)), torch.randn(3, device=hw_device), drawn):
+        assert_close(other, first)
+
+
+def test_a_bare_name_means_the_current_device(hw_device):
+    name, ones = torch.device(hw_device).type, torch.ones(1)
+    made = [ones.to(name), torch.tensor(1, device=name), torch.ones(1, device=name), ones.to(hw_device).new(2)]
+    assert {str(tensor.device) for tensor in made} == {hw_device}
+
+
+def test_autocast_pinning_and_the_accelerator_api(hw_device):
+    with torch.autocast(torch.device(hw_device).type, dtype=torch.bfloat16):
+        assert nn.Linear(2, 2).to(hw_device)(torch.ones(2, device=hw_device)).dtype == torch.bfloat16
+    (batch,) = torch.utils.data.DataLoader(torch.ones(1, 256), pin_memory=True)
+    before = torch.accelerator.memory_allocated()
+    moved = batch.to(hw_device, non_blocking=True)
+    torch.accelerator.synchronize()
+    assert torch.accelerator.memory_allocated() - before == moved.nbytes
+
+
+@pytest.mark.min_gpus(2)
+def test_mistakes_fail_as_on_hardware(hw_devices):
+    one, other = (torch.ones(2, device=device) for device in hw_devices)
+    mixes = [lambda: one + other, lambda: one + torch.ones(2), lambda: torch.cat([one, torch.ones(2)])]
+    mixes += [lambda: nn.Embedding(2, 2).to(one.device)(torch.tensor([1])), lambda: torch.tensor(0.0).add_(one[0])]
+    for mix in mixes:
+        with pytest.raises(RuntimeError, match="same device"):
+            mix()
+    with pytest.raises(TypeError, match="to numpy"):
+        one.numpy()
+    with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
+        one.cuda()
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        one.to(f"{one.device.type}:9")
+
+
+def test_limits_say_so_and_crash_nothing(hw_device):
+    tensor = torch.ones(2, device=hw_device)
+    assert str(torch.UntypedStorage(4, device=hw_device).device) == hw_device
+    for beyond in (
+        tensor.to_sparse,
+        lambda: tensor.untyped_storage().resize_(64),
+        lambda: torch.get_device_module().Graph,
+    ):
+        with pytest.raises((NotImplementedError, AttributeError), match="limit of the simulation"):
+            beyond()
+
+
+@pytest.mark.hw_isolated
+def test_isolated(hw_device):
+    assert str(torch.ones(1, device=hw_device).device) == hw_device
+
+
+@pytest.mark.hw_distributed(2)
+def test_distributed(hw_rank):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).to(hw_rank.device))
+    model(torch.full((1,), 2.0 * hw_rank.rank, device=hw_rank.device)).sum().backward()
+    assert (hw_rank.collective, model.module.weight.grad.item()) == ("gloo", 1)

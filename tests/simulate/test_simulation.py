@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+from harness import needs
+
+pytestmark = needs("torch")
+ON_DEVICE = Path(__file__).with_name("on_device.py").read_text()
+
+
+def test_ordinary_code_on_every_index(project):
+    run = project.write("test_it.py", ON_DEVICE).pytest("--hw-simulate=npu:2", "--hw-each-device", "-W", "error")
+    assert (run.status, run.row("npu (simulated)")) == (0, [22, 0, 0, 0, 0]), run
+
+
+@pytest.mark.parametrize("name", ["mlu", "musa", "neuron", "tpu", pytest.param("hpu", marks=needs("xdist"))])
+def test_every_name(project, name):
+    options = ["-n2"] if name == "hpu" else []
+    run = project.write("test_it.py", ON_DEVICE).pytest(
+        f"--hw-simulate={name}:2", "-k", "transformer or mistakes or api", *options
+    )
+    assert (run.status, run.row(f"{name} (simulated)")) == (0, [3, 0, 0, 0, 0]), run
+
+
+@needs("transformers", "accelerate")
+def test_from_pretrained_and_generate(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest, torch
+        from transformers import LlamaConfig, LlamaForCausalLM
+        @pytest.mark.requires_accelerator
+        def test_it(hw_device, tmp_path):
+            config = LlamaConfig(vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+            reference, prompt = LlamaForCausalLM(config).eval(), torch.tensor([[3, 4, 5]])
+            reference.save_pretrained(tmp_path)
+            model = LlamaForCausalLM.from_pretrained(tmp_path, device_map=hw_device)
+            tokens = model.generate(prompt.to(hw_device), max_new_tokens=5)
+            assert (str(tokens.device), tokens.tolist()) == (hw_device, reference.generate(prompt, max_new_tokens=5).tolist())
+        """,
+    )
+    run = project.pytest("--hw-simulate=npu:2", "--hw-each-device", HF_HUB_OFFLINE="1")
+    assert run.outcomes == {"test_it[npu:0]": "passed", "test_it[npu:1]": "passed"}, run
+
+
+def test_it_is_never_evidence(project, machine):
+    project.on(machine).write("test_it.py", "def test_it(hw_device): ...")
+    run = project.pytest("--hw-simulate=npu", *(f"--hw-report=run.{kind}" for kind in ("json", "md", "html")))
+    assert "hwmatrix (simulated): cpu, npu (1 x Simulated npu)" in run.stdout
+    assert all("simulated" in project.read(f"run.{kind}") for kind in ("json", "md", "html"))
+    assert project.hwmatrix("merge", "run.json", "--strict").status == 1
+    promised = project.pytest("--hw-simulate=npu", "--hw-expect=npu")
+    assert (promised.status, promised.cases) == (1, {})
+    assert not (machine.folder / "cache").exists()
+
+
+def test_a_limit_that_torch_words_itself_is_labelled(project):
+    project.write("test_it.py", "import torch\ndef test_it(hw_device): torch.ones(1, pin_memory=True)")
+    assert "this is a limit of the simulation" in project.pytest("--hw-simulate=sim").stdout
+
+
+@pytest.mark.parametrize(("autoload", "advice"), [(False, "--hw-simulate=sim:2"), (True, "--hw-plan")])
+def test_a_clash_with_a_real_backend_is_refused(project, machine, autoload, advice):
+    run = project.on(machine.vendor("mlu", autoload=autoload)).pytest("--hw-simulate=mlu:2")
+    assert run.status == 4
+    assert "clashes with the real backend in torch_mlu" in run.stderr
+    assert advice in run.stderr
+
+
+def test_a_torch_without_the_hook_is_refused(project, machine):
+    run = project.on(machine.patch_torch("other_builds", "without_python_backends")).pytest("--hw-simulate=sim")
+    assert run.status == 4, run
+    assert "lacks _setup_privateuseone_for_python_backend" in run.stderr
+    assert "--hw-plan" in run.stderr

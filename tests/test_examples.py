@@ -1,0 +1,91 @@
+"""Every example, run as its reader would run it."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from harness import REPOSITORY, needs
+from pytest_hwmatrix._doctor.checks import CHECKS
+from pytest_hwmatrix._settings import OPTIONS
+from pytest_hwmatrix._vocabulary import MARKERS
+from standins import nvidia
+
+STRICT = ["--strict-markers", "--strict-config", "-W", "error"]
+
+
+def example(project, name):
+    shutil.copytree(REPOSITORY / "conftest_examples" / name, project.folder, dirs_exist_ok=True)
+    return project
+
+
+@needs("torch")
+def test_quickstart(project):
+    run = example(project, "quickstart").pytest(*STRICT, "--hw-simulate=npu:2")
+    assert (run.status, run.row("cpu (simulated)")[0], run.row("npu (simulated)")[0]) == (0, 1, 3), run
+    assert "smoke test, cpu: gloo on 2 ranks passed" in run.stdout
+
+
+@needs("torch", "accelerate")
+def test_distributed(project):
+    run = example(project, "distributed").pytest(*STRICT)
+    assert list(run.outcomes.values()) == ["passed"] * 2, run
+
+
+@needs("torch", "accelerate", "transformers")
+def test_model_repo(project):
+    run = example(project, "model_repo").pytest(*STRICT, "--hw-simulate=sim", "--setup-show", HF_HUB_OFFLINE="1")
+    assert list(run.outcomes.values()) == ["passed"] * 8, run
+    assert run.stdout.count("SETUP    S model") == 2
+
+
+@needs("torch")
+def test_planted_bugs_pass_on_the_cpu_and_are_caught_at_their_line(project):
+    run = example(project, "simulate").pytest(*STRICT, "--hw-simulate=npu:2")
+    assert (run.row("cpu (simulated)")[:2], run.row("npu (simulated)")[:2]) == ([5, 0], [1, 4]), run
+    blamed = [line for case in run.cases.values() for line in case.text.splitlines() if line.startswith(">")]
+    assert sum("# bug" in line or "self.scale" in line for line in blamed) == 4
+
+
+@needs("torch")
+def test_fleet_with_the_commands_of_its_ci_files(project, new_machine):
+    example(project, "fleet")
+    runners = {
+        "cpu": (new_machine(), {"HWMATRIX_EXPECT": "cpu"}),
+        "gpu": (new_machine().cuda(nvidia.pcie(2)), {"HWMATRIX_EXPECT": "cuda>=2", "HWMATRIX_ONLY": "accelerator"}),
+        "ascend": (new_machine().vendor("npu"), {"HWMATRIX_EXPECT": "npu>=2", "HWMATRIX_ONLY": "accelerator"}),
+    }
+    for name, (machine, variables) in runners.items():
+        run = project.on(machine).pytest(*STRICT, f"--hw-report=reports/{name}.json", HWMATRIX_RUNNER=name, **variables)
+        assert run.status == 0, run
+    commands = [
+        re.search(r"hwmatrix (merge.*\n.*)", project.read(name))[1] for name in ("github-actions.yml", "gitlab-ci.yml")
+    ]
+    assert [project.hwmatrix(*shlex.split(command)).status for command in commands] == [0, 0]
+    (project.folder / "reports/ascend.json").unlink()
+    assert project.hwmatrix(*shlex.split(commands[0])).status == 1
+
+
+@needs("torch")
+def test_the_readmes_example_gives_the_output_shown(project):
+    code, output = re.search(
+        r"```python\n(.*?)```.*?```text\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.S
+    ).groups()
+    printed = project.write("test_it.py", code).pytest().stdout
+    for line in output.splitlines():
+        assert line.partition("; torch")[0].strip("= ") in printed
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("markers", MARKERS),
+        ("doctor", CHECKS),
+        ("options", [option.ini if option.ini_only else option.flag for option in OPTIONS]),
+    ],
+    ids=["markers", "doctor", "options"],
+)
+def test_the_manual_names_everything(page, names):
+    text = (REPOSITORY / f"docs/{page}.md").read_text()
+    assert [name for name in names if f"`{name}" not in text] == []

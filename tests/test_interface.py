@@ -1,0 +1,106 @@
+"""What users and other programs rely on. A name may be added here, but never changed or removed."""
+
+import ast
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+import pytest_hwmatrix
+from harness import REPOSITORY, needs, validate
+from pytest_hwmatrix._cli.main import main
+from pytest_hwmatrix._model.codec import encode
+from pytest_hwmatrix._select.machines import load_machine
+
+FORMATS = Path(__file__).parent / "formats"
+MARKERS = """requires_backend requires_accelerator min_gpus max_gpus requires_nvlink requires_p2p min_gpu_memory
+requires_arch requires_dtype requires_versions skip_backend xfail_backend hw_dtypes hw_distributed hw_isolated
+hw_exclusive"""
+FIXTURES = "hw_device hw_devices hw_inventory hw_dtype hw_assert_close hw_expected hw_accelerate hw_rank"
+FLAGS = """backends each-device only expect smoke report runner plan simulate on-broken refresh probe-timeout cache-dir
+tests-per-device lock-dir lock-timeout start-method"""
+COMMANDS = {
+    "show": "--json --refresh",
+    "smoke": "--backend --ranks --timeout --json",
+    "doctor": "--expect --json",
+    "merge": "--out --strict --allow --write-allow --require-runners --require-backends",
+    "machines": "--help",
+}
+
+
+def test_python_names():
+    assert set(pytest_hwmatrix.__all__) == {
+        "detect",
+        "current_device",
+        "Inventory",
+        "Backend",
+        "Device",
+        "Card",
+        "Link",
+        "Rank",
+    }
+    assert all(getattr(pytest_hwmatrix, name).__name__ == name for name in pytest_hwmatrix.__all__)
+    fields = [field.name for field in dataclasses.fields(pytest_hwmatrix.Rank)]
+    assert fields == ["rank", "local_rank", "world_size", "device", "collective", "shared_path"]
+
+
+def test_markers_fixtures_and_options(project):
+    markers, fixtures, options = (project.pytest(flag).stdout for flag in ("--markers", "--fixtures", "--help"))
+    assert [name for name in MARKERS.split() if f"@pytest.mark.{name}" not in markers] == []
+    assert [name for name in FIXTURES.split() if f"\n{name} " not in fixtures] == []
+    ini_names = [*(flag.replace("-", "_") for flag in FLAGS.split()), "tolerances", "preload", "extra_backends"]
+    assert [flag for flag in FLAGS.split() if f"--hw-{flag}" not in options] == []
+    assert [name for name in ini_names if f"  hw_{name} (" not in options] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(COMMANDS[command].split()) <= set(capsys.readouterr().out.split())
+
+
+@needs("torch")
+def test_the_fields_of_smoke_and_doctor(project):
+    smoke, doctor = (project.hwmatrix(command, "--json").json for command in ("smoke", "doctor"))
+    assert (smoke["schema"], smoke["evidence"], doctor["schema"], doctor["evidence"]) == (1, "real", 1, "real")
+    assert {"backend", "collective", "status", "reason", "world_size", "ranks"} <= smoke["runs"][0].keys()
+    assert {"rank", "pid", "device"} <= smoke["runs"][0]["ranks"][0].keys()
+    assert {tuple(check) for check in doctor["checks"]} == {("id", "status", "found", "remedy")}
+
+
+def test_an_inventory_of_schema_1_opens_whole():
+    document = json.loads((FORMATS / "inventory-1.json").read_text())
+    validate(document, "inventory")
+    assert encode(load_machine("inventory-1.json", FORMATS)) == document | {"evidence": "planned"}
+
+
+def test_a_report_and_an_allow_file_of_schema_1_open_whole(tmp_path):
+    document = json.loads((FORMATS / "run-1.json").read_text())
+    validate(document, "run")
+    options = [
+        "--strict",
+        f"--allow={FORMATS / 'allow-1.txt'}",
+        "--require-backends=cuda,npu",
+        f"--out={tmp_path / 'fleet.json'}",
+    ]
+    assert main(["merge", str(FORMATS / "run-1.json"), *options]) == 0
+    fleet = json.loads((tmp_path / "fleet.json").read_text())
+    assert sum(cell is not None for row in fleet["matrix"].values() for cell in row) == len(document["results"]) - len(
+        document["smoke"]
+    )
+    assert fleet["never_ran"][1]["needs"] == "8 cuda devices joined by NVLink, 80.0 GB per device"
+
+
+def test_no_module_imports_what_only_some_systems_have():
+    """Calls are left to mypy, which also checks the source as macOS and Windows."""
+    imported = {
+        name.partition(".")[0]
+        for path in (REPOSITORY / "pytest_hwmatrix").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for name in ([node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names])
+    }
+    assert "os" in imported
+    assert not imported & {"fcntl", "pwd", "grp", "resource", "termios", "pty", "posix", "msvcrt", "winreg"}
