@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,8 +56,7 @@ class Workspace:
             name: value for name, value in os.environ.items() if not name.startswith(("HWMATRIX_", "PYTEST_"))
         }
         self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        # Other plugins would slow both sides, and so flatter the ratios.
-        self.environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        self.environment["GLOO_SOCKET_IFNAME"] = "lo"
         self.environment |= {"HWMATRIX_CACHE_DIR": str(folder / "cache"), "HWMATRIX_LOCK_DIR": str(folder / "locks")}
 
     def write(self, name: str, text: str) -> None:
@@ -74,4 +74,7 @@ class Workspace:
         return run
 
     def pytest(self, *arguments: str, plugin: bool = True) -> Callable[[], str]:
-        return self.python("-m", "pytest", "-q", *(["-p", "hwmatrix"] if plugin else []), *arguments)
+        # Other plugins would slow both sides, and so flatter the ratios.
+        wanted = {"hwmatrix" if plugin else None, "xdist" if "-n4" in arguments else None}
+        blocked = [f"-pno:{entry.name}" for entry in entry_points(group="pytest11") if entry.name not in wanted]
+        return self.python("-m", "pytest", "-q", *blocked, *arguments)

@@ -41,7 +41,9 @@ def compare_operators(skip: int) -> None:
 
     warnings.simplefilter("ignore")
     operators = {
-        operator.full_name: operator for operator in op_db if torch.float32 in operator.supported_dtypes("cpu")
+        operator.full_name: operator
+        for operator in op_db
+        if torch.float32 in operator.supported_dtypes("cpu") and "jiterator" not in operator.name  # CUDA only
     }
     with open("outcomes", "a", buffering=1) as log:
         for name, operator in list(operators.items())[skip:]:

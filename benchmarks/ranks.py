@@ -43,6 +43,7 @@ for n in range({count}):
 def body(rank, store):
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
     all_reduce()
+    dist.destroy_process_group()
 
 @pytest.mark.parametrize("n", range({count}))
 def test_it(n, tmp_path):

@@ -25,7 +25,7 @@ def measure(space: Workspace) -> list[Row]:
 
     def span(*options: str) -> float:
         space.write("times", "")
-        space.pytest("-p", "xdist", "--hw-simulate=sim:4", *options)()
+        space.pytest("--hw-simulate=sim:4", *options)()
         moments = [float(word) for word in (space.folder / "times").read_text().split()]
         return max(moments) - min(moments)
 

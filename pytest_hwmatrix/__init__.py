@@ -7,10 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.gate import Gate
     from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Link
     from pytest_hwmatrix._model.rank import Rank
 
 __all__ = ["Backend", "Card", "Device", "Inventory", "Link", "Rank", "current_device", "detect"]
+
+#: The pytest sessions of this process, innermost last, since these functions take no pytest object.
+_sessions: "list[Gate]" = []
 
 
 def detect(refresh: bool = False) -> "Inventory":
@@ -18,25 +22,22 @@ def detect(refresh: bool = False) -> "Inventory":
 
     The probe runs in child processes, so this imports no torch. The `HWMATRIX_*` variables apply.
     """
-    from pytest_hwmatrix._hooks import running
     from pytest_hwmatrix._probe import detect
     from pytest_hwmatrix._settings import from_environment
 
-    if running.sessions and not refresh:
-        return running.sessions[-1].engine().inventory
-    return detect.detect(running.sessions[-1].settings if running.sessions else from_environment(), refresh=refresh)
+    if _sessions and not refresh:
+        return _sessions[-1].engine().inventory
+    return detect.detect(_sessions[-1].settings if _sessions else from_environment(), refresh=refresh)
 
 
 def current_device() -> str:
     """The running test's device, such as "cuda:0". For `unittest.TestCase`, which can't take `hw_device`."""
     __tracebackhide__ = True
-    from pytest_hwmatrix._hooks import running
-
-    if not running.sessions or running.sessions[-1].item is None:
+    if not _sessions or _sessions[-1].item is None:
         raise RuntimeError(
             "current_device() needs a running pytest test; call it in a test or its setUp, not on import."
         )
-    return running.sessions[-1].engine().running_case("current_device()").device
+    return _sessions[-1].engine().running_case("current_device()").device
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from pytest_hwmatrix._report.allow import AllowList
 from pytest_hwmatrix._report.fleet import build_fleet, problems
 from pytest_hwmatrix._report.merge import merge_files
 from pytest_hwmatrix._report.output import check_writable, write_fleet, write_text
-from pytest_hwmatrix._report.terminal import grid, section
+from pytest_hwmatrix._report.terminal import counts, grid, section
 from pytest_hwmatrix._settings import Settings
 
 _LIST_LIMIT = 30
@@ -50,7 +50,7 @@ def _summary(fleet: Json) -> list[str]:
         "",
         *grid(runners, runner_headings),
         "",
-        *grid(backends, backend_headings, numbers=True),
+        *counts(backend_headings, backends),
     ]
     lines += section("Warnings", list(findings.warnings(fleet)), None)
     for title, entries in findings.sections(fleet):

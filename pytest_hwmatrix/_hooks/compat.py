@@ -1,6 +1,7 @@
 """Every call into pytest's private API, and xdist's untyped attributes. Tested on pytest 8.4 and the latest."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -10,6 +11,12 @@ from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebac
 from _pytest.config.findpaths import determine_setup
 from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
+
+
+def exempt_from_assert_rewriting(package: str) -> None:
+    """pytest recompiles a plugin's modules, on every run where it can't write its own bytecode. Ours gain nothing."""
+    for finder in sys.meta_path:
+        getattr(finder, "_must_rewrite", set()).discard(package)
 
 
 def ini_of_any_type(config: pytest.Config, name: str) -> Any:

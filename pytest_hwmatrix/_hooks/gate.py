@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import pytest_hwmatrix
-from pytest_hwmatrix._hooks import compat, options, running
+from pytest_hwmatrix._hooks import compat, options
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._vocabulary import MARKERS, MATRIX_FIXTURES, MATRIX_MARKERS, PLACED_FIXTURES
 
@@ -40,8 +40,8 @@ class Gate:
         self._reporter: Reporter | None = None
         self._launcher: RankLauncher | None = None
         self._asks_for_device: dict[type, bool] = {}
-        running.sessions.append(self)
-        config.add_cleanup(lambda: running.sessions.remove(self))
+        pytest_hwmatrix._sessions.append(self)
+        config.add_cleanup(lambda: pytest_hwmatrix._sessions.remove(self))
 
     def engine(self) -> "Engine":
         if self._engine is None:

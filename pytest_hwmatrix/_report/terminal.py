@@ -1,7 +1,6 @@
-"""The summary at the end of a pytest run."""
+"""Tables and lists for a terminal, and the summary at the end of a pytest run."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.sizes import format_size
@@ -11,14 +10,18 @@ from pytest_hwmatrix._report import tally
 _LIST_LIMIT = 20
 
 
-def grid(rows: Iterable[Sequence[object]], headings: Sequence[str], *, numbers: bool = False) -> list[str]:
-    """With `numbers`, all columns but the first are set to the right."""
+def grid(rows: Iterable[Sequence[object]], headings: Sequence[str]) -> list[str]:
     from tabulate import tabulate
 
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    alignment: Any = ["left", *["right" if numbers else "left"] * (len(headings) - 1)] if cells else None
-    text = tabulate(cells, list(map(printable, headings)), disable_numparse=True, colalign=alignment)
-    return [line.rstrip() for line in text.splitlines()]
+    return [line.rstrip() for line in tabulate(cells, headings, disable_numparse=True).splitlines()]
+
+
+def counts(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """A label and numbers in each row. Importing tabulate for this would be a third of a warm run's overhead."""
+    cells = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([label.ljust(first), *map(str.rjust, numbers, widths)]) for label, *numbers in cells]
 
 
 def section(title: str, lines: Sequence[str], limit: int | None = _LIST_LIMIT, more: str = "-v shows all") -> list[str]:
@@ -36,7 +39,7 @@ def summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[st
     if not rows:
         return []
     limit = None if verbose else _LIST_LIMIT
-    lines = grid(rows, headings, numbers=True)
+    lines = counts(headings, rows)
     for title, outcome in (("skipped", "skipped"), ("errors", "error"))[: 1 + planned]:
         grouped = tally.reasons(ours, [outcome])
         lines += section(title, [f"{count:>4}  [{row}] {reason}" for row, count, reason in grouped], limit)

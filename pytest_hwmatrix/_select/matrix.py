@@ -40,8 +40,7 @@ def cell_id(marked: Marked, cell: Cell) -> str:
     return "-".join(filter(None, (place_label(cell), ranks, cell.dtype)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     inventory: Inventory
     #: `--hw-backends`; empty for whatever the machine has.
     listed: tuple[str, ...] = ()

@@ -45,6 +45,12 @@ def test_views_in_place_and_out(hw_device):
     assert base[torch.tensor([1])].tolist() == (base[1:] * torch.tensor(1.0) % 7).tolist()
 
 
+def test_lazy_conjugates(hw_device):
+    values = torch.tensor([1 + 2j, 3 - 4j])
+    assert_close(torch.fft.hfft(values.to(hw_device)).cpu(), torch.fft.hfft(values))
+    assert values.to(hw_device).conj().imag.clone().tolist() == [-2, 4]
+
+
 def test_save_load_and_seeding(hw_device):
     torch.manual_seed(1)
     first, buffer = torch.randn(3, device=hw_device), io.BytesIO()

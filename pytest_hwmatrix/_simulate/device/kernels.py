@@ -64,7 +64,8 @@ class _Special:
 
     def by_name(self) -> dict[str, Any]:
         return {
-            "_copy_from": self.copy_from,
+            # Not `_copy_from`, where resolving a conjugate would copy again, without end.
+            "copy_": self.copy,
             "_to_copy": self.to_copy,
             "resize_": self.resize,
             "set_": self.clear,
@@ -73,7 +74,7 @@ class _Special:
             "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
         }
 
-    def copy_from(self, source: Any, target: Any, non_blocking: bool = False) -> Any:
+    def copy(self, target: Any, source: Any, non_blocking: bool = False) -> Any:
         _anywhere_on_host(target).copy_(_anywhere_on_host(source))
         return target
 
