@@ -53,7 +53,7 @@ _PARENTS_OPTIONS: dict[str, Any] = {
 
 
 def main(channel: Channel, job: Json) -> NoReturn:
-    leftovers.forget_inherited_seeds()
+    leftovers.forget_the_template()
     measuring = coverage.start_in_rank(job["coverage"], job["folder"]) if job["coverage"] else None
     for module in job["preload"]:
         importlib.import_module(module)

@@ -1,5 +1,6 @@
 """Runs in the template: a process that imports heavy modules once, touches no device, and forks workers."""
 
+import gc
 import importlib
 import os
 import signal
@@ -18,7 +19,11 @@ _PATH_LIMIT = 1 << 13
 
 def serve(channel: Channel, modules: list[str]) -> None:
     assert sys.platform != "win32"
+    # Imports make little garbage, and forks that never scan the template's objects start faster and share more.
+    gc.disable()
     obstacle = _preload(modules)
+    gc.freeze()
+    gc.enable()
     channel.send(obstacle=obstacle)
     if obstacle is not None:
         return

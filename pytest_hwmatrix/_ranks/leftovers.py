@@ -43,8 +43,9 @@ def group_state(group: object) -> list[int | None] | None:
     return [collectives_issued(), groups] if groups <= _GROUP_LIMIT else None
 
 
-def forget_inherited_seeds() -> None:
-    """Forks share their generators' state. Fresh interpreters don't, and both must give the same results."""
+def forget_the_template() -> None:
+    """Forks share its exit handlers and its generators' state. Fresh interpreters don't."""
+    atexit._clear()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
