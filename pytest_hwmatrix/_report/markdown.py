@@ -16,7 +16,9 @@ from pytest_hwmatrix._smoke.text import brief
 _LIST_LIMIT = 100
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # Also what would become a link, a mention, an emoji or a formula.
-_SPECIAL = re.compile(r"[&<>\\`*\[\]|~#@$]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=www)\.|^[-+]|(?<=^\d)[.)]")
+_SPECIAL = re.compile(
+    r"[&<>\\`*\[\]|~#@$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<!:):(?=\w+:(?!:))|(?<=www)\.|^[-+]|(?<=^\d)[.)]"
+)
 
 
 def run_markdown(run: Json) -> str:

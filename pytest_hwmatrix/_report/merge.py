@@ -82,7 +82,8 @@ class Merged:
                     raise TypeError(result)
                 column = columns[backend] = self.columns.setdefault((backend, heading.evidence), Column())
             cell = column.cells.get(test)
-            if cell is None or severity > cell[0]:
+            # Of two skips, "found 4 of 8" says more than that another runner has no such hardware at all.
+            if cell is None or severity > cell[0] or (cell[3] == "absent" and result.get("category") == "insufficient"):
                 reason, category = result.get("reason"), result.get("category")
                 if not (type(test) is str and isinstance(reason, str | None) and isinstance(category, str | None)):
                     raise TypeError(result)

@@ -61,6 +61,14 @@ def test_a_test_that_fits_no_runner_and_the_runner_that_would_unlock_it(merge):
     assert merge(CPU, GPU, "--strict")[0] == 1
 
 
+def test_the_skip_that_came_nearest_to_running_is_the_one_shown(merge):
+    absent = report("cpu", ("t::big", "cuda", "skipped", EIGHT))
+    near = report("gpu", ("t::big", "cuda", "skipped", EIGHT, {"category": "insufficient", "reason": "found 4"}))
+    assert {merge(*order)[1]["never_ran"][0]["reason"] for order in ((absent, near), (near, absent))} == {
+        "skipped: found 4"
+    }
+
+
 def test_a_test_that_only_lacks_a_job_asks_for_no_new_runner(merge):
     assert merge(report("gpu", ("t::a", "cuda", "deselected", ANY), machine="t4"))[1]["best_added_runner"] is None
 
