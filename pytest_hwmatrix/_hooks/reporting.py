@@ -53,7 +53,7 @@ class Reporter:
         """For xdist's controller, whose status line has to be overwritten first."""
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         if reporter is not None and (lines := self.pytest_report_collectionfinish()):
-            if reporter.isatty():
+            if reporter.isatty:
                 reporter.rewrite("", erase=True)
                 reporter.write("\r")
             for line in lines:

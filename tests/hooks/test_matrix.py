@@ -46,7 +46,9 @@ def test_once_absent(): ...
 def test_once():
     assert current_device().startswith("npu")
 
-@mark.parametrize("n", [1, pytest.param(2, marks=mark.requires_backend("npu")), pytest.param(3, marks=mark.hw_dtypes("half"))])
+@mark.parametrize(
+    "n", [1, pytest.param(2, marks=mark.requires_backend("npu")), pytest.param(3, marks=mark.hw_dtypes("half"))]
+)
 def test_param(hw_device, n): ...
 
 @mark.hw_dtypes("float32", torch.float64)

@@ -13,7 +13,8 @@ TEST = "def test_it(hw_device): ..."
         ),
         pytest.param(
             "pytest.toml",
-            '[pytest]\nstrict = true\nhw_backends = ["cpu", "gcu"]\nhw_extra_backends = ["gcu"]\nhw_smoke = false\nhw_probe_timeout = 90',
+            '[pytest]\nstrict = true\nhw_backends = ["cpu", "gcu"]\nhw_extra_backends = ["gcu"]\n'
+            "hw_smoke = false\nhw_probe_timeout = 90",
             marks=pytest.mark.skipif(pytest.version_tuple < (9,), reason="typed TOML came with pytest 9"),
         ),
     ],

@@ -70,7 +70,8 @@ def test_amd_workers_get_a_card_each_and_no_second_mask(project, machine):
         def test_it(hw_device):
             assert [name for name in os.environ if "VISIBLE" in name] == ["ROCR_VISIBLE_DEVICES"]
             index = int(os.environ["PYTEST_XDIST_WORKER"][2:])
-            assert (hw_device, torch.cuda.current_device(), torch.cuda.is_initialized()) == (f"cuda:{index}", index, index != 0)
+            assert (hw_device, torch.cuda.current_device()) == (f"cuda:{index}", index)
+            assert torch.cuda.is_initialized() == (index != 0)
         """,
     )
     run = project.pytest("-n2", "--dist=each", ROCR_VISIBLE_DEVICES="2,3")

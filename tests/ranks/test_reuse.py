@@ -207,8 +207,10 @@ def test_ranks_get_their_own_accelerator_and_too_few_is_a_skip(project, machine)
         """,
     )
     assert project.pytest().outcomes == {
-        **{"test_it[npu-ws2]": "passed", "test_it[npu-wsall]": "passed"},
-        **{"test_it[npu-ws3]": "error", "test_it[npu-ws4]": "skipped"},
+        "test_it[npu-ws2]": "passed",
+        "test_it[npu-wsall]": "passed",
+        "test_it[npu-ws3]": "error",
+        "test_it[npu-ws4]": "skipped",
     }
 
 

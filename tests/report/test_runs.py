@@ -144,8 +144,8 @@ def test_a_gpu_runner_with_a_cpu_wheel_fails_its_contract(project, machine, opti
     run = project.pytest("--hw-expect=cuda>=2", "--hw-report=run.json", *options)
     assert (run.status, (project.folder / "ran").exists()) == (1, False), run
     assert (
-        "promised cuda>=2; found 0 usable cuda devices. Likely cause: 2 NVIDIA GPUs are present, but this torch is a CPU build"
-        in run.stdout
+        "promised cuda>=2; found 0 usable cuda devices. "
+        "Likely cause: 2 NVIDIA GPUs are present, but this torch is a CPU build" in run.stdout
     )
     report = project.read_json("run.json")
     assert (report["complete"], outcomes(report), len(report["contract"]["breaches"])) == (

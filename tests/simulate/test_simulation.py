@@ -31,12 +31,13 @@ def test_from_pretrained_and_generate(project):
         from transformers import LlamaConfig, LlamaForCausalLM
         @pytest.mark.requires_accelerator
         def test_it(hw_device, tmp_path):
-            config = LlamaConfig(vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+            config = LlamaConfig(vocab_size=64, hidden_size=64, intermediate_size=32, num_hidden_layers=1)
             reference, prompt = LlamaForCausalLM(config).eval(), torch.tensor([[3, 4, 5]])
             reference.save_pretrained(tmp_path)
             model = LlamaForCausalLM.from_pretrained(tmp_path, device_map=hw_device)
             tokens = model.generate(prompt.to(hw_device), max_new_tokens=5)
-            assert (str(tokens.device), tokens.tolist()) == (hw_device, reference.generate(prompt, max_new_tokens=5).tolist())
+            assert str(tokens.device) == hw_device
+            assert tokens.tolist() == reference.generate(prompt, max_new_tokens=5).tolist()
         """,
     )
     run = project.pytest("--hw-simulate=npu:2", "--hw-each-device", HF_HUB_OFFLINE="1")

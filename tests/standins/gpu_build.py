@@ -22,9 +22,15 @@ def install(devices, *, cuda="13.0", hip=None, nccl=(2, 29, 3), archs=(), peers=
         major, minor = map(int, facts["arch"].split("."))
         domain, bus, slot = (int(part, 16) for part in facts["address"].removesuffix(".0").split(":"))
         return types.SimpleNamespace(
-            **{"name": facts["name"], "total_memory": facts["memory"], "major": major, "minor": minor},
-            **{"uuid": facts["uuid"].removeprefix("GPU-"), "gcnArchName": facts.get("gcn", facts["name"])},
-            **{"pci_domain_id": domain, "pci_bus_id": bus, "pci_device_id": slot},
+            name=facts["name"],
+            total_memory=facts["memory"],
+            major=major,
+            minor=minor,
+            uuid=facts["uuid"].removeprefix("GPU-"),
+            gcnArchName=facts.get("gcn", facts["name"]),
+            pci_domain_id=domain,
+            pci_bus_id=bus,
+            pci_device_id=slot,
         )
 
     def set_device(index):
