@@ -22,12 +22,13 @@ class Containment:
         self._baseline: int | None = None
         #: What fixtures that outlive a test have allocated, which is no leak: (backend, devices, bytes).
         self._held: dict[pytest.FixtureDef[Any], tuple[str, Sequence[int], int]] = {}
-        self._lost = False
+        self._lost = self._distributed = False
         #: Some backend can't be used in this process any more.
         self.has_lost_a_context = False
 
-    def begin(self, item: pytest.Item, backend: str, indices: Sequence[int]) -> None:
+    def begin(self, item: pytest.Item, backend: str, indices: Sequence[int], *, distributed: bool) -> None:
         self._item, self._backend, self._indices, self._lost = item, backend, indices, False
+        self._distributed = distributed
         self._baseline = self._loose_bytes()
         if "torch" in sys.modules:
             from pytest_hwmatrix._torch import memory
@@ -42,6 +43,9 @@ class Containment:
         try:
             yield
         except (Exception, pytest.fail.Exception):
+            if self._distributed:
+                # Waiting for a collective that the others never join would hide the failure. These ranks end anyway.
+                self._item = None
             if not already_failed:  # otherwise it only repeats that the context is dead
                 self._settle(when)
                 raise

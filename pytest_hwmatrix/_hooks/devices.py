@@ -76,7 +76,7 @@ class Devices:
             self.leases.acquire(item, case)
         if backend != "cpu" and not elsewhere:
             self._make_current(item, case)
-            self.containment.begin(item, backend, self._watched(item, case))
+            self.containment.begin(item, backend, self._watched(item, case), distributed=case.is_distributed)
 
     def _make_current(self, item: pytest.Item, case: Case) -> None:
         backend, index = case.backend or "", case.verdict.devices[case.own]

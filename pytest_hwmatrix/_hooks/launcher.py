@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_hwmatrix._hooks import compat
-from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, own_device_string, spec_of
 from pytest_hwmatrix._probe.packages import is_installed
 from pytest_hwmatrix._process.child import Child, Launcher
 from pytest_hwmatrix._process.environment import binding, rank_variables, spare_port, usable_cores
@@ -83,9 +83,7 @@ class RankLauncher:
         for rank, index in enumerate(indices):
             variables = binding(backend, index)
             if case.is_distributed:
-                # Left to itself, accelerate takes LOCAL_RANK for the device's index.
-                device = {"ACCELERATE_TORCH_DEVICE": inventory.device_string(backend, index)} if index != rank else {}
-                variables |= rank_variables(rank, size, port) | (device if backend != "cpu" else {})
+                variables |= rank_variables(rank, size, port) | _for_accelerate(backend, index)
             children.append(
                 Child(
                     f"{_RANK_MODULE}:main",
@@ -128,3 +126,10 @@ class RankLauncher:
         plugins = [f"-p{plugin}" for plugin in invocation.plugins or () if isinstance(plugin, str)]
         # A preloaded module may be a pytest plugin, whose asserts then can't be rewritten.
         return [*args[:end], *plugins, "-Wignore::pytest.PytestAssertRewriteWarning", *args[end:]]
+
+
+def _for_accelerate(backend: str, index: int) -> dict[str, str]:
+    """Otherwise a bare `Accelerator()` takes LOCAL_RANK for its device's index, and ignores ranks on the CPU."""
+    if backend == "cpu":
+        return {"ACCELERATE_USE_CPU": "true"}
+    return {"ACCELERATE_TORCH_DEVICE": own_device_string(backend, index)}

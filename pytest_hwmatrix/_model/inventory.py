@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import empty_mapping
 
 SCHEMA = 1
@@ -125,8 +125,9 @@ class Inventory:
         )
 
     def present(self) -> list[str]:
-        """The names of the backends that are available or broken."""
-        return [name for name, backend in self.backends.items() if backend.status != "absent"]
+        """The names of the backends that are available or broken, in the table's order."""
+        names = dict.fromkeys([*BACKENDS, *sorted(self.backends)])
+        return [name for name in names if name in self.backends and self.backends[name].status != "absent"]
 
     def device_string(self, name: str, index: int) -> str:
         prefix = self.backend(name).device_string

@@ -1,22 +1,21 @@
 """What a test can leave behind in a rank that goes on to run another."""
 
 import atexit
+import importlib
 import os
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 # Every subgroup keeps sockets and threads, so ranks that have made this many are replaced.
 _GROUP_LIMIT = 64
 
 
 def snapshot() -> Callable[[], None]:
-    """Returns the function that puts back the environment, the working directory and torch's switches."""
+    """Returns the function that puts back the environment, the working directory and the libraries' global state."""
     environment, directory = dict(os.environ), os.getcwd()
-    restore_torch = None
-    if "torch" in sys.modules:
-        from pytest_hwmatrix._torch import state
-
-        restore_torch = state.snapshot()
+    restore_torch = _ours("state").snapshot() if "torch" in sys.modules else None
+    accelerate_state = [_ours("accelerate").read_state()] if "accelerate" in sys.modules else []
 
     def restore() -> None:
         for name in os.environ.keys() - environment.keys():
@@ -26,8 +25,15 @@ def snapshot() -> Callable[[], None]:
         os.chdir(directory)
         if restore_torch is not None:
             restore_torch()
+        if "accelerate" in sys.modules:
+            _ours("accelerate").restore_state(*accelerate_state)
 
     return restore
+
+
+def _ours(name: str) -> ModuleType:
+    """These import their library, so they are loaded only once the test has."""
+    return importlib.import_module(f"pytest_hwmatrix._torch.{name}")
 
 
 def group_state(group: object) -> list[int | None] | None:

@@ -7,17 +7,27 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.documents import parse_document, read_bytes
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY, SMOKE_PREFIX
+from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY, SMOKE_PREFIX, Outcome
 from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, read_heading
 
 #: (severity, position of the runner, reason, category)
 Cell = tuple[int, int, str | None, str | None]
 _RAN = frozenset(SEVERITY[outcome] for outcome in RAN)
 _FAILED = SEVERITY["error"]
+
+
+@dataclass(kw_only=True)
+class _Result:
+    test: str
+    backend: str | None
+    outcome: Outcome
+    reason: str | None = None
+    category: str | None = None
+    requirements: int | None = None
 
 
 @dataclass
@@ -67,7 +77,8 @@ class Merged:
         try:
             self._add_results(document["results"], heading, position)
         except (KeyError, TypeError, IndexError, AttributeError):
-            raise InputError("one of its results lacks a field, or has one of the wrong kind") from None
+            decode(tuple[_Result, ...], document["results"], "results")  # slow, but it names the field
+            raise InputError("a result refers to requirements that it does not list") from None
 
     def _add_results(self, results: list[Json], heading: Heading, position: int) -> None:
         """This loop sets the speed of a merge, so it checks a field only where it keeps one."""

@@ -1,12 +1,13 @@
 """Folds pytest's reports into one result per test. Results are plain dicts, in the report's JSON form."""
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import one_line
 
 #: Best first. A test has the worst outcome of its phases.
-OUTCOMES = ("deselected", "not-run", "skipped", "would-run", "passed", "xfailed", "xpassed", "error", "failed")
+Outcome = Literal["deselected", "not-run", "skipped", "would-run", "passed", "xfailed", "xpassed", "error", "failed"]
+OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 SMOKE_PREFIX = "hwmatrix::smoke["

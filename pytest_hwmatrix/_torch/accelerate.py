@@ -2,20 +2,22 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import accelerate
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 
 from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES
+
+_SINGLETONS = (PartialState, AcceleratorState, GradientState)
 
 
 @contextlib.contextmanager
 def new_accelerator(device: str, collective: str | None) -> Iterator[Any]:
     """`collective` is None outside a distributed test."""
-    _reset()
+    restore_state()
     # `cpu=True` is also how accelerate is told to use gloo, which simulated devices need.
     over_gloo = device == "cpu" or collective == "gloo"
     try:
@@ -26,9 +28,15 @@ def new_accelerator(device: str, collective: str | None) -> Iterator[Any]:
             accelerator = accelerate.Accelerator(cpu=over_gloo)
         yield accelerator
     finally:
-        _reset()
+        restore_state()
 
 
-def _reset() -> None:
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+def read_state() -> list[dict[str, Any]]:
+    return [dict(singleton._shared_state) for singleton in _SINGLETONS]
+
+
+def restore_state(states: Sequence[dict[str, Any]] = ({}, {}, {})) -> None:
+    """By default, to that of a new process."""
+    for singleton, state in zip(_SINGLETONS, states, strict=True):
+        singleton._shared_state.clear()
+        singleton._shared_state.update(state)

@@ -56,6 +56,7 @@ def test_accelerate_in_a_plain_test_and_in_ranks(project):
         "test_it.py",
         """
         import pytest, torch
+        from accelerate import Accelerator
         from accelerate.state import AcceleratorState, PartialState
 
         def check(accelerator, device, processes):
@@ -74,7 +75,13 @@ def test_accelerate_in_a_plain_test_and_in_ranks(project):
         @pytest.mark.parametrize("n", range(2))
         def test_ranks(hw_accelerate, hw_rank, n):
             check(hw_accelerate, hw_rank.device, 2)
+
+        @pytest.mark.hw_distributed(2)
+        @pytest.mark.requires_backend("cpu")
+        @pytest.mark.parametrize("precision", ["bf16", "no"])
+        def test_its_own_accelerator(hw_rank, precision):
+            check(Accelerator(mixed_precision=precision), hw_rank.device, 2)
         """,
     )
     run = project.pytest("--hw-simulate=sim:2", "--hw-each-device", "-o", "hw_preload=accelerate", LOCAL_RANK="0")
-    assert list(run.outcomes.values()) == ["passed"] * 8, run
+    assert list(run.outcomes.values()) == ["passed"] * 10, run

@@ -203,6 +203,10 @@ def test_bad_input_names_the_file(merge, name):
     assert output.startswith("hwmatrix: 0.json ")
 
 
+def test_a_bad_result_is_named(merge):
+    assert "results[0].outcome should be one of" in merge(BAD["bad result"])[2]
+
+
 def test_a_file_that_is_missing_or_too_large(merge):
     assert merge("missing.json")[::2] == (2, "hwmatrix: missing.json can't be read: No such file or directory.\n")
     Path("large.json").touch()
