@@ -170,12 +170,14 @@ def validate(document, kind):
     """Against the published schema, which must also describe every field that the document has."""
     import jsonschema
 
+    smoke_fields = {"world_size", "pid"}  # of which only the core is published
+
     def closed(node):
         if isinstance(node, dict):
             node = {key: closed(value) for key, value in node.items()}
             return (
                 node | {"additionalProperties": False}
-                if "required" in node and "world_size" not in node["required"]
+                if "required" in node and not smoke_fields & set(node["required"])
                 else node
             )
         return node

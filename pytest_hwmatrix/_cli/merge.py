@@ -9,7 +9,7 @@ from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._report import findings
 from pytest_hwmatrix._report.allow import AllowList
 from pytest_hwmatrix._report.fleet import build_fleet, problems
-from pytest_hwmatrix._report.merge import merge_files
+from pytest_hwmatrix._report.merge import is_run_report, merge_files
 from pytest_hwmatrix._report.output import check_writable, write_fleet, write_text
 from pytest_hwmatrix._report.terminal import counts, grid, section
 from pytest_hwmatrix._settings import Settings
@@ -18,10 +18,9 @@ _LIST_LIMIT = 30
 
 
 def run(options: Namespace, settings: Settings) -> int:
-    inputs = {path.resolve() for path in options.reports}
     for path in filter(None, [*options.out, options.write_allow]):
-        if path.resolve() in inputs:
-            raise InputError(f"{path} is one of the reports, and would be overwritten. Choose another path.")
+        if is_run_report(path):
+            raise InputError(f"{path} is a run report, and would be overwritten. Choose another path.")
     for path in options.out:
         check_writable(path)
     if options.write_allow:
@@ -35,7 +34,7 @@ def run(options: Namespace, settings: Settings) -> int:
     for path in options.out:
         write_fleet(fleet, path)
     if options.write_allow:
-        earlier = AllowList.read(options.write_allow) if options.write_allow.exists() else AllowList()
+        earlier = AllowList.read(options.write_allow) if options.write_allow.is_file() else AllowList()
         write_text(options.write_allow, earlier.updated(fleet))
     found = problems(fleet, strict=options.strict)
     print(*_summary(fleet), *section("The merge fails", found), sep="\n")

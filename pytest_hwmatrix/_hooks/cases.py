@@ -1,6 +1,5 @@
 """Gives each collected test its case: a backend, devices, and the verdict on them."""
 
-import dataclasses
 import unittest
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -115,10 +114,7 @@ class Collector:
         return self._marked[key][0]
 
     def _judged(self, marked: Marked, cell: Cell | None) -> Case:
-        if cell is not None:
-            needs = needs_of(marked, cell)
-        else:
-            needs = dataclasses.replace(marked.needs, world_size=next(iter(marked.world_sizes), None))
+        needs = needs_of(marked, cell)
         if (needs, cell) not in self._verdicts:
             self._verdicts[needs, cell] = [self._judge(needs, cell, slot) for slot in range(self._slots)]
         verdicts = self._verdicts[needs, cell]
@@ -141,8 +137,9 @@ def _misuse(item: pytest.Item, marked: Marked, cell: Cell | None) -> str | None:
                 return (
                     f"{mark.name} decides which cases a test has, so it can't go on a pytest.param. Put it on the test."
                 )
-    if cell is None and (marked.dtypes or marked.world_sizes_listed):
-        what = "hw_dtypes" if marked.dtypes else "a list for world_size"
+    lacks_dtype = marked.dtypes and not (cell and cell.dtype)
+    if lacks_dtype or (marked.world_sizes_listed and not (cell and cell.world_size)):
+        what = "hw_dtypes" if lacks_dtype else "a list for world_size"
         if is_test_case(item):
             return f"a TestCase method runs once, so it can't take {what}. Write a test function, or a method for each."
         return (

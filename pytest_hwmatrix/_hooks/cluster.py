@@ -14,11 +14,12 @@ from typing import Any
 import pytest
 import torch
 
+from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.cases import CASE, Case
 from pytest_hwmatrix._hooks.engine import Engine
 from pytest_hwmatrix._hooks.in_rank import TestInRank
 from pytest_hwmatrix._hooks.outcomes import refuse
-from pytest_hwmatrix._hooks.phases import apply_phase
+from pytest_hwmatrix._hooks.phases import apply_verdict
 from pytest_hwmatrix._hooks.smoke_items import SmokeItem
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.rank import Rank
@@ -26,7 +27,7 @@ from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._ranks import leftovers
 from pytest_hwmatrix._ranks.combine import combine
 from pytest_hwmatrix._ranks.patience import LOOK_INTERVAL, has_setback, is_hopeless
-from pytest_hwmatrix._ranks.results import PHASES, Phase, RankResult
+from pytest_hwmatrix._ranks.results import PHASES, Phase, RankResult, are_in_step
 from pytest_hwmatrix._ranks.watchdog import watchdog
 from pytest_hwmatrix._torch import group, loading, private
 from pytest_hwmatrix._torch.exchange import Exchange
@@ -44,7 +45,9 @@ class Cluster:
         self.exchange = Exchange(self._job, self._patience)
         self._test = TestInRank(self._take_phase)
         self._group: Any = None
-        self._group_for: tuple[str, float] | None = None
+        self._backend: str | None = None
+        #: Otherwise a conftest file has, and the other tests expect it.
+        self._made_the_group = False
         self._not_everywhere: set[str] = set()
         self._topic, self._result = "", RankResult(rank=self._job.rank, device="")
         self._timeouts: list[float] = []
@@ -52,19 +55,19 @@ class Cluster:
         engine.config.add_cleanup(self._leave)
 
     def agree_on_order(self, items: list[pytest.Item]) -> None:
-        """Random ordering shuffles each rank differently, so the shared tests follow rank 0's order."""
-        places = [place for place, item in enumerate(items) if _is_distributed(item) or isinstance(item, SmokeItem)]
-        lists = self.exchange.gather("order", [items[place].nodeid for place in places], self._patience)
+        """The shared tests come first, so that no other sees their group, and in rank 0's order, shuffled or not."""
+        shared = [item for item in items if _is_distributed(item) or isinstance(item, SmokeItem)]
+        lists = self.exchange.gather("order", [item.nodeid for item in shared], self._patience)
         position = {nodeid: place for place, nodeid in enumerate(lists[0] or ())}
-        shared = sorted((items[place] for place in places), key=lambda item: position.get(item.nodeid, math.inf))
         everywhere = set(position).intersection(*(nodeids or () for nodeids in lists))
         self._not_everywhere = {item.nodeid for item in shared} - everywhere
-        for place, item in zip(places, shared, strict=True):
-            items[place] = item
+        items.sort(key=lambda item: position.get(item.nodeid, math.inf))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         if not _is_distributed(item) or item.nodeid in self._not_everywhere:
+            if self._made_the_group:
+                self._drop_group(item.session)
             return None
         self._topic = self.exchange.new_topic(f"test/{item.nodeid}")
         case = item.stash[CASE]
@@ -85,7 +88,7 @@ class Cluster:
             if when != "call" or verdict.phases["setup"].outcome == "passed":
                 report = copy.copy(next((report for report in reports if report.when == when), reports[-1]))
                 report.when = when
-                apply_phase(report, verdict.phases[when])
+                apply_verdict(report, item, verdict)
                 item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
@@ -108,19 +111,22 @@ class Cluster:
         """Returns what went wrong, if anything did."""
         job, backend, inventory = self._job, case.backend or "", self._engine.inventory
         case = item.stash[CASE] = case._replace(own=job.local_rank)
-        collective, timeout = inventory.backend(backend).collective or "", self._limit(case)
-        if self._group_for != (backend, timeout) or case.marked.fresh:
-            self._drop_group()
+        collective = inventory.backend(backend).collective or ""
+        # Nothing but its own timeout can wake gloo. NCCL's would kill the process, but NCCL can be aborted.
+        limit = self._limit(case) + (2 if collective == "gloo" else 10 * _ALLOWANCE)
+        if self._backend != backend or case.marked.fresh:
+            self._drop_group(item.session)
+            self._made_the_group = not torch.distributed.is_initialized()
             store = torch.distributed.PrefixStore(f"{self._topic}/group", self.exchange.store)
+            index = case.verdict.devices[case.own]
             try:
                 loading.ensure_backend(backend, inventory.backend(backend).loader)
-                # Nothing but its own timeout can wake gloo. NCCL's would kill the process, but NCCL can be aborted.
-                limit = timeout + (2 if collective == "gloo" else 10 * _ALLOWANCE)
-                index = case.verdict.devices[case.own]
                 self._group = group.join_group(backend, index, collective, store, job.rank, job.world_size, limit)
             except Exception as error:
                 return f"joining the process group raised {describe_error(error)}"
-            self._group_for = (backend, timeout)
+            self._backend = backend
+        elif collective in ("gloo", "nccl"):
+            private.set_group_timeout(self._group, limit)
         self._result.device = case.device
         self._engine.rank = Rank(
             rank=job.rank,
@@ -173,7 +179,8 @@ class Cluster:
 
         stop = pytest.fail.Exception("stopped, as the test can't pass any more", pytrace=False)
         with watchdog(should_stop, on_stop, stop, self._limit(case)):
-            reports = self._test.run(item, nextitem)
+            # Fixtures go while their group is still there, where it is known that the next test won't share it.
+            reports = self._test.run(item, nextitem if _shares_group(nextitem, case) else None)
         own.finished, own.group_state = True, leftovers.group_state(self._group)
         answer = state["stopped"] or {"result": dataclasses.asdict(own), "timeout": None}
         remaining = max(0.0, start + self._limit(case) - time.monotonic())
@@ -181,10 +188,8 @@ class Cluster:
         ranks = [_decoded(answer and answer["result"], rank) for rank, answer in enumerate(answers)]
         for rank, answer in zip(ranks, answers, strict=True):
             rank.death = None if answer else "stopped answering"
-        if has_setback(ranks) or any(
-            rank.group_state is None or rank.group_state != ranks[0].group_state for rank in ranks
-        ):
-            self._drop_group()  # which also wakes the ranks that are still waiting for this one
+        if has_setback(ranks) or not are_in_step(ranks):
+            self._drop_group(item.session)  # which also wakes the ranks that are still waiting for this one
         self._engine.rank, self._timeouts = None, []
         return reports, ranks, next((answer["timeout"] for answer in answers if answer and answer["timeout"]), None)
 
@@ -194,17 +199,27 @@ class Cluster:
             self.exchange.post(f"{self._topic}/progress/{self._job.rank}", dataclasses.asdict(self._result))
             self.exchange.post(f"{self._topic}/setback", True)
 
-    def _drop_group(self) -> None:
-        if self._group is not None:
-            self._group = self._group_for = None
-            private.abort_groups()
-            with contextlib.suppress(Exception):  # the test may have destroyed it
-                torch.distributed.destroy_process_group()
-            gc.collect()  # its connections close with its last reference
+    def _drop_group(self, session: pytest.Session | None) -> None:
+        if self._group is None:
+            return
+        self._group = self._backend = None
+        private.abort_groups()
+        with contextlib.suppress(Exception):  # the test may have destroyed it
+            torch.distributed.destroy_process_group()
+        if session is not None:
+            # They may hold subgroups, which have gone with it.
+            with contextlib.suppress(Exception, pytest.fail.Exception):
+                compat.tear_down_to(session, None)
+        gc.collect()  # its connections close with its last reference
 
     def _leave(self) -> None:
-        self._drop_group()
+        self._drop_group(None)
         self.exchange.leave(self._patience)
+
+
+def _shares_group(item: pytest.Item | None, case: Case) -> bool:
+    other = item.stash.get(CASE, None) if item else None
+    return other is not None and other.is_distributed and other.backend == case.backend and not other.marked.fresh
 
 
 def _is_distributed(item: pytest.Item) -> bool:

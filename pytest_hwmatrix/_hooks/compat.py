@@ -11,6 +11,7 @@ from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebac
 from _pytest.config.findpaths import determine_setup
 from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
+from _pytest.skipping import xfailed_key
 
 
 def exempt_from_assert_rewriting(package: str) -> None:
@@ -62,25 +63,30 @@ def base_temp(config: pytest.Config) -> Path | None:
     return None if factory is None else cast(Path, factory.getbasetemp())
 
 
-def rebuild_when_changed(request: pytest.FixtureRequest, value: Callable[[], object]) -> None:
-    """Call while a fixture is being set up: pytest then rebuilds it, and what uses it, once `value` differs.
+def rebuild_when(fixture: pytest.FixtureDef[Any], is_stale: Callable[[], bool]) -> None:
+    """Call once a fixture has been set up: pytest then rebuilds it, and what uses it, on a request that finds it stale.
 
     Parametrizing the fixture would do that too, but pytest would then rebuild by parameter index, reorder
     the tests its own way, and refuse it to `TestCase` methods. Instead this uses that pytest compares a
-    later request's parameter, None, with the one that it cached.
+    later request's parameter with the key under which it cached the value.
     """
-    request.param = _StillTrue(value)
+    if fixture.cached_result is not None:
+        value, key, error = fixture.cached_result
+        fixture.cached_result = cast(Any, (value, _UntilStale(key, is_stale), error))
 
 
-class _StillTrue:
-    def __init__(self, value: Callable[[], object]) -> None:
-        self._value, self._cached = value, value()
+class _UntilStale:
+    def __init__(self, key: object, is_stale: Callable[[], bool]) -> None:
+        self._key, self._is_stale = key, is_stale
 
     def __eq__(self, other: object) -> bool:
-        return self._value() == self._cached
+        return not self._is_stale() and (other is self._key or bool(other == self._key))
 
-    def __repr__(self) -> str:
-        return repr(self._cached)
+
+def expected_failure(item: pytest.Item) -> str | None:
+    """The reason of the test's xfail mark, if that excuses any kind of failure."""
+    expectation = item.stash.get(xfailed_key, None)
+    return None if expectation is None or expectation.raises or item.config.option.runxfail else expectation.reason
 
 
 def wider_fixtures(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:

@@ -10,7 +10,7 @@ import pytest
 from pytest_hwmatrix._hooks.cases import CASE, Case
 from pytest_hwmatrix._hooks.containment import Containment
 from pytest_hwmatrix._hooks.engine import Engine
-from pytest_hwmatrix._hooks.leases import Leases
+from pytest_hwmatrix._hooks.leases import TIMER, Leases
 from pytest_hwmatrix._hooks.outcomes import refuse
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._vocabulary import MATRIX_FIXTURES
@@ -61,20 +61,29 @@ class Devices:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         case = item.stash.get(CASE, None)
         if case is not None and case.devices:
-            self.enter(item, case)
+            if self._remote is not None and self.runs_elsewhere(case):
+                self._remote.stand_in_for(item, self._engine.gate.nextitem)
+            self._enter(item, case)
 
-    def enter(self, item: pytest.Item, case: Case) -> None:
-        backend = case.backend or ""
-        elsewhere = self.runs_elsewhere(case)
-        if elsewhere and not (self._remote and self._remote.stands_in_for(item)):
+    def enter_late(self, item: pytest.Item, case: Case) -> None:
+        """For a `TestCase` that asks for its device when it is already running in this process."""
+        if self.runs_elsewhere(case):
             refuse(
                 item,
-                f"needs {backend}, which this process can't use any more, and asked for it too late to get another. "
+                f"needs {case.backend}, which this process can't use, and asked for it too late to get another. "
                 "Import current_device in the test's own module, so that this is known at collection.",
             )
+        self._enter(item, case)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> None:
+        item.stash[TIMER] = settings
+
+    def _enter(self, item: pytest.Item, case: Case) -> None:
+        backend = case.backend or ""
         if not self._in_rank and not (case.is_distributed and self._engine.torchrun):
             self.leases.acquire(item, case)
-        if backend != "cpu" and not elsewhere:
+        if backend != "cpu" and not self.runs_elsewhere(case):
             self._make_current(item, case)
             self.containment.begin(item, backend, self._watched(item, case), distributed=case.is_distributed)
 

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -11,6 +11,7 @@ from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.cases import CASE, Case, Collector, group_by_device, is_test_case
 from pytest_hwmatrix._hooks.gate import Gate
 from pytest_hwmatrix._hooks.outcomes import Outcomes, apply_marks, refuse
+from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._model.codec import Json, decode, encode
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.workers import Worker
     from pytest_hwmatrix._model.rank import Rank
     from pytest_hwmatrix._select.contract import Term
-
-_FOLLOWS_THE_CASE = {"hw_device": "device", "hw_devices": "devices", "hw_dtype": "dtype"}
 
 
 class Engine:
@@ -45,6 +44,8 @@ class Engine:
         self.rank: Rank | None = None
         self._collected: list[pytest.Item] = []
         self._placed_classes: set[type] = set()
+        self._rebuilding = Rebuilding(gate)
+        self.config.pluginmanager.register(self._rebuilding, "hwmatrix-rebuilding")
         self.config.pluginmanager.register(Outcomes(gate), "hwmatrix-outcomes")
         if self.inventory.import_breakers and self.inventory.evidence == "real":
             # Otherwise one vendor's broken package would fail `import torch` for every backend.
@@ -170,14 +171,15 @@ class Engine:
         if any(c.backend != "cpu" or c.is_distributed or c.marked.isolated or c.marked.exclusive for c in runnable):
             self.devices.expect(runnable)
 
-    def running_case(self, asker: str) -> Case:
-        """The case of the test that is running. A `TestCase` that has none gets it now."""
+    def running_case(self, asker: str, reads: str = "device") -> Case:
+        """The running test's case, of which the asker `reads` one attribute. A `TestCase` without one gets it now."""
         __tracebackhide__ = True
         item = self.gate.item
         case = item.stash.get(CASE, None) if item else None
         if item is not None and case is None and is_test_case(item):
             self._placed_classes.add(getattr(item, "cls", object))
             case = self._place_late(item)
+        self._rebuilding.note(reads)
         if case is None or not case.devices:
             pytest.fail(
                 f"{asker} needs a test that has a backend, and {item.nodeid if item else 'this'} has none. "
@@ -193,21 +195,10 @@ class Engine:
             pytest.skip(case.verdict.reason)
         if case.verdict.reason is not None:
             refuse(item, case.verdict.reason)
-        self.devices.enter(item, case)
+        self.devices.enter_late(item, case)
         return case
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """`setUpClass` may have stored the device for all the methods of its class."""
         if self._placed_classes and CASE not in item.stash and getattr(item, "cls", None) in self._placed_classes:
             self._place_late(item)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> None:
-        if fixturedef.argname in _FOLLOWS_THE_CASE and not hasattr(request, "param"):
-            compat.rebuild_when_changed(
-                request, functools.partial(self._value_now, _FOLLOWS_THE_CASE[fixturedef.argname])
-            )
-
-    def _value_now(self, attribute: str) -> object:
-        case = self.gate.item.stash.get(CASE, None) if self.gate.item else None
-        return getattr(case, attribute) if case and case.devices else None

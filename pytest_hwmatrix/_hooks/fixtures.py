@@ -28,13 +28,13 @@ def hw_device(request: pytest.FixtureRequest) -> str:
 @pytest.fixture(scope="session")
 def hw_devices(request: pytest.FixtureRequest) -> tuple[str, ...]:
     """As many devices as the test's markers ask for, which meet them together."""
-    return _engine(request).running_case("hw_devices").devices
+    return _engine(request).running_case("hw_devices", "devices").devices
 
 
 @pytest.fixture(scope="session")
 def hw_dtype(request: pytest.FixtureRequest) -> Any:
     """One of the `torch.dtype`s of the hw_dtypes marker; float32 without it."""
-    name = _engine(request).running_case("hw_dtype").dtype
+    name = _engine(request).running_case("hw_dtype", "dtype").dtype
     import torch
 
     return getattr(torch, name)

@@ -24,7 +24,9 @@ RANK_JOB = pytest.StashKey[dict[str, Any]]()
 
 def our_marks(marks: Iterable[pytest.Mark]) -> list[pytest.Mark]:
     """A bare `requires_backend` belongs to other projects."""
-    return [mark for mark in marks if mark.name in MARKERS and (mark.args or mark.name != "requires_backend")]
+    return [
+        mark for mark in marks if mark.name in MARKERS and (mark.args or mark.kwargs or mark.name != "requires_backend")
+    ]
 
 
 class Gate:
@@ -34,8 +36,9 @@ class Gate:
         # Contracts, reports and selection are the parent's business.
         in_rank = settings._replace(expect=None, report=(), smoke=False, plan=None, only=None, refresh=False)
         self.settings = in_rank if self.rank_job else settings
-        #: The test that is running.
+        #: The test that is running, and the one after it.
         self.item: pytest.Item | None = None
+        self.nextitem: pytest.Item | None = None
         self._engine: Engine | None = None
         self._reporter: Reporter | None = None
         self._launcher: RankLauncher | None = None
@@ -117,12 +120,14 @@ class Gate:
             self.engine().arrange(session, collected, items)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        self.item = item
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        self.item, self.nextitem = item, nextitem
         try:
             return (yield)
         finally:
-            self.item = None
+            self.item = self.nextitem = None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """How an xdist controller, which collects nothing, learns that the plugin is in use."""

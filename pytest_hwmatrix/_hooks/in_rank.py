@@ -15,21 +15,26 @@ class TestInRank:
     def __init__(self, send: Callable[[Phase], None]) -> None:
         self._send = send
         self._item: pytest.Item | None = None
-        self._guarded = False
+        self._snapshot: leftovers.Snapshot | None = None
         self._failed_subtests: list[pytest.TestReport] = []
         self._in_call = False
 
     def run(self, item: pytest.Item, keep: pytest.Item | pytest.Collector | None) -> list[pytest.TestReport]:
-        self._item, self._guarded, self._failed_subtests = item, False, []
+        self._item, self._snapshot, self._failed_subtests = item, None, []
         try:
             return compat.run_phases(item, keep)
         finally:
             self._item = None
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        __tracebackhide__ = True
         if fixturedef.scope == "function":
             self._guard_state()
+        elif self._snapshot is not None:  # a wider fixture that `getfixturevalue` reached late
+            with self._snapshot.keeping_variables():
+                return (yield)
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self) -> Generator[None]:
@@ -42,9 +47,9 @@ class TestInRank:
 
     def _guard_state(self) -> None:
         """From the test's first own fixture on, so that what wider fixtures have set stays."""
-        if self._item is not None and not self._guarded:
-            self._guarded = True
-            self._item.addfinalizer(leftovers.snapshot())
+        if self._item is not None and self._snapshot is None:
+            self._snapshot = leftovers.Snapshot()
+            self._item.addfinalizer(self._snapshot.restore)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Only subtests are logged in a rank."""

@@ -1,10 +1,11 @@
 """Which cards a test claims, and what it is told when it can't have them."""
 
+import contextlib
 import getpass
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -18,6 +19,10 @@ from pytest_hwmatrix._model.words import printable
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._lease.queue import Queue
+
+
+#: pytest-timeout's settings, once it has started its timer for a test.
+TIMER = pytest.StashKey[object]()
 
 
 class Leases:
@@ -80,7 +85,8 @@ class Leases:
             if self._queue is not None:
                 held = self._queue.held
                 if not (held and held.exclusive and set(claim.cards) <= set(held.cards)):
-                    self._queue.acquire(claim, timeout, lambda holders: self._say(f"{item.nodeid} waits for {holders}"))
+                    with _timer_stopped(item):
+                        self._queue.acquire(claim, timeout, lambda who: self._say(f"{item.nodeid} waits for {who}"))
         except LeaseTimeoutError as holders:
             refuse(
                 item,
@@ -105,6 +111,20 @@ class Leases:
             return
         with capture.global_and_fixture_disabled():
             os.write(2, line)
+
+
+@contextlib.contextmanager
+def _timer_stopped(item: pytest.Item) -> Iterator[None]:
+    """Waiting for a card has its own limit, and must not use up the test's time."""
+    settings: Any = item.stash.get(TIMER, None)
+    if settings is None or settings.func_only:
+        yield
+        return
+    item.config.hook.pytest_timeout_cancel_timer(item=item)
+    try:
+        yield
+    finally:
+        item.config.hook.pytest_timeout_set_timer(item=item, settings=settings)
 
 
 def _user() -> str:

@@ -39,11 +39,21 @@ def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
         return {"outcome": "error", "reason": verdict.reason}
     if verdict is not None and verdict.reason is not None:
         return {"outcome": "skipped", "category": verdict.category, "reason": verdict.reason}
-    if mark := item.get_closest_marker("skip"):
-        reason = mark.kwargs.get("reason") or next(iter(mark.args), "unconditional skip")
-        return {"outcome": "skipped", "category": "other", "reason": str(reason)}
+    if (reason := _unconditional_skip(item)) is not None:
+        return {"outcome": "skipped", "category": "other", "reason": reason}
     conditional = item.get_closest_marker("skipif") is not None
     return {
         "outcome": "would-run",
         "reason": "unless its skipif holds there, which a plan can't judge" if conditional else None,
     }
+
+
+def _unconditional_skip(item: pytest.Item) -> str | None:
+    if mark := item.get_closest_marker("skip"):
+        return str(mark.kwargs.get("reason") or next(iter(mark.args), "unconditional skip"))
+    if any(mark.kwargs.get("run") is False and not mark.args for mark in item.iter_markers("xfail")):
+        return "xfail(run=False)"
+    owners = (getattr(item, "cls", None), getattr(item, "function", None))
+    reasons = [getattr(owner, "__unittest_skip_why__", None) for owner in owners]
+    # unittest's own conditions have been judged on this machine, and can't be told from a plain skip.
+    return next((f"{reason} (as judged here)" for reason in reasons if reason is not None), None)

@@ -1,11 +1,13 @@
 """pytest's reports to plain data in a rank, and back again in the process that logs them."""
 
+import dataclasses
 import time
 from typing import Any
 
 import pytest
 
 from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._ranks.combine import Verdict
 from pytest_hwmatrix._ranks.results import Phase
 from pytest_hwmatrix._report.recorder import crash_message, skip_reason
 
@@ -26,7 +28,7 @@ def phase_of(report: pytest.TestReport, item: pytest.Item, failed_subtests: list
             for title, text in report.sections
             if text and (title.endswith(suffix) or not title.startswith("Captured "))
         ],
-        properties=list(report.user_properties) if report.when == "teardown" else [],
+        properties=[_plain(pair) for pair in report.user_properties] if report.when == "teardown" else [],
         details={key: details[key] for key in _MEASUREMENTS if key in details},
     )
     if failed_subtests and not report.failed:
@@ -45,6 +47,11 @@ def phase_of(report: pytest.TestReport, item: pytest.Item, failed_subtests: list
     return phase
 
 
+def _plain(pair: tuple[str, object]) -> tuple[str, object]:
+    name, value = pair
+    return str(name), value if isinstance(value, str | int | float | None) else str(value)
+
+
 def _describe_failure(phase: Phase, report: pytest.TestReport, item: pytest.Item) -> None:
     phase.outcome, phase.message, phase.text = "failed", crash_message(report.longrepr), report.longreprtext
     # The test's own line says more than a line inside the library that raised.
@@ -55,8 +62,11 @@ def _describe_failure(phase: Phase, report: pytest.TestReport, item: pytest.Item
         phase.path, phase.line = str(item.path) if own else place.path, place.lineno
 
 
-def apply_phase(report: pytest.TestReport, phase: Phase) -> None:
+def apply_verdict(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> None:
     """Makes the report say what the ranks found."""
+    phase = verdict.phases[report.when]
+    if verdict.crashed and report.when == "call" and (expected := compat.expected_failure(item)) is not None:
+        phase = dataclasses.replace(phase, outcome="xfailed", message=expected)
     vars(report).pop("wasxfail", None)
     longrepr: Any = None
     if phase.outcome in ("failed", "xfailed"):

@@ -78,6 +78,8 @@ class RankSession:
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         early_config.stash[RANK_JOB] = self._job
         self._override(vars(early_config.known_args_namespace))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            early_config.pluginmanager.register(_WorkersIdentity(), "hwmatrix-workers-identity")
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -119,17 +121,24 @@ class RankSession:
         engine = cast(Gate, session.config.pluginmanager.get_plugin("hwmatrix-gate")).engine()
         session.config.pluginmanager.register(self._test, "hwmatrix-test-in-rank")
         arm_stack_dumps()
-        while (order := self._channel.receive()) and order["do"] == "run":
-            self._serve(engine, session, order)
+        while order := self._channel.receive():
+            if order["do"] == "run":
+                self._serve(engine, session, order)
+            else:
+                self._tear_down(session, order)
+        leave(0)
+
+    def _tear_down(self, session: pytest.Session, order: Json) -> None:
+        self._keep = self._keep.listchain()[order["keep"] - 1] if self._keep and order["keep"] else None
         error = None
         try:
-            compat.tear_down_to(session, None)
+            compat.tear_down_to(session, self._keep)
         except (Exception, pytest.fail.Exception, pytest.skip.Exception):
             error = traceback.format_exc()
         self._save_coverage()
-        leftovers.run_exit_handlers()
-        self._channel.send(event="closed", error=error)
-        leave(0)
+        if order["do"] == "close":
+            leftovers.run_exit_handlers()
+        self._channel.send(error=error)
 
     def _serve(self, engine: Engine, session: pytest.Session, order: Json) -> None:
         self._warnings, usable = [], False
@@ -147,7 +156,7 @@ class RankSession:
             usable = not engine.devices.containment.has_lost_a_context
         self._save_coverage()
         flush_output()
-        state = (leftovers.group_state(self._group) if self._group is not None else []) if usable else None
+        state = (leftovers.group_state(self._group) if self._group is not None else {}) if usable else None
         self._channel.send(event="finished", warnings=self._warnings, group_state=state)
 
     def _join(self, engine: Engine) -> None:
@@ -213,13 +222,6 @@ class RankSession:
         self._test.run(item, self._keep)
         return True
 
-    # A wrapper, to come before pytest checks that the previous test was torn down.
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        """The parent may have moved on to another module in the meantime."""
-        compat.tear_down_to(item.session, item)
-        return (yield)
-
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
         self._channel.send(event="timeout", seconds=settings.timeout)
@@ -245,6 +247,18 @@ class RankSession:
     def _save_coverage(self) -> None:
         if self._measuring is not None:
             self._measuring.save()
+
+
+class _WorkersIdentity:
+    """xdist's fixtures, as the worker that started this rank has them."""
+
+    @pytest.fixture(scope="session")
+    def worker_id(self) -> str:
+        return os.environ["PYTEST_XDIST_WORKER"]
+
+    @pytest.fixture(scope="session")
+    def testrun_uid(self) -> str:
+        return os.environ["PYTEST_XDIST_TESTRUNUID"]
 
 
 class _NotFoundError(Exception):

@@ -17,7 +17,7 @@ import pytest
 from pytest_hwmatrix._hooks.cases import CASE, Case
 from pytest_hwmatrix._hooks.engine import Engine
 from pytest_hwmatrix._hooks.outcomes import details_of
-from pytest_hwmatrix._hooks.phases import apply_phase
+from pytest_hwmatrix._hooks.phases import apply_verdict
 from pytest_hwmatrix._ranks.combine import Verdict, combine
 from pytest_hwmatrix._ranks.coverage import collect_from_ranks
 from pytest_hwmatrix._ranks.results import RankResult, When
@@ -33,13 +33,20 @@ class _Key(NamedTuple):
     distributed: bool
 
 
+class _Running(NamedTuple):
+    team: Team
+    folder: Path
+    #: The nodes whose fixtures its ranks still hold, from the session down.
+    kept: list[Any]
+
+
 class Remote:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._config = engine, engine.config
         self._launcher = engine.gate.launcher()
         self._launcher.remember_environment()
         #: Least recently used first.
-        self._teams: dict[_Key, tuple[Team, Path]] = {}
+        self._teams: dict[_Key, _Running] = {}
         self._item: pytest.Item | None = None
         self._verdict: Verdict | None = None
         self._output: list[RankResult] = []
@@ -47,8 +54,11 @@ class Remote:
         self._close_errors: list[str] = []
         self._config.add_cleanup(self._abandon)
 
-    def stands_in_for(self, item: pytest.Item) -> bool:
-        return self._item is item
+    def stand_in_for(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        """From before its setup until its teardown has been reported."""
+        self._item, self._verdict = item, None
+        for name, when in _METHODS.items():
+            setattr(item, name, functools.partial(self._replay, item, when, nextitem))
 
     @property
     def holds_devices(self) -> bool:
@@ -57,29 +67,16 @@ class Remote:
     def dismiss_idle_ranks(self, nextitem: pytest.Item | None, is_contended: Callable[[], bool]) -> list[str]:
         """Called after every test. Returns the errors of the fixtures that this tears down."""
         wanted = self._key_to_reuse(nextitem)
-        for position, (key, (team, _)) in enumerate(reversed(list(self._teams.items()))):
+        for position, (key, running) in enumerate(reversed(list(self._teams.items()))):
             in_the_way = self._needs_its_lease(key) and (key != wanted or is_contended())
-            if nextitem is None or not team.sound or in_the_way or position >= _IDLE_TEAM_LIMIT:
+            shared = _shared_parents(running.kept, nextitem)
+            if nextitem is None or not running.team.sound or in_the_way or position >= _IDLE_TEAM_LIMIT:
                 self._close(key)
+            elif shared != running.kept:  # a test of this process was the last of their class or module
+                running.kept[:] = shared
+                self._close_errors += running.team.tear_down_to(len(shared))
         errors, self._close_errors = self._close_errors, []
         return errors
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(
-        self, item: pytest.Item, nextitem: pytest.Item | None
-    ) -> Generator[None, object, object]:
-        if self._key(item) is None:
-            return (yield)
-        self._item, self._verdict = item, None
-        vars(item).update(
-            {name: functools.partial(self._replay, item, when, nextitem) for name, when in _METHODS.items()}
-        )
-        try:
-            return (yield)
-        finally:
-            self._item = self._verdict = self._raised = None
-            for name in _METHODS:
-                del vars(item)[name]
 
     # Outermost, so that nothing judges the ranks' outcome a second time.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -88,10 +85,11 @@ class Remote:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if item is self._item and self._verdict and (call.excinfo is None or call.excinfo.value is self._raised):
-            expected = vars(report).get("wasxfail") if self._verdict.crashed and call.when == "call" else None
-            apply_phase(report, self._verdict.phases[report.when])
-            if expected is not None:
-                report.outcome, report.wasxfail = "skipped", expected
+            apply_verdict(report, item, self._verdict)
+        if item is self._item and call.when == "teardown":
+            self._item = self._verdict = self._raised = None
+            for name in _METHODS:
+                delattr(item, name)
         return report
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -145,16 +143,17 @@ class Remote:
         case, key = item.stash[CASE], self._key(item)
         assert key is not None
         once = _wants_new_processes(case)
-        if key in self._teams and (once or not self._teams[key][0].is_ready()):
+        if key in self._teams and (once or not self._teams[key].team.is_ready()):
             self._close(key)
-        team, folder = self._teams[key] = self._teams.pop(key) if key in self._teams else self._start(item, case, key)
+        running = self._teams.pop(key) if key in self._teams else self._start(item, case, key)
+        team, folder, kept = self._teams[key] = running
         chain = item.listchain()
-        shared = 0 if nextitem is None or once else sum(node in chain for node in nextitem.listchain())
+        kept[:] = [] if once else _shared_parents(chain[:-1], nextitem)
         job = {
             "path": str(item.path),
             "names": [node.name for node in chain if node.path == item.path and not isinstance(node, pytest.File)],
             "indices": case.verdict.devices,
-            "keep": min(shared, len(chain) - 1),
+            "keep": len(kept),
             "shared_path": str(self._launcher.new_folder("shared-"))
             if "hw_rank" in getattr(item, "fixturenames", ())
             else str(folder),
@@ -167,24 +166,24 @@ class Remote:
         self._warn_again(item, played.ranks)
         return combine(played.ranks, str(item.path), played.timeout)
 
-    def _start(self, item: pytest.Item, case: Case, key: _Key) -> tuple[Team, Path]:
+    def _start(self, item: pytest.Item, case: Case, key: _Key) -> _Running:
         inventory, folder = self._engine.inventory, self._launcher.new_folder("ranks-")
         children = self._launcher.start(inventory, case, key.indices, folder)
         if self._launcher.obstacle is not None:
             details_of(item)["notice"] = (
                 f"ranks start as fresh interpreters, which is slower: {self._launcher.obstacle}"
             )
-        return Team(children, [inventory.device_string(key.backend, index) for index in key.indices]), folder
+        devices = [inventory.device_string(key.backend, index) for index in key.indices]
+        return _Running(Team(children, devices), folder, [])
 
-    def _close(self, key: _Key) -> None:
-        team, folder = self._teams.pop(key)
-        self._close_errors += team.close()
-        collect_from_ranks(folder)
+    def _close(self, key: _Key, *, in_a_hurry: bool = False) -> None:
+        running = self._teams.pop(key)
+        self._close_errors += running.team.close(in_a_hurry=in_a_hurry)
+        collect_from_ranks(running.folder)
 
     def _abandon(self) -> None:
         for key in list(self._teams):
-            self._teams[key][0].sound = False
-            self._close(key)
+            self._close(key, in_a_hurry=True)
 
     def _show_output(self) -> None:
         """Through our own streams, so that capture and `-s` treat it like any test's output."""
@@ -209,3 +208,8 @@ class Remote:
 
 def _wants_new_processes(case: Case) -> bool:
     return case.marked.fresh or case.marked.isolated
+
+
+def _shared_parents(parents: list[Any], nextitem: pytest.Item | None) -> list[Any]:
+    needed = nextitem.listchain() if nextitem else []
+    return [node for node in parents if node in needed]

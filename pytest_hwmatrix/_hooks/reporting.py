@@ -1,5 +1,6 @@
 """The header, the summary, the report files and the exit status. Never in a worker or a rank."""
 
+import os
 import socket
 import time
 from collections.abc import Generator
@@ -38,7 +39,7 @@ class Reporter:
         self.inventory: Inventory | None = None
         self.contract: Contract | None = None
         self.smoke_runs: list[SmokeRun] = []
-        self.paths = [config.invocation_params.dir / Path(path).expanduser() for path in settings.report]
+        self.paths = [config.invocation_params.dir / os.path.expanduser(path) for path in settings.report]
         if (job := claim_torchrun()) is not None and job.rank != 0:
             self.paths = []
             compat.stop_writing_junit(config)
@@ -88,8 +89,9 @@ class Reporter:
             self._results = self._recorder.finish()
             self.smoke_runs += self._decoded_smoke_runs()
             self._settle_exit_status(session)
-            if self.paths:
-                self._write(session)
+            errors = self.write(self._why_incomplete(session))
+            self._closing_lines = [printable(line) for line in errors or (f"report: {path}" for path in self.paths)]
+            session.exitstatus = session.exitstatus or (_Exit.TESTS_FAILED if errors else _Exit.OK)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         evidence = self.inventory.evidence if self.inventory else "real"
@@ -167,7 +169,10 @@ class Reporter:
             )
         return next(filter(None, causes), None)
 
-    def _write(self, session: pytest.Session) -> None:
+    def write(self, why_incomplete: str | None) -> list[str]:
+        """Also called before the tests, so that a crash can't leave an older report standing. Returns the errors."""
+        if not self.paths:
+            return []
         from pytest_hwmatrix._report.output import write_run
         from pytest_hwmatrix._report.run import build_run
 
@@ -177,7 +182,7 @@ class Reporter:
             or (self._settings.plan and Path(self._settings.plan).stem)
             or socket.gethostname(),
             mode=self._mode,
-            why_incomplete=self._why_incomplete(session),
+            why_incomplete=why_incomplete,
             inventory=self.inventory,
             results=self._results,
             requirements=self._recorder.requirements,
@@ -186,10 +191,10 @@ class Reporter:
             seconds=time.monotonic() - self._started,
             root=self._config.rootpath,
         )
+        errors = []
         for path in self.paths:
             try:
                 write_run(document, path)
-                self._closing_lines.append(printable(f"report: {path}"))
             except InputError as error:
-                self._closing_lines.append(printable(f"error: {error}"))
-                session.exitstatus = session.exitstatus or _Exit.TESTS_FAILED
+                errors.append(f"error: {error}")
+        return errors

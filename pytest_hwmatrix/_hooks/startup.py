@@ -26,6 +26,8 @@ def start(gate: Gate) -> None:
         parse_tolerances(settings.tolerances, known)
     if terms or settings.smoke or settings.report or settings.plan or settings.simulate or settings.only:
         engine = gate.engine()
+        if gate.reports_here:
+            gate.reporter().write("pytest ended before it could write its results")
         if terms and gate.reports_here:
             engine.enforce(terms)
 

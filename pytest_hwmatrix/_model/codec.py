@@ -54,6 +54,8 @@ def _expect(value: Any, kinds: tuple[type, ...], wanted: str, where: str) -> Any
     if type(value) not in kinds:
         found = "null" if value is None else type(value).__name__
         raise InputError(f"{where.lstrip('.') or 'the document'} should be {wanted}, not {found}")
+    if type(value) is int and abs(value) >= 1 << 64:
+        raise InputError(f"{where.lstrip('.')} is too large a number")
     return value
 
 

@@ -17,7 +17,8 @@ LIMIT = (
 #: Limits that torch words itself, in places that Python can't intercept.
 TORCH_LIMITS = re.compile(
     "PrivateUse1HooksInterface|Backend doesn't support|Unknown device type .* for Dlpack|"
-    "device \\w+ nyi|Device \\w+ not supported|Expected storage != nullptr|InductorError|BackendCompilerFailed"
+    "device \\w+ nyi|Device \\w+ not supported|Expected storage != nullptr|InductorError|BackendCompilerFailed|"
+    "has no attribute '_scatter'"
 )
 
 

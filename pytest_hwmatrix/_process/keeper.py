@@ -52,7 +52,8 @@ def keep(connection: socket.socket, channel: socket.socket, folder: str, method:
 
 
 def _fork_worker(lifeline: socket.socket, channel: socket.socket, folder: str) -> tuple[int, Callable[[], int]]:
-    assert sys.platform != "win32"
+    if sys.platform != "linux":
+        raise OSError("only Linux forks its workers")
     pid = os.fork()
     if pid == 0:
         lifeline.close()

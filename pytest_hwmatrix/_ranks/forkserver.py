@@ -18,7 +18,8 @@ _PATH_LIMIT = 1 << 13
 
 
 def serve(channel: Channel, modules: list[str]) -> None:
-    assert sys.platform != "win32"
+    if sys.platform != "linux":
+        raise OSError("only Linux can fork a process that has imported torch")
     # Imports make little garbage, and forks that never scan the template's objects start faster and share more.
     gc.disable()
     obstacle = _preload(modules)

@@ -1,34 +1,42 @@
 """What a test can leave behind in a rank that goes on to run another."""
 
 import atexit
+import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from types import ModuleType
 
 # Every subgroup keeps sockets and threads, so ranks that have made this many are replaced.
 _GROUP_LIMIT = 64
 
 
-def snapshot() -> Callable[[], None]:
-    """Returns the function that puts back the environment, the working directory and the libraries' global state."""
-    environment, directory = dict(os.environ), os.getcwd()
-    restore_torch = _ours("state").snapshot() if "torch" in sys.modules else None
-    accelerate_state = [_ours("accelerate").read_state()] if "accelerate" in sys.modules else []
+class Snapshot:
+    """The environment, the working directory and the libraries' global state."""
 
-    def restore() -> None:
-        for name in os.environ.keys() - environment.keys():
+    def __init__(self) -> None:
+        self._environment, self._directory = dict(os.environ), os.getcwd()
+        self._restore_torch = _ours("state").snapshot() if "torch" in sys.modules else None
+        self._accelerate = [_ours("accelerate").read_state()] if "accelerate" in sys.modules else []
+
+    @contextlib.contextmanager
+    def keeping_variables(self) -> Iterator[None]:
+        """Those that are set inside stay set."""
+        __tracebackhide__ = True
+        before = dict(os.environ)
+        yield
+        self._environment.update(os.environ.items() - before.items())
+
+    def restore(self) -> None:
+        for name in os.environ.keys() - self._environment.keys():
             del os.environ[name]
-        for name, value in environment.items() - os.environ.items():
-            os.environ[name] = value
-        os.chdir(directory)
-        if restore_torch is not None:
-            restore_torch()
+        os.environ.update(self._environment.items() - os.environ.items())
+        os.chdir(self._directory)
+        if self._restore_torch is not None:
+            self._restore_torch()
         if "accelerate" in sys.modules:
-            _ours("accelerate").restore_state(*accelerate_state)
-
-    return restore
+            _ours("accelerate").restore_state(*self._accelerate)
 
 
 def _ours(name: str) -> ModuleType:
@@ -36,7 +44,7 @@ def _ours(name: str) -> ModuleType:
     return importlib.import_module(f"pytest_hwmatrix._torch.{name}")
 
 
-def group_state(group: object) -> list[int | None] | None:
+def group_state(group: object) -> dict[str, int | None] | None:
     """Counts that differ between ranks after a stray collective. None if `group` is no longer usable."""
     import torch
 
@@ -46,7 +54,7 @@ def group_state(group: object) -> list[int | None] | None:
     if not distributed.is_initialized() or distributed.group.WORLD is not group or torch.is_inference_mode_enabled():
         return None
     groups = distributed.get_pg_count()
-    return [collectives_issued(), groups] if groups <= _GROUP_LIMIT else None
+    return {**collectives_issued(), "groups made": groups} if groups <= _GROUP_LIMIT else None
 
 
 def forget_the_template() -> None:

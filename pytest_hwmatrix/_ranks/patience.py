@@ -22,7 +22,9 @@ def is_hopeless(rank: RankResult, ranks: Sequence[RankResult], seconds_since_set
     """`rank.stacks` must be fresh. A rank that is cleaning up may take the rest of the test's time."""
     if is_waiting_for_peers(rank.stacks):
         return True
-    if rank.current_phase == "teardown":
+    # An expected failure settles nothing: this rank may yet fail in another way.
+    only_expected = not any(other.death or any(each.outcome != "xfailed" for each in other.setbacks) for other in ranks)
+    if rank.current_phase == "teardown" or only_expected:
         return False
     only_skips = not any(other.death or any(each.outcome != "skipped" for each in other.setbacks) for other in ranks)
     return seconds_since_setback >= (_AFTER_SKIP if only_skips else _AFTER_FAILURE)

@@ -1,5 +1,6 @@
 """What a rank reports about one test."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -47,8 +48,8 @@ class RankResult:
     stdout: str = ""
     stderr: str = ""
     warnings: list[Json] = field(default_factory=list)
-    #: Equal on all ranks if they are still in step. None if this rank must not run another test.
-    group_state: list[int | None] | None = None
+    #: How many operations it has issued on each group. None if this rank must not run another test.
+    group_state: dict[str, int | None] | None = None
 
     @property
     def current_phase(self) -> When:
@@ -60,3 +61,13 @@ class RankResult:
     @property
     def setbacks(self) -> list[Phase]:
         return [phase for phase in self.phases if phase.outcome in ("failed", "skipped", "xfailed")]
+
+
+def are_in_step(ranks: Sequence[RankResult]) -> bool:
+    """False after a stray collective on any group. A group's non-members don't list it."""
+    counts: dict[str, int | None] = {}
+    return all(
+        rank.group_state is not None
+        and all(counts.setdefault(group, count) == count for group, count in rank.group_state.items())
+        for rank in ranks
+    )

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._process.blame import tells_of_lost_peer
 from pytest_hwmatrix._process.channel import Message
 from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_news
 from pytest_hwmatrix._ranks.patience import LOOK_INTERVAL, has_setback, is_hopeless
-from pytest_hwmatrix._ranks.results import Phase, RankResult
+from pytest_hwmatrix._ranks.results import Phase, RankResult, are_in_step
 
-_CLOSE_PATIENCE = 60.0
+_TEARDOWN_PATIENCE = 60.0
 # After a fault, a fixture's teardown may wait for a rank that is gone.
-_CLOSE_PATIENCE_AFTER_FAULT = 3.0
+_TEARDOWN_PATIENCE_AFTER_FAULT = 3.0
 _LONGEST_NAP = 3600.0
 
 
@@ -30,6 +31,8 @@ class Team:
         self._idle = list(children)
         #: False after anything that could make the next test's result wrong.
         self.sound = True
+        #: All ranks are there and in step, so that their fixtures can still use the group.
+        self._together = True
 
     def is_ready(self) -> bool:
         for child in self._children:
@@ -38,7 +41,7 @@ class Team:
 
     def play(self, job: Json, timeout: float | None, start_up: float) -> Played:
         """`start_up` bounds the imports, the rendezvous and collection. `timeout` counts from there."""
-        self.sound, self._idle = False, []
+        self.sound, self._together, self._idle = False, False, []
         ranks = [RankResult(rank=rank, device=device) for rank, device in enumerate(self._devices)]
         for child in self._children:
             child.channel.send(do="run", **job)
@@ -46,34 +49,50 @@ class Team:
         self._idle = [child for child, rank in zip(self._children, ranks, strict=True) if rank.finished]
         for child, rank in zip(self._children, ranks, strict=True):
             rank.stdout, rank.stderr = child.new_stdout(), child.new_stderr()
-        in_step = all(rank.group_state is not None and rank.group_state == ranks[0].group_state for rank in ranks)
+        self._together = are_in_step(ranks)
         # A single process has nobody to fall out of step with.
-        self.sound = in_step and (len(ranks) == 1 or not has_setback(ranks))
+        self.sound = self._together and (len(ranks) == 1 or not has_setback(ranks))
         stop_all(child for child in self._children if child not in self._idle)
         return Played(ranks, expired)
 
-    def close(self) -> list[str]:
+    def tear_down_to(self, keep: int) -> list[str]:
+        """Tear down the fixtures of all but that many of the last test's parents. Returns the errors."""
+        errors = self._order({"do": "tear down", "keep": keep})
+        self.sound = self.sound and not errors
+        return errors
+
+    def close(self, *, in_a_hurry: bool = False) -> list[str]:
         """Tear down the ranks' remaining fixtures and end them. Returns the errors of that teardown."""
-        waiting, errors = list(self._idle), []
-        whole = self.sound
-        self.sound, self._idle = False, []
-        deadline = time.monotonic() + (_CLOSE_PATIENCE if whole else _CLOSE_PATIENCE_AFTER_FAULT)
+        self._together = self._together and not in_a_hurry
         try:
-            for child in waiting:
-                child.channel.send(do="close")
-            while waiting and time.monotonic() < deadline:
-                wait_for_news(waiting, deadline)
-                for child in list(waiting):
-                    answers = [message for message in child.poll() if message["event"] == "closed"]
-                    if answers or child.ended:
-                        waiting.remove(child)
-                        if error := answers[0]["error"] if answers else child.ending():
-                            errors.append(f"rank {self._children.index(child)}: {error}")
-                            deadline = min(deadline, time.monotonic() + _CLOSE_PATIENCE_AFTER_FAULT)
-            errors = errors or [f"rank {self._children.index(child)}: did not finish in time" for child in waiting]
+            return self._order({"do": "close", "keep": 0})
         finally:
+            self.sound, self._idle = False, []
             stop_all(self._children)
-        return errors if whole else []
+
+    def _order(self, order: Json) -> list[str]:
+        waiting = list(self._idle)
+        errors: list[str] = []
+        lost: list[str] = []
+        deadline = time.monotonic() + (_TEARDOWN_PATIENCE if self._together else _TEARDOWN_PATIENCE_AFTER_FAULT)
+        for child in waiting:
+            child.channel.send(**order)
+        while waiting and time.monotonic() < deadline:
+            wait_for_news(waiting, deadline)
+            for child in list(waiting):
+                answers = child.poll()
+                if answers or child.ended:
+                    waiting.remove(child)
+                    if error := answers[0]["error"] if answers else child.ending():
+                        is_own = answers and not tells_of_lost_peer(error)
+                        (errors if is_own else lost).append(f"rank {self._children.index(child)}: {error}")
+                        deadline = min(deadline, time.monotonic() + _TEARDOWN_PATIENCE_AFTER_FAULT)
+        lost += [f"rank {self._children.index(child)}: did not finish in time" for child in waiting]
+        # After a fault that has been reported, only a fixture's own error is news.
+        errors = errors or (lost if self._together else [])
+        self._together = self._together and not errors
+        self._idle = [child for child in self._idle if child not in waiting and not child.ended]
+        return errors
 
 
 class _Watch:

@@ -43,7 +43,8 @@ class Template:
         self._child.stop()
 
     def _fork(self, lifeline: socket.socket, channel: socket.socket, folder: str) -> None:
-        assert sys.platform != "win32"
+        if sys.platform != "linux":
+            raise OSError("only Linux has a template")
         connection = self._child.channel.connection
         with contextlib.suppress(OSError):  # the worker then shows as lost
             connection.settimeout(_FORK_PATIENCE)

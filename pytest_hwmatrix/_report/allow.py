@@ -59,18 +59,18 @@ class AllowList:
 
     def accepts(self, test: str, backend: str | None) -> bool:
         """`backend` names a gap. A test that may run nowhere may also have gaps."""
-        named = [*self._exact.get(test, ()), *(entry for entry in self._patterns if _fits(entry.test, test))]
+        # `file.py::*` also covers the file itself, where it was skipped whole.
+        patterns = [entry for entry in self._patterns if _fits(entry.test, test) or entry.test == f"{test}::*"]
+        named = [*self._exact.get(test, ()), *patterns]
         fitting = [entry for entry in named if entry.backend in (None, backend)]
         for entry in fitting:
             entry.used = True
         return bool(fitting)
 
-    def unneeded(self) -> list[Json]:
-        return [
-            {"line": entry.line, "test": entry.test, "backend": entry.backend}
-            for entry in self._entries
-            if not entry.used
-        ]
+    def unneeded(self, checked_backends: Collection[str]) -> list[Json]:
+        """Nothing is known of a gap on a backend that this merge does not require."""
+        unused = [entry for entry in self._entries if not entry.used and entry.backend in (None, *checked_backends)]
+        return [{"line": entry.line, "test": entry.test, "backend": entry.backend} for entry in unused]
 
     def updated(self, fleet: Json) -> str:
         """This file less its unneeded entries, plus whatever it lacks. Comments stay."""
@@ -80,7 +80,7 @@ class AllowList:
         for gap in fleet["gaps"]:
             if not self.accepts(gap["test"], gap["backend"]) and gap["test"] not in never_ran:
                 added.append(f"gap {gap['backend']} {_written(gap['test'])}")
-        dropped = {entry["line"] for entry in self.unneeded()}
+        dropped = {entry["line"] for entry in self.unneeded(fleet["required_backends"])}
         kept = "\n".join(line for number, line in enumerate(self._lines, start=1) if number not in dropped).rstrip()
         return "".join([f"{kept}\n" if kept else _HEADING, *(f"{line}\n" for line in added)])
 

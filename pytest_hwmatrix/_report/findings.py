@@ -63,6 +63,8 @@ def warnings(fleet: Json) -> Iterator[str]:
     if len(fleet["commits"]) > 1:
         owners = (f"{commit[:10]} ({listed(_runners_at(commit, fleet))})" for commit in fleet["commits"])
         yield f"The reports come from different commits, so their tests may differ: {listed(owners)}."
+    for folder in fleet["unlisted"]:
+        yield f"The --collect-only run skipped the folder {folder}, so files that no job collects may be missed."
     for path in fleet["duplicates"]:
         yield f"{path} repeats another report, and was counted once."
 

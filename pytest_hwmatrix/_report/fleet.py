@@ -70,7 +70,9 @@ def build_fleet(
         "failures": failures,
         "divergent": _divergent(merged, failures),
         "best_added_runner": _best_added_runner(merged, never_ran, gaps),
-        "unneeded_allowances": allow.unneeded(),
+        "required_backends": list(require_backends),
+        "unlisted": sorted(name for name in merged.unlisted - set(cells_of) if not name.endswith(".py")),
+        "unneeded_allowances": allow.unneeded(require_backends),
         "columns": [{"backend": backend, "evidence": evidence} for backend, evidence in keys],
         "matrix": {test: [cell and _cell_json(cell, merged) for cell in cells] for test, cells in cells_of.items()},
     }
@@ -85,6 +87,7 @@ def problems(fleet: Json, *, strict: bool) -> list[str]:
     if strict:
         counts |= {
             "tests that ran nowhere": sum(not entry["allowed"] for entry in fleet["never_ran"]),
+            "fleets without a single test": int(not fleet["matrix"]),
             "failures": len(fleet["failures"]),
             "runners with an incomplete report": sum(not runner["complete"] for runner in fleet["runners"]),
             "runners that broke their contract": sum(bool(runner["breaches"]) for runner in fleet["runners"]),
@@ -215,7 +218,9 @@ def _best_added_runner(merged: Merged, never_ran: list[Json], gaps: list[Json]) 
     ]
     lacking: dict[str, set[str | None]] = {}
     for entry in (*never_ran, *gaps):
-        if entry["test"] in merged.needs:
+        cells = [cell for column in merged.columns.values() if (cell := column.cells.get(entry["test"]))]
+        # No hardware helps a test that its own skip mark keeps from running.
+        if entry["test"] in merged.needs and not all(cell[3] == "other" for cell in cells):
             lacking.setdefault(entry["test"], set()).add(entry.get("backend"))
     wishes = Counter((merged.needs[test], frozenset(backends)) for test, backends in lacking.items())
 

@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import hashlib
+import os
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +43,7 @@ class Runner:
 
     @property
     def ran_tests(self) -> bool:
-        return self.evidence == "real" and any(heading.mode == "run" for heading in self.headings)
+        return self.evidence == "real" and any(self.counts) and any(heading.mode == "run" for heading in self.headings)
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Merged:
         self.needs: dict[str, Needs] = {}
         #: Modules and folders that were skipped whole or could not be collected.
         self.collectors: set[str] = set()
+        #: Those of them that a `--collect-only` run could not see into.
+        self.unlisted: set[str] = set()
         #: (node id, runner, reason)
         self.smoke_failures: list[tuple[str, str, str | None]] = []
         self.duplicates: list[Path] = []
@@ -76,6 +80,8 @@ class Merged:
         self.runners[position].headings.append(heading)
         try:
             self._add_results(document["results"], heading, position)
+            if heading.mode == "collect-only":
+                self.unlisted.update(result["test"] for result in document["results"] if result.get("collector"))
         except (KeyError, TypeError, IndexError, AttributeError):
             decode(tuple[_Result, ...], document["results"], "results")  # slow, but it names the field
             raise InputError("a result refers to requirements that it does not list") from None
@@ -114,7 +120,7 @@ def merge_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Merged
     """A folder stands for the .json files under it, less this merge's `outputs` and earlier fleets."""
     merged, digests = Merged(), set()
     with _without_collector():
-        for path, named in _report_files(paths, {output.resolve() for output in outputs}):
+        for path, named in _report_files(paths, set(map(os.path.realpath, outputs))):
             data = read_bytes(path)
             digest = hashlib.sha1(data, usedforsecurity=False).digest()
             if digest in digests:
@@ -133,10 +139,21 @@ def merge_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Merged
     return merged
 
 
-def _report_files(paths: Sequence[Path], outputs: Collection[Path]) -> Iterator[tuple[Path, bool]]:
+def is_run_report(path: Path) -> bool:
+    try:
+        return os.path.isfile(path) and "results" in parse_document(read_bytes(path), path, KIND, sys.maxsize)
+    except InputError:
+        return False
+
+
+def _report_files(paths: Sequence[Path], outputs: Collection[str]) -> Iterator[tuple[Path, bool]]:
     for path in paths:
-        if path.is_dir():
-            found = (file for file in sorted(path.rglob("*.json")) if file.is_file() and file.resolve() not in outputs)
+        if os.path.isdir(path):
+            found = (
+                file
+                for file in sorted(path.rglob("*.json"))
+                if not os.path.isdir(file) and os.path.realpath(file) not in outputs
+            )
             yield from ((file, False) for file in found)
         else:
             yield path, True

@@ -124,8 +124,8 @@ def _outcome_of(report: Any, details: Json) -> tuple[str, str | None, str | None
     expectation = getattr(report, "wasxfail", None)
     if report.failed:
         return "error" if report.when in ("setup", "teardown") else "failed", crash_message(report.longrepr), None
-    if expectation is not None and expectation.startswith("[NOTRUN]"):
-        return "skipped", f"xfail {expectation}".strip(), "other"
+    if expectation is not None and report.when == "setup":  # its body never ran, so it must not count as run
+        return "skipped", f"xfailed in setup: {expectation}".strip(), "other"
     if expectation is not None:
         return "xfailed" if report.skipped else "xpassed", expectation or None, None
     if report.skipped:

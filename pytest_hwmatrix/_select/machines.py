@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -132,10 +133,10 @@ def shipped_machines() -> dict[str, Inventory]:
 
 def load_machine(name_or_path: str, folder: Path) -> Inventory:
     """As evidence, the result is always `planned`."""
-    path = folder / Path(name_or_path).expanduser()
-    if name_or_path.lower() in _MACHINES and not path.is_file():
+    path = folder / os.path.expanduser(name_or_path)
+    if name_or_path.lower() in _MACHINES and not os.path.isfile(path):
         return shipped_machines()[name_or_path.lower()]
-    if not path.exists():
+    if not os.path.exists(path):
         raise InputError(
             f"--hw-plan={name_or_path} is neither a file nor a shipped machine; "
             f"{did_you_mean(name_or_path, list(_MACHINES))} `hwmatrix machines` lists them."

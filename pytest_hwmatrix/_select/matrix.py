@@ -25,9 +25,11 @@ class Cell(NamedTuple):
     dtype: str | None = None
 
 
-def needs_of(marked: Marked, cell: Cell) -> Needs:
-    dtypes = marked.needs.dtypes + (((cell.dtype, False),) if cell.dtype else ())
-    return dataclasses.replace(marked.needs, world_size=cell.world_size, dtypes=dtypes)
+def needs_of(marked: Marked, cell: Cell | None) -> Needs:
+    """A test that runs once, or whose marker a hook added after its cells were made, has a single world size."""
+    dtypes = marked.needs.dtypes + (((cell.dtype, False),) if cell and cell.dtype else ())
+    world_size = cell.world_size if cell and cell.world_size else next(iter(marked.world_sizes), None)
+    return dataclasses.replace(marked.needs, world_size=world_size, dtypes=dtypes)
 
 
 def place_label(cell: Cell) -> str:

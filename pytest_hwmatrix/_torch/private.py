@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import datetime
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,12 +11,18 @@ import torch
 # Ranks and fault containment
 
 
-def collectives_issued() -> int | None:
-    """How many operations this rank has issued on the default group, where the library counts them."""
-    try:
-        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError):
-        return None
+def collectives_issued() -> dict[str, int | None]:
+    """How many operations this rank has issued on each of its groups, where the library counts them."""
+    counts: dict[str, int | None] = {}
+    for group, name in torch.distributed.distributed_c10d._world.pg_names.items():
+        counts[name] = None
+        with contextlib.suppress(AttributeError, RuntimeError):
+            counts[name] = int(group._get_sequence_number_for_group())
+    return counts
+
+
+def set_group_timeout(group: Any, seconds: float) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds), group)
 
 
 def abort_groups() -> None:

@@ -26,10 +26,10 @@ _SWITCHES = (
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     (_determinism, lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1])),
-    *(_attribute(torch.backends.cudnn, name) for name in ("benchmark", "deterministic", "allow_tf32")),
+    *(_attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
     *(
         (functools.partial(torch.is_autocast_enabled, kind), functools.partial(torch.set_autocast_enabled, kind))
-        for kind in ("cpu", "cuda")
+        for kind in ("cpu", "cuda", "xpu", "mps", "hpu", "privateuseone")
     ),
 )
 

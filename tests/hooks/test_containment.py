@@ -137,3 +137,11 @@ def test_a_failure_says_where_its_tolerance_came_from(numerics):
     )
     assert "from the hw_tolerances line 'sim float32 atol=0.1'" in cases["test_far[sim]"].text
     assert "hw_expected needs an entry for sim; found only 'cuda'" in cases["test_no_entry"].message
+
+
+@needs("pytest_rerunfailures")
+def test_a_rerun_after_a_dead_context_is_in_the_fresh_process(project):
+    project.write("conftest.py", "import os; os.environ.setdefault('FIRST', str(os.getpid()))")
+    flaky = "@pytest.mark.flaky(reruns=1)\ndef test_it(hw_device): in_first_process() and poison(10**6)"
+    run = project.write("test_it.py", FAULTS.partition("def test_1")[0] + flaky).pytest("--hw-simulate=sim")
+    assert "1 passed, 1 rerun" in run.stdout, run

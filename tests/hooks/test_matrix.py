@@ -261,3 +261,61 @@ def test_one_probe_serves_all_workers_even_when_it_is_not_cached(project, machin
     run = project.pytest("-n3")
     assert run.outcomes == {"test_one[cpu]": "passed", "test_two": "error", "test_one[npu]": "error"}, run
     assert project.read("imports") == "x"
+
+
+def test_wider_fixtures_follow_the_device_however_they_ask_for_it(project, npu):
+    project.on(npu).write(
+        "test_it.py",
+        """
+        import unittest, pytest
+        from pytest_hwmatrix import current_device
+        built = []
+
+        @pytest.fixture(scope="session", params=[1])
+        def looked_up(request):
+            built.append(None)
+            return request.getfixturevalue("hw_device")
+
+        @pytest.fixture(scope="module")
+        def asked(): return current_device()
+
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(hw_device, looked_up, asked, n):
+            assert (looked_up, asked, len(built)) == (hw_device, hw_device, 1 + (hw_device != "cpu"))
+
+        class Old(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls): cls.device = current_device()
+            @pytest.mark.requires_backend("cpu")
+            def test_a(self): assert self.device == "cpu"
+            def test_b(self): assert self.device == "npu:0"
+        """,
+    )
+    run = project.pytest()
+    assert list(run.outcomes.values()) == ["passed"] * 6, run
+
+
+def test_markers_that_a_hook_adds_are_never_ignored(project):
+    project.write(
+        "conftest.py",
+        """
+        import pytest
+        def pytest_collection_modifyitems(items):
+            marks = [pytest.mark.hw_distributed(2), pytest.mark.hw_dtypes("half")]
+            for item, mark in zip(items, [*marks, pytest.mark.requires_backend(backend="cuda")]):
+                item.add_marker(mark)
+        """,
+    ).write(
+        "test_it.py",
+        """
+        import torch
+        def test_ranks(hw_device): assert torch.distributed.get_world_size() == 2
+        def test_dtypes(hw_dtype): ...
+        def test_keyword(): ...
+        """,
+    )
+    assert project.pytest().outcomes == {
+        "test_ranks[cpu]": "passed",
+        "test_dtypes[cpu]": "error",
+        "test_keyword": "error",
+    }

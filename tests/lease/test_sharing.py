@@ -99,3 +99,18 @@ def test_a_second_run_is_told_who_holds_the_card(project, machine):
     assert run.outcomes == {"test_waits": "error"}
     assert f"test_waits waits for test_it.py::test_holds (pid {holder.pid}," in run.stderr
     assert project.pytest("-k", "waits", "--hw-lock-timeout=1").status == 0
+
+
+@needs("pytest_timeout")
+def test_waiting_for_a_card_does_not_use_up_a_tests_time(project, machine):
+    project.on(machine.vendor("npu", count=1)).write(
+        "test_it.py",
+        """
+        import time, pytest
+        @pytest.mark.hw_exclusive
+        @pytest.mark.timeout(3)
+        def test_it(): time.sleep(2)
+        """,
+    )
+    run = project.pytest("-n3", "--dist=each")
+    assert list(run.outcomes.values()) == ["passed"] * 3, run

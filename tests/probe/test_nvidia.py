@@ -128,8 +128,9 @@ def test_torch_and_nvml_are_joined_by_uuid(project, machine):
 @needs("torch")
 def test_a_pynvml_that_warns_on_import_has_no_effect(project, machine):
     machine.nvml(nvidia.pcie(1))
-    (machine.site / "sitecustomize.py").write_text(
-        "import sys, warnings\n"
+    customize = machine.site / "sitecustomize.py"
+    customize.write_text(
+        (customize.read_text() if customize.exists() else "") + "import sys, warnings\n"
         "class Redirector:\n"
         "    def find_spec(self, name, path=None, target=None):\n"
         "        if name == 'pynvml': warnings.warn('The pynvml package is deprecated', FutureWarning)\n"

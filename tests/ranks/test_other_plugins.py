@@ -11,10 +11,11 @@ def test_lines_that_only_one_rank_runs_count(project, options):
     project.write("library.py", "def only_rank_one():\n    return 1\n\ndef never():\n    return 2\n").write(
         "test_it.py",
         """
-        import random, pytest, library, torch.distributed as dist
+        import os, pytest, library, torch.distributed as dist
         @pytest.mark.hw_distributed(2)
         @pytest.mark.parametrize("n", range(3))
-        def test_it(hw_rank, n, pytestconfig):
+        def test_it(hw_rank, n, pytestconfig, worker_id):
+            assert worker_id == os.environ.get("PYTEST_XDIST_WORKER", "master")
             seeds = [None, None]
             dist.all_gather_object(seeds, pytestconfig.getoption("randomly_seed"))
             assert seeds[0] == seeds[1]

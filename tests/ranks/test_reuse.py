@@ -229,3 +229,57 @@ def test_a_device_that_belongs_to_one_process_is_left_free_for_the_ranks(project
     ).write("conftest.py", "import os; os.environ.setdefault('PARENT', str(os.getpid()))")
     run = project.pytest(TPU_VISIBLE_DEVICES="2,3")
     assert run.outcomes == {"test_single[tpu]": "passed", "test_ranks[tpu]": "passed"}, run
+
+
+def test_a_modules_teardown_error_is_reported_where_pytest_would(project):
+    module = """
+        import pytest
+        @pytest.fixture(scope="module")
+        def resource():
+            yield
+            raise RuntimeError("could not clean up")
+        @pytest.mark.hw_distributed(2)
+        @pytest.mark.xfail({xfail}, reason="known")
+        def test_{name}_ranks(resource): assert not {xfail}
+        def test_{name}_plain(): ...
+        """
+    project.write("test_a.py", module.format(name="a", xfail=False)).write(
+        "test_b.py", module.format(name="b", xfail=True)
+    )
+    lines = project.pytest("-rE").stdout.splitlines()
+    assert [line.split()[1] for line in lines if line.startswith("ERROR ")] == [
+        "test_a.py::test_a_plain",
+        "test_b.py::test_b_ranks[cpu]",
+    ]
+
+
+def test_subgroups_late_fixtures_and_odd_properties(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch, torch.distributed as dist
+        pytestmark = pytest.mark.hw_distributed(2)
+
+        @pytest.fixture(scope="module")
+        def group():
+            os.environ["HAS_GROUP"] = "1"
+            return dist.new_group([0, 1])
+
+        def test_late(request, record_property):
+            request.getfixturevalue("group")
+            record_property("odd", {(1, 2): 3})
+            torch.backends.cudnn.enabled = False
+
+        def test_stray(hw_rank, group):
+            assert "HAS_GROUP" in os.environ and torch.backends.cudnn.enabled
+            if hw_rank.rank == 0:
+                dist.all_reduce(torch.full((1,), 100.0), group=group, async_op=True)
+
+        def test_after(group):
+            value = torch.ones(1)
+            dist.all_reduce(value, group=group)
+            assert value.item() == 2
+        """,
+    )
+    run = project.pytest()
+    assert list(run.outcomes.values()) == ["passed"] * 3, run

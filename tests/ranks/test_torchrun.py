@@ -14,10 +14,21 @@ import torch.distributed as dist
 ranks = pytest.mark.hw_distributed(world_size=2)
 COLLECTED_IN = os.getpid()
 
-def test_plain(hw_device): ...
+def test_plain(hw_device):
+    assert not dist.is_initialized()
+
+@pytest.fixture(scope="module")
+def group():
+    return dist.new_group([0, 1])
+
+@pytest.mark.xfail
+@pytest.mark.hw_distributed(world_size=2, timeout=1)
+def test_expected_hang(group):
+    dist.barrier(group)
+    time.sleep(600)
 
 @ranks
-def test_sum(hw_rank):
+def test_sum(hw_rank, group):
     value = torch.ones(1)
     dist.all_reduce(value)
     assert (value.item(), hw_rank.rank, hw_rank.local_rank) == (2, int(os.environ["RANK"]), 0)
@@ -46,8 +57,8 @@ def test_isolated():
     assert "RANK" not in os.environ
 
 @ranks
-def test_still_works():
-    dist.barrier()
+def test_still_works(group):
+    dist.barrier(group)
 """
 
 

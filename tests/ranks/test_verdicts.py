@@ -86,6 +86,7 @@ def test_xfail_on_one(hw_rank):
 
 @pytest.mark.xfail(raises=ValueError)
 def test_xfail_excuses_nothing_else(hw_rank):
+    time.sleep(4.5 * hw_rank.rank)  # longer than ranks are waited for after a failure
     raise (KeyError if hw_rank.rank else ValueError)
 
 @pytest.mark.xfail(strict=True)

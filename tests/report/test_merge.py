@@ -277,3 +277,38 @@ def test_any_one_damaged_field_is_read_or_refused(data, value):
         fleet = build_fleet(merged, require_backends=["cuda"])
         assert fleet_markdown(fleet).startswith("## ")
         assert fleet_html(fleet).startswith("<!doctype")
+
+
+def test_no_output_may_overwrite_a_report_in_a_folder(merge):
+    merge(CPU)
+    assert [merge(".", option, "0.json")[0] for option in ("--out", "--write-allow")] == [2, 2]
+    assert json.loads(Path("0.json").read_text()) == CPU
+
+
+def test_an_empty_run_passes_no_gate(merge):
+    assert [merge(report("gpu"), option)[0] for option in ("--strict", "--require-runners=gpu")] == [1, 1]
+
+
+def test_a_folder_that_the_list_of_all_tests_could_not_see_into(merge):
+    listing = report("list", ("gpu", None, "skipped", {"collector": True}), mode="collect-only")
+    assert "skipped the folder gpu" in merge(listing, report("gpu", ("gpu/test_a.py::a", None, "passed")))[2]
+
+
+def test_allowances_for_unchecked_backends_stay_and_a_star_covers_a_skipped_module(merge):
+    Path("allow.txt").write_text("gap npu t::a\ngone.py::*\n")
+    skipped = report("cpu", ("gone.py", None, "skipped", {"collector": True}))
+    status, fleet, _ = merge(skipped, "--strict", "--allow=allow.txt", "--write-allow=allow.txt")
+    assert (status, fleet["unneeded_allowances"], Path("allow.txt").read_text()) == (
+        0,
+        [],
+        "gap npu t::a\ngone.py::*\n",
+    )
+
+
+def test_no_runner_is_advised_for_a_test_that_skips_itself(merge):
+    assert merge(report("cpu", ("t::a", None, "skipped", EIGHT, {"category": "other"})))[1]["best_added_runner"] is None
+
+
+def test_paths_that_the_system_refuses(merge):
+    os.symlink("loop.json", "loop.json")
+    assert [merge(name)[0] for name in ("loop.json", "x" * 300)] == [2, 2]

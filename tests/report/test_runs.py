@@ -211,3 +211,26 @@ def test_every_shipped_machine_is_labelled_as_constructed(project):
     lines = project.hwmatrix("machines").stdout.splitlines()[2:]
     assert len(lines) == 12
     assert all("constructed" in line for line in lines)
+
+
+def test_a_crash_leaves_no_older_report_standing(project):
+    project.write("test_it.py", "import os\ndef test_it():\n    if 'CRASH' in os.environ: os._exit(0)")
+    for variables, complete in (({}, True), ({"CRASH": "1"}, False)):
+        project.pytest("--hw-report=run.json", **variables)
+        assert project.read_json("run.json")["complete"] == complete
+
+
+def test_an_xfail_whose_body_never_ran_does_not_meet_a_contract(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+        @pytest.fixture
+        def model(hw_device): raise RuntimeError("no driver")
+        @pytest.mark.xfail
+        def test_it(model): ...
+        """,
+    )
+    run = project.pytest("--hw-expect=cpu")
+    assert run.status == 1
+    assert "no test ran on cpu" in run.stdout

@@ -45,6 +45,25 @@ def test_views_in_place_and_out(hw_device):
     assert base[torch.tensor([1])].tolist() == (base[1:] * torch.tensor(1.0) % 7).tolist()
 
 
+def test_moving_a_module_keeps_its_parameters(hw_device):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LazyLinear(1))
+    model[1].weight = weight = model[0].weight
+    optimizer, before = torch.optim.SGD(model[0].parameters(), lr=1), weight.detach().clone()
+    model.to(hw_device)(torch.ones(2, device=hw_device)).sum().backward()
+    optimizer.step()
+    assert model[0].weight is model[1].weight is weight
+    assert not torch.equal(model.cpu()[0].weight, before)
+
+
+def test_generators_pickle_events_time_and_cpu_autocast_stays_on_the_cpu(hw_device):
+    assert pickle.loads(pickle.dumps(torch.Generator().manual_seed(3))).initial_seed() == 3
+    module, ones = torch.get_device_module(hw_device), torch.ones(2, 2, device=hw_device)
+    start, end = (module.current_stream().record_event(module.Event(enable_timing=True)) for _ in range(2))
+    assert start.elapsed_time(end) >= 0
+    with torch.autocast("cpu"):
+        assert (ones @ ones).dtype == torch.float32
+
+
 def test_lazy_conjugates(hw_device):
     values = torch.tensor([1 + 2j, 3 - 4j])
     assert_close(torch.fft.hfft(values.to(hw_device)).cpu(), torch.fft.hfft(values))
@@ -65,6 +84,7 @@ def test_save_load_and_seeding(hw_device):
 def test_a_bare_name_means_the_current_device(hw_device):
     name, ones = torch.device(hw_device).type, torch.ones(1)
     made = [ones.to(name), torch.tensor(1, device=name), torch.ones(1, device=name), ones.to(hw_device).new(2)]
+    made.append(ones.to(hw_device).new_tensor([1.0]))
     assert {str(tensor.device) for tensor in made} == {hw_device}
 
 

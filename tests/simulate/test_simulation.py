@@ -10,7 +10,7 @@ ON_DEVICE = Path(__file__).with_name("on_device.py").read_text()
 
 def test_ordinary_code_on_every_index(project):
     run = project.write("test_it.py", ON_DEVICE).pytest("--hw-simulate=npu:2", "--hw-each-device", "-W", "error")
-    assert (run.status, run.row("npu (simulated)")) == (0, [24, 0, 0, 0, 0]), run
+    assert (run.status, run.row("npu (simulated)")) == (0, [28, 0, 0, 0, 0]), run
 
 
 @pytest.mark.parametrize("name", ["mlu", "musa", "neuron", "tpu", pytest.param("hpu", marks=needs("xdist"))])

@@ -7,22 +7,14 @@ from typing import Any
 
 import torch
 
+from pytest_hwmatrix._simulate.device.autocast import register_autocast
 from pytest_hwmatrix._simulate.device.limits import SimulationLimitError, refusing
 from pytest_hwmatrix._simulate.device.memory import CPU, Memory, on_host, point_at
-from pytest_hwmatrix._simulate.device.operators import Call
+from pytest_hwmatrix._simulate.device.operators import Call, aten_operator
 from pytest_hwmatrix._torch import private
 
 _KEY = "PrivateUse1"
 _OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
-_LOWER_PRECISION = (
-    *("linear", "matmul", "mm", "bmm", "addmm", "addbmm", "baddbmm", "mv", "addmv", "einsum", "prelu"),
-    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input"),
-    "scaled_dot_product_attention",
-)
-_FULL_PRECISION = (
-    *("softmax.int", "log_softmax.int", "layer_norm", "group_norm", "exp", "log", "rsqrt", "cumsum"),
-    *("cross_entropy_loss", "nll_loss", "mse_loss", "l1_loss", "kl_div", "binary_cross_entropy_with_logits"),
-)
 
 
 def register_kernels(memory: Memory) -> list[Any]:
@@ -41,21 +33,13 @@ def register_kernels(memory: Memory) -> list[Any]:
     )
     convolutions = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
     kernels = {operator: functools.partial(run, operator) for operator in (*generic, *convolutions)}
-    kernels |= {_operator(name): kernel for name, kernel in _Special(memory).by_name().items()}
+    kernels |= {aten_operator(name): kernel for name, kernel in _Special(memory).by_name().items()}
     for operator, kernel in kernels.items():
         aten.impl(operator, kernel, _KEY)
     aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "Autograd" + _KEY)
     aten.impl("_thnn_fused_gru_cell", _gru_cell, "Autograd" + _KEY)
-    everything.fallback(torch.library.fallthrough_kernel, "Autocast" + _KEY)
-    for name in (*_LOWER_PRECISION, *_FULL_PRECISION):
-        cast = functools.partial(_autocast, memory.name, _operator(name), name in _LOWER_PRECISION)
-        aten.impl(name, cast, "Autocast" + _KEY)
+    register_autocast(memory.name, everything, aten)
     return [everything, aten, *_register_collectives(memory)]
-
-
-def _operator(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 class _Special:
@@ -69,6 +53,8 @@ class _Special:
             "_to_copy": self.to_copy,
             "resize_": self.resize,
             "set_": self.clear,
+            # As on hardware, `Module.to` then keeps its parameters, which optimisers and tied weights refer to.
+            "_has_compatible_shallow_copy_type": lambda *pair: all(map(_is_dense, pair)),
             "record_stream": lambda tensor, stream: None,
             # Keeps TransformerEncoder's inference path off nested tensors.
             "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
@@ -107,6 +93,10 @@ class _Special:
         return point_at(tensor, empty.untyped_storage(), empty)
 
 
+def _is_dense(tensor: Any) -> bool:
+    return bool(tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized))
+
+
 def _anywhere_on_host(tensor: Any) -> Any:
     if tensor.layout != torch.strided:
         raise SimulationLimitError("sparse, nested and quantized tensors are not simulated")
@@ -130,19 +120,6 @@ def _gru_cell(from_input: Any, from_hidden: Any, hidden: Any, input_bias: Any = 
     hidden_reset, hidden_keep, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, 1)
     new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
     return new + (input_keep + hidden_keep).sigmoid() * (hidden - new), new
-
-
-def _autocast(device_type: str, operator: Any, lower: bool, /, *args: Any, **kwargs: Any) -> Any:
-    dtype = torch.get_autocast_dtype(device_type) if lower else torch.float32
-
-    def cast(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [cast(item) for item in value]
-        eligible = isinstance(value, torch.Tensor) and value.device.type == device_type
-        return value.to(dtype) if eligible and value.is_floating_point() and value.dtype != torch.float64 else value
-
-    with private.without_autocast():
-        return operator(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
 
 
 def _register_collectives(memory: Memory) -> list[Any]:

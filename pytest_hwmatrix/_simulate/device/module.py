@@ -10,6 +10,7 @@ import torch
 from pytest_hwmatrix._simulate.device.limits import SimulationLimitError, refusing
 from pytest_hwmatrix._simulate.device.memory import Memory
 from pytest_hwmatrix._simulate.device.patches import follow_current_device
+from pytest_hwmatrix._simulate.device.streams import Event, Stream
 from pytest_hwmatrix._torch.facts import host_memory
 
 
@@ -18,9 +19,8 @@ class DeviceModule(types.ModuleType):
         super().__init__(f"torch.{memory.name}")
         self._memory = memory
         self._follows_current = False
-        # Work is done by the time a call returns, as on the CPU, so the CPU's streams and events fit.
-        self.Stream, self.Event = torch.cpu.Stream, torch.cpu.Event
-        self.stream, self.current_stream = torch.cpu.stream, torch.cpu.current_stream
+        self.Stream, self.Event = Stream, Event
+        self.stream = self.current_stream = self.default_stream = Stream
         # Random operators draw from the CPU's generator.
         self.manual_seed = self.manual_seed_all = torch.default_generator.manual_seed
         self.seed = self.seed_all = torch.default_generator.seed

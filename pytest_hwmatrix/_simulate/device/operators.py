@@ -17,6 +17,11 @@ _HOST_ARGUMENTS = {
 }
 
 
+def aten_operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
 class _Plan(NamedTuple):
     names: tuple[str, ...]
     written: frozenset[str]
@@ -77,6 +82,9 @@ class Call:
         return self._up(result)
 
     def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if torch.is_autocast_enabled("cpu"):  # it is for tensors that really are on the CPU
+            with torch.autocast("cpu", enabled=False):
+                return self._compute(args, kwargs)
         if not self._number_for_tensor:
             return self._operator(*args, **kwargs)
         # torch hands us scalar operands as numbers, which only some tensor overloads take back.
@@ -95,7 +103,8 @@ class Call:
         if isinstance(value, torch.Tensor):
             if not value.is_cpu:
                 return self._alias(value, name)
-            if (value.dim() or name in self._plan.written) and name not in self._plan.host_allowed:
+            is_scalar_operand = not value.dim() and name not in self._plan.written and name not in ("target", "index")
+            if not is_scalar_operand and name not in self._plan.host_allowed:
                 self._host_argument = True
         elif isinstance(value, list | tuple):
             return [self._down(item, name) for item in value]

@@ -17,6 +17,7 @@ def patch_torch(memory: Memory) -> None:
     private.wrap_backward(_on_this_thread)
     torch.Tensor.pin_memory = lambda tensor, device=None: _pinned(tensor)
     torch.Tensor.new = _on_own_device(torch.Tensor.new, memory)
+    torch.Tensor.new_tensor = _on_own_device(torch.Tensor.new_tensor, memory)
 
 
 def follow_current_device(memory: Memory) -> None:
@@ -54,7 +55,9 @@ def _on_own_device(new: Callable[..., Any], memory: Memory) -> Callable[..., Any
     @functools.wraps(new)
     def new_like(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         created = new(tensor, *args, **kwargs)
-        return created.to(tensor.device) if tensor.device.type == memory.name and not kwargs else created
+        if tensor.device.type == memory.name and kwargs.get("device") is None and created.device != tensor.device:
+            return created.detach().to(tensor.device).requires_grad_(created.requires_grad)
+        return created
 
     return new_like
 
@@ -115,4 +118,5 @@ def _patch_generator(memory: Memory) -> None:
 
         device: Any = None
 
+    Generator.__module__, Generator.__qualname__ = "torch", "Generator"  # where pickle looks for it
     torch.Generator = Generator
