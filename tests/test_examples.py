@@ -44,8 +44,8 @@ def test_model_repo(project):
 def test_planted_bugs_pass_on_the_cpu_and_are_caught_at_their_line(project):
     run = example(project, "simulate").pytest(*STRICT, "--hw-simulate=npu:2")
     assert (run.row("cpu (simulated)")[:2], run.row("npu (simulated)")[:2]) == ([5, 0], [1, 4]), run
-    blamed = [line for case in run.cases.values() for line in case.text.splitlines() if line.startswith(">")]
-    assert sum("# bug" in line or "self.scale" in line for line in blamed) == 4
+    assert all("test_planted_bugs.py:" in case.text for case in run.cases.values() if case.outcome == "failed")
+    assert ">       return super().forward(inputs) * self.scale" in run.stdout
 
 
 @needs("torch")

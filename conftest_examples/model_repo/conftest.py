@@ -27,5 +27,5 @@ def checkpoint(reference, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(checkpoint, hw_device):
-    """Loaded once per device, since the tests run grouped by device."""
-    return LlamaForCausalLM.from_pretrained(checkpoint, device_map=hw_device)
+    """Loaded once per device, since the tests run grouped by device. Hub kernels would be a download."""
+    return LlamaForCausalLM.from_pretrained(checkpoint, device_map=hw_device, use_kernels=False)

@@ -106,6 +106,7 @@ class Devices:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        __tracebackhide__ = True
         with self.containment.accounting_for(fixturedef):
             return (yield)
 

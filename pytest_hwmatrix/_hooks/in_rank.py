@@ -38,6 +38,7 @@ class TestInRank:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self) -> Generator[None]:
+        __tracebackhide__ = True
         self._guard_state()
         self._in_call = True
         try:

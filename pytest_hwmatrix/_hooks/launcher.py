@@ -130,6 +130,5 @@ class RankLauncher:
 
 def _for_accelerate(backend: str, index: int) -> dict[str, str]:
     """Otherwise a bare `Accelerator()` takes LOCAL_RANK for its device's index, and ignores ranks on the CPU."""
-    if backend == "cpu":
-        return {"ACCELERATE_USE_CPU": "true"}
-    return {"ACCELERATE_TORCH_DEVICE": own_device_string(backend, index)}
+    on_cpu = {"ACCELERATE_USE_CPU": "true"} if backend == "cpu" else {}
+    return {"ACCELERATE_TORCH_DEVICE": own_device_string(backend, index), **on_cpu}

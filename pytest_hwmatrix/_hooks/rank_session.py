@@ -11,7 +11,7 @@ from typing import Any, NoReturn, cast
 
 import pytest
 
-from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks import compat, worker_identity
 from pytest_hwmatrix._hooks.cases import CASE
 from pytest_hwmatrix._hooks.engine import Engine
 from pytest_hwmatrix._hooks.gate import RANK_JOB, Gate
@@ -79,7 +79,7 @@ class RankSession:
         early_config.stash[RANK_JOB] = self._job
         self._override(vars(early_config.known_args_namespace))
         if "PYTEST_XDIST_WORKER" in os.environ:
-            early_config.pluginmanager.register(_WorkersIdentity(), "hwmatrix-workers-identity")
+            early_config.pluginmanager.register(worker_identity)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -247,18 +247,6 @@ class RankSession:
     def _save_coverage(self) -> None:
         if self._measuring is not None:
             self._measuring.save()
-
-
-class _WorkersIdentity:
-    """xdist's fixtures, as the worker that started this rank has them."""
-
-    @pytest.fixture(scope="session")
-    def worker_id(self) -> str:
-        return os.environ["PYTEST_XDIST_WORKER"]
-
-    @pytest.fixture(scope="session")
-    def testrun_uid(self) -> str:
-        return os.environ["PYTEST_XDIST_TESTRUNUID"]
 
 
 class _NotFoundError(Exception):

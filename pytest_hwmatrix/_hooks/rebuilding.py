@@ -1,7 +1,7 @@
 """Rebuilds a wider fixture when the device or dtype that it was built for changes, and never otherwise."""
 
 import functools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -16,27 +16,42 @@ class Rebuilding:
         self._gate = gate
         #: For each wider fixture that is being set up, what it has read of the test's case.
         self._readings: list[dict[str, object]] = []
+        #: What each fixture's value depends on, itself or through others.
+        self._attributes: dict[str, set[str]] = {}
 
     def note(self, attribute: str) -> None:
-        """Also covers fixtures that ask through `getfixturevalue` or `current_device()`, unknown to pytest."""
+        """Also covers fixtures that call `current_device()`, of which pytest knows nothing."""
         for readings in self._readings:
             readings[attribute] = self._value(attribute)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
         __tracebackhide__ = True
         if fixturedef.scope == "function":
             return (yield)
+        if "request" in fixturedef.argnames:
+            # pytest does not tie a fixture to those that it looks up by name.
+            vars(request)["getfixturevalue"] = functools.partial(self._look_up, request.getfixturevalue)
         self._readings.append({})
         try:
             return (yield)
         finally:
-            if readings := self._readings.pop():
+            readings = self._readings.pop()
+            inherited = (self._attributes.get(name, ()) for name in fixturedef.argnames)
+            self._attributes[fixturedef.argname] = set(readings).union(*inherited)
+            if readings:
                 compat.rebuild_when(fixturedef, functools.partial(self._is_stale, readings))
 
-    def _is_stale(self, readings: dict[str, object]) -> bool:
-        for attribute in readings:
+    def _look_up(self, getfixturevalue: Callable[[str], object], argname: str) -> object:
+        __tracebackhide__ = True
+        value = getfixturevalue(argname)
+        for attribute in self._attributes.get(argname, ()):
             self.note(attribute)
+        return value
+
+    def _is_stale(self, readings: dict[str, object]) -> bool:
         return any(self._value(attribute) != value for attribute, value in readings.items())
 
     def _value(self, attribute: str) -> object:

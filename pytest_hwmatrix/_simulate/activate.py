@@ -33,6 +33,8 @@ def activated(simulation: Simulation) -> Iterator[None]:
             "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder])),
             # A hard-coded `.cuda()` has to fail here as it would on the simulated machine.
             "CUDA_VISIBLE_DEVICES": "",
+            # Otherwise transformers looks for the real vendor's kernels, and refuses a vendor that has none.
+            "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "NO"),
         }
         for name, value in variables.items():
             undo.callback(_set_variable, name, os.environ.get(name))

@@ -144,6 +144,11 @@ def remember_factories() -> None:
     _device_constructors()
 
 
+def allow_on_lazy_parameters(method: Any) -> None:
+    """They know the methods that they permit by identity."""
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(method)
+
+
 def override_accelerator_hooks(hooks: dict[str, Any]) -> None:
     """Replace what `torch.accelerator` calls, so that it also works for those who imported it by name."""
     for name, hook in hooks.items():

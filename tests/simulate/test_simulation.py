@@ -23,7 +23,8 @@ def test_every_name(project, name):
 
 
 @needs("transformers", "accelerate")
-def test_from_pretrained_and_generate(project):
+@pytest.mark.parametrize("name", ["npu", "sim"])
+def test_from_pretrained_and_generate(project, name):
     project.write(
         "test_it.py",
         """
@@ -40,8 +41,8 @@ def test_from_pretrained_and_generate(project):
             assert tokens.tolist() == reference.generate(prompt, max_new_tokens=5).tolist()
         """,
     )
-    run = project.pytest("--hw-simulate=npu:2", "--hw-each-device", HF_HUB_OFFLINE="1")
-    assert run.outcomes == {"test_it[npu:0]": "passed", "test_it[npu:1]": "passed"}, run
+    run = project.pytest(f"--hw-simulate={name}:2", "--hw-each-device", HF_HUB_OFFLINE="1")
+    assert run.outcomes == {f"test_it[{name}:0]": "passed", f"test_it[{name}:1]": "passed"}, run
 
 
 def test_it_is_never_evidence(project, machine):

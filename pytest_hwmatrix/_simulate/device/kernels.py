@@ -13,6 +13,7 @@ from pytest_hwmatrix._simulate.device.memory import CPU, Memory, on_host, point_
 from pytest_hwmatrix._simulate.device.operators import Call, aten_operator
 from pytest_hwmatrix._torch import private
 
+__tracebackhide__ = True
 _KEY = "PrivateUse1"
 _OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
 

@@ -9,6 +9,9 @@ from pytest_hwmatrix._simulate.device.limits import SimulationLimitError
 from pytest_hwmatrix._simulate.device.memory import CPU, Memory, on_host, point_at
 from pytest_hwmatrix._torch import private
 
+# A placement error then ends at the user's line, as it does on hardware.
+__tracebackhide__ = True
+
 # Where accelerators take a CPU tensor beside device tensors.
 _HOST_ARGUMENTS = {
     **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_", "_index_put_impl"), "indices"),

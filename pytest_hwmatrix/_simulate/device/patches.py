@@ -38,6 +38,7 @@ def follow_current_device(memory: Memory) -> None:
     private.remember_factories()
     for owner, name in ((torch.Tensor, "to"), (torch, "tensor"), (torch, "as_tensor"), (torch, "asarray")):
         setattr(owner, name, wrap(getattr(owner, name)))
+    private.allow_on_lazy_parameters(torch.Tensor.to)
 
 
 def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
