@@ -14,7 +14,7 @@ def measure(space: Workspace) -> list[Row]:
     plain = suite("test_plain.py", "", "")
     marked = suite("test_marked.py", "", "@pytest.mark.min_gpus(1)", "hw_device")
     skipif = suite("test_skipif.py", "import torch", "@pytest.mark.skipif(not torch.cuda.is_available(), reason='')")
-    without, unused, warm = medians(21, space.pytest(plain, plugin=False), space.pytest(plain), space.pytest(marked))
+    without, unused, warm = medians(61, space.pytest(plain, plugin=False), space.pytest(plain), space.pytest(marked))
     (peer,) = medians(3, space.pytest(skipif, plugin=False))
     # Without the interpreter's slow exit, which the probe does not pay either.
     torch, probe = medians(

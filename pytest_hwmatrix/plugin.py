@@ -37,12 +37,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 # A wrapper, to come before conftest files and other plugins that import torch.
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    options.start_simulation(early_config, early_config.known_args_namespace)
+    options.start_simulation_early(early_config)
     return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for form, meaning in MARKERS.values():
         config.addinivalue_line("markers", f"{form}: {meaning} (pytest-hwmatrix)")
-    options.start_simulation(config, config.option)  # if a conftest file loaded the plugin
-    config.pluginmanager.register(Gate(config, options.read_settings(config, config.option)), "hwmatrix-gate")
+    settings = options.read_settings(config, config.option)
+    options.start_simulation(config, settings)  # if a conftest file loaded the plugin
+    config.pluginmanager.register(Gate(config, settings), "hwmatrix-gate")

@@ -97,10 +97,10 @@ class Gate:
             with options.usage_errors():
                 start(self)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makemodule(self, module_path: Path) -> None:
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
         """Ranks import torch while this process does. xdist workers wait, since most may never need ranks."""
-        if self._launcher is None and self.reports_here and _mentions_ranks(module_path):
+        is_file = isinstance(collector, pytest.Module)
+        if is_file and self._launcher is None and self.reports_here and _mentions_ranks(collector.path):
             self.launcher().warm_up()
 
     # A wrapper, so that the backend comes first in the id.

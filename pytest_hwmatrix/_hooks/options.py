@@ -42,8 +42,13 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
         return resolve(vars(flags), os.environ, ini, str(config.inipath.parent if config.inipath else config.rootpath))
 
 
-def start_simulation(config: pytest.Config, flags: argparse.Namespace) -> None:
-    settings = read_settings(config, flags)
+def start_simulation_early(config: pytest.Config) -> None:
+    flags = config.known_args_namespace
+    if flags.hw_simulate or os.environ.get("HWMATRIX_SIMULATE") or compat.ini_of_any_type(config, "hw_simulate"):
+        start_simulation(config, read_settings(config, flags))
+
+
+def start_simulation(config: pytest.Config, settings: Settings) -> None:
     if settings.simulate is None or _SIMULATING in config.stash:
         return
     from pytest_hwmatrix._model.simulation import parse_simulation

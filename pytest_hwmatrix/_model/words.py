@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def count_of(count: int, noun: str) -> str:
@@ -26,7 +26,9 @@ def one_line(text: str, limit: int = 400) -> str:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a file or a driver can't steer a terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return (
+        text if text.isprintable() else re.sub(_CONTROL, lambda match: match[0].encode("unicode_escape").decode(), text)
+    )
 
 
 def describe_error(error: BaseException) -> str:

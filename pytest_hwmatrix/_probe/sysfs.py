@@ -50,9 +50,14 @@ def pci_cards() -> tuple[Card, ...]:
 def device_nodes() -> dict[str, list[str]]:
     """For each backend that has any, its nodes under /dev."""
     folder = system_root() / "dev"
+    entries = " " + " ".join(os.listdir(folder) if os.access(folder, os.R_OK) else ())
+
+    def matching(pattern: str) -> list[str]:
+        # Every warm run comes through here, and compiling ten globs would show in its time.
+        return glob.glob(pattern, root_dir=folder) if f" {pattern[:3]}" in entries else []
+
     found = {
-        name: sorted(node for pattern in spec.nodes for node in glob.glob(pattern, root_dir=folder))
-        for name, spec in BACKENDS.items()
+        name: sorted(node for pattern in spec.nodes for node in matching(pattern)) for name, spec in BACKENDS.items()
     }
     return {name: nodes for name, nodes in found.items() if nodes}
 

@@ -63,7 +63,8 @@ def test_it_imports_nothing_heavy_starts_no_process_and_writes_no_file(project, 
             assert sitecustomize.started == []
         """,
     )
-    run = project.pytest("--hw-backends=cpu,cuda", PYTHONPATH=str(project.folder))
+    project.write("test_not_selected.py", "import pytest\n@pytest.mark.hw_distributed(2)\ndef test_it(): ...")
+    run = project.pytest("test_it.py", "--hw-backends=cpu,cuda", PYTHONPATH=str(project.folder))
     assert run.outcomes == {"test_it": "passed"}, run
     assert not {"cache", "locks"} & {path.name for path in machine.folder.iterdir()}
 
