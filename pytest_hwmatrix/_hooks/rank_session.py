@@ -205,7 +205,7 @@ class RankSession:
         item.stash[CASE] = case._replace(
             verdict=Verdict(backend, tuple(order["indices"])), devices=tuple(devices), own=own
         )
-        engine.devices.expect([])
+        engine.devices.expect([])  # switches on the watch for faults
         if job["world_size"] is not None:
             engine.rank = Rank(
                 rank=own,

@@ -24,12 +24,6 @@ def reset_peak(backend: str, indices: Sequence[int]) -> None:
     _each(backend, indices, "reset_peak_memory_stats")
 
 
-def release_cache(backend: str) -> None:
-    """Gives memory that torch holds but does not use back to other processes."""
-    if is_started(backend):
-        attempt(lambda: device_module(backend).empty_cache())
-
-
 def _each(backend: str, indices: Sequence[int], name: str) -> list[int] | None:
     function = getattr(device_module(backend), name, None)
     if function is None:
