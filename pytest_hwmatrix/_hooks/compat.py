@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -23,7 +24,9 @@ def exempt_from_assert_rewriting(package: str) -> None:
 def ini_of_any_type(config: pytest.Config, name: str) -> Any:
     """Typed TOML may hold a list, a number or a boolean where an ini file holds text."""
     try:
-        return config.getini(name)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that such values will be refused, which is handled below
+            return config.getini(name)
     except (TypeError, pytest.UsageError):
         entry = (getattr(config, "_inicfg", None) or config.inicfg)[name]
         return getattr(entry, "value", entry)

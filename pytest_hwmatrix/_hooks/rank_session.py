@@ -94,7 +94,8 @@ class RankSession:
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         """Only the tests may write to the rank's output. pytest needs a reporter all the same."""
-        config.pluginmanager.unregister(name="terminalreporter")
+        if config.pluginmanager.unregister(name="terminalreporter") is None:
+            return
         nowhere = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115 - open for the life of the process
         config.pluginmanager.register(pytest.TerminalReporter(config, nowhere), "terminalreporter")
 

@@ -86,3 +86,10 @@ def test_accelerate_in_a_plain_test_and_in_ranks(project):
     )
     run = project.pytest("--hw-simulate=sim:2", "--hw-each-device", "-o", "hw_preload=accelerate", LOCAL_RANK="0")
     assert list(run.outcomes.values()) == ["passed"] * 10, run
+
+
+def test_without_pytests_own_optional_plugins(project):
+    project.write("test_it.py", "import pytest\n@pytest.mark.hw_distributed(2)\ndef test_it(hw_rank): ...")
+    blocked = [f"-pno:{name}" for name in ("terminal", "cacheprovider", "tmpdir", "capture")]
+    assert project.python(*project.pytest_command(*blocked, "--hw-report=run.json")).status == 0
+    assert [result["outcome"] for result in project.read_json("run.json")["results"]] == ["passed"]
