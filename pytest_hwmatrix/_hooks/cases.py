@@ -68,6 +68,11 @@ def test_id(item: pytest.Item) -> str:
     return nodeid[: -len(item.name)] + name + ("" if rest == "]" else bracket + rest.removeprefix("-"))
 
 
+def names_in_file(item: pytest.Item) -> list[str]:
+    """How a rank finds the parent's test. Node ids won't do, as they depend on the arguments and on xdist."""
+    return [node.name for node in item.listchain() if node.path == item.path and not isinstance(node, pytest.File)]
+
+
 def _cell_of(item: pytest.Item) -> Cell | None:
     callspec = getattr(item, "callspec", None)
     return callspec.params.get(_CELL) if callspec else None

@@ -191,7 +191,7 @@ class Engine:
 
     def _place_late(self, item: pytest.Item) -> Case:
         case = self.place(item)
-        if case.verdict.reason is not None and (case.verdict.category != "broken" or self.settings.on_broken == "skip"):
+        if case.verdict.reason is not None and not case.verdict.is_error(self.settings.on_broken):
             pytest.skip(case.verdict.reason)
         if case.verdict.reason is not None:
             refuse(item, case.verdict.reason)

@@ -35,7 +35,7 @@ def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
     verdict = case.verdict if case else getattr(item, "verdict", None) if item.nodeid.startswith(SMOKE_PREFIX) else None
     if case is not None and case.mistake is not None:
         return {"outcome": "error", "reason": case.mistake}
-    if verdict is not None and verdict.category == "broken" and on_broken == "error":
+    if verdict is not None and verdict.is_error(on_broken):
         return {"outcome": "error", "reason": verdict.reason}
     if verdict is not None and verdict.reason is not None:
         return {"outcome": "skipped", "category": verdict.category, "reason": verdict.reason}

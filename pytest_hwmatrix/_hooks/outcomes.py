@@ -24,7 +24,7 @@ _LAST_EXCEPTION = ("last_type", "last_value", "last_traceback", "last_exc")
 def apply_marks(item: pytest.Item, case: Case, on_broken: str) -> None:
     """As marks, so that pytest attributes the skip to the test's own file."""
     verdict = case.verdict
-    if verdict.reason is not None and (verdict.category != "broken" or on_broken == "skip"):
+    if verdict.reason is not None and not verdict.is_error(on_broken):
         item.add_marker(pytest.mark.skip(reason=verdict.reason))
     for backends, arguments in case.marked.xfails:
         if case.devices and case.backend in backends:

@@ -9,10 +9,9 @@ import pytest
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._ranks.combine import Verdict
 from pytest_hwmatrix._ranks.results import Phase
-from pytest_hwmatrix._report.recorder import crash_message, skip_reason
+from pytest_hwmatrix._report.recorder import MEASUREMENTS, crash_message, skip_reason
 
 _STRICT = "[XPASS(strict)]"
-_MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost")
 
 
 def phase_of(report: pytest.TestReport, item: pytest.Item, failed_subtests: list[pytest.TestReport]) -> Phase:
@@ -29,7 +28,7 @@ def phase_of(report: pytest.TestReport, item: pytest.Item, failed_subtests: list
             if text and (title.endswith(suffix) or not title.startswith("Captured "))
         ],
         properties=[_plain(pair) for pair in report.user_properties] if report.when == "teardown" else [],
-        details={key: details[key] for key in _MEASUREMENTS if key in details},
+        details={key: details[key] for key in MEASUREMENTS if key in details},
     )
     if failed_subtests and not report.failed:
         _describe_failure(phase, failed_subtests[0], item)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, cast
 import pytest
 
 from pytest_hwmatrix._hooks import compat, worker_identity
-from pytest_hwmatrix._hooks.cases import CASE
+from pytest_hwmatrix._hooks.cases import CASE, names_in_file
 from pytest_hwmatrix._hooks.engine import Engine
 from pytest_hwmatrix._hooks.gate import RANK_JOB, Gate
 from pytest_hwmatrix._hooks.in_rank import TestInRank
@@ -109,8 +109,7 @@ class RankSession:
         return self._folders.setdefault(path, (yield))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        own = [node for node in item.listchain() if node.path == item.path and not isinstance(node, pytest.File)]
-        self._items.setdefault((str(item.path), *(node.name for node in own)), item)
+        self._items.setdefault((str(item.path), *names_in_file(item)), item)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

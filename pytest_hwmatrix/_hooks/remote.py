@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_hwmatrix._hooks.cases import CASE, Case
+from pytest_hwmatrix._hooks.cases import CASE, Case, names_in_file
 from pytest_hwmatrix._hooks.engine import Engine
 from pytest_hwmatrix._hooks.outcomes import details_of
 from pytest_hwmatrix._hooks.phases import apply_verdict
@@ -147,11 +147,10 @@ class Remote:
             self._close(key)
         running = self._teams.pop(key) if key in self._teams else self._start(item, case, key)
         team, folder, kept = self._teams[key] = running
-        chain = item.listchain()
-        kept[:] = [] if once else _shared_parents(chain[:-1], nextitem)
+        kept[:] = [] if once else _shared_parents(item.listchain()[:-1], nextitem)
         job = {
             "path": str(item.path),
-            "names": [node.name for node in chain if node.path == item.path and not isinstance(node, pytest.File)],
+            "names": names_in_file(item),
             "indices": case.verdict.devices,
             "keep": len(kept),
             "shared_path": str(self._launcher.new_folder("shared-"))

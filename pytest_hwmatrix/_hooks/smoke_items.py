@@ -26,7 +26,7 @@ class SmokeItem(pytest.Item):
         details = details_of(self)
         details.update(backend=self.backend, category=self.verdict.category)
         self.user_properties.append(("hw_backend", self.backend))
-        if self.verdict.category == "broken" and self._engine.settings.on_broken == "error":
+        if self.verdict.is_error(self._engine.settings.on_broken):
             refuse(self, str(self.verdict.reason))
         if self.verdict.reason is not None:
             self.user_properties.append(("hw_skip_category", self.verdict.category))

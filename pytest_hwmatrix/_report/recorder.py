@@ -11,7 +11,7 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 SMOKE_PREFIX = "hwmatrix::smoke["
-_MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost")
+MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost")
 _REASON_LIMIT = 1000
 
 
@@ -104,7 +104,7 @@ class Recorder:
         if details.get("placed"):
             attempt["requirements"] = None  # it has some; only a manifest says which
         if when == "teardown":
-            attempt.update({key: details[key] for key in _MEASUREMENTS if key in details})
+            attempt.update({key: details[key] for key in MEASUREMENTS if key in details})
             self.smoke_runs += [details["smoke"]] if "smoke" in details else []
         if "notice" in details:
             self.notices[details["notice"]] = None

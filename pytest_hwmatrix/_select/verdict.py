@@ -25,6 +25,9 @@ class Verdict(NamedTuple):
     category: Literal["absent", "insufficient", "excluded", "broken"] | None = None
     reason: str | None = None
 
+    def is_error(self, on_broken: str) -> bool:
+        return self.category == "broken" and on_broken == "error"
+
 
 class _Unmet(Exception):
     """Its text is the reason: "needs X; what was found"."""

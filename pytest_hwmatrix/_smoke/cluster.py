@@ -49,5 +49,5 @@ def cluster_smoke_test(exchange: Exchange, inventory: Inventory, backend: str, t
         decode(RankResult, result) if result else RankResult(rank=rank, device=backend, problem="gave no result")
         for rank, result in enumerate(results)
     )
-    run = conclude(trial, Outcome(ranks, own.log, own.seconds))
+    run = conclude(trial, Outcome(ranks, own.log))
     return dataclasses.replace(run, notes=(*run.notes, "started by torchrun"))

@@ -26,7 +26,6 @@ class Outcome(NamedTuple):
     ranks: tuple[RankResult, ...]
     #: NCCL's log, of all ranks.
     log: str
-    seconds: float
 
     @property
     def passed(self) -> bool:
@@ -71,7 +70,7 @@ class Trial(NamedTuple):
             finally:
                 stop_all(children)
             log = "".join(_read_log(path) for path in sorted(folder.glob("nccl-*.log")))
-        return Outcome(tuple(decode(RankResult, state) for state in states), log, time.monotonic() - start)
+        return Outcome(tuple(decode(RankResult, state) for state in states), log)
 
     def _start(
         self, place: Torchrun, index: int, variables: dict[str, str], folder: Path, meeting: str | None
