@@ -7,27 +7,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_hwmatrix._hooks.gate import Gate
+    from pytest_hwmatrix._hooks.gate import EarlySession, Gate
     from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Link
     from pytest_hwmatrix._model.rank import Rank
 
 __all__ = ["Backend", "Card", "Device", "Inventory", "Link", "Rank", "current_device", "detect"]
 
 #: The pytest sessions of this process, innermost last, since these functions take no pytest object.
-_sessions: "list[Gate]" = []
+_sessions: "list[Gate | EarlySession]" = []
 
 
 def detect(refresh: bool = False) -> "Inventory":
     """This machine's backends, devices and links, from the cache unless `refresh` is true.
 
-    The probe runs in child processes, so this imports no torch. The `HWMATRIX_*` variables apply.
+    The probe runs in child processes, so this imports no torch. The `HWMATRIX_*` variables apply, and in
+    pytest its flags and ini settings too.
     """
+    if _sessions:
+        return _sessions[-1].detect(refresh)
     from pytest_hwmatrix._probe import detect
     from pytest_hwmatrix._settings import from_environment
 
-    if _sessions and not refresh:
-        return _sessions[-1].engine().inventory
-    return detect.detect(_sessions[-1].settings if _sessions else from_environment(), refresh=refresh)
+    return detect.detect(from_environment(), refresh=refresh)
 
 
 def current_device() -> str:

@@ -86,6 +86,8 @@ class Option(NamedTuple):
     metavar: str | None
     help: str
     ini_only: bool = False
+    #: Given twice, the flag's values add up.
+    repeats: bool = False
 
     @property
     def flag(self) -> str:
@@ -101,7 +103,9 @@ class Option(NamedTuple):
 
 
 OPTIONS = (
-    Option("backends", _names, "LIST", "the project's matrix: only these run, and absent ones show as skips"),
+    Option(
+        "backends", _names, "LIST", "the project's matrix: only these run, and absent ones show as skips", repeats=True
+    ),
     Option("each_device", _switch, None, "give single-device tests a case per device"),
     Option(
         "only",
@@ -109,9 +113,11 @@ OPTIONS = (
         "accelerator|multi-device",
         "deselect what a cheaper runner can do",
     ),
-    Option("expect", _text, "TERMS", "the runner's contract, such as 'cuda>=2,nvlink,memory>=40GB,smoke'"),
+    Option(
+        "expect", _text, "TERMS", "the runner's contract, such as 'cuda>=2,nvlink,memory>=40GB,smoke'", repeats=True
+    ),
     Option("smoke", _switch, None, "add the collective smoke test"),
-    Option("report", _lines, "PATH", "write a .json, .md or .html report; may be repeated"),
+    Option("report", _lines, "PATH", "write a .json, .md or .html report; may be repeated", repeats=True),
     Option("runner", _text, "NAME", "this runner's name in reports (default: the host name)"),
     Option("plan", _text, "MACHINE", "judge every test against a recorded machine, and run none"),
     Option("simulate", _text, "NAME:COUNT", "run on simulated devices, such as npu:2"),
@@ -160,6 +166,11 @@ def resolve(
                 values[option.name] = value
             break
     return Settings(**values)
+
+
+def report_paths(flags: Mapping[str, Any], environment: Mapping[str, str], ini: Any) -> tuple[str, ...]:
+    """The one setting that is wanted even if the others are bad."""
+    return _lines(flags.get("hw_report") or environment.get("HWMATRIX_REPORT") or ini or [])
 
 
 def from_environment() -> Settings:

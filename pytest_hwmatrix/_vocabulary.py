@@ -1,4 +1,4 @@
-"""The names of the markers and fixtures. Every pytest run in the environment imports this module."""
+"""The names of the markers, fixtures and formats. Every pytest run in the environment imports this module."""
 
 #: name: (form, meaning)
 MARKERS = {
@@ -32,3 +32,5 @@ MATRIX_MARKERS = frozenset({"hw_distributed", "hw_dtypes"})
 MATRIX_FIXTURES = frozenset({"hw_device", "hw_devices", "hw_dtype", "hw_accelerate"})
 #: A test that uses one of these needs a backend.
 PLACED_FIXTURES = MATRIX_FIXTURES | {"hw_expected", "hw_rank"}
+
+REPORT_FORMATS = (".json", ".md", ".html")

@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_hwmatrix._hooks import options
+from pytest_hwmatrix._hooks import old_reports, options
 from pytest_hwmatrix._hooks.fixtures import (
     hw_accelerate,
     hw_assert_close,
@@ -15,7 +15,8 @@ from pytest_hwmatrix._hooks.fixtures import (
     hw_inventory,
     hw_rank,
 )
-from pytest_hwmatrix._hooks.gate import Gate
+from pytest_hwmatrix._hooks.gate import EarlySession, Gate
+from pytest_hwmatrix._hooks.usage import SIGNATURE
 from pytest_hwmatrix._vocabulary import MARKERS
 
 __all__ = [
@@ -30,20 +31,24 @@ __all__ = [
 ]
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add_options(parser)
+    old_reports.discard_if_parsing_fails(pluginmanager)
 
 
 # A wrapper, to come before conftest files and other plugins that import torch.
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    old_reports.discard(early_config, early_config.known_args_namespace)
     options.start_simulation_early(early_config)
+    EarlySession(early_config)
     return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for form, meaning in MARKERS.values():
-        config.addinivalue_line("markers", f"{form}: {meaning} (pytest-hwmatrix)")
+        config.addinivalue_line("markers", f"{form}: {meaning} {SIGNATURE}")
+    old_reports.discard(config, config.option)  # if a conftest file loaded the plugin
     settings = options.read_settings(config, config.option)
     options.start_simulation(config, settings)  # if a conftest file loaded the plugin
     config.pluginmanager.register(Gate(config, settings), "hwmatrix-gate")

@@ -15,6 +15,8 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
+from pytest_hwmatrix._process.environment import spare_port
+
 REPOSITORY = Path(__file__).parents[1]
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "SYSTEMROOT", "PYTHONPYCACHEPREFIX")
 _TIME_LIMIT = 300
@@ -138,6 +140,18 @@ def finish(process, stdin=""):
     finally:
         process.kill()
     return Run(process.returncode, stdout, stderr)
+
+
+def torchrun(project, command):
+    """Two agents on loopback, as two machines would be. `command` gives each node's arguments."""
+    common = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={spare_port()}"]
+    agents = [
+        project.start(
+            "-m", "torch.distributed.run", *common, f"--node-rank={node}", *command(node), GLOO_SOCKET_IFNAME="lo"
+        )
+        for node in range(2)
+    ]
+    return [finish(agent) for agent in agents]
 
 
 def wait_until(condition, patience=120):

@@ -22,7 +22,7 @@ _WIDTH, _MARGIN = 120, 36
 
 
 def run(options: Namespace, settings: Settings) -> int:
-    contract = options.expect if options.expect is not None else settings.expect
+    contract = ",".join(options.expect) if options.expect is not None else settings.expect
     terms = [] if contract is None else parse_contract(contract)
     with progress() as show:
         show("probing")

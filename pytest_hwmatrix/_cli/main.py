@@ -59,7 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     smoke.add_argument("--timeout", metavar="SECONDS", type=_checked(seconds), help="default: 120")
 
     doctor = command("doctor", "check every layer, and give a remedy for each fault", json=True)
-    doctor.add_argument("--expect", metavar="TERMS", help="also check a contract, such as 'cuda>=2,nvlink'")
+    doctor.add_argument(
+        "--expect", metavar="TERMS", action="append", help="also check a contract, such as 'cuda>=2,nvlink'"
+    )
 
     merge = command("merge", "build the fleet's matrix from run reports")
     merge.add_argument("reports", metavar="REPORT", nargs="+", type=Path, help="a JSON report, or a folder of them")

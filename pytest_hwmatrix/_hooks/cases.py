@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_hwmatrix._hooks import compat
-from pytest_hwmatrix._hooks.gate import our_marks
+from pytest_hwmatrix._hooks.usage import Usage, our_fixtures
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._select.markers import Marked, read_markers
@@ -83,8 +83,10 @@ def is_test_case(item: pytest.Item) -> bool:
 
 
 class Collector:
-    def __init__(self, matrix: Matrix, judge: Judge, known: Collection[str], *, slot: int, slots: int) -> None:
-        self._matrix, self._judge, self._known = matrix, judge, known
+    def __init__(
+        self, usage: Usage, matrix: Matrix, judge: Judge, known: Collection[str], *, slot: int, slots: int
+    ) -> None:
+        self._usage, self._matrix, self._judge, self._known = usage, matrix, judge, known
         self._slot, self._slots = slot, slots
         # Keyed by the marks' identities, which the values keep alive. Most tests share theirs with others.
         self._marked: dict[tuple[int, ...], tuple[Marked | InputError, Sequence[pytest.Mark]]] = {}
@@ -92,7 +94,7 @@ class Collector:
         self._verdicts: dict[tuple[Needs, Cell | None], list[Verdict]] = {}
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
-        marked = self._read(our_marks(metafunc.definition.iter_markers()))
+        marked = self._read(self._usage.marks(metafunc.definition))
         if isinstance(marked, InputError):
             return  # `case_for` makes it this test's error
         cells = self._matrix.cells(marked)
@@ -100,7 +102,7 @@ class Collector:
         metafunc.parametrize(_CELL, cells, ids=[cell_id(marked, cell) for cell in cells])
 
     def case_for(self, item: pytest.Item) -> Case:
-        marked, cell = self._read(our_marks(item.iter_markers())), _cell_of(item)
+        marked, cell = self._read(self._usage.marks(item)), _cell_of(item)
         mistake = str(marked) if isinstance(marked, InputError) else _misuse(item, marked, cell)
         if mistake is not None or isinstance(marked, InputError):
             return Case(Marked(), Needs(), Verdict(cell and cell.backend), cell, mistake=f"{item.nodeid}: {mistake}")
@@ -154,7 +156,7 @@ def _misuse(item: pytest.Item, marked: Marked, cell: Cell | None) -> str | None:
         return (
             "hw_dtypes parametrizes the hw_dtype fixture, which the test does not use. Add hw_dtype to its arguments."
         )
-    if "hw_rank" in fixtures and not marked.world_sizes:
+    if "hw_rank" in fixtures and not marked.world_sizes and "hw_rank" in our_fixtures(item):
         return "hw_rank exists only in a distributed test. Add @pytest.mark.hw_distributed(world_size=2)."
     return None
 
@@ -170,7 +172,10 @@ def group_by_device(items: list[pytest.Item], backend_order: Sequence[str]) -> N
         if case is None or not case.devices or (MATRIX_FIXTURES.isdisjoint(fixtures) and not case.is_distributed):
             return None
         if id(fixtures) not in wider:
-            wider[id(fixtures)] = {name for fixture in compat.wider_fixtures(item) for name in fixture.argnames}
+            in_use = compat.fixtures_in_use(item)
+            wider[id(fixtures)] = {
+                name for fixture in in_use if fixture.scope != "function" for name in fixture.argnames
+            }
         used = wider[id(fixtures)]
         # Ranks on an accelerator are kept only while the very next test can use them.
         team = case.placements if case.is_distributed and case.backend != "cpu" else ()

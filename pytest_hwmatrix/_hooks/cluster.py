@@ -33,6 +33,8 @@ from pytest_hwmatrix._torch import group, loading, private
 from pytest_hwmatrix._torch.exchange import Exchange
 
 _ALLOWANCE = 10.0
+#: pytest-timeout's limit.
+_TIMEOUT = pytest.StashKey[float]()
 _OBSTACLE = pytest.StashKey[str | None]()
 
 
@@ -50,7 +52,6 @@ class Cluster:
         self._made_the_group = False
         self._not_everywhere: set[str] = set()
         self._topic, self._result = "", RankResult(rank=self._job.rank, device="")
-        self._timeouts: list[float] = []
         engine.config.pluginmanager.register(self._test, "hwmatrix-test-in-rank")
         engine.config.add_cleanup(self._leave)
 
@@ -81,8 +82,11 @@ class Cluster:
             for rank, each in enumerate(obstacles)
             if each != [None]
         ]
-        item.stash[_OBSTACLE] = "; ".join(problems) or self._prepare(item, case)
-        reports, ranks, timeout = self._run(item, nextitem, case)
+        with contextlib.ExitStack() as undo:
+            item.stash[_OBSTACLE] = "; ".join(problems) or self._prepare(item, case, undo)
+            reports, ranks, timeout = self._run(item, nextitem, case)
+        if has_setback(ranks) or not are_in_step(ranks):
+            self._drop_group(item.session)  # which also wakes the ranks that are still waiting for this one
         verdict = combine(ranks, str(item.path), timeout)
         for when in PHASES:
             if when != "call" or verdict.phases["setup"].outcome == "passed":
@@ -104,16 +108,16 @@ class Cluster:
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
         if not _is_distributed(item):
             return None
-        self._timeouts.append(settings.timeout)
+        item.stash[_TIMEOUT] = settings.timeout
         return True
 
-    def _prepare(self, item: pytest.Item, case: Case) -> str | None:
+    def _prepare(self, item: pytest.Item, case: Case, undo: contextlib.ExitStack) -> str | None:
         """Returns what went wrong, if anything did."""
         job, backend, inventory = self._job, case.backend or "", self._engine.inventory
         case = item.stash[CASE] = case._replace(own=job.local_rank)
         collective = inventory.backend(backend).collective or ""
         # Nothing but its own timeout can wake gloo. NCCL's would kill the process, but NCCL can be aborted.
-        limit = self._limit(case) + (2 if collective == "gloo" else 10 * _ALLOWANCE)
+        limit = _limit(item) + (2 if collective == "gloo" else 10 * _ALLOWANCE)
         if self._backend != backend or case.marked.fresh:
             self._drop_group(item.session)
             self._made_the_group = not torch.distributed.is_initialized()
@@ -125,7 +129,8 @@ class Cluster:
             except Exception as error:
                 return f"joining the process group raised {describe_error(error)}"
             self._backend = backend
-        elif collective in ("gloo", "nccl"):
+        if collective in ("gloo", "nccl"):
+            undo.callback(private.set_group_timeout, self._group, private.group_timeout(self._group))
             private.set_group_timeout(self._group, limit)
         self._result.device = case.device
         self._engine.rank = Rank(
@@ -145,9 +150,6 @@ class Cluster:
         os.makedirs(path, exist_ok=True)
         return path
 
-    def _limit(self, case: Case) -> float:
-        return min([case.marked.timeout or math.inf, *self._timeouts])
-
     def _run(
         self, item: pytest.Item, nextitem: pytest.Item | None, case: Case
     ) -> tuple[list[pytest.TestReport], list[RankResult], float | None]:
@@ -164,8 +166,9 @@ class Cluster:
                 if self.exchange.peek(f"{self._topic}/setback")
                 else []
             )
-            if now - start >= self._limit(case):
-                state["timeout"] = self._limit(case)
+            own.unreported_seconds = now - start - sum(phase.duration for phase in own.phases)
+            if now - start >= _limit(item):
+                state["timeout"] = _limit(item)
                 return True
             if not ranks or not has_setback(ranks):
                 return False
@@ -178,19 +181,17 @@ class Cluster:
             private.abort_groups()
 
         stop = pytest.fail.Exception("stopped, as the test can't pass any more", pytrace=False)
-        with watchdog(should_stop, on_stop, stop, self._limit(case)):
+        with watchdog(should_stop, on_stop, stop, _limit(item)):
             # Fixtures go while their group is still there, where it is known that the next test won't share it.
             reports = self._test.run(item, nextitem if _shares_group(nextitem, case) else None)
         own.finished, own.group_state = True, leftovers.group_state(self._group)
         answer = state["stopped"] or {"result": dataclasses.asdict(own), "timeout": None}
-        remaining = max(0.0, start + self._limit(case) - time.monotonic())
+        remaining = max(0.0, start + _limit(item) - time.monotonic())
         answers = self.exchange.gather(f"{self._topic}/result", answer, remaining + _ALLOWANCE)
         ranks = [_decoded(answer and answer["result"], rank) for rank, answer in enumerate(answers)]
         for rank, answer in zip(ranks, answers, strict=True):
             rank.death = None if answer else "stopped answering"
-        if has_setback(ranks) or not are_in_step(ranks):
-            self._drop_group(item.session)  # which also wakes the ranks that are still waiting for this one
-        self._engine.rank, self._timeouts = None, []
+        self._engine.rank = None
         return reports, ranks, next((answer["timeout"] for answer in answers if answer and answer["timeout"]), None)
 
     def _take_phase(self, phase: Phase) -> None:
@@ -215,6 +216,10 @@ class Cluster:
     def _leave(self) -> None:
         self._drop_group(None)
         self.exchange.leave(self._patience)
+
+
+def _limit(item: pytest.Item) -> float:
+    return min(item.stash[CASE].marked.timeout or math.inf, item.stash.get(_TIMEOUT, None) or math.inf)
 
 
 def _shares_group(item: pytest.Item | None, case: Case) -> bool:

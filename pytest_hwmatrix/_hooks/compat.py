@@ -1,5 +1,11 @@
-"""Every call into pytest's private API, and xdist's untyped attributes. Tested on pytest 8.4 and the latest."""
+"""Every call into pytest's private API, and xdist's untyped attributes. Tested on pytest 8.4 and the latest.
 
+Each name is looked up when it is needed, so that a pytest without it loses only the feature that needs it.
+"""
+
+import functools
+import gc
+import importlib
 import inspect
 import sys
 import warnings
@@ -8,17 +14,46 @@ from pathlib import Path
 from typing import Any, cast
 
 import pytest
-from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
-from _pytest.config.findpaths import determine_setup
-from _pytest.junitxml import xml_key
-from _pytest.runner import runtestprotocol
-from _pytest.skipping import xfailed_key
+
+from pytest_hwmatrix._model.errors import IncompatibleError
+
+_FOR_RANKS = (
+    "_pytest.runner.runtestprotocol",
+    "_pytest.skipping.xfailed_key",
+    "_pytest._code.code.ReprExceptionInfo",
+    "_pytest._code.code.ReprFileLocation",
+    "_pytest._code.code.ReprTracebackNative",
+    "_pytest.threadexception.collect_thread_exception",
+    "_pytest.unraisableexception.collect_unraisable",
+)
+
+
+def _private(name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError):
+        raise IncompatibleError(name, "pytest") from None
+
+
+def _attribute(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise IncompatibleError(f"{type(owner).__name__}.{name}", "pytest")
+    return getattr(owner, name)
+
+
+@functools.cache
+def check_for_ranks() -> None:
+    """So that a test that needs another process is refused before it starts one."""
+    for name in _FOR_RANKS:
+        _private(name)
 
 
 def exempt_from_assert_rewriting(package: str) -> None:
     """pytest recompiles a plugin's modules, on every run where it can't write its own bytecode. Ours gain nothing."""
     for finder in sys.meta_path:
-        getattr(finder, "_must_rewrite", set()).discard(package)
+        if isinstance(names := getattr(finder, "_must_rewrite", None), set):
+            names.discard(package)
 
 
 def ini_of_any_type(config: pytest.Config, name: str) -> Any:
@@ -28,7 +63,7 @@ def ini_of_any_type(config: pytest.Config, name: str) -> Any:
             warnings.simplefilter("ignore")  # that such values will be refused, which is handled below
             return config.getini(name)
     except (TypeError, pytest.UsageError):
-        entry = (getattr(config, "_inicfg", None) or config.inicfg)[name]
+        entry = (getattr(config, "_inicfg", None) or _attribute(config, "inicfg"))[name]
         return getattr(entry, "value", entry)
 
 
@@ -40,14 +75,16 @@ def ini_file_for(config: pytest.Config, paths: list[str]) -> Path | None:
         "rootdir_cmd_arg": config.option.rootdir,
         "invocation_dir": config.invocation_params.dir,
     }
+    determine_setup = _private("_pytest.config.findpaths.determine_setup")
     accepted = inspect.signature(determine_setup).parameters
-    return determine_setup(**{name: value for name, value in arguments.items() if name in accepted})[1]
+    return cast(Path | None, determine_setup(**{name: arguments[name] for name in arguments if name in accepted})[1])
 
 
 def stop_writing_junit(config: pytest.Config) -> None:
-    if (writer := config.stash.get(xml_key, None)) is not None:
-        del config.stash[xml_key]
-        config.pluginmanager.unregister(writer)
+    if config.getoption("xmlpath", None):
+        key = _private("_pytest.junitxml.xml_key")
+        config.pluginmanager.unregister(config.stash[key])
+        del config.stash[key]
 
 
 def worker_input(config: pytest.Config) -> dict[str, Any] | None:
@@ -73,9 +110,9 @@ def rebuild_when(fixture: pytest.FixtureDef[Any], is_stale: Callable[[], bool]) 
     the tests its own way, and refuse it to `TestCase` methods. Instead this uses that pytest compares a
     later request's parameter with the key under which it cached the value.
     """
-    if fixture.cached_result is not None:
-        value, key, error = fixture.cached_result
-        fixture.cached_result = cast(Any, (value, _UntilStale(key, is_stale), error))
+    if _attribute(fixture, "cached_result") is not None:
+        value, key, *rest = cast(Any, fixture.cached_result)
+        fixture.cached_result = cast(Any, (value, _UntilStale(key, is_stale), *rest))
 
 
 class _UntilStale:
@@ -88,28 +125,44 @@ class _UntilStale:
 
 def expected_failure(item: pytest.Item) -> str | None:
     """The reason of the test's xfail mark, if that excuses any kind of failure."""
-    expectation = item.stash.get(xfailed_key, None)
+    expectation = item.stash.get(_private("_pytest.skipping.xfailed_key"), None)
     return None if expectation is None or expectation.raises or item.config.option.runxfail else expectation.reason
 
 
-def wider_fixtures(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:
-    """The fixtures of the test that outlive it."""
-    info = getattr(item, "_fixtureinfo", None)
-    for definitions in info.name2fixturedefs.values() if info else ():
-        yield from (definition for definition in definitions if definition.scope != "function")
+def fixtures_in_use(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:
+    """The definitions that the test gets: the closest of each name, and those that it wraps. A parameter has none."""
+    if not isinstance(item, pytest.Function) and not hasattr(item, "_fixtureinfo"):
+        return
+    for name, definitions in _attribute(_attribute(item, "_fixtureinfo"), "name2fixturedefs").items():
+        for definition in reversed(definitions):
+            yield definition
+            if name not in definition.argnames:
+                break
 
 
 def run_phases(item: pytest.Item, keep: pytest.Item | pytest.Collector | None) -> list[pytest.TestReport]:
     """Without logging them. Afterwards, only the fixtures of `keep` and its parents remain."""
-    return runtestprotocol(item, log=False, nextitem=cast(pytest.Item, keep))
+    return list(_private("_pytest.runner.runtestprotocol")(item, log=False, nextitem=keep))
 
 
 def tear_down_to(session: pytest.Session, keep: pytest.Item | pytest.Collector | None) -> None:
-    session._setupstate.teardown_exact(cast(pytest.Item, keep))
+    _attribute(_attribute(session, "_setupstate"), "teardown_exact")(keep)
+
+
+def raise_end_of_run_errors(config: pytest.Config) -> None:
+    """What pytest looks for after its last test: errors in finalisers and in threads."""
+    gc.collect()
+    for plugin, collect in (
+        ("unraisableexception", "collect_unraisable"),
+        ("threadexception", "collect_thread_exception"),
+    ):
+        if config.pluginmanager.has_plugin(plugin):
+            _private(f"_pytest.{plugin}.{collect}")(config)
 
 
 def failure_of(text: str, path: str, line: int, message: str) -> Any:
     """A report's `longrepr` that shows `text`, and gives `message` to the short summary and to JUnit."""
-    return ReprExceptionInfo(
-        reprtraceback=ReprTracebackNative([text + "\n"]), reprcrash=ReprFileLocation(path, line, message)
+    return _private("_pytest._code.code.ReprExceptionInfo")(
+        reprtraceback=_private("_pytest._code.code.ReprTracebackNative")([text + "\n"]),
+        reprcrash=_private("_pytest._code.code.ReprFileLocation")(path, line, message),
     )

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,22 +14,21 @@ from pytest_hwmatrix._hooks.outcomes import details_of
 from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.words import describe_error
 
+#: What fixtures that outlive a test have allocated, which is no leak: (backend, devices, bytes).
+FixtureMemory = dict[pytest.FixtureDef[Any], tuple[str, Sequence[int], int]]
 
-class Containment:
-    def __init__(self) -> None:
-        self._item: pytest.Item | None = None
-        self._backend = ""
-        self._indices: Sequence[int] = ()
-        self._baseline: int | None = None
-        #: What fixtures that outlive a test have allocated, which is no leak: (backend, devices, bytes).
-        self._held: dict[pytest.FixtureDef[Any], tuple[str, Sequence[int], int]] = {}
-        self._lost = self._distributed = False
-        #: Some backend can't be used in this process any more.
-        self.has_lost_a_context = False
 
-    def begin(self, item: pytest.Item, backend: str, indices: Sequence[int], *, distributed: bool) -> None:
-        self._item, self._backend, self._indices, self._lost = item, backend, indices, False
-        self._distributed = distributed
+class DeviceWatch:
+    """One test's watch on its devices. It ends with that test."""
+
+    def __init__(
+        self, item: pytest.Item, backend: str, indices: Sequence[int], held: FixtureMemory, *, distributed: bool
+    ) -> None:
+        self._item, self.backend, self._indices = item, backend, indices
+        self._held, self._distributed = held, distributed
+        #: The error with which the context died.
+        self.fatal_error: Exception | None = None
+        self._may_wait = True
         self._baseline = self._loose_bytes()
         if "torch" in sys.modules:
             from pytest_hwmatrix._torch import memory
@@ -39,65 +39,68 @@ class Containment:
     def settling(self, when: str) -> Iterator[None]:
         """Waits for the device after a phase, so that an asynchronous error is this test's."""
         __tracebackhide__ = True
-        already_failed = self._lost
+        if self.fatal_error is not None:
+            with self._ignoring_repeats():
+                yield
+            return
         try:
             yield
         except (Exception, pytest.fail.Exception):
-            if self._distributed:
-                # Waiting for a collective that the others never join would hide the failure. These ranks end anyway.
-                self._item = None
-            if not already_failed:  # otherwise it only repeats that the context is dead
-                self._settle(when)
-                raise
+            # Waiting for a collective that the others never join would hide the failure. These ranks end anyway.
+            self._may_wait = not self._distributed
+            self._settle(when)
+            raise
         except pytest.skip.Exception:
             if (error := self._settle(when)) is not None:
                 raise error from None
             raise
-        else:
-            if not already_failed and (error := self._settle(when)) is not None:
-                raise error
+        if (error := self._settle(when)) is not None:
+            raise error
 
-    def end(self) -> str | None:
-        """Returns the backend if this test has killed its context."""
-        item, self._item = self._item, None
-        if item is None or "torch" not in sys.modules:
-            return None
-        if not self._lost:
-            self._measure(item)
-            return None
-        self.has_lost_a_context = True
-        details_of(item)["context_lost"] = True
-        # Whatever they hold is gone, and their teardown must not fail an innocent test later.
-        with contextlib.suppress(Exception, pytest.fail.Exception):
-            compat.tear_down_to(item.session, None)
-        return self._backend
+    def end(self) -> None:
+        __tracebackhide__ = True
+        if self.fatal_error is not None:
+            details_of(self._item)["context_lost"] = True
+            # Whatever they hold is gone, and their teardown must not fail an innocent test later.
+            with self._ignoring_repeats():
+                compat.tear_down_to(self._item.session, None)
+        elif self._may_wait and "torch" in sys.modules:
+            self._measure()
 
     @contextlib.contextmanager
     def accounting_for(self, fixture: pytest.FixtureDef[Any]) -> Iterator[None]:
         __tracebackhide__ = True
-        before = self._loose_bytes() if self._item is not None and fixture.scope != "function" else None
+        before = self._loose_bytes() if fixture.scope != "function" else None
         yield
         if before is not None and (after := self._loose_bytes()) is not None and after > before:
-            self._held[fixture] = (self._backend, self._indices, after - before)
+            self._held[fixture] = (self.backend, self._indices, after - before)
 
-    def forget(self, fixture: pytest.FixtureDef[Any]) -> None:
-        self._held.pop(fixture, None)
+    @contextlib.contextmanager
+    def _ignoring_repeats(self) -> Iterator[None]:
+        """A dead context answers every call with the error for which this test has already been failed."""
+        __tracebackhide__ = True
+        words = "".join(traceback.format_exception_only(self.fatal_error)).partition("\n")[0]
+        try:
+            yield
+        except Exception as error:
+            if not all(words in "".join(traceback.format_exception_only(each)) for each in _members(error)):
+                raise
 
     def _settle(self, when: str) -> Exception | None:
         __tracebackhide__ = True
-        if self._item is None or "torch" not in sys.modules:
+        if not self._may_wait or "torch" not in sys.modules:
             return None
         from pytest_hwmatrix._torch import devices
 
-        touched = [index for index in self._indices if devices.is_touched(self._backend, index)]
+        touched = [index for index in self._indices if devices.is_touched(self.backend, index)]
         try:
             for index in touched:
-                devices.synchronize(self._backend, index)
+                devices.synchronize(self.backend, index)
         except Exception as error:
-            self._lost = not all(map(self._still_works, touched))
-            note = f"Synchronising {self._backend} after this test raised {describe_error(error)}."
-            if self._lost:
-                note += f" The context is dead, so the remaining {self._backend} tests run in a fresh process."
+            note = f"Synchronising {self.backend} after this test raised {describe_error(error)}."
+            if not all(map(self._still_works, touched)):
+                self.fatal_error = error
+                note += f" The context is dead, so the remaining {self.backend} tests run in a fresh process."
             self._item.add_report_section(when, "hwmatrix", note)
             return error
         return None
@@ -106,8 +109,8 @@ class Containment:
         from pytest_hwmatrix._torch import devices
 
         try:
-            devices.synchronize(self._backend, index)
-            devices.check_arithmetic(own_device_string(self._backend, index))
+            devices.synchronize(self.backend, index)
+            devices.check_arithmetic(own_device_string(self.backend, index))
         except Exception:
             return False
         return True
@@ -117,26 +120,31 @@ class Containment:
             return 0
         from pytest_hwmatrix._torch import memory
 
-        total = memory.allocated(self._backend, self._indices)
-        held = [
-            size for backend, on, size in self._held.values() if backend == self._backend and on[0] in self._indices
-        ]
+        total = memory.allocated(self.backend, self._indices)
+        held = [size for backend, on, size in self._held.values() if backend == self.backend and on[0] in self._indices]
         return None if total is None else total - sum(held)
 
     def _growth(self) -> int:
         now = self._loose_bytes()
         return 0 if now is None or self._baseline is None else now - self._baseline
 
-    def _measure(self, item: pytest.Item) -> None:
+    def _measure(self) -> None:
         from pytest_hwmatrix._torch import memory, private
 
-        details = details_of(item)
-        if (peak := memory.peak(self._backend, self._indices)) is not None:
+        details = details_of(self._item)
+        if (peak := memory.peak(self.backend, self._indices)) is not None:
             details["peak_memory_bytes"] = peak
         # Each step is slower than the last, so it is taken only while something is still left.
-        for release in (getattr(item, "funcargs", {}).clear, private.free_library_workspaces, gc.collect):
+        for release in (getattr(self._item, "funcargs", {}).clear, private.free_library_workspaces, gc.collect):
             if self._growth() <= 0:
                 return
             release()
         if (leaked := self._growth()) > 0:
             details["leaked_bytes"] = leaked
+
+
+def _members(error: BaseException) -> list[BaseException]:
+    """pytest raises a group when several fixtures fail in one teardown."""
+    if not type(error).__name__.endswith("ExceptionGroup"):
+        return [error]
+    return [member for each in error.exceptions for member in _members(each)]  # type: ignore[attr-defined]

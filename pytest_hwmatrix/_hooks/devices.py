@@ -1,5 +1,6 @@
 """What happens around a test that has devices: its lease, its process, and the watch for faults."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Generator, Sequence
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_hwmatrix._hooks.cases import CASE, Case
-from pytest_hwmatrix._hooks.containment import Containment
+from pytest_hwmatrix._hooks.containment import DeviceWatch, FixtureMemory
 from pytest_hwmatrix._hooks.engine import Engine
 from pytest_hwmatrix._hooks.leases import TIMER, Leases
 from pytest_hwmatrix._hooks.outcomes import refuse
@@ -24,7 +25,11 @@ class Devices:
         self._engine, self._inventory = engine, engine.inventory
         self._in_rank = engine.gate.rank_job is not None
         self.leases = Leases(engine)
-        self.containment = Containment()
+        #: Of the running test, if it has an accelerator in this process.
+        self._watch: DeviceWatch | None = None
+        self._held: FixtureMemory = {}
+        #: Some backend can't be used in this process any more.
+        self.has_lost_a_context = False
         self._remote: Remote | None = None
         #: Backends whose tests can't run in this process.
         self._hosted: set[str] = set()
@@ -57,13 +62,23 @@ class Devices:
             self._remote = Remote(self._engine)
             self._engine.config.pluginmanager.register(self._remote, "hwmatrix-remote")
 
-    # After pytest's skips, which are tryfirst, and before its fixtures.
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """The test enters from its own `setup`, which pytest calls once no hook has skipped it."""
         case = item.stash.get(CASE, None)
-        if case is not None and case.devices:
-            if self._remote is not None and self.runs_elsewhere(case):
-                self._remote.stand_in_for(item, self._engine.gate.nextitem)
+        if case is None or not case.devices:
+            return
+        if self._remote is not None and self.runs_elsewhere(case):
+            self._remote.stand_in_for(item, self._engine.gate.nextitem)
+        setup, teardown = item.setup, item.teardown
+        entered = []
+
+        def enter_and_set_up() -> None:
+            __tracebackhide__ = True
             self._enter(item, case)
+            entered.append(True)
+            setup()
+
+        vars(item).update(setup=enter_and_set_up, teardown=lambda: entered and teardown())
 
     def enter_late(self, item: pytest.Item, case: Case) -> None:
         """For a `TestCase` that asks for its device when it is already running in this process."""
@@ -85,7 +100,9 @@ class Devices:
             self.leases.acquire(item, case)
         if backend != "cpu" and not self.runs_elsewhere(case):
             self._make_current(item, case)
-            self.containment.begin(item, backend, self._watched(item, case), distributed=case.is_distributed)
+            self._watch = DeviceWatch(
+                item, backend, self._watched(item, case), self._held, distributed=case.is_distributed
+            )
 
     def _make_current(self, item: pytest.Item, case: Case) -> None:
         backend, index = case.backend or "", case.verdict.devices[case.own]
@@ -107,38 +124,43 @@ class Devices:
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        with self.containment.accounting_for(fixturedef):
+        with self._watch.accounting_for(fixturedef) if self._watch else contextlib.nullcontext():
             return (yield)
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        self.containment.forget(fixturedef)
+        self._held.pop(fixturedef, None)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None]:
         __tracebackhide__ = True
-        with self.containment.settling("call"):
+        # A `TestCase` may get its watch only during the call, and is then settled in its teardown.
+        with self._watch.settling("call") if self._watch else contextlib.nullcontext():
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
         __tracebackhide__ = True
-        try:
-            with self.containment.settling("teardown"):
-                return (yield)
-        finally:
-            self._leave(item, nextitem)
+        watch, self._watch = self._watch, None
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._leave, item, nextitem, watch)
+            if watch is not None:
+                stack.callback(watch.end)
+                stack.enter_context(watch.settling("teardown"))
+            yield
 
-    def _leave(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    def _leave(self, item: pytest.Item, nextitem: pytest.Item | None, watch: DeviceWatch | None) -> None:
         __tracebackhide__ = True
-        lost = self.containment.end()
-        if lost is not None and not self._in_rank:
-            self._hosted.add(lost)
-            self._start_remote()
+        for name in ("setup", "runtest", "teardown"):
+            vars(item).pop(name, None)
+        if watch is not None and watch.fatal_error is not None:
+            self.has_lost_a_context = True
+            if not self._in_rank:
+                self._hosted.add(watch.backend)
+                self._start_remote()
         errors = self._remote.dismiss_idle_ranks(nextitem, self.leases.is_contended) if self._remote else []
-        case = item.stash.get(CASE, None)
-        owned_until_exit = case and self.leases.is_single_process(case.backend or "") and not self.runs_elsewhere(case)
-        self.leases.keep = self.leases.keep or bool(owned_until_exit and case and case.devices)
+        if watch is not None and self.leases.is_single_process(watch.backend):
+            self.leases.keep()
         if not (self._remote and self._remote.holds_devices):
             self.leases.release()
         if errors:
-            refuse(item, "A fixture that outlived its tests failed in teardown.\n\n" + "\n".join(errors))
+            refuse(item, "Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.cases import CASE, Case, Collector, group_by_device, is_test_case
-from pytest_hwmatrix._hooks.gate import Gate
+from pytest_hwmatrix._hooks.gate import RANK_JOB, Gate
 from pytest_hwmatrix._hooks.outcomes import Outcomes, apply_marks, refuse
 from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._model.codec import Json, decode, encode
@@ -19,6 +19,7 @@ from pytest_hwmatrix._probe.detect import CLEAN_UP_ALLOWANCE, detect
 from pytest_hwmatrix._process.torchrun import claim_torchrun
 from pytest_hwmatrix._select.matrix import Cell, Matrix
 from pytest_hwmatrix._select.verdict import Verdict
+from pytest_hwmatrix._settings import Settings
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.cluster import Cluster
@@ -26,6 +27,21 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.workers import Worker
     from pytest_hwmatrix._model.rank import Rank
     from pytest_hwmatrix._select.contract import Term
+
+
+def find_inventory(config: pytest.Config, settings: Settings) -> Inventory:
+    if RANK_JOB in config.stash:
+        return decode(Inventory, config.stash[RANK_JOB]["inventory"])
+    if settings.plan is not None:
+        from pytest_hwmatrix._select.machines import load_machine
+
+        return load_machine(settings.plan, config.invocation_params.dir)
+    inventory = detect(settings, refresh=settings.expect is not None)
+    if settings.simulate is not None:
+        from pytest_hwmatrix._simulate.activate import check_registered
+
+        check_registered(settings.simulate, inventory)
+    return inventory
 
 
 class Engine:
@@ -37,7 +53,7 @@ class Engine:
         self.known_backends = (*self.inventory.backends, *self.settings.extra_backends)
         self.matrix = Matrix(self.inventory, self.settings.backends, self.settings.each_device)
         slot, slots = (self.worker.slot, self.worker.count) if self.worker else (0, 1)
-        self.collector = Collector(self.matrix, self._judge, self.known_backends, slot=slot, slots=slots)
+        self.collector = Collector(gate.usage, self.matrix, self._judge, self.known_backends, slot=slot, slots=slots)
         #: No test may run: the contract is broken, or this is a plan.
         self.halted = self.settings.plan is not None or bool(self.worker and self.worker.briefing.get("halted"))
         #: While a distributed test runs in this process.
@@ -63,22 +79,11 @@ class Engine:
 
     def _find_inventory(self) -> Inventory:
         settings = self.settings
-        if self.gate.rank_job is not None:
-            return decode(Inventory, self.gate.rank_job["inventory"])
-        if self.worker is not None:
-            # A worker may wait for another run's probe, and then for its own.
-            patience = 2 * (settings.probe_timeout + CLEAN_UP_ALLOWANCE)
-            return decode(Inventory, self.worker.shared_inventory(lambda: encode(detect(settings)), patience))
-        if settings.plan is not None:
-            from pytest_hwmatrix._select.machines import load_machine
-
-            return load_machine(settings.plan, self.config.invocation_params.dir)
-        inventory = detect(settings, refresh=settings.expect is not None)
-        if settings.simulate is not None:
-            from pytest_hwmatrix._simulate.activate import check_registered
-
-            check_registered(settings.simulate, inventory)
-        return inventory
+        if self.worker is None:
+            return find_inventory(self.config, settings)
+        # A worker may wait for another run's probe, and then for its own.
+        patience = 2 * (settings.probe_timeout + CLEAN_UP_ALLOWANCE)
+        return decode(Inventory, self.worker.shared_inventory(lambda: encode(detect(settings)), patience))
 
     def _judge(self, needs: Needs, cell: Cell | None, slot: int) -> Verdict:
         if self.torchrun is not None:
@@ -93,7 +98,8 @@ class Engine:
     def enforce(self, terms: "list[Term]") -> None:
         from pytest_hwmatrix._hooks.contract import check_contract
 
-        contract = self.gate.reporter().contract = check_contract(self, terms)
+        contract = check_contract(self, terms)
+        self.gate.reporter().take_contract(contract)
         self.halted = self.halted or bool(contract.breaches)
 
     @functools.cached_property
@@ -116,7 +122,7 @@ class Engine:
         listed = self.settings.report or self.settings.plan
         self._collected = list(dict.fromkeys([*collected, *selected])) if listed else list(selected)
         for item in self._collected:
-            if self.gate.needs_backend(item):
+            if self.gate.usage.needs_backend(item):
                 self.place(item)
         if self.settings.only is not None:
             self._deselect_what_is_cheaper(selected)
@@ -152,7 +158,7 @@ class Engine:
         if self.settings.report or self.settings.plan:
             from pytest_hwmatrix._hooks.manifest import build_manifest
 
-            manifest = functools.partial(build_manifest, self._collected, session.items, self.settings)
+            manifest = functools.partial(build_manifest, self.config, self._collected, session.items, self.settings)
             if self.worker is not None:
                 self.worker.publish_manifest(manifest)
             else:

@@ -1,32 +1,40 @@
 """The few hooks that are always on. They notice the first use of the plugin, and only then load the rest."""
 
-import sys
-import unittest
-from collections.abc import Generator, Iterable
-from pathlib import Path
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 import pytest_hwmatrix
 from pytest_hwmatrix._hooks import compat, options
+from pytest_hwmatrix._hooks.usage import Usage, has_rank_tests
 from pytest_hwmatrix._settings import Settings
-from pytest_hwmatrix._vocabulary import MARKERS, MATRIX_FIXTURES, MATRIX_MARKERS, PLACED_FIXTURES
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.engine import Engine
     from pytest_hwmatrix._hooks.launcher import RankLauncher
     from pytest_hwmatrix._hooks.reporting import Reporter
+    from pytest_hwmatrix._model.inventory import Inventory
 
 #: In a rank, what the parent has sent: the inventory, and the rank's place.
 RANK_JOB = pytest.StashKey[dict[str, Any]]()
 
 
-def our_marks(marks: Iterable[pytest.Mark]) -> list[pytest.Mark]:
-    """A bare `requires_backend` belongs to other projects."""
-    return [
-        mark for mark in marks if mark.name in MARKERS and (mark.args or mark.kwargs or mark.name != "requires_backend")
-    ]
+class EarlySession:
+    """What `detect()` goes by while conftest files load, before pytest has finished reading its options."""
+
+    item = None
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        pytest_hwmatrix._sessions.append(self)
+        config.add_cleanup(lambda: pytest_hwmatrix._sessions.remove(self))
+
+    def detect(self, refresh: bool) -> "Inventory":
+        from pytest_hwmatrix._hooks.engine import find_inventory
+
+        settings = options.read_settings(self._config, self._config.known_args_namespace)
+        return find_inventory(self._config, settings._replace(refresh=refresh or settings.refresh))
 
 
 class Gate:
@@ -42,7 +50,7 @@ class Gate:
         self._engine: Engine | None = None
         self._reporter: Reporter | None = None
         self._launcher: RankLauncher | None = None
-        self._asks_for_device: dict[type, bool] = {}
+        self.usage = Usage(config, settings)
         pytest_hwmatrix._sessions.append(self)
         config.add_cleanup(lambda: pytest_hwmatrix._sessions.remove(self))
 
@@ -74,13 +82,12 @@ class Gate:
     def reports_here(self) -> bool:
         return self.rank_job is None and compat.worker_input(self.config) is None
 
-    def needs_backend(self, item: pytest.Item) -> bool:
-        if our_marks(item.iter_markers()) or not PLACED_FIXTURES.isdisjoint(getattr(item, "fixturenames", ())):
-            return True
-        cls = getattr(item, "cls", None)
-        if cls is not None and cls not in self._asks_for_device:
-            self._asks_for_device[cls] = issubclass(cls, unittest.TestCase) and _imports_current_device(cls)
-        return cls is not None and self._asks_for_device[cls]
+    def detect(self, refresh: bool) -> "Inventory":
+        if not refresh:
+            return self.engine().inventory
+        from pytest_hwmatrix._probe.detect import detect
+
+        return detect(self.settings, refresh=True)
 
     # First, so that a bad option is refused before xdist starts its workers.
     @pytest.hookimpl(tryfirst=True)
@@ -100,14 +107,13 @@ class Gate:
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         """Ranks import torch while this process does. xdist workers wait, since most may never need ranks."""
         is_file = isinstance(collector, pytest.Module)
-        if is_file and self._launcher is None and self.reports_here and _mentions_ranks(collector.path):
+        if is_file and self._launcher is None and self.reports_here and has_rank_tests(collector.path):
             self.launcher().warm_up()
 
     # A wrapper, so that the backend comes first in the id.
     @pytest.hookimpl(wrapper=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
-        marks = metafunc.definition.iter_markers()
-        if not MATRIX_FIXTURES.isdisjoint(metafunc.fixturenames) or any(mark.name in MATRIX_MARKERS for mark in marks):
+        if self.usage.has_cases(metafunc.definition):
             self.engine().collector.parametrize(metafunc)
         return (yield)
 
@@ -116,7 +122,7 @@ class Gate:
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Generator[None]:
         collected = list(items)
         yield
-        if self._engine is not None or any(map(self.needs_backend, items)):
+        if self._engine is not None or any(map(self.usage.needs_backend, items)):
             self.engine().arrange(session, collected, items)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -133,17 +139,3 @@ class Gate:
         """How an xdist controller, which collects nothing, learns that the plugin is in use."""
         if self._reporter is None and hasattr(report, "hwmatrix") and self.reports_here:
             self.reporter().pytest_runtest_logreport(report)
-
-
-def _imports_current_device(cls: type) -> bool:
-    modules = [vars(sys.modules[base.__module__]) for base in cls.__mro__ if base.__module__ in sys.modules]
-    return any(
-        names.get("current_device") is pytest_hwmatrix.current_device or "pytest_hwmatrix" in names for names in modules
-    )
-
-
-def _mentions_ranks(path: Path) -> bool:
-    try:
-        return b"mark.hw_distributed" in path.read_bytes()
-    except OSError:
-        return False

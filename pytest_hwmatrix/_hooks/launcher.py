@@ -14,6 +14,7 @@ from pytest_hwmatrix._model.backends import BACKENDS, own_device_string, spec_of
 from pytest_hwmatrix._probe.packages import is_installed
 from pytest_hwmatrix._process.child import Child, Launcher
 from pytest_hwmatrix._process.environment import binding, rank_variables, spare_port, usable_cores
+from pytest_hwmatrix._process.interpreter import interpreter_flags
 from pytest_hwmatrix._process.torchrun import without_torchrun
 from pytest_hwmatrix._ranks.template import Template
 from pytest_hwmatrix._settings import Settings
@@ -70,6 +71,7 @@ class RankLauncher:
             environment |= launch_variables(inventory, backend, size, self._settings.probe_timeout)
         job: dict[str, Any] = {
             "args": self._arguments(),
+            "argv": sys.argv,
             "options": {"randomly_seed": self._config.getoption("randomly_seed", None)},
             "inventory": encode(inventory),
             "backend": backend,
@@ -78,7 +80,7 @@ class RankLauncher:
             "threads": int(threads) if threads.isdigit() else None,
             "coverage": settings_for_ranks(),
         }
-        launcher, port = self._forks(inventory), spare_port()
+        launcher, port = self.forks(inventory), spare_port()
         children = []
         for rank, index in enumerate(indices):
             variables = binding(backend, index)
@@ -91,6 +93,7 @@ class RankLauncher:
                     environment | variables,
                     launcher=launcher,
                     spawn=self._settings.start_method == "spawn",
+                    flags=interpreter_flags(),
                     cwd=str(self._config.invocation_params.dir),
                 )
             )
@@ -107,7 +110,7 @@ class RankLauncher:
         """Why `hw_preload` was no one-time cost, if it was not."""
         return self._template.obstacle if self._template else None
 
-    def _forks(self, inventory: "Inventory") -> Launcher | None:
+    def forks(self, inventory: "Inventory") -> Launcher | None:
         # One vendor's package is loaded into every process, whichever backend the test is for.
         if inventory.import_breakers or not all(spec_of(name).fork_safe for name in inventory.present()):
             return None

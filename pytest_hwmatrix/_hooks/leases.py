@@ -33,8 +33,6 @@ class Leases:
         self._process = f"pid {os.getpid()}, user {_user()}"
         #: CPU tests queue only in a suite where one of them is `hw_exclusive`.
         self.covers_cpu = False
-        #: This process holds a device until it exits, so its lease stays too.
-        self.keep = False
 
     def is_single_process(self, backend: str) -> bool:
         cards = filter(None, map(self._inventory.card_of, self._inventory.backend(backend).devices))
@@ -64,8 +62,13 @@ class Leases:
         self._wait_for(item, Claim(cards=cards, exclusive=exclusive, limit=limit, holder=self._holder(item)))
 
     def release(self) -> None:
-        if self._queue is not None and not self.keep:
+        if self._queue is not None:
             self._queue.release()
+
+    def keep(self) -> None:
+        """For a device that this process holds until it exits."""
+        if self._queue is not None:
+            self._queue.keep()
 
     def is_contended(self) -> bool:
         return self._queue is not None and self._queue.is_contended()

@@ -11,7 +11,9 @@ from pytest_hwmatrix._report.recorder import SMOKE_PREFIX, new_result
 from pytest_hwmatrix._settings import Settings
 
 
-def build_manifest(collected: Sequence[pytest.Item], selected: Sequence[pytest.Item], settings: Settings) -> Json:
+def build_manifest(
+    config: pytest.Config, collected: Sequence[pytest.Item], selected: Sequence[pytest.Item], settings: Settings
+) -> Json:
     chosen = set(selected)
     requirements: dict[Needs, int] = {}
     results = []
@@ -28,7 +30,18 @@ def build_manifest(collected: Sequence[pytest.Item], selected: Sequence[pytest.I
         elif settings.plan is not None:
             result |= _planned(item, case, settings.on_broken)
         results.append(result)
-    return {"results": results, "requirements": [encode(needs) for needs in requirements]}
+    return {
+        "results": results,
+        "requirements": [encode(needs) for needs in requirements],
+        "omission": _omission(config),
+    }
+
+
+def _omission(config: pytest.Config) -> str | None:
+    """Unlike `-k`, `--lf` leaves tests out without collecting them."""
+    if config.getoption("lf", False) and config.cache.get("cache/lastfailed", None):
+        return "--lf collected only the tests that failed last time"
+    return None
 
 
 def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:

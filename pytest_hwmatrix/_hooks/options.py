@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import pytest
 
 from pytest_hwmatrix._hooks import compat
-from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.errors import IncompatibleError, InputError
 from pytest_hwmatrix._settings import OPTIONS, Settings, resolve
 
 _SIMULATING = pytest.StashKey[bool]()
@@ -24,7 +24,7 @@ def add_options(parser: pytest.Parser) -> None:
         if option.metavar is None:
             group.addoption(option.flag, dest=option.ini, action="store_const", const="true", help=option.help)
         else:
-            action = "append" if option.name == "report" else "store"
+            action = "append" if option.repeats else "store"
             group.addoption(option.flag, dest=option.ini, action=action, metavar=option.metavar, help=option.help)
 
 
@@ -66,11 +66,17 @@ def start_simulation(config: pytest.Config, settings: Settings) -> None:
 def warn_of_lost_ini(config: pytest.Config) -> None:
     """pytest looks for its ini file before it knows our options, and takes an existing path for a test path."""
     args = list(config.invocation_params.args)
-    spaced = [at for at, arg in enumerate(args[:-1]) if arg in _PATH_FLAGS and os.path.exists(args[at + 1])]
+    spaced = [at for at, arg in enumerate(args[:-1]) if arg in _PATH_FLAGS]
     if not spaced:
         return
-    intended = compat.ini_file_for(config, list(config.option.file_or_dir))
-    if intended is not None and intended != config.inipath:
-        flag, path = args[spaced[0] : spaced[0] + 2]
-        message = f"pytest took {path} for a test path, and so did not read {intended}. Write {flag}={path}, with '='."
-        config.issue_config_time_warning(pytest.PytestConfigWarning(message), stacklevel=2)
+    flag, path = args[spaced[0] : spaced[0] + 2]
+    try:
+        intended = compat.ini_file_for(config, list(config.option.file_or_dir))
+    except IncompatibleError as error:
+        finding = f"To tell whether pytest took {path} for a test path, {error}"
+    else:
+        if intended in (None, config.inipath):
+            return
+        finding = f"pytest took {path} for a test path, and so did not read {intended}."
+    warning = pytest.PytestConfigWarning(f"{finding} Write {flag}={path}, with '='.")
+    config.issue_config_time_warning(warning, stacklevel=2)

@@ -48,6 +48,13 @@ class Outcomes:
         self._simulated = gate.settings.simulate is not None
         self._failure: BaseException | None = None
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_afresh(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if DETAILS in item.stash:  # of an earlier try
+            del item.stash[DETAILS]
+        return (yield)
+
     # Before pytest's own skips, so that a mistake shows on every machine.
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_mistake(self, item: pytest.Item) -> None:

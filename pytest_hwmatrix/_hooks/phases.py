@@ -1,7 +1,7 @@
 """pytest's reports to plain data in a rank, and back again in the process that logs them."""
 
 import dataclasses
-import time
+from time import time  # bound now, since the test's mocks are in force while it is reported
 from typing import Any
 
 import pytest
@@ -9,18 +9,19 @@ import pytest
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._ranks.combine import Verdict
 from pytest_hwmatrix._ranks.results import Phase
-from pytest_hwmatrix._report.recorder import MEASUREMENTS, crash_message, skip_reason
+from pytest_hwmatrix._report.recorder import MEASUREMENTS, ONLY_SKIPS, crash_message, only_skips, skip_reason
 
 _STRICT = "[XPASS(strict)]"
 
 
-def phase_of(report: pytest.TestReport, item: pytest.Item, failed_subtests: list[pytest.TestReport]) -> Phase:
+def phase_of(report: pytest.TestReport, item: pytest.Item, subtests: list[pytest.TestReport]) -> Phase:
+    failed_subtests = [subtest for subtest in subtests if subtest.failed]
     details = getattr(report, "hwmatrix", {})
     suffix = f" {report.when}"
     phase = Phase(
         when=report.when,
         duration=report.duration,
-        at=time.time(),
+        at=time(),
         # A report repeats the sections of the earlier phases.
         sections=[
             (title.removeprefix("Captured ").removesuffix(suffix), text)
@@ -30,6 +31,8 @@ def phase_of(report: pytest.TestReport, item: pytest.Item, failed_subtests: list
         properties=[_plain(pair) for pair in report.user_properties] if report.when == "teardown" else [],
         details={key: details[key] for key in MEASUREMENTS if key in details},
     )
+    if reason := only_skips(subtests):
+        phase.details[ONLY_SKIPS] = reason
     if failed_subtests and not report.failed:
         _describe_failure(phase, failed_subtests[0], item)
         phase.text = "\n\n".join(f"{subtest.head_line}\n{subtest.longreprtext}" for subtest in failed_subtests)

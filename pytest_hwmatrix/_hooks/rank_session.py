@@ -1,17 +1,20 @@
 """Runs in each rank: an ordinary pytest session that collects and runs only what the parent sends."""
 
+import contextlib
+import functools
+import glob
 import importlib
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import pytest
 
-from pytest_hwmatrix._hooks import compat, worker_identity
+from pytest_hwmatrix._hooks import compat, old_reports, worker_identity
 from pytest_hwmatrix._hooks.cases import CASE, names_in_file
 from pytest_hwmatrix._hooks.engine import Engine
 from pytest_hwmatrix._hooks.gate import RANK_JOB, Gate
@@ -28,7 +31,7 @@ from pytest_hwmatrix._select.verdict import Verdict
 
 # The parent holds every deadline, and the group outlives many tests.
 _GROUP_TIMEOUT = 24 * 3600.0
-# The parent alone distributes, measures, debugs, selects and writes files. Options that don't exist are left out.
+# The parent alone distributes, measures, debugs and writes files. Options that don't exist are left out.
 _PARENTS_OPTIONS: dict[str, Any] = {
     "numprocesses": None,
     "dist": "no",
@@ -45,15 +48,14 @@ _PARENTS_OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("stepwise", "stepwise_skip", "stepwise_reset"), False),
     **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "json_report", "pastebin", "allure_report_dir")),
     "log_file": os.devnull,
-    "keyword": "",
-    "markexpr": "",
-    "deselect": [],
+    "forked": False,
     "pyargs": False,
 }
 
 
 def main(channel: Channel, job: Json) -> NoReturn:
     leftovers.forget_the_template()
+    sys.argv[:] = job["argv"]
     measuring = coverage.start_in_rank(job["coverage"], job["folder"]) if job["coverage"] else None
     for module in job["preload"]:
         importlib.import_module(module)
@@ -72,6 +74,10 @@ class RankSession:
         self._warnings: list[Json] = []
         self._keep: pytest.Item | pytest.Collector | None = None
         self._test = TestInRank(self._send_phase)
+        self._own_marks: dict[pytest.Item, list[pytest.Mark]] = {}
+
+    def pytest_addoption(self, pluginmanager: pytest.PytestPluginManager) -> None:
+        cast(pytest.Config, pluginmanager.get_plugin("pytestconfig")).stash[old_reports.DONE] = True
 
     # Outermost, to come before capture and pytest-cov read their options.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -110,6 +116,7 @@ class RankSession:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items.setdefault((str(item.path), *names_in_file(item)), item)
+        self._own_marks[item] = list(item.own_markers)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -133,11 +140,14 @@ class RankSession:
         error = None
         try:
             compat.tear_down_to(session, self._keep)
-        except (Exception, pytest.fail.Exception, pytest.skip.Exception):
+            if order["do"] == "close":
+                compat.raise_end_of_run_errors(session.config)
+        except BaseException:  # the parent reports it
             error = traceback.format_exc()
         self._save_coverage()
         if order["do"] == "close":
             leftovers.run_exit_handlers()
+        flush_output()
         self._channel.send(error=error)
 
     def _serve(self, engine: Engine, session: pytest.Session, order: Json) -> None:
@@ -150,10 +160,11 @@ class RankSession:
             self._send_phase(Phase(when="setup", outcome="failed", message=describe_error(error), text=text))
         else:
             self._assign(engine, item, order)
+            _overrule_skips(item, self._own_marks[item])
             self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
             self._channel.send(event="started")
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-            usable = not engine.devices.containment.has_lost_a_context
+            usable = self._test.is_clean and not engine.devices.has_lost_a_context
         self._save_coverage()
         flush_output()
         state = (leftovers.group_state(self._group) if self._group is not None else {}) if usable else None
@@ -183,6 +194,8 @@ class RankSession:
     def _find(self, session: pytest.Session, order: Json) -> pytest.Item:
         if order["path"] not in self._files:
             self._files.add(order["path"])
+            # The parent has taken it for a test file, perhaps only because it was named, so its asserts are rewritten.
+            session.config.addinivalue_line("python_files", glob.escape(os.path.basename(order["path"])))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the parent has collected this file, and has dealt with them
                 session.perform_collect([order["path"]])
@@ -247,6 +260,23 @@ class RankSession:
     def _save_coverage(self) -> None:
         if self._measuring is not None:
             self._measuring.save()
+
+
+def _overrule_skips(item: pytest.Item, own_marks: list[pytest.Mark]) -> None:
+    """The parent's hooks have let this test run. Here they see only one file, and none of the earlier results."""
+    item.own_markers[:] = [
+        mark for mark in item.own_markers if mark.name not in ("skip", "skipif") or mark in own_marks
+    ]
+    for hook in item.config.hook.pytest_runtest_setup.get_hookimpls():
+        is_pytests = hook.plugin_name in ("runner", "skipping")
+        if not (is_pytests or hook.wrapper or hook.hookwrapper or getattr(hook.function, "func", None) is _never_skip):
+            hook.function = functools.partial(_never_skip, hook.function)  # type: ignore[misc]
+
+
+def _never_skip(hook: Callable[..., object], *arguments: object) -> None:
+    __tracebackhide__ = True
+    with contextlib.suppress(pytest.skip.Exception):
+        hook(*arguments)
 
 
 class _NotFoundError(Exception):

@@ -9,6 +9,9 @@ import pytest
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.cases import CASE
 from pytest_hwmatrix._hooks.gate import Gate
+from pytest_hwmatrix._hooks.outcomes import refuse
+from pytest_hwmatrix._model.errors import IncompatibleError
+from pytest_hwmatrix._model.words import listed
 
 
 class Rebuilding:
@@ -16,6 +19,8 @@ class Rebuilding:
         self._gate = gate
         #: For each wider fixture that is being set up, what it has read of the test's case.
         self._readings: list[dict[str, object]] = []
+        #: The readings of the wider fixtures that are set up now.
+        self._live: dict[pytest.FixtureDef[Any], dict[str, object]] = {}
         #: What each fixture's value depends on, itself or through others.
         self._attributes: dict[str, set[str]] = {}
 
@@ -42,7 +47,25 @@ class Rebuilding:
             inherited = (self._attributes.get(name, ()) for name in fixturedef.argnames)
             self._attributes[fixturedef.argname] = set(readings).union(*inherited)
             if readings:
+                self._live[fixturedef] = readings
                 compat.rebuild_when(fixturedef, functools.partial(self._is_stale, readings))
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self._live.pop(fixturedef, None)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Rebuilding rests on how pytest compares cache keys. Without it, every case would get the first device."""
+        if self._value("device") is None or not getattr(item, "funcargs", None):
+            return
+        for fixture, readings in self._live.items():
+            if self._is_stale(readings) and fixture in compat.fixtures_in_use(item):
+                built_for = listed(map(repr, readings.values()))
+                error = IncompatibleError("a fixture to be rebuilt when its cache key differs", "pytest")
+                refuse(
+                    item,
+                    f"{fixture.argname} was built for {built_for}, which is another case's. {error}",
+                )
 
     def _look_up(self, getfixturevalue: Callable[[str], object], argname: str) -> object:
         __tracebackhide__ = True

@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.cases import CASE, Case, names_in_file
 from pytest_hwmatrix._hooks.engine import Engine
-from pytest_hwmatrix._hooks.outcomes import details_of
+from pytest_hwmatrix._hooks.outcomes import details_of, refuse
 from pytest_hwmatrix._hooks.phases import apply_verdict
+from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._ranks.combine import Verdict, combine
 from pytest_hwmatrix._ranks.coverage import collect_from_ranks
+from pytest_hwmatrix._ranks.exceptions import rebuild
 from pytest_hwmatrix._ranks.results import RankResult, When
 from pytest_hwmatrix._ranks.team import Team
 
@@ -78,6 +81,13 @@ class Remote:
         errors, self._close_errors = self._close_errors, []
         return errors
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        """The template answers once, so this process has to hear it, and not one of pytest-forked's children."""
+        if (self._config.getoption("forked", False) or item.get_closest_marker("forked")) and self._key(item):
+            self._launcher.forks(self._engine.inventory)
+        return (yield)
+
     # Outermost, so that nothing judges the ranks' outcome a second time.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -88,8 +98,6 @@ class Remote:
             apply_verdict(report, item, self._verdict)
         if item is self._item and call.when == "teardown":
             self._item = self._verdict = self._raised = None
-            for name in _METHODS:
-                delattr(item, name)
         return report
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -123,9 +131,14 @@ class Remote:
 
     def _replay(self, item: pytest.Item, when: When, nextitem: pytest.Item | None) -> None:
         __tracebackhide__ = True
-        if when == "setup" and not self._config.getoption("setuponly", False):
+        if self._config.getoption("setuponly", False):
+            return
+        if when == "setup":
+            check_can_run_apart(item)
             self._verdict = self._play(item, nextitem)
         if self._verdict is None:
+            if when == "call":
+                refuse(item, "another plugin has replaced this test's setup, so its ranks never started.")
             return
         phase = self._verdict.phases[when]
         if when != "setup" or phase.outcome != "passed":
@@ -134,6 +147,9 @@ class Remote:
             item.add_report_section(when, title, text)
         item.user_properties.extend(tuple(pair) for pair in phase.properties)  # type: ignore[misc]
         details_of(item).update(phase.details)
+        if phase.outcome == "failed" and phase.exception:
+            self._raised = rebuild(phase.exception)
+            raise self._raised
         if phase.outcome in ("failed", "skipped", "xfailed"):
             outcome = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xfail}[phase.outcome]
             self._raised = outcome.Exception(phase.message, pytrace=False)  # type: ignore[attr-defined]
@@ -203,6 +219,20 @@ class Remote:
             message = warnings.WarningMessage(category(text), category, found["path"], found["line"])
             arguments = {"warning_message": message, "nodeid": item.nodeid, "when": "runtest", "location": None}
             item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+
+def check_can_run_apart(item: pytest.Item) -> None:
+    try:
+        compat.check_for_ranks()
+    except IncompatibleError as error:
+        refuse(item, f"To run a test in another process, {error}")
+    if "snapshot" in getattr(item, "fixturenames", ()) and item.config.getoption("update_snapshots", False):
+        item.config.option.no_cleanup = True  # or syrupy would delete this test's snapshots as unused
+        refuse(
+            item,
+            "syrupy writes snapshots when pytest ends, and does not see those of a test that runs in another process. "
+            "Update this one while it is a plain test, or compare with hw_expected.",
+        )
 
 
 def _wants_new_processes(case: Case) -> bool:

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_hwmatrix._hooks import compat
-from pytest_hwmatrix._model.codec import Json, decode
+from pytest_hwmatrix._model.codec import Json, decode, encode
 from pytest_hwmatrix._model.contract import Breach, Contract
-from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._process.torchrun import claim_torchrun
@@ -22,6 +21,7 @@ from pytest_hwmatrix._report.recorder import RAN, Recorder, is_smoke
 from pytest_hwmatrix._settings import Settings
 
 if TYPE_CHECKING:
+    from pytest_hwmatrix._report.keeper import ReportKeeper
     from pytest_hwmatrix._smoke.results import SmokeRun
 
 _Exit = pytest.ExitCode
@@ -30,7 +30,10 @@ _Exit = pytest.ExitCode
 class Reporter:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config, self._settings = config, settings
-        self._recorder = Recorder()
+        self._recorder = Recorder(self._keep_result)
+        self._keeper: ReportKeeper | None = None
+        self._run_id = os.urandom(8).hex()
+        self._running: dict[str, None] = {}
         self._started = time.monotonic()
         self._header_shown = bool(config.getoption("no_header", False))
         self._results: list[Json] = []
@@ -49,6 +52,25 @@ class Reporter:
 
     def take_manifest(self, manifest: Json) -> None:
         self._recorder.take_manifest(manifest)
+        if self._keeper is not None:
+            self._keeper.journal.update(results=self._recorder.results, requirements=self._recorder.requirements)
+
+    def take_contract(self, contract: Contract) -> None:
+        self.contract = contract
+        if self._keeper is not None:
+            self._keeper.journal.update(contract=contract.to_json(), smoke=encode(self.smoke_runs))
+
+    def _keep_result(self, result: Json) -> None:
+        if self._keeper is not None:
+            self._keeper.journal.result(result)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._running[nodeid] = None
+        if self._keeper is not None:
+            self._keeper.journal.started(nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._running.pop(nodeid, None)
 
     def show_header(self) -> None:
         """For xdist's controller, whose status line has to be overwritten first."""
@@ -75,7 +97,8 @@ class Reporter:
         self._recorder.take(report)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        self._interruption = str(excinfo.value) or "it was interrupted from the keyboard"
+        where = f" in {', '.join(self._running)}" if self._running else ""
+        self._interruption = (str(excinfo.value) or "it was interrupted from the keyboard") + where
 
     def pytest_internalerror(self) -> None:
         self._interruption = "pytest had an internal error"
@@ -89,7 +112,7 @@ class Reporter:
             self._results = self._recorder.finish()
             self.smoke_runs += self._decoded_smoke_runs()
             self._settle_exit_status(session)
-            errors = self.write(self._why_incomplete(session))
+            errors = self._keeper.finish(self._document(self._why_incomplete(session))) if self._keeper else []
             self._closing_lines = [printable(line) for line in errors or (f"report: {path}" for path in self.paths)]
             session.exitstatus = session.exitstatus or (_Exit.TESTS_FAILED if errors else _Exit.OK)
 
@@ -142,7 +165,7 @@ class Reporter:
         if self._settings.smoke and session.exitstatus == _Exit.OK and self._mode == "run":
             session.exitstatus = _Exit.OK if session.testscollected > smoke_items else _Exit.NO_TESTS_COLLECTED
         if self.contract is not None and not self.contract.breaches and self._mode == "run":
-            used = {result["backend"] for result in tests if result["outcome"] in RAN}
+            used = {result["backend"] or "cpu" for result in tests if result["outcome"] in RAN}
             cause = "its tests were skipped or deselected, or none uses hw_device or one of our markers."
             idle = [
                 Breach(name, f"that no test ran on {name}", cause)
@@ -169,15 +192,20 @@ class Reporter:
             )
         return next(filter(None, causes), None)
 
-    def write(self, why_incomplete: str | None) -> list[str]:
-        """Also called before the tests, so that a crash can't leave an older report standing. Returns the errors."""
-        if not self.paths:
-            return []
-        from pytest_hwmatrix._report.output import write_run
+    def begin(self) -> None:
+        """From here on, the reports get every result however pytest ends. Raises `InputError`."""
+        if self.paths:
+            from pytest_hwmatrix._report.keeper import ReportKeeper
+
+            self._keeper = ReportKeeper(self.paths, self._document("pytest ended before it could write its results"))
+            self._config.add_cleanup(self._keeper.close)
+
+    def _document(self, why_incomplete: str | None) -> Json:
         from pytest_hwmatrix._report.run import build_run
 
         assert self.inventory is not None
-        document = build_run(
+        return build_run(
+            run_id=self._run_id,
             runner=self._settings.runner
             or (self._settings.plan and Path(self._settings.plan).stem)
             or socket.gethostname(),
@@ -191,10 +219,3 @@ class Reporter:
             seconds=time.monotonic() - self._started,
             root=self._config.rootpath,
         )
-        errors = []
-        for path in self.paths:
-            try:
-                write_run(document, path)
-            except InputError as error:
-                errors.append(f"error: {error}")
-        return errors

@@ -27,7 +27,7 @@ def start(gate: Gate) -> None:
     if terms or settings.smoke or settings.report or settings.plan or settings.simulate or settings.only:
         engine = gate.engine()
         if gate.reports_here:
-            gate.reporter().write("pytest ended before it could write its results")
+            gate.reporter().begin()
         if terms and gate.reports_here:
             engine.enforce(terms)
 

@@ -39,7 +39,7 @@ def default_folder() -> Path:
 
 
 class Queue:
-    """This process's place in the queue. It holds at most one claim. Raises `OSError` if the folder is unusable."""
+    """This process's place in the queue. It holds one claim, and those it keeps. Raises `OSError` for a bad folder."""
 
     def __init__(self, folder: Path, *, follow_link: bool = True) -> None:
         _prepare(folder, follow_link)
@@ -51,6 +51,7 @@ class Queue:
         self._presence.acquire(timeout=_NOTICE_AFTER)
         self._name: str | None = None
         self.held: Claim | None = None
+        self._kept: dict[str, Claim] = {}
         with contextlib.suppress(FileExistsError):
             self._create(_TURN, b"")
         for name in os.listdir(self._folder):
@@ -62,7 +63,13 @@ class Queue:
         self.release()
         start, pause, notified = time.monotonic(), 0.001, False
         try:
-            ahead = self._enter(claim, timeout)
+            # Whoever wants a kept card waits for this process's end, so waiting for them would never end.
+            kept = list(self._kept.values())
+            ahead = {
+                name: other
+                for name, other in self._enter(claim, timeout).items()
+                if name not in self._kept and not blockers(other, kept)
+            }
             while holders := self._blockers(claim, ahead):
                 waited = time.monotonic() - start
                 if waited >= timeout:
@@ -77,6 +84,13 @@ class Queue:
             raise
         self.held = claim
 
+    def keep(self) -> None:
+        """What is held now stays held until `close`."""
+        if self._name is not None and self.held is not None:
+            if not any(set(self.held.cards) <= set(claim.cards) for claim in self._kept.values()):
+                self._kept[self._name], self._name = self.held, None
+            self.release()
+
     def release(self) -> None:
         if self._name is not None:
             self._remove(self._name)
@@ -90,6 +104,8 @@ class Queue:
 
     def close(self) -> None:
         self.release()
+        while self._kept:
+            self._remove(self._kept.popitem()[0])
         self._presence.release()
         self._remove(f"{self._owner}.owner")
 

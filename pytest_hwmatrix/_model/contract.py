@@ -17,3 +17,6 @@ class Contract(NamedTuple):
     #: Some test has to run on each.
     backends: tuple[str, ...]
     breaches: tuple[Breach, ...]
+
+    def to_json(self) -> dict[str, object]:
+        return {"terms": self.terms, "breaches": list(map(str, self.breaches))}

@@ -1,8 +1,20 @@
-"""The error for mistakes that the user can correct."""
+"""The errors that the user can correct."""
 
 
 class InputError(ValueError):
     """A bad option, marker or file. The message is complete, so callers show it without a traceback."""
+
+
+class IncompatibleError(InputError):
+    """A private name of another package is gone, or no longer does what it did."""
+
+    def __init__(self, needed: str, package: str) -> None:
+        from importlib.metadata import version
+
+        super().__init__(
+            f"pytest-hwmatrix {version('pytest-hwmatrix')} needs {needed}, and {package} {version(package)} does not "
+            f"have that. Upgrade pytest-hwmatrix, or go back to an earlier {package}."
+        )
 
 
 def did_you_mean(name: str, choices: "list[str]") -> str:

@@ -1,19 +1,43 @@
-"""Messages between two processes: one JSON object per line, over a socket pair."""
+"""Messages between two processes: one JSON object per line, over a socket pair.
 
+Tests mock `json.dumps` and `socket.socket` while we report on them. So the functions here are bound on import, and
+the sockets are of the type that C implements, whose methods can't be replaced.
+"""
+
+import _socket
 import contextlib
 import json
+import os
 import socket
+import sys
 from collections import deque
 from typing import Any
 
 Message = dict[str, Any]
+Socket = _socket.socket
+to_json = json.JSONEncoder(default=repr).encode
+from_json = json.JSONDecoder().decode
 _SEND_TIMEOUT = 60.0
 
 
+def socket_pair() -> tuple[Socket, Socket]:
+    if sys.platform != "win32":
+        return _socket.socketpair()
+    one, other = socket.socketpair()
+    return Socket(fileno=one.detach()), Socket(fileno=other.detach())
+
+
+def set_inheritable(connection: Socket, inheritable: bool) -> None:
+    if sys.platform == "win32":
+        os.set_handle_inheritable(connection.fileno(), inheritable)
+    else:
+        os.set_inheritable(connection.fileno(), inheritable)
+
+
 class Channel:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: Socket) -> None:
         # A program that a test starts must not keep the channel open after its rank has died.
-        connection.set_inheritable(False)
+        set_inheritable(connection, False)
         self.connection = connection
         self.closed = False
         self._partial = bytearray()
@@ -21,7 +45,7 @@ class Channel:
 
     def send(self, **message: Any) -> None:
         """Does nothing if the other side has gone: its exit status tells that story better."""
-        data = json.dumps(message, default=repr).encode() + b"\n"
+        data = to_json(message).encode() + b"\n"
         with contextlib.suppress(OSError):
             self.connection.settimeout(_SEND_TIMEOUT)
             self.connection.sendall(data)
@@ -39,6 +63,10 @@ class Channel:
         messages = list(self._ready)
         self._ready.clear()
         return messages
+
+    def has_lost(self, parent: int) -> bool:
+        """Whether this process's parent, at the other end, has gone. A fork of it can hold the socket open."""
+        return self.closed or (sys.platform != "win32" and os.getppid() != parent)
 
     def close(self) -> None:
         self.closed = True
@@ -60,5 +88,5 @@ class Channel:
         self._partial += data
         if b"\n" in data:
             *lines, self._partial = self._partial.split(b"\n")
-            self._ready.extend(json.loads(line) for line in lines)
+            self._ready.extend(from_json(line.decode()) for line in lines)
         return not self.closed

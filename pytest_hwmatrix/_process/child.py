@@ -5,7 +5,6 @@ import os
 import selectors
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.words import one_line
-from pytest_hwmatrix._process.channel import Channel, Message
+from pytest_hwmatrix._process.channel import Channel, Message, Socket, socket_pair
 from pytest_hwmatrix._process.interpreter import start_interpreter
 from pytest_hwmatrix._process.worker import DUMP_SIGNAL, STACKS, STDERR, STDOUT
 
+_KEEPER = "pytest_hwmatrix._process.keeper"
 # A process stuck in a driver may ignore even SIGKILL; we then go on without it.
 _STOP_PATIENCE = 6.0
 _DUMP_PATIENCE = 1.0
@@ -27,7 +27,7 @@ _OUTPUT_LIMIT = 1 << 20
 
 class Launcher(NamedTuple):
     #: Starts a keeper for (lifeline, channel, folder), in place of a fresh interpreter.
-    start: Callable[[socket.socket, socket.socket, str], None]
+    start: Callable[[Socket, Socket, str], None]
     #: Holds the children's folders, so that they go with it if the owner is killed.
     folder: Path
 
@@ -44,6 +44,7 @@ class Child:
         launcher: Launcher | None = None,
         spawn: bool = False,
         cwd: str | None = None,
+        flags: Sequence[str] = (),
     ) -> None:
         self.pid: int | None = None
         self.exit_status: int | None = None
@@ -51,18 +52,22 @@ class Child:
         self._offsets = dict.fromkeys((STDOUT, STDERR, STACKS), 0)
         for name in self._offsets:
             (self.folder / name).touch()
-        lifeline, far_lifeline = socket.socketpair()
-        channel, far_channel = socket.socketpair()
+        lifeline, far_lifeline = socket_pair()
+        channel, far_channel = socket_pair()
         self._lifeline, self.channel = Channel(lifeline), Channel(channel)
         self._keeper: subprocess.Popen[bytes] | None = None
-        with far_lifeline, far_channel, (self.folder / STDERR).open("ab") as log:
+        with (
+            contextlib.closing(far_lifeline),
+            contextlib.closing(far_channel),
+            (self.folder / STDERR).open("ab") as log,
+        ):
             if launcher is not None:
                 launcher.start(far_lifeline, far_channel, str(self.folder))
             else:
                 method = "fork" if sys.platform == "linux" and not spawn else "spawn"
                 arguments = [str(self.folder), method, str(os.getpid())]
                 self._keeper = start_interpreter(
-                    "keeper", [far_lifeline, far_channel], arguments, environment, stdout=log, stderr=log
+                    _KEEPER, [far_lifeline, far_channel], arguments, environment, flags, stdout=log, stderr=log
                 )
         self.channel.send(
             target=target,

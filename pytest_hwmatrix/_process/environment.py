@@ -1,10 +1,11 @@
 """Environments for the processes that we start."""
 
+import contextlib
 import os
-import socket
 import sys
 
 from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._process.channel import Socket
 
 #: accelerate takes any of these as a sign that it should join a process group.
 LAUNCHER_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -40,7 +41,7 @@ def rank_variables(rank: int, world_size: int, port: int) -> dict[str, str]:
 
 def spare_port() -> int:
     """For libraries that insist on MASTER_PORT. Our own rendezvous is a file, so a race for it can't hurt us."""
-    with socket.socket() as listener:
+    with contextlib.closing(Socket()) as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])
 

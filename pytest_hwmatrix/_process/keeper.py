@@ -7,7 +7,6 @@ The keeper acts when the worker exits, when the owner closes the lifeline, and w
 import contextlib
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -15,7 +14,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from pytest_hwmatrix._process import worker
-from pytest_hwmatrix._process.channel import Channel
+from pytest_hwmatrix._process.channel import Channel, Socket
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -24,10 +23,10 @@ _SWEEP_PATIENCE = 4.0
 
 
 def main(lifeline: str, channel: str, folder: str, method: str, owner: str) -> NoReturn:
-    keep(socket.socket(fileno=int(lifeline)), socket.socket(fileno=int(channel)), folder, method, int(owner))
+    keep(Socket(fileno=int(lifeline)), Socket(fileno=int(channel)), folder, method, int(owner))
 
 
-def keep(connection: socket.socket, channel: socket.socket, folder: str, method: str, owner: int) -> NoReturn:
+def keep(connection: Socket, channel: Socket, folder: str, method: str, owner: int) -> NoReturn:
     lifeline = Channel(connection)
     # Descendants that leave their process group, or outlive their parent, then still end up as our children.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -51,7 +50,7 @@ def keep(connection: socket.socket, channel: socket.socket, folder: str, method:
     os._exit(0)
 
 
-def _fork_worker(lifeline: socket.socket, channel: socket.socket, folder: str) -> tuple[int, Callable[[], int]]:
+def _fork_worker(lifeline: Socket, channel: Socket, folder: str) -> tuple[int, Callable[[], int]]:
     if sys.platform != "linux":
         raise OSError("only Linux forks its workers")
     pid = os.fork()
@@ -70,10 +69,10 @@ def _fork_worker(lifeline: socket.socket, channel: socket.socket, folder: str) -
     return pid, wait
 
 
-def _spawn_worker(channel: socket.socket, folder: str) -> tuple[int, Callable[[], int]]:
-    from pytest_hwmatrix._process.interpreter import start_interpreter
+def _spawn_worker(channel: Socket, folder: str) -> tuple[int, Callable[[], int]]:
+    from pytest_hwmatrix._process.interpreter import interpreter_flags, start_interpreter
 
-    process = start_interpreter("worker", [channel], [folder])
+    process = start_interpreter(worker.__name__, [channel], [folder], flags=interpreter_flags())
     return process.pid, process.wait
 
 
@@ -85,8 +84,7 @@ def _watch(lifeline: Channel, pid: int, owner: int, reaped: threading.Event, orp
                 os.kill(pid, worker.DUMP_SIGNAL)
         elif message.get("do") == "stop":
             break
-        # A fork of the owner can hold the lifeline open after the owner's death, hence the second test.
-        elif lifeline.closed or (sys.platform != "win32" and os.getppid() != owner):
+        elif lifeline.has_lost(owner):
             orphaned.set()
             break
     if reaped.is_set():

@@ -5,12 +5,11 @@ import faulthandler
 import importlib
 import os
 import signal
-import socket
 import sys
 import traceback
 from typing import NoReturn
 
-from pytest_hwmatrix._process.channel import Channel
+from pytest_hwmatrix._process.channel import Channel, Socket
 
 # Trainers claim SIGUSR1 and SIGUSR2 for schedulers, so a real-time signal is used where there is one.
 DUMP_SIGNAL: int = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", 0)
@@ -20,10 +19,10 @@ _stacks_descriptor = 2
 
 
 def main(channel: str, folder: str) -> NoReturn:
-    work(socket.socket(fileno=int(channel)), folder)
+    work(Socket(fileno=int(channel)), folder)
 
 
-def work(connection: socket.socket, folder: str) -> NoReturn:
+def work(connection: Socket, folder: str) -> NoReturn:
     status = 1
     try:
         _redirect_output(folder)

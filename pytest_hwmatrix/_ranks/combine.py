@@ -25,6 +25,9 @@ class _Finding(NamedTuple):
 def combine(ranks: Sequence[RankResult], test_path: str, timeout: float | None = None) -> Verdict:
     """`timeout` is the limit that ran out, if one did."""
     phases = {when: _passed(when, ranks) for when in PHASES}
+    if (doubt := _lack_of_evidence(ranks)) is not None:
+        _replace(phases, Phase(when="setup", outcome="failed", message=doubt, text=doubt))
+        return Verdict(phases)
     findings = _by_blame([finding for rank in ranks for finding in _findings(rank, test_path, timeout)])
     in_body = [finding for finding in findings if finding.phase.when != "teardown"]
     skips = [finding for finding in in_body if finding.kind == "skipped"]
@@ -44,12 +47,24 @@ def combine(ranks: Sequence[RankResult], test_path: str, timeout: float | None =
     return Verdict(phases, crashed)
 
 
+def _lack_of_evidence(ranks: Sequence[RankResult]) -> str | None:
+    """A pass needs every phase of every rank. Ranks that did not finish are findings of their own."""
+    doubts = [f"{_name(rank, ranks)} {rank.misreported}" for rank in ranks if rank.finished and rank.misreported]
+    if ranks and not doubts:
+        return None
+    return (
+        f"{'; '.join(doubts) or 'no rank ran the test'}, so the result is unknown. "
+        "Look for a plugin or a conftest hook that runs tests in its own way, and turn it off for this test."
+    )
+
+
 def _passed(when: When, ranks: Sequence[RankResult]) -> Phase:
     reported = [(rank, phase) for rank in ranks for phase in rank.phases if phase.when == when]
     unexpected = [phase for _, phase in reported if phase.outcome in ("xpassed", "strict-xpassed")]
+    cut_short = [rank.unreported_seconds for rank in ranks if not rank.finished and rank.current_phase == when]
     return dataclasses.replace(
         unexpected[0] if unexpected else Phase(when=when),
-        duration=max((phase.duration for _, phase in reported), default=0.0),
+        duration=max([*cut_short, *(phase.duration for _, phase in reported)], default=0.0),
         sections=[(f"{title}{_tag(rank, ranks)}", text) for rank, phase in reported for title, text in phase.sections],
         properties=_unique([pair for _, phase in reported for pair in phase.properties]),
         details={

@@ -8,9 +8,10 @@ import socket
 import sys
 import threading
 import traceback
+from typing import cast
 
 from pytest_hwmatrix._model.words import describe_error
-from pytest_hwmatrix._process.channel import Channel
+from pytest_hwmatrix._process.channel import Channel, Socket
 from pytest_hwmatrix._process.keeper import keep
 from pytest_hwmatrix._process.worker import flush_output
 
@@ -30,17 +31,17 @@ def serve(channel: Channel, modules: list[str]) -> None:
         return
     flush_output()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers then leave no zombies
-    channel.connection.settimeout(None)
     template = os.getpid()
     while True:
-        folder, descriptors, _, _ = socket.recv_fds(channel.connection, _PATH_LIMIT, 2)
+        channel.connection.settimeout(None)
+        folder, descriptors, _, _ = socket.recv_fds(cast(socket.socket, channel.connection), _PATH_LIMIT, 2)
         if not folder:
             return
         if os.fork() == 0:
             try:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 channel.connection.close()
-                lifeline, far_channel = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+                lifeline, far_channel = (Socket(fileno=descriptor) for descriptor in descriptors)
                 keep(lifeline, far_channel, os.fsdecode(folder), "fork", template)
             except BaseException:
                 traceback.print_exc()

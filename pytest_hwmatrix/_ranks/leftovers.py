@@ -19,6 +19,8 @@ class Snapshot:
         self._environment, self._directory = dict(os.environ), os.getcwd()
         self._restore_torch = _ours("state").snapshot() if "torch" in sys.modules else None
         self._accelerate = [_ours("accelerate").read_state()] if "accelerate" in sys.modules else []
+        #: False once `restore` has met something that it can't put back.
+        self.is_restorable = True
 
     @contextlib.contextmanager
     def keeping_variables(self) -> Iterator[None]:
@@ -34,7 +36,7 @@ class Snapshot:
         os.environ.update(self._environment.items() - os.environ.items())
         os.chdir(self._directory)
         if self._restore_torch is not None:
-            self._restore_torch()
+            self.is_restorable = self._restore_torch()
         if "accelerate" in sys.modules:
             _ours("accelerate").restore_state(*self._accelerate)
 

@@ -28,6 +28,8 @@ class Phase:
     at: float = 0.0
     sections: list[tuple[str, str]] = field(default_factory=list)
     properties: list[tuple[str, object]] = field(default_factory=list)
+    #: Of a failure: the exception and its causes.
+    exception: list[Json] = field(default_factory=list)
     #: Our own attribute of the report.
     details: Json = field(default_factory=dict)
 
@@ -43,6 +45,8 @@ class RankResult:
     #: How it ended instead, to follow its name in a sentence.
     death: str | None = None
     died_at: float = 0.0
+    #: How long it had been in its current phase when it died or was stopped.
+    unreported_seconds: float = 0.0
     #: faulthandler's dump, after a crash or when it was stopped.
     stacks: str = ""
     stdout: str = ""
@@ -57,6 +61,19 @@ class RankResult:
             return "setup"
         first = self.phases[0]
         return "call" if len(self.phases) == 1 and first.outcome == "passed" else "teardown"
+
+    @property
+    def misreported(self) -> str | None:
+        """How a finished rank's account differs from that of a whole test, to follow its name in a sentence."""
+        reported = [phase.when for phase in self.phases]
+        was_set_up = not self.phases or self.phases[0].outcome == "passed"
+        expected = [when for when in PHASES if was_set_up or when != "call"]
+        # A rank that could not join the group or find the test has only that failure to report.
+        could_not_start = not self.started and reported == ["setup"] and self.phases[0].outcome == "failed"
+        if reported == expected or could_not_start:
+            return None
+        missing = [when for when in expected if when not in reported]
+        return f"did not report its {missing[0]}" if missing else f"reported the phases {', '.join(reported)}"
 
     @property
     def setbacks(self) -> list[Phase]:

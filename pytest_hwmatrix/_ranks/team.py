@@ -100,6 +100,8 @@ class _Watch:
         self._pairs = list(zip(children, ranks, strict=True))
         self._ranks = ranks
         self._timeout = timeout
+        #: When each rank last said something.
+        self._heard = [time.monotonic()] * len(ranks)
         #: (deadline, the limit that it stands for), by who set it.
         self._limits = {"start-up": (time.monotonic() + start_up, start_up)}
 
@@ -130,6 +132,9 @@ class _Watch:
         for child, rank in self._pairs:
             for message in child.poll():
                 self._take(rank, message)
+                self._heard[rank.rank] = time.monotonic()
+            if rank.death is None:
+                rank.unreported_seconds = time.monotonic() - self._heard[rank.rank]
             if child.ended and not rank.finished and rank.death is None:
                 rank.death, rank.died_at, rank.stacks = child.ending(), time.time(), child.new_stacks()
         if "start-up" in self._limits and all(rank.started for rank in self._ranks):

@@ -6,8 +6,11 @@ import socket
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import cast
 
+from pytest_hwmatrix._process.channel import Socket
 from pytest_hwmatrix._process.child import Child, Launcher, wait_for_news
+from pytest_hwmatrix._process.interpreter import interpreter_flags
 
 _FORK_PATIENCE = 30.0
 
@@ -17,7 +20,9 @@ class Template:
         """Returns at once, so that the imports overlap with the owner's own."""
         # With this, a library that asks `torch.cuda.is_available()` on import leaves CUDA fit to be forked.
         environment = {**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        self._child = Child("pytest_hwmatrix._ranks.forkserver:serve", list(modules), environment)
+        self._child = Child(
+            "pytest_hwmatrix._ranks.forkserver:serve", list(modules), environment, flags=interpreter_flags()
+        )
         self._answered = False
         #: Why workers have to be fresh interpreters instead.
         self.obstacle: str | None = None
@@ -42,10 +47,10 @@ class Template:
         """Also ends every worker that was forked from it."""
         self._child.stop()
 
-    def _fork(self, lifeline: socket.socket, channel: socket.socket, folder: str) -> None:
+    def _fork(self, lifeline: Socket, channel: Socket, folder: str) -> None:
         if sys.platform != "linux":
             raise OSError("only Linux has a template")
-        connection = self._child.channel.connection
+        connection = cast(socket.socket, self._child.channel.connection)
         with contextlib.suppress(OSError):  # the worker then shows as lost
             connection.settimeout(_FORK_PATIENCE)
             socket.send_fds(connection, [os.fsencode(folder)], [lifeline.fileno(), channel.fileno()])

@@ -13,6 +13,7 @@ from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.documents import parse_document, read_bytes
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._report.journal import journal_of, recover
 from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY, SMOKE_PREFIX, Outcome
 from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, read_heading
 
@@ -129,6 +130,8 @@ def merge_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Merged
             digests.add(digest)
             document = parse_document(data, path, KIND, SCHEMA)
             try:
+                if document.get("complete") is False:
+                    document = recover(journal_of(path), document.get("run_id")) or document
                 if named or "never_ran" not in document:
                     merged.add(document)
             except InputError as error:

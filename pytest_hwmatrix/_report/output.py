@@ -8,11 +8,10 @@ from pathlib import Path
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import write_atomically
+from pytest_hwmatrix._vocabulary import REPORT_FORMATS
 
-FORMATS = (".json", ".md", ".html")
 
-
-def check_writable(path: Path, formats: tuple[str, ...] | None = FORMATS) -> None:
+def check_writable(path: Path, formats: tuple[str, ...] | None = REPORT_FORMATS) -> None:
     """So that an hour of tests is not lost to a typo."""
     if formats is not None and path.suffix.lower() not in formats:
         raise InputError(f"{path} should end in {', '.join(formats[:-1])} or {formats[-1]}, which chooses the format.")
@@ -23,7 +22,7 @@ def check_writable(path: Path, formats: tuple[str, ...] | None = FORMATS) -> Non
         target.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise unwritable(path, error) from None
 
 
 def write_run(run: Json, path: Path) -> None:
@@ -59,8 +58,8 @@ def write_text(path: Path, text: str) -> None:
     try:
         write_atomically(path, text)
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise unwritable(path, error) from None
 
 
-def _unwritable(path: Path, error: OSError) -> InputError:
+def unwritable(path: Path, error: OSError) -> InputError:
     return InputError(f"{path} can't be written: {error.strerror or error}. Choose another path.")

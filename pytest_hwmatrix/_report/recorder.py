@@ -1,5 +1,6 @@
 """Folds pytest's reports into one result per test. Results are plain dicts, in the report's JSON form."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from pytest_hwmatrix._model.codec import Json
@@ -12,6 +13,9 @@ SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 SMOKE_PREFIX = "hwmatrix::smoke["
 MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost")
+#: The detail by which a rank, whose subtests are not logged, says that all of them were skipped.
+ONLY_SKIPS = "only_skips"
+_NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
 
 
@@ -44,11 +48,24 @@ def crash_message(longrepr: Any) -> str:
     return raised[-1] if raised else lines[0]
 
 
+def is_subtest(report: Any) -> bool:
+    """pytest's own class, or that of pytest-subtests."""
+    return type(report).__name__ in ("SubtestReport", "SubTestReport")
+
+
+def only_skips(subtests: Sequence[Any]) -> str | None:
+    """The reason, if a test had subtests and none of them ran."""
+    if not subtests or not all(report.skipped and not hasattr(report, "wasxfail") for report in subtests):
+        return None
+    return f"all its subtests were skipped: {skip_reason(subtests[0].longrepr)}"
+
+
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, on_result: Callable[[Json], None] = lambda _: None) -> None:
+        self._on_result = on_result
         self._results: dict[str, Json] = {}
-        #: Tests between their setup and their teardown, by node id and xdist worker.
-        self._attempts: dict[tuple[str, object], Json] = {}
+        #: The reports of the tests that have not ended, by node id and xdist worker.
+        self._attempts: dict[tuple[str, object], list[Any]] = {}
         self.requirements: list[Json] = []
         self.has_manifest = False
         #: Why results may be missing.
@@ -58,10 +75,12 @@ class Recorder:
 
     def take_manifest(self, manifest: Json) -> None:
         self.has_manifest, self.requirements = True, manifest["requirements"]
+        self.trouble = self.trouble or manifest.get("omission")
         for listed in manifest["results"]:
             known = self._results.setdefault(listed["nodeid"], listed)
-            known.update({key: listed[key] for key in ("test", "requirements") if key in listed})
-            known["backend"] = known["backend"] or listed["backend"]
+            if known is not listed:
+                known.update({key: listed[key] for key in ("test", "requirements") if key in listed})
+                known["backend"] = known["backend"] or listed["backend"]
 
     def take_collection(self, report: Any) -> None:
         """A module that was skipped whole, or could not be collected, stands for the tests in it."""
@@ -74,68 +93,88 @@ class Recorder:
         else:
             result.update(outcome="error", reason=_short(crash_message(report.longrepr)))
             self.trouble = self.trouble or f"{nodeid} could not be collected"
+        self._on_result(result)
 
     def take(self, report: Any) -> None:
+        """Only a test's last report ends its attempt: under a rerun plugin, subtests come before the setup."""
         key = (report.nodeid, getattr(report, "node", None))
-        if report.when == "setup" or key not in self._attempts:
-            self._attempts[key] = new_result(report.nodeid, report.nodeid, None)
-        attempt = self._attempts[key]
-        if details := getattr(report, "hwmatrix", None):
-            self._take_details(attempt, details, report.when)
-        is_subtest = type(report).__name__.lower() == "subtestreport"
-        if not is_subtest:
-            attempt["duration"] += report.duration
-        if report.outcome == "rerun":
-            attempt["rerun"] = True
-        elif report.failed or (not is_subtest and (report.when == "call" or not report.passed)):
-            _fold(attempt, *_outcome_of(report, details or {}))
-        if report.when not in ("setup", "call", "teardown"):
-            self.trouble = self.trouble or f"an xdist worker crashed in {report.nodeid}"
-        if report.when not in ("setup", "call"):
+        self._attempts.setdefault(key, []).append(report)
+        if report.outcome not in ("passed", "failed", "skipped"):  # it will be tried again
+            self._take_notices(self._attempts.pop(key))
+        elif report.when not in ("setup", "call"):
+            if report.when != "teardown":
+                self.trouble = self.trouble or f"an xdist worker crashed in {report.nodeid}"
             self._close(self._attempts.pop(key))
+
+    @property
+    def results(self) -> list[Json]:
+        return list(self._results.values())
 
     def finish(self) -> list[Json]:
         while self._attempts:
             self._close(self._attempts.popitem()[1])
-        return list(self._results.values())
+        return self.results
 
-    def _take_details(self, attempt: Json, details: Json, when: str) -> None:
-        attempt["backend"] = details.get("backend")
-        if details.get("placed"):
-            attempt["requirements"] = None  # it has some; only a manifest says which
-        if when == "teardown":
-            attempt.update({key: details[key] for key in MEASUREMENTS if key in details})
-            self.smoke_runs += [details["smoke"]] if "smoke" in details else []
+    def _take_notices(self, reports: list[Any]) -> Json:
+        """Returns the latest details."""
+        details: Json = {}
+        for report in reports:
+            details = getattr(report, "hwmatrix", details)
         if "notice" in details:
             self.notices[details["notice"]] = None
+        return details
 
-    def _close(self, attempt: Json) -> None:
-        if attempt.pop("rerun", False):
+    def _close(self, reports: list[Any]) -> None:
+        nodeid, details = reports[0].nodeid, self._take_notices(reports)
+        outcome, reason, category = _outcome_of_test(reports, details)
+        result = self._results.get(nodeid) or self._results.setdefault(nodeid, new_result(nodeid, nodeid, None))
+        if details:
+            result["backend"] = result["backend"] or details.get("backend")
+            if details.get("placed"):
+                result.setdefault("requirements", None)  # it has some; only a manifest says which
+            self.smoke_runs += [details["smoke"]] if "smoke" in details else []
+        if outcome == "not-run":
             return
-        attempt["duration"] = round(attempt["duration"], 6)
-        known = self._results.setdefault(attempt["nodeid"], attempt)
-        if known is not attempt and SEVERITY[attempt["outcome"]] >= SEVERITY[known["outcome"]]:
-            kept = {key: known[key] for key in ("test", "backend", "requirements") if known.get(key) is not None}
-            known.update(attempt, **kept)
+        # A test that runs on every xdist worker, or twice, keeps its worst outcome.
+        if SEVERITY[outcome] >= SEVERITY[result["outcome"]]:
+            seconds = sum(report.duration for report in reports if not is_subtest(report))
+            result.update(
+                outcome=outcome, reason=reason and _short(reason), category=category, duration=round(seconds, 6)
+            )
+            result.update((key, details[key]) for key in MEASUREMENTS if key in details)
+        self._on_result(result)
 
 
-def _outcome_of(report: Any, details: Json) -> tuple[str, str | None, str | None]:
-    """(outcome, reason, category)"""
+def _outcome_of_test(reports: list[Any], details: Json) -> tuple[str, str | None, str | None]:
+    """(outcome, reason, category). A pass takes a call that passed, and a teardown after it."""
+    subtests = [report for report in reports if is_subtest(report)]
+    calls = [report for report in reports if report.when == "call"]
+    body_ran = any(not report.skipped or hasattr(report, "wasxfail") for report in calls)
+    outcomes = [
+        _outcome_of(report, details, body_ran)
+        for report in reports
+        if report.failed or (not is_subtest(report) and (report.when == "call" or report.skipped))
+    ]
+    worst = max(outcomes, key=lambda each: SEVERITY[each[0]], default=_NOT_RUN)
+    if worst[0] in ("passed", "xpassed"):
+        if reports[-1].when != "teardown":
+            return _NOT_RUN
+        if reason := only_skips(subtests) or details.get(ONLY_SKIPS):
+            return "skipped", reason, "other"
+    return worst
+
+
+def _outcome_of(report: Any, details: Json, body_ran: bool) -> tuple[str, str | None, str | None]:
     expectation = getattr(report, "wasxfail", None)
     if report.failed:
         return "error" if report.when in ("setup", "teardown") else "failed", crash_message(report.longrepr), None
-    if expectation is not None and report.when == "setup":  # its body never ran, so it must not count as run
-        return "skipped", f"xfailed in setup: {expectation}".strip(), "other"
+    if expectation is not None and not body_ran:  # so it must not count as run
+        return "skipped", f"xfailed in {report.when}: {expectation}".strip(), "other"
     if expectation is not None:
         return "xfailed" if report.skipped else "xpassed", expectation or None, None
     if report.skipped:
         return "skipped", skip_reason(report.longrepr), details.get("category") or "other"
     return "passed", None, None
-
-
-def _fold(attempt: Json, outcome: str, reason: str | None, category: str | None) -> None:
-    if SEVERITY[outcome] > SEVERITY[attempt["outcome"]]:
-        attempt.update(outcome=outcome, reason=reason and _short(reason), category=category)
 
 
 def _short(reason: str) -> str:

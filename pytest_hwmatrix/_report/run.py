@@ -21,6 +21,7 @@ KIND = "a run report from --hw-report=PATH.json"
 
 def build_run(
     *,
+    run_id: str,
     runner: str,
     mode: str,
     why_incomplete: str | None,
@@ -35,6 +36,7 @@ def build_run(
     return {
         "schema": SCHEMA,
         "evidence": inventory.evidence,
+        "run_id": run_id,
         "runner": runner,
         "mode": mode,
         "complete": why_incomplete is None,
@@ -42,7 +44,7 @@ def build_run(
         "commit": _commit(root),
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "duration": round(seconds, 3),
-        "contract": contract and {"terms": contract.terms, "breaches": list(map(str, contract.breaches))},
+        "contract": contract and contract.to_json(),
         "collective_settings": collective_settings(os.environ),
         "smoke": encode(smoke_runs),
         "inventory": encode(inventory),

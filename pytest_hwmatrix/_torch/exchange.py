@@ -2,13 +2,13 @@
 
 import collections
 import datetime
-import json
 import os
 import time
 from typing import Any
 
 import torch
 
+from pytest_hwmatrix._process.channel import from_json, to_json
 from pytest_hwmatrix._process.torchrun import Torchrun
 
 _POLL_LIMIT = 0.1
@@ -36,10 +36,10 @@ class Exchange:
         return f"{name}/{self._uses[name]}"
 
     def post(self, key: str, value: Any) -> None:
-        self.store.set(key, json.dumps(value, default=repr))
+        self.store.set(key, to_json(value))
 
     def peek(self, key: str) -> Any:
-        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+        return from_json(self.store.get(key).decode()) if self.store.check([key]) else None
 
     def gather(self, topic: str, value: Any, patience: float) -> list[Any]:
         """Every rank's value; None for one that has left or is late. All ranks get the same answer."""
@@ -53,7 +53,7 @@ class Exchange:
                 pause = min(2 * pause, _POLL_LIMIT)
         values = [self.peek(f"{topic}/{rank}") for rank in range(self.job.world_size)]
         # The first to finish decides, in case a late rank has answered since.
-        return list(json.loads(self.store.compare_set(f"{topic}/all", "", json.dumps(values))))
+        return list(from_json(self.store.compare_set(f"{topic}/all", "", to_json(values)).decode()))
 
     def leave(self, patience: float) -> None:
         """Rank 0 stays until the others have left, since the store may live in its process or its agent."""

@@ -25,6 +25,16 @@ def set_group_timeout(group: Any, seconds: float) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds), group)
 
 
+def group_timeout(group: Any) -> float:
+    """Of gloo or NCCL."""
+    return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+
+
+def set_global_precision(precision: str) -> None:
+    """`torch.backends.fp32_precision`, which refuses to be set after `disable_global_flags`."""
+    torch._C._set_fp32_precision_setter("generic", "all", precision)
+
+
 def abort_groups() -> None:
     """Make collectives that are waiting, in any thread, raise."""
     for group in list(torch.distributed.distributed_c10d._world.pg_names):

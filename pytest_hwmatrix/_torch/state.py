@@ -27,20 +27,74 @@ _SWITCHES = (
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     (_determinism, lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1])),
     *(_attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *(_attribute(torch.backends.mkldnn, name) for name in ("enabled", "deterministic")),
     *(
-        (functools.partial(torch.is_autocast_enabled, kind), functools.partial(torch.set_autocast_enabled, kind))
+        _attribute(torch.backends.cuda.matmul, f"allow_{name}")
+        for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation")
+    ),
+    *(
+        (getattr(torch.backends.cuda, f"{name}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{name}_sdp"))
+        for name in ("flash", "mem_efficient", "math", "cudnn")
+    ),
+    *(
+        (functools.partial(read, kind), functools.partial(write, kind))
+        for read, write in (
+            (torch.is_autocast_enabled, torch.set_autocast_enabled),
+            (torch.get_autocast_dtype, torch.set_autocast_dtype),
+        )
         for kind in ("cpu", "cuda", "xpu", "mps", "hpu", "privateuseone")
     ),
 )
+#: The owners of an `fp32_precision`, each before those that inherit from it. torch 2.9 brought them.
+_PRECISIONS = [
+    functools.reduce(getattr, path.split(".")[1:], torch)
+    for path in (
+        *("torch.backends", "torch.backends.cudnn", "torch.backends.cuda.matmul"),
+        *(f"torch.backends.cudnn.{operator}" for operator in ("conv", "rnn")),
+        *(f"torch.backends.mkldnn.{operator}" for operator in ("matmul", "conv", "rnn")),
+    )
+    if hasattr(torch.backends, "fp32_precision")
+]
 
 
-def snapshot() -> Callable[[], None]:
-    """Returns the function that puts back whatever has changed since."""
-    values = [attempt(read) for read, _ in _SWITCHES]
+def _precisions() -> list[tuple[str, ...]]:
+    """A switch that was never set reads as the global one, so each is read under several of those."""
+    if not _PRECISIONS:
+        return []
+    in_force, readings = torch.backends.fp32_precision, []
+    for tried in ("ieee", "tf32", in_force):
+        private.set_global_precision(tried)
+        readings.append([owner.fp32_precision for owner in _PRECISIONS])
+    return list(zip(*readings, strict=True))
 
-    def restore() -> None:
-        for (read, write), value in zip(_SWITCHES, values, strict=True):
-            if attempt(read) != value:
-                attempt(functools.partial(write, value))
+
+def _restore_precisions(wanted: list[tuple[str, ...]]) -> None:
+    if _precisions() == wanted:
+        return
+    for position, (owner, readings) in enumerate(zip(_PRECISIONS, wanted, strict=True)):
+        for value in ("none", readings[-1]):
+            if _precisions()[position] != readings:
+                owner.fp32_precision = value
+
+
+def snapshot() -> Callable[[], bool]:
+    """Returns the function that puts back whatever has changed since, and tells whether it could.
+
+    It can't always: cuDNN's precisions start in a state that no setter leads back to.
+    """
+    values, precisions = [attempt(read) for read, _ in _SWITCHES], _precisions()
+
+    def restore() -> bool:
+        # First as well, since the older switches refuse to be read while the newer ones contradict them.
+        _restore_precisions(precisions)
+        changed = [
+            (switch, value) for switch, value in zip(_SWITCHES, values, strict=True) if attempt(switch[0]) != value
+        ]
+        if not changed:
+            return _precisions() == precisions
+        for (_, write), value in changed:
+            attempt(functools.partial(write, value))
+        _restore_precisions(precisions)
+        return _precisions() == precisions and all(attempt(read) == value for (read, _), value in changed)
 
     return restore

@@ -1,5 +1,7 @@
 import pytest
 
+from harness import needs
+
 TEST = "def test_it(hw_device): ..."
 
 
@@ -54,3 +56,17 @@ def test_a_path_after_a_space_that_loses_the_ini_file_gets_a_warning(project):
     project.write("pytest.ini", "[pytest]")
     assert "Write --hw-report=out/run.json" in project.pytest("repo/tests", "--hw-report", "out/run.json").stdout
     assert "warning" not in project.pytest("repo/tests", "--hw-report=out/run.json").stdout
+
+
+@pytest.mark.parametrize(
+    ("option", "found"),
+    [
+        ("--hw-cache-dir=mine", "real"),
+        ("--hw-plan=h100x8", "planned"),
+        pytest.param("--hw-simulate=sim", "simulated", marks=needs("torch")),
+    ],
+)
+def test_flags_apply_to_detect_in_a_conftest(project, option, found):
+    project.write("conftest.py", "import pytest_hwmatrix\nopen('found', 'w').write(pytest_hwmatrix.detect().evidence)")
+    project.pytest(option, "-s")
+    assert (project.read("found"), (project.folder / "mine").exists()) == (found, found == "real")

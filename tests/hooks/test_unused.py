@@ -99,3 +99,121 @@ def test_collecting_a_marked_suite_touches_nothing(project):
     )
     lines = project.pytest("--collect-only", "-q", "--hw-refresh").stdout.splitlines()
     assert (lines[0], lines[-1]) == ("test_it.py::test_it[cpu]", "found [] False False []")
+
+
+OWN_NAMES = """
+import pytest
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "requires_backend(name): needs that database")
+    config.addinivalue_line("markers", "min_gpus(model, count): needs those cards")
+
+@pytest.fixture
+def hw_device():
+    return "their own"
+"""
+
+
+def test_a_suite_keeps_its_own_marker_and_fixture_of_our_names(project, machine):
+    project.on(machine).write("conftest.py", OWN_NAMES).write(
+        "test_it.py",
+        """
+        import pytest
+        @pytest.mark.requires_backend("postgres")
+        @pytest.mark.min_gpus("a100", 2)
+        def test_marker(): ...
+        def test_fixture(hw_device): assert hw_device == "their own"
+        @pytest.mark.parametrize("hw_dtype", ["theirs"])
+        def test_parameter(hw_dtype): ...
+        """,
+    )
+    run = project.pytest("--strict-markers")
+    assert run.outcomes == dict.fromkeys(["test_marker", "test_fixture", "test_parameter[theirs]"], "passed"), run
+    assert not (machine.folder / "cache").exists()
+
+
+def test_a_suite_that_registers_or_wraps_our_names_still_uses_them(project):
+    project.write("conftest.py", OWN_NAMES.replace("hw_device()", "hw_device(hw_device)")).write(
+        "test_it.py",
+        """
+        import pytest
+        @pytest.mark.requires_backend("musa")
+        def test_marker(): ...
+        @pytest.mark.requires_backend("musa", "cdua")
+        def test_typo(): ...
+        def test_fixture(hw_device): ...
+        """,
+    )
+    assert project.pytest().outcomes == {"test_marker": "skipped", "test_typo": "error", "test_fixture[cpu]": "passed"}
+
+
+def test_mentioning_us_is_not_using_us(project, machine):
+    project.on(machine).write(
+        "test_it.py",
+        """
+        import unittest, psutil, pytest_hwmatrix
+        # TODO: @pytest.mark.hw_distributed
+        class Old(unittest.TestCase):
+            def current_device(self): ...
+            def test_it(self):
+                self.current_device()
+                assert psutil.Process().children() == []
+        """,
+    )
+    run = project.pytest()
+    assert (run.outcomes, run.cases["test_it"].properties) == ({"test_it": "passed"}, {}), run
+    assert not (machine.folder / "cache").exists()
+
+
+@pytest.mark.parametrize(
+    "call", ["pytest_hwmatrix.current_device()", "alias()", "helper()", "(lambda: pytest_hwmatrix.current_device())()"]
+)
+def test_a_testcase_that_calls_current_device_is_known_at_collection(project, call):
+    project.write(
+        "test_it.py",
+        f"""
+        import unittest, pytest_hwmatrix
+        from unittest import mock
+        from pytest_hwmatrix import current_device as alias
+        def helper(): return alias()
+        class Asks(unittest.TestCase):
+            @mock.patch.dict("os.environ")
+            def test_it(self): {call}
+        class Other(unittest.TestCase):
+            def test_it(self): ...
+        """,
+    )
+    lines = project.pytest("--collect-only", "-q", "--hw-plan=h100x8", "--hw-only=accelerator").stdout.splitlines()
+    assert [line for line in lines if "::" in line] == ["test_it.py::Asks::test_it"]
+
+
+@pytest.mark.parametrize(
+    ("name", "isolated"),
+    [
+        ("_pytest._code.code.ReprTracebackNative", "error"),
+        ("_pytest.runner.runtestprotocol", "error"),
+        ("_pytest.config.findpaths.determine_setup", "passed"),
+        ("_pytest.junitxml.xml_key", "passed"),
+    ],
+)
+def test_a_private_name_that_pytest_drops_costs_only_what_needs_it(project, name, isolated):
+    module, _, attribute = name.rpartition(".")
+    # pytest's own functions keep their module's globals; only an import from outside finds the name gone.
+    project.write(
+        "rename.py",
+        f"""
+        import sys, types, {module} as real
+        sys.modules["{module}"] = newer = types.ModuleType("{module}")
+        vars(newer).update(vars(real))
+        del newer.{attribute}
+        """,
+    ).write("test_plain.py", "def test_plain(): ...").write(
+        "test_used.py",
+        "import pytest\ndef test_device(hw_device): ...\n@pytest.mark.hw_isolated\ndef test_isolated(): ...",
+    )
+    options = ("--disable-plugin-autoload", "-p", "rename", "-p", "hwmatrix")
+    assert project.pytest(*options, "test_plain.py").status == 0
+    run = project.pytest(*options, "test_used.py")
+    assert run.outcomes == {"test_device[cpu]": "passed", "test_isolated": isolated}, run
+    words = rf"pytest-hwmatrix \d\S+ needs .*{attribute}.* pytest {re.escape(pytest.__version__)}"
+    assert bool(re.search(words, run.stdout)) == (isolated == "error")

@@ -112,3 +112,16 @@ def test_the_folder_is_safe_to_share(folder, queue, tmp_path):
     with pytest.raises(OSError, match="symbolic links"):
         queue.acquire(SHARED, 1)
     assert precious.read_text() == "keep"
+
+
+def test_a_kept_lease_outlasts_later_claims_and_never_waits_for_those_who_wait_for_it(project, folder, queue):
+    queue.acquire(Claim(cards=("a",), exclusive=True), 1)
+    queue.keep()
+    other = project.start("-c", HOLDER, folder, "", "stranger")
+    wait_until(lambda: len(list(folder.glob("*.claim"))) == 2)
+    for cards in (("c",), ("a",), ("a", "b")):
+        queue.acquire(Claim(cards=cards, exclusive=True), 1)
+        queue.release()
+        assert len(list(folder.glob("*.claim"))) == 2
+    queue.close()
+    assert finish(other, "\n").stdout == "held\n"

@@ -114,3 +114,26 @@ def test_waiting_for_a_card_does_not_use_up_a_tests_time(project, machine):
     )
     run = project.pytest("-n3", "--dist=each")
     assert list(run.outcomes.values()) == ["passed"] * 3, run
+
+
+def test_a_test_that_a_hook_skips_does_not_wait_for_its_card(project, machine):
+    project.on(machine.vendor("npu", count=1)).write(
+        "conftest.py",
+        "import pytest\ndef pytest_runtest_setup(item): item.name == 'test_holds' or pytest.skip('not today')",
+    ).write(
+        "test_it.py",
+        """
+        import time, pytest
+        pytestmark = pytest.mark.hw_exclusive
+        def test_holds():
+            open("holding", "w").close()
+            time.sleep(600)
+        def test_skipped(): ...
+        """,
+    )
+    holder = project.start(*project.pytest_command("-k", "holds"))
+    wait_until((project.folder / "holding").exists)
+    run = project.pytest("-k", "skipped", "--hw-lock-timeout=1")
+    holder.kill()
+    finish(holder)
+    assert run.outcomes == {"test_skipped": "skipped"}, run

@@ -2,8 +2,7 @@
 
 import pytest
 
-from harness import finish, needs
-from pytest_hwmatrix._process.environment import spare_port
+from harness import needs, torchrun
 
 pytestmark = needs("torch")
 
@@ -62,17 +61,6 @@ def test_still_works(group):
 """
 
 
-def torchrun(project, command):
-    common = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={spare_port()}"]
-    agents = [
-        project.start(
-            "-m", "torch.distributed.run", *common, f"--node-rank={node}", *command(node), GLOO_SOCKET_IFNAME="lo"
-        )
-        for node in range(2)
-    ]
-    return [finish(agent) for agent in agents]
-
-
 def test_every_rank_reaches_the_same_verdict_and_only_rank_0_reports(project):
     project.write("test_it.py", SUITE)
     runs = torchrun(
@@ -109,3 +97,28 @@ def test_smoke_checks_a_cluster(project, machine, fault):
     assert (smoke["world_size"], len({rank["pid"] for rank in smoke["ranks"]}), runs[1].stdout) == (2, 2, "")
     assert [run.status for run in runs] == [int(bool(fault))] * 2
     assert (smoke["reason"] or "").startswith("rank 1 (cpu) got wrong data") == bool(fault)
+
+
+@needs("pytest_timeout")
+def test_a_timeout_ends_with_its_test(project):
+    project.write(
+        "conftest.py", "import os, torch\nif 'RANK' in os.environ: torch.distributed.init_process_group('gloo')"
+    ).write(
+        "test_it.py",
+        """
+        import time, pytest, torch.distributed as dist
+        def meet_late():
+            time.sleep(3.5 * dist.get_rank())
+            dist.barrier()
+        @pytest.mark.timeout(1)
+        @pytest.mark.hw_distributed(4)
+        def test_skipped(): ...
+        @pytest.mark.hw_distributed(2)
+        def test_slow(): time.sleep(1.5)
+        @pytest.mark.hw_distributed(2, timeout=1)
+        def test_quick(): ...
+        def test_plain(): meet_late()
+        """,
+    )
+    runs = torchrun(project, lambda node: project.pytest_command())
+    assert all("3 passed, 1 skipped" in run.stdout for run in runs), runs

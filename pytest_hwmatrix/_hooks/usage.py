@@ -1,0 +1,131 @@
+"""Whether a test uses this plugin. A suite may have markers and fixtures of its own that share our names."""
+
+import functools
+import inspect
+import sys
+import types
+import unittest
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import pytest_hwmatrix
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._settings import Settings
+from pytest_hwmatrix._vocabulary import MARKERS, MATRIX_FIXTURES, MATRIX_MARKERS, PLACED_FIXTURES
+
+#: Ends the lines with which we register our markers.
+SIGNATURE = "(pytest-hwmatrix)"
+_NAMING_BACKENDS = ("requires_backend", "skip_backend", "xfail_backend")
+
+
+class Usage:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._extra_backends = config, (*settings.extra_backends, "sim")
+        self._calls_current_device = functools.cache(_calls_current_device)
+        self._names_in = functools.cache(_marker_names)
+
+    def marks(self, item: pytest.Item) -> list[pytest.Mark]:
+        return [mark for mark in item.iter_markers() if mark.name in MARKERS and self._is_ours(mark)]
+
+    def has_cases(self, definition: pytest.Item) -> bool:
+        """Whether the test gets a case per backend."""
+        if not MATRIX_FIXTURES.isdisjoint(our_fixtures(definition)):
+            return True
+        return any(mark.name in MATRIX_MARKERS for mark in definition.iter_markers())
+
+    def needs_backend(self, item: pytest.Item) -> bool:
+        if self.marks(item) or our_fixtures(item):
+            return True
+        cls = getattr(item, "cls", None)
+        return cls is not None and self._calls_current_device(cls)
+
+    def _is_ours(self, mark: pytest.Mark) -> bool:
+        """A marker that the suite registers too is ours only with arguments that mean something to us."""
+        if mark.name == "requires_backend" and not (mark.args or mark.kwargs):
+            return False
+        if mark.name.startswith("hw_") or mark.name not in self._names_in(tuple(self._config.getini("markers"))):
+            return True
+        from pytest_hwmatrix._model.backends import BACKENDS, normalise
+        from pytest_hwmatrix._select.markers import read_markers
+
+        if mark.name in _NAMING_BACKENDS:
+            return any(normalise(str(name)) in (*BACKENDS, *self._extra_backends) for name in mark.args)
+        try:
+            read_markers([mark], self._extra_backends)
+        except InputError:
+            return False
+        return True
+
+
+def _marker_names(lines: tuple[str, ...]) -> set[str]:
+    """Those that others have registered."""
+    return {line.partition(":")[0].partition("(")[0].strip() for line in lines if not line.endswith(SIGNATURE)}
+
+
+def our_fixtures(item: pytest.Item) -> set[str]:
+    """Those that need a backend, less the ones that the suite has replaced with its own."""
+    if PLACED_FIXTURES.isdisjoint(getattr(item, "fixturenames", ())):
+        return set()
+    return {
+        fixture.argname
+        for fixture in compat.fixtures_in_use(item)
+        if fixture.argname in PLACED_FIXTURES and fixture.func.__module__.startswith("pytest_hwmatrix.")
+    }
+
+
+def has_rank_tests(path: Path) -> bool:
+    """A guess from the source, before it is imported. pytest itself reports a file that can't be read."""
+    import ast
+
+    try:
+        source = path.read_bytes()
+        nodes = ast.walk(ast.parse(source)) if b"mark.hw_distributed" in source else ()
+    except (OSError, SyntaxError, ValueError):
+        return False
+    return any(isinstance(node, ast.Attribute) and node.attr == "hw_distributed" for node in nodes)
+
+
+def _calls_current_device(cls: type) -> bool:
+    """Whether a `TestCase`'s methods do, or the functions of their own modules that they call."""
+    if not issubclass(cls, unittest.TestCase):
+        return False
+    bases = [base for base in cls.__mro__ if base.__module__ in sys.modules and base.__module__ != "unittest.case"]
+    waiting = [member for base in bases for member in vars(base).values()]
+    seen: set[types.FunctionType] = set()
+    while waiting:
+        function = _function_behind(waiting.pop())
+        if function is None or function in seen:
+            continue
+        seen.add(function)
+        names = set(_names_used(function.__code__))
+        used = [function.__globals__[name] for name in names if name in function.__globals__]
+        has_package = "pytest_hwmatrix" in names or any(value is pytest_hwmatrix for value in used)
+        if any(value is pytest_hwmatrix.current_device for value in used) or (
+            has_package and "current_device" in names
+        ):
+            return True
+        waiting += [
+            value for value in used if type(value) is types.FunctionType and value.__module__ == function.__module__
+        ]
+    return False
+
+
+def _function_behind(member: Any) -> types.FunctionType | None:
+    """By exact types, since asking a lazy object for an attribute could run anything."""
+    if type(member) in (classmethod, staticmethod):
+        member = member.__func__
+    elif type(member) is property:
+        member = member.fget
+    function = inspect.unwrap(member) if type(member) is types.FunctionType else None
+    return function if type(function) is types.FunctionType else None
+
+
+def _names_used(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_used(constant)
