@@ -1,0 +1,196 @@
+"""Random test suites whose true outcomes are known, for the differential test."""
+
+import dataclasses
+import random
+
+import pytest
+
+#: Records what pytest itself says, apart from our recorder. Each line is with the kernel before the next test starts.
+CONFTEST = """
+import json, os, pytest
+
+# The first process to get here is the one that reports. Under torchrun, that of rank 0.
+IS_MAIN = os.environ.setdefault("MAIN", str(os.getpid())) == str(os.getpid()) and os.environ.get("RANK", "0") == "0"
+LOG, ENCODE, PID = open("pytest.log", "ab", buffering=0), json.JSONEncoder().encode, os.getpid()
+
+def log(**entry):
+    if IS_MAIN and os.getpid() == PID:
+        LOG.write(ENCODE(entry).encode() + b"\\n")
+
+def pytest_runtest_logstart(nodeid):
+    log(started=nodeid)
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logreport(report):
+    log(nodeid=report.nodeid, when=report.when, outcome=report.outcome, xfail=hasattr(report, "wasxfail"),
+        subtest=hasattr(report, "context"), wide="WIDE " + "TEARDOWN" in report.longreprtext)
+
+@pytest.fixture(scope="session")
+def session_setup_error():
+    raise OSError("setup")
+
+@pytest.fixture(scope="session")
+def session_teardown_error():
+    yield
+    raise OSError("WIDE " + "TEARDOWN")
+"""
+PRELUDE = """
+import os, socket, sys, unittest, pytest
+
+def me():
+    return int(os.environ.get("RANK", 0))
+
+def first_try(name):
+    path = f"tried-{name}-{me()}"
+    return not os.path.exists(path) and not open(path, "w").close()
+
+def kill_the_context():
+    def synchronize(index=None):
+        raise RuntimeError("device-side assert triggered")
+    sys.modules["torch"].sim.synchronize = synchronize
+
+def fail_if(condition, text="as planned"):
+    if condition:
+        raise OSError(text)
+"""
+_SCOPES = ("function", "class", "module")
+_FLAKY = "@pytest.mark.flaky(reruns=1)"
+_XFAIL = "@pytest.mark.xfail(strict={})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """In `body` and `fixture`, AT_FAULT holds on one rank of a distributed test, and always in any other."""
+
+    outcome: str
+    body: str = "pass"
+    mark: str = ""
+    arguments: str = ""
+    #: (scope, body) of a fixture of its own.
+    fixture: tuple[str, str] | None = None
+    is_test_case: bool = False
+
+
+def _subtests(*bodies, context="subtests.test()"):
+    return "\n".join(f"with {context}: {body}" for body in bodies)
+
+
+_FAIL = "assert not AT_FAULT"
+KINDS = {
+    "passes": Kind("passed"),
+    "fails": Kind("failed", _FAIL),
+    "exits": Kind("failed", "AT_FAULT and sys.exit(0)"),
+    "skips": Kind("skipped", "pytest.skip('no')"),
+    "marked_skip": Kind("skipped", _FAIL, "@pytest.mark.skip"),
+    "xfails": Kind("xfailed", _FAIL, _XFAIL.format(True)),
+    "xfails_in_body": Kind("xfailed", "AT_FAULT and pytest.xfail('known')"),
+    "xfails_otherwise": Kind("failed", _FAIL, "@pytest.mark.xfail(raises=KeyError)"),
+    "xpasses": Kind("xpassed", mark=_XFAIL.format(False)),
+    "xpasses_strictly": Kind("failed", mark=_XFAIL.format(True)),
+    "mocks": Kind(
+        "failed", f"monkeypatch.setattr(socket.socket, 'sendall', lambda *_: None)\n{_FAIL}", arguments="monkeypatch"
+    ),
+    **{f"{scope}_setup": Kind("error", fixture=(scope, "fail_if(AT_FAULT)")) for scope in _SCOPES},
+    "session_setup": Kind("error", arguments="session_setup_error"),
+    "setup_skips": Kind("skipped", _FAIL, fixture=("function", "pytest.skip('no')")),
+    "teardown": Kind("error", fixture=("function", "yield\nfail_if(AT_FAULT)")),
+    "fails_and_teardown": Kind("failed", _FAIL, fixture=("function", "yield\nfail_if(AT_FAULT)")),
+    "skips_and_teardown": Kind("error", "pytest.skip('no')", fixture=("function", "yield\nfail_if(AT_FAULT)")),
+    # These errors go to whichever test is the last to share the fixture.
+    **{
+        f"{scope}_teardown": Kind("passed", fixture=(scope, "yield\nfail_if(AT_FAULT, 'WIDE ' + 'TEARDOWN')"))
+        for scope in _SCOPES[1:]
+    },
+    "session_teardown": Kind("passed", arguments="session_teardown_error"),
+    "case_subtest": Kind("failed", _subtests(_FAIL, "pass", context="self.subTest()"), is_test_case=True),
+}
+SUBTEST_KINDS = {
+    "subtests_pass": Kind("passed", _subtests("pass", "pytest.skip('no')"), arguments="subtests"),
+    "subtest_fails": Kind("failed", _subtests(_FAIL, "pass"), arguments="subtests"),
+    "subtests_skip": Kind("skipped", _subtests("pytest.skip('no')"), arguments="subtests"),
+}
+RERUN_KINDS = {
+    "flaky": Kind("passed", "assert not (first_try('NAME') and AT_FAULT)", _FLAKY),
+    "flaky_setup": Kind("passed", mark=_FLAKY, fixture=("function", "fail_if(first_try('NAME') and AT_FAULT)")),
+    "always_fails": Kind("failed", _FAIL, _FLAKY),
+    "not_rerun": Kind(
+        "failed", "assert not (first_try('NAME') and AT_FAULT)", "@pytest.mark.flaky(reruns=1, rerun_except='Assert')"
+    ),
+    "rerun_subtest": Kind("failed", _subtests(_FAIL), _FLAKY, "subtests"),
+}
+#: For tests that have a device.
+CONTEXT_KINDS = {
+    "kills": Kind("failed", "AT_FAULT and kill_the_context()"),
+    "kills_as_expected": Kind("xfailed", "AT_FAULT and kill_the_context()", _XFAIL.format(False)),
+}
+#: For tests whose process is not pytest's own.
+PROCESS_KINDS = {
+    "forks": Kind("failed", f"if os.fork() == 0: return\nos.wait()\n{_FAIL}"),
+    "aborts": Kind("failed", "AT_FAULT and os.abort()"),
+    "leaves": Kind("failed", "AT_FAULT and os._exit(0)"),
+}
+CRASH = Kind("error", "os.abort()")
+PLACES = {
+    "plain": [],
+    "device": ["@pytest.mark.requires_accelerator"],
+    "isolated": ["@pytest.mark.requires_accelerator", "@pytest.mark.hw_isolated"],
+    "ranks": ["@pytest.mark.requires_accelerator", "@pytest.mark.hw_distributed(2)"],
+    "cpu ranks": ["@pytest.mark.requires_backend('cpu')", "@pytest.mark.hw_distributed(2)"],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    name: str
+    kind: Kind
+    place: str
+    rank_at_fault: int
+
+    @property
+    def backend(self):
+        return None if self.place == "plain" else "cpu" if self.place == "cpu ranks" else "sim"
+
+    def source(self):
+        kind, lines = self.kind, []
+        arguments = ["self", *filter(None, [kind.arguments])]
+        if kind.fixture:
+            scope, body = kind.fixture
+            lines += [f"@pytest.fixture(scope={scope!r})", f"def of_{self.name}():", *_indented(body)]
+            arguments.append(f"of_{self.name}")
+        method = [*PLACES[self.place], kind.mark, f"def {self.name}({', '.join(arguments)}):", *_indented(kind.body)]
+        lines += [f"class Test_{self.name}({'unittest.TestCase' * kind.is_test_case}):", *_indented("\n".join(method))]
+        at_fault = f"(me() == {self.rank_at_fault})" if "ranks" in self.place else "True"
+        return "\n".join(lines).replace("AT_FAULT", at_fault).replace("NAME", self.name)
+
+
+def _indented(text):
+    return [f"    {line}" for line in text.splitlines()]
+
+
+def plan(seed, places, *, size, crash, own_processes=True):
+    """The tests, in random order. There are always some of the kinds that have given false passes."""
+    draw = random.Random(f"{seed} {places}")
+    common = KINDS | (SUBTEST_KINDS | RERUN_KINDS if pytest.version_tuple >= (9,) else {})
+    deck = []
+    for place in places:
+        special = CONTEXT_KINDS if place == "device" or (own_processes and place in ("isolated", "ranks")) else {}
+        special = special | (PROCESS_KINDS if own_processes and place not in ("plain", "device") else {})
+        always = [name for name in ("kills", "rerun_subtest", "mocks", "forks") if name in common | special]
+        others = sorted((common | special).keys() - always)
+        names = always + draw.sample(others, min(size, len(others)))
+        deck += [(name, (common | special)[name], place) for name in names]
+    draw.shuffle(deck)
+    # Plain tests, among which one that fails comes after whatever the others have left behind.
+    for name in draw.sample(sorted(common), 4):
+        deck.insert(draw.randrange(len(deck)), (name, common[name], "plain"))
+    deck.append(("fails", KINDS["fails"], "plain"))
+    if crash:
+        deck.insert(draw.randrange(len(deck) // 2, len(deck)), ("crashes", CRASH, "plain"))
+    return [Planned(f"test_{at}_{name}", kind, place, draw.randrange(2)) for at, (name, kind, place) in enumerate(deck)]
+
+
+def write(project, tests, per_file=12):
+    project.write("conftest.py", CONFTEST)
+    for start in range(0, len(tests), per_file):
+        sources = (test.source() for test in tests[start : start + per_file])
+        project.write(f"test_{start:03}.py", "\n\n".join([PRELUDE, *sources]))
