@@ -32,6 +32,11 @@ class Settings(NamedTuple):
     preload: tuple[str, ...] = ()
     extra_backends: tuple[str, ...] = ()
 
+    @property
+    def needs_inventory(self) -> bool:
+        """Whether or not any test uses the plugin."""
+        return bool(self.expect or self.smoke or self.report or self.plan or self.simulate or self.only)
+
 
 def _lines(value: Any) -> tuple[str, ...]:
     entries = value if isinstance(value, list) else [value]

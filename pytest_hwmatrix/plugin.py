@@ -4,8 +4,8 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_hwmatrix._hooks import old_reports, options
-from pytest_hwmatrix._hooks.fixtures import (
+from pytest_hwmatrix._hooks.always_on import old_reports, options
+from pytest_hwmatrix._hooks.always_on.fixtures import (
     hw_accelerate,
     hw_assert_close,
     hw_device,
@@ -15,7 +15,7 @@ from pytest_hwmatrix._hooks.fixtures import (
     hw_inventory,
     hw_rank,
 )
-from pytest_hwmatrix._hooks.gate import EarlySession, Gate
+from pytest_hwmatrix._hooks.always_on.gate import EarlySession, Gate, announce
 from pytest_hwmatrix._hooks.usage import SIGNATURE
 from pytest_hwmatrix._vocabulary import MARKERS
 
@@ -41,7 +41,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     old_reports.discard(early_config, early_config.known_args_namespace)
     options.start_simulation_early(early_config)
-    EarlySession(early_config)
+    announce(early_config, EarlySession(early_config))
     return (yield)
 
 
@@ -51,4 +51,6 @@ def pytest_configure(config: pytest.Config) -> None:
     old_reports.discard(config, config.option)  # if a conftest file loaded the plugin
     settings = options.read_settings(config, config.option)
     options.start_simulation(config, settings)  # if a conftest file loaded the plugin
-    config.pluginmanager.register(Gate(config, settings), "hwmatrix-gate")
+    gate = Gate(config, settings)
+    config.pluginmanager.register(gate, "hwmatrix-gate")
+    announce(config, gate)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -20,6 +21,7 @@ from pytest_hwmatrix._process.environment import spare_port
 REPOSITORY = Path(__file__).parents[1]
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "SYSTEMROOT", "PYTHONPYCACHEPREFIX")
 _TIME_LIMIT = 300
+_INSTALLED_PLUGINS = {entry.name for entry in importlib.metadata.entry_points(group="pytest11")}
 
 
 def needs(*modules):
@@ -74,6 +76,12 @@ class Project:
         self.environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | environment
         # Lets `survivors` tell this project's processes from all others.
         self.environment |= {"HARNESS_PROJECT": str(folder), "COLUMNS": "200"}
+        # Any other costs every run, and every rank, the time of its import.
+        self._plugins = {"hwmatrix", "xdist", "rerunfailures", "timeout"}
+
+    def with_plugin(self, name):
+        self._plugins.add(name)
+        return self
 
     def on(self, machine):
         self.environment |= machine.environment
@@ -110,7 +118,8 @@ class Project:
         return self.python("-m", "pytest_hwmatrix", *arguments, **variables)
 
     def pytest_command(self, *arguments, shuffle=False):
-        return ["-m", "pytest", *([] if shuffle else ["-p", "no:randomly"]), "-p", "no:hypothesispytest", *arguments]
+        wanted = self._plugins | {"randomly"} if shuffle else self._plugins
+        return ["-m", "pytest", *(f"-pno:{name}" for name in sorted(_INSTALLED_PLUGINS - wanted)), *arguments]
 
     def pytest(self, *arguments, shuffle=False, **variables):
         junit = self.folder / "junit.xml"
@@ -121,8 +130,8 @@ class Project:
             run.cases = _read_junit(junit)
         return run
 
-    def survivors(self, patience=10):
-        deadline = time.monotonic() + patience
+    def survivors(self, timeout=10):
+        deadline = time.monotonic() + timeout
         while (found := list(self._processes())) and time.monotonic() < deadline:
             time.sleep(0.1)
         return found
@@ -154,8 +163,8 @@ def torchrun(project, command):
     return [finish(agent) for agent in agents]
 
 
-def wait_until(condition, patience=120):
-    deadline = time.monotonic() + patience
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
@@ -164,15 +173,15 @@ def wait_until(condition, patience=120):
 def _read_junit(path):
     cases = {}
     for element in ElementTree.parse(path).iter("testcase"):
-        setback = next((child for child in element if child.tag in ("failure", "error", "skipped")), None)
-        outcome = "passed" if setback is None else {"failure": "failed"}.get(setback.tag, setback.tag)
+        problem = next((child for child in element if child.tag in ("failure", "error", "skipped")), None)
+        outcome = "passed" if problem is None else {"failure": "failed"}.get(problem.tag, problem.tag)
         name = element.get("name")
         while name in cases:
             name += " again"
         cases[name] = Case(
-            outcome="xfailed" if setback is not None and setback.get("type") == "pytest.xfail" else outcome,
-            message="" if setback is None else setback.get("message", ""),
-            text="" if setback is None else setback.text or "",
+            outcome="xfailed" if problem is not None and problem.get("type") == "pytest.xfail" else outcome,
+            message="" if problem is None else problem.get("message", ""),
+            text="" if problem is None else problem.text or "",
             output="".join(child.text or "" for child in element if child.tag.startswith("system-")),
             seconds=float(element.get("time", 0)),
             properties={each.get("name"): each.get("value") for each in element.iter("property")},

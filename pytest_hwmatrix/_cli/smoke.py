@@ -51,14 +51,14 @@ def run(options: Namespace, settings: Settings) -> int:
 
 
 def _run_in_cluster(
-    job: Torchrun, inventory: Inventory, backends: list[str], timeout: float, patience: float
+    job: Torchrun, inventory: Inventory, backends: list[str], timeout: float, probe_timeout: float
 ) -> list[SmokeRun]:
     from pytest_hwmatrix._smoke.cluster import cluster_smoke_test, common_backends
     from pytest_hwmatrix._torch.exchange import Exchange
 
-    exchange = Exchange(job, timeout + patience)  # another node may still be probing
+    exchange = Exchange(job, timeout + probe_timeout)  # another node may still be probing
     try:
-        names = common_backends(exchange, backends, timeout + patience)
+        names = common_backends(exchange, backends, timeout + probe_timeout)
         return [cluster_smoke_test(exchange, inventory, name, timeout) for name in names]
     finally:
         exchange.leave(timeout)

@@ -1,6 +1,7 @@
 """The smoke test, and what slows NCCL down."""
 
 from pytest_hwmatrix._doctor.model import Finding, Observations, could_not_run, not_applicable, ok, worst_of
+from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._smoke.text import headline
 
@@ -14,6 +15,7 @@ _SLOW_SETTINGS = (
     ("NCCL_NVLS_ENABLE", ("0",), "reduction in the NVLink switch"),
     ("NCCL_IGNORE_DISABLED_P2P", ("1", "2"), "the error about a broken NVLink"),
 )
+_USE_NCCL = [name for name, spec in BACKENDS.items() if spec.collective == "nccl"]
 
 
 def smoke(seen: Observations) -> Finding:
@@ -57,7 +59,7 @@ def settings(seen: Observations) -> Finding:
     slow = [(name, what) for name, bad, what in _SLOW_SETTINGS if values.get(name, "").strip().upper() in bad]
     if not _has_nccl_pair(seen):
         return not_applicable(_NO_NCCL_PAIR)
-    without_peers = any(seen.inventory.backend(name).peers == () for name in ("cuda", "rocm"))
+    without_peers = any(seen.inventory.backend(name).peers == () for name in _USE_NCCL)
     findings = [
         ok(f"{name}={values[name]} costs nothing here, as the cards have no peer access")
         if without_peers and "SHM" not in name
@@ -72,5 +74,5 @@ def settings(seen: Observations) -> Finding:
 
 
 def _has_nccl_pair(seen: Observations) -> bool:
-    devices = [len(seen.inventory.backend(name).devices) for name in ("cuda", "rocm")]
+    devices = [len(seen.inventory.backend(name).devices) for name in _USE_NCCL]
     return max(len(seen.nvidia_cards()), *devices) > 1

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from pytest_hwmatrix._model.backends import NVIDIA
 from pytest_hwmatrix._model.codec import empty_mapping
 from pytest_hwmatrix._model.inventory import Card, Inventory
 from pytest_hwmatrix._smoke.results import SmokeRun
 
-Status = Literal["ok", "warning", "failed", "not-applicable"]
+CheckStatus = Literal["ok", "warning", "failed", "not-applicable"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,7 @@ class Observations:
 
 
 class Finding(NamedTuple):
-    status: Status
+    status: CheckStatus
     found: str
     remedy: str | None = None
 
@@ -80,7 +81,7 @@ def without_nvml(seen: Observations) -> Finding | None:
     if seen.nvidia_cards():
         return None
     source = seen.inventory.sources.get("nvml")
-    expected = seen.inventory.cards_of("cuda") or seen.inventory.backend("cuda").status != "absent"
+    expected = seen.inventory.cards_of(NVIDIA) or seen.inventory.backend(NVIDIA).status != "absent"
     if expected or (source is not None and source.state in ("failed", "mismatch")):
         return could_not_run(f"NVML lists no card ({source.detail if source and source.detail else 'no reason given'})")
     return not_applicable("there is no NVIDIA GPU")

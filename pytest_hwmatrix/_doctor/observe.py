@@ -11,7 +11,7 @@ from pytest_hwmatrix._model.collective_settings import collective_settings
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._probe import sysfs
 from pytest_hwmatrix._probe.packages import is_installed
-from pytest_hwmatrix._process.child import Child, wait_for_news
+from pytest_hwmatrix._process.child import Child, wait_for_any
 from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES, quiet_environment
 from pytest_hwmatrix._smoke.local import smoke_test
 
@@ -49,7 +49,7 @@ def _nccl_files(root: Path) -> dict[str, str]:
 def _ask_libraries(inventory: Inventory, timeout: float) -> dict[str, Choice]:
     if inventory.versions.get("torch") is None or not is_installed("accelerate"):
         return {}
-    questions = ["accelerate", "device_map", *["transformers"] * is_installed("transformers")]
+    questions = ["accelerate", "device_map", *filter(is_installed, ["transformers"])]
     loaders = {name: backend.loader for name, backend in inventory.backends.items() if backend.status == "available"}
     environment = {name: value for name, value in quiet_environment().items() if name not in LAUNCHER_VARIABLES}
     job = {"questions": questions, "loaders": loaders}
@@ -58,9 +58,9 @@ def _ask_libraries(inventory: Inventory, timeout: float) -> dict[str, Choice]:
     deadline = time.monotonic() + timeout
     try:
         while len(answers) < len(questions) and not child.ended and time.monotonic() < deadline:
-            wait_for_news([child], deadline)
+            wait_for_any([child], deadline)
             answers |= {message.pop("question"): Choice(**message) for message in child.poll()}
-        failure = child.ending() + child.last_words() if child.ended else f"gave no answer in {timeout:g} s"
+        failure = child.ending() + child.stderr_tail() if child.ended else f"gave no answer in {timeout:g} s"
     finally:
         child.stop()
     return {question: answers.get(question) or Choice(error=f"failed: its process {failure}") for question in questions}

@@ -3,17 +3,16 @@
 import re
 
 from pytest_hwmatrix._doctor.model import Finding, Observations, could_not_run, not_applicable, ok, worst_of
-from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
+from pytest_hwmatrix._model.backends import BUILT_IN, NVIDIA, spec_of
 from pytest_hwmatrix._select.patterns import matches, release_of
 from pytest_hwmatrix._smoke.nccl_log import remedy_for
+from pytest_hwmatrix._vendors.base import vendor_of
 
 # Within a major version, a newer runtime runs on any driver from these on.
 _FIRST_DRIVER = {11: "450.80.02", 12: "525", 13: "580"}
 # Jetson parts run only code that was built for exactly them.
 _NEEDS_OWN_KERNELS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
 _KERNEL = re.compile(r"(sm|compute)_(\d+)(\d)([a-z]?)")
-# These are often only there to drive a screen.
-_DISPLAY_BACKENDS = ("rocm", "xpu")
 
 
 def torch(seen: Observations) -> Finding:
@@ -35,7 +34,7 @@ def package(seen: Observations) -> Finding:
         if not cards or backend.status != "absent" or installed or inventory.evidence != "real":
             continue
         offered = name in seen.nodes or any(card.source != "pci" for card in cards)
-        for_display = name in _DISPLAY_BACKENDS and all(card.source == "pci" for card in cards)
+        for_display = spec.drives_screens and all(card.source == "pci" for card in cards)
         if for_display and seen.accelerators():
             findings.append(ok(f"the {spec.hardware} is left unused beside {seen.accelerators()[0]}"))
         else:
@@ -88,7 +87,7 @@ def driver_library(seen: Observations) -> Finding:
 def driver_version(seen: Observations) -> Finding:
     versions = seen.inventory.versions
     runtime, driver, newest = (release_of(versions.get(name)) for name in ("cuda", "driver", "driver_cuda"))
-    if runtime is None or not (seen.inventory.cards_of("cuda") or "cuda" in seen.inventory.present()):
+    if runtime is None or not (seen.inventory.cards_of(NVIDIA) or NVIDIA in seen.inventory.present()):
         return not_applicable("needs a CUDA build of torch and an NVIDIA GPU")
     major = int(runtime.split(".")[0])
     if driver is not None and major in _FIRST_DRIVER:
@@ -98,7 +97,7 @@ def driver_version(seen: Observations) -> Finding:
     else:
         return could_not_run("the driver's version is unknown")
     found = f"torch's CUDA {runtime} on driver {driver}" + (f" (CUDA {newest})" if newest else "")
-    if fits or seen.inventory.backend("cuda").status == "available":
+    if fits or seen.inventory.backend(NVIDIA).status == "available":
         return ok(found if fits else f"{found}, through forward compatibility")
     wanted = f"{_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else f"one for CUDA {major}"
     return Finding(
@@ -111,10 +110,10 @@ def driver_version(seen: Observations) -> Finding:
 def kernels(seen: Observations) -> Finding:
     inventory = seen.inventory
     name = (inventory.torch_build or "").lower()
-    found = inventory.backend(name)
+    found, advice = inventory.backend(name), vendor_of(name).kernel_advice
     archs = {card.arch for card in inventory.cards_of(name) if card.arch}
     archs |= {device.arch for device in (*found.devices, *found.faulty) if device.arch}
-    if name not in ("cuda", "rocm") or not (archs or inventory.cards_of(name)):
+    if advice is None or not (archs or inventory.cards_of(name)):
         return not_applicable("needs a CUDA or ROCm build of torch, and a card for it")
     if not archs or not inventory.torch_archs:
         return could_not_run("the architecture of the cards, or the list of torch's kernels, is unknown")
@@ -122,8 +121,6 @@ def kernels(seen: Observations) -> Finding:
     working = {device.arch for device in found.devices}
     lacking = sorted(arch for arch in archs - working if not has_kernels(arch, inventory.torch_archs))
     if lacking:
-        remedy = "Install a torch that covers the card: CUDA 12.6 wheels have 5.0 to 9.0, CUDA 13 has 7.5 and up."
-        advice = remedy if name == "cuda" else "Install a ROCm build of torch that lists this architecture."
         return Finding(
             "failed", f"this torch has no kernels for architecture {', '.join(lacking)}, only for {built}", advice
         )
@@ -145,7 +142,7 @@ def has_kernels(arch: str, built: tuple[str, ...]) -> bool:
 
 def nccl(seen: Observations) -> Finding:
     inventory = seen.inventory
-    if inventory.torch_build not in ("CUDA", "ROCm"):
+    if inventory.torch_build is None or "nccl" not in spec_of(inventory.torch_build.lower()).versions:
         return not_applicable("needs a CUDA or ROCm build of torch")
     if version := inventory.versions.get("nccl"):
         return ok(f"NCCL {version}")

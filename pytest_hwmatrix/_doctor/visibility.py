@@ -2,11 +2,10 @@
 
 from pytest_hwmatrix._doctor.model import Finding, Observations, could_not_run, not_applicable, ok, worst_of
 from pytest_hwmatrix._model.backends import spec_of
-from pytest_hwmatrix._model.masks import cuda_visible, describe_masks, leaves_a_device, masks_in_force
+from pytest_hwmatrix._model.masks import describe_masks, leaves_a_device, masks_in_force
 from pytest_hwmatrix._model.words import are_present
+from pytest_hwmatrix._vendors.base import vendor_of
 
-# These have one node for all their cards, or share their kind of node with other hardware.
-_NODES_DO_NOT_COUNT = ("rocm", "xpu", "tpu")
 _NO_CARDS = not_applicable("there is no accelerator")
 
 
@@ -55,7 +54,7 @@ def _on_bus(name: str, seen: Observations) -> int | None:
 
 def _in_driver(name: str, seen: Observations) -> int | None:
     listed = sum(card.source != "pci" for card in seen.inventory.cards_of(name))
-    if listed or name in _NODES_DO_NOT_COUNT or not spec_of(name).nodes:
+    if listed or spec_of(name).nodes_tell != "count" or not spec_of(name).nodes:
         return listed or None
     return seen.nodes.get(name) or (None if seen.inventory.backend(name).devices else 0)
 
@@ -64,9 +63,9 @@ def _after_masks(name: str, seen: Observations, in_driver: int | None) -> int | 
     masks = masks_in_force(name, seen.inventory.masks)
     if in_driver is None or not masks:
         return in_driver
-    if name == "cuda":
-        uuids = [card.uuid for card in seen.nvidia_cards().values()] or [None] * in_driver
-        return len(cuda_visible(masks["CUDA_VISIBLE_DEVICES"], uuids))
+    uuids = [card.uuid for card in seen.inventory.cards_of(name) if card.source != "pci"] or [None] * in_driver
+    if (visible := vendor_of(name).count_visible(masks, uuids)) is not None:
+        return visible
     if not leaves_a_device(name, masks, in_driver):
         return 0
     entries = [value.split(",") for value in masks.values()]
@@ -100,7 +99,7 @@ def _mask_of(name: str, seen: Observations) -> Finding:
     if allowed == 0:
         return Finding("failed", f"{shown} hides every card", unset)
     named = len(values[0].split(","))
-    if name == "cuda" and allowed is not None and allowed < named:
+    if vendor_of(name).count_visible(masks, []) is not None and allowed is not None and allowed < named:
         return Finding(
             "warning", f"{shown} names {named} cards, but the list ends at entry {allowed + 1}, which is invalid", unset
         )

@@ -12,6 +12,7 @@ from pytest_hwmatrix._doctor.model import (
     without_nvml,
     worst_of,
 )
+from pytest_hwmatrix._model.backends import NVIDIA
 from pytest_hwmatrix._model.words import count_of
 from pytest_hwmatrix._select.groups import largest_group
 
@@ -114,7 +115,7 @@ def fabric(seen: Observations) -> Finding:
             _FABRIC_REMEDY,
         )
     # An A100 can't be asked, so only a failed start of CUDA shows it.
-    if "system not yet initialized" in (seen.inventory.backend("cuda").reason or ""):
+    if "system not yet initialized" in (seen.inventory.backend(NVIDIA).reason or ""):
         return Finding("failed", "CUDA says that the system is not yet initialized (error 802)", _FABRIC_REMEDY)
     return without_nvml(seen) or (
         ok("the switch fabric is ready") if states else not_applicable("the cards report no fabric")

@@ -3,6 +3,7 @@
 Each name is looked up when it is needed, so that a pytest without it loses only the feature that needs it.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -15,7 +16,7 @@ from typing import Any, cast
 
 import pytest
 
-from pytest_hwmatrix._model.errors import IncompatibleError
+from pytest_hwmatrix._model.errors import IncompatibleError, private_attribute
 
 _FOR_RANKS = (
     "_pytest.runner.runtestprotocol",
@@ -36,10 +37,8 @@ def _private(name: str) -> Any:
         raise IncompatibleError(name, "pytest") from None
 
 
-def _attribute(owner: object, name: str) -> Any:
-    if not hasattr(owner, name):
-        raise IncompatibleError(f"{type(owner).__name__}.{name}", "pytest")
-    return getattr(owner, name)
+def _attribute(owner: object, path: str, package: str = "pytest") -> Any:
+    return private_attribute(owner, path, package)
 
 
 @functools.cache
@@ -88,19 +87,34 @@ def stop_writing_junit(config: pytest.Config) -> None:
 
 
 def worker_input(config: pytest.Config) -> dict[str, Any] | None:
-    """None unless this is an xdist worker."""
+    """None unless this is an xdist worker. xdist documents this name."""
     return getattr(config, "workerinput", None)
 
 
-def worker_output(config_or_node: Any) -> dict[str, Any]:
+def worker_count(config: pytest.Config) -> int:
+    given = worker_input(config)
+    if given is not None and "workercount" not in given:
+        raise IncompatibleError("workerinput['workercount']", "pytest-xdist")
+    return 1 if given is None else int(given["workercount"])
+
+
+def worker_output(config: pytest.Config) -> dict[str, Any]:
+    return cast(dict[str, Any], _attribute(config, "workeroutput", "pytest-xdist"))
+
+
+def output_of_node(node: Any) -> dict[str, Any]:
     """A worker that crashed has none."""
-    return getattr(config_or_node, "workeroutput", {})
+    return getattr(node, "workeroutput", {})
+
+
+def is_local(node: Any) -> bool:
+    return bool(_attribute(node, "gateway.spec.popen", "pytest-xdist"))
 
 
 def base_temp(config: pytest.Config) -> Path | None:
     """None under `-p no:tmpdir`."""
-    factory = getattr(config, "_tmp_path_factory", None)
-    return None if factory is None else cast(Path, factory.getbasetemp())
+    has_one = config.pluginmanager.has_plugin("tmpdir")
+    return cast(Path, _attribute(config, "_tmp_path_factory").getbasetemp()) if has_one else None
 
 
 def rebuild_when(fixture: pytest.FixtureDef[Any], is_stale: Callable[[], bool]) -> None:
@@ -133,20 +147,46 @@ def fixtures_in_use(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:
     """The definitions that the test gets: the closest of each name, and those that it wraps. A parameter has none."""
     if not isinstance(item, pytest.Function) and not hasattr(item, "_fixtureinfo"):
         return
-    for name, definitions in _attribute(_attribute(item, "_fixtureinfo"), "name2fixturedefs").items():
+    for name, definitions in _attribute(item, "_fixtureinfo.name2fixturedefs").items():
         for definition in reversed(definitions):
             yield definition
             if name not in definition.argnames:
                 break
 
 
-def run_phases(item: pytest.Item, keep: pytest.Item | pytest.Collector | None) -> list[pytest.TestReport]:
+def run_phases(item: pytest.Item, keep: pytest.Item | pytest.Collector | None) -> None:
     """Without logging them. Afterwards, only the fixtures of `keep` and its parents remain."""
-    return list(_private("_pytest.runner.runtestprotocol")(item, log=False, nextitem=keep))
+    _private("_pytest.runner.runtestprotocol")(item, log=False, nextitem=keep)
+
+
+@contextlib.contextmanager
+def leaving_no_trace(item: pytest.Item) -> Iterator[None]:
+    """For phases that are run once in earnest and then replayed on the same item."""
+    sections, properties = list(_attribute(item, "_report_sections")), list(item.user_properties)
+    # Without this count, pytest-rerunfailures leaves fixtures alone, and acts only on the replay.
+    count = vars(item).pop("execution_count", None)
+    yield
+    item._report_sections[:], item.user_properties[:] = sections, properties
+    if count is not None:
+        vars(item)["execution_count"] = count
+
+
+def ignore_skips_of_setup_hooks(config: pytest.Config) -> None:
+    """Of every plugin and conftest file that is loaded by now. Skips by marks and by fixtures stay."""
+    for hook in config.hook.pytest_runtest_setup.get_hookimpls():
+        is_pytests = hook.plugin_name in ("runner", "skipping")
+        if not (is_pytests or hook.wrapper or hook.hookwrapper or getattr(hook.function, "func", None) is _never_skip):
+            hook.function = functools.partial(_never_skip, hook.function)  # type: ignore[misc]
+
+
+def _never_skip(hook: Callable[..., object], *arguments: object) -> None:
+    __tracebackhide__ = True
+    with contextlib.suppress(pytest.skip.Exception):
+        hook(*arguments)
 
 
 def tear_down_to(session: pytest.Session, keep: pytest.Item | pytest.Collector | None) -> None:
-    _attribute(_attribute(session, "_setupstate"), "teardown_exact")(keep)
+    _attribute(session, "_setupstate.teardown_exact")(keep)
 
 
 def raise_end_of_run_errors(config: pytest.Config) -> None:

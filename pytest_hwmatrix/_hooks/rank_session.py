@@ -1,28 +1,29 @@
 """Runs in each rank: an ordinary pytest session that collects and runs only what the parent sends."""
 
-import contextlib
-import functools
 import glob
 import importlib
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import pytest
 
-from pytest_hwmatrix._hooks import compat, old_reports, worker_identity
-from pytest_hwmatrix._hooks.cases import CASE, names_in_file
-from pytest_hwmatrix._hooks.engine import Engine
-from pytest_hwmatrix._hooks.gate import RANK_JOB, Gate
-from pytest_hwmatrix._hooks.in_rank import TestInRank
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.always_on.gate import Gate
+from pytest_hwmatrix._hooks.assembly import Assembly
+from pytest_hwmatrix._hooks.ranks import worker_identity
+from pytest_hwmatrix._hooks.ranks.in_rank import TestInRank, failed_to_start
+from pytest_hwmatrix._hooks.ranks.phases import names_in_file
+from pytest_hwmatrix._hooks.stash import OLD_REPORTS_HANDLED, RANK_JOB
+from pytest_hwmatrix._hooks.state import CASE, Case, case_of
 from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.rank import Rank
-from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
 from pytest_hwmatrix._ranks import coverage, leftovers
@@ -73,11 +74,12 @@ class RankSession:
         self._collection_errors: list[str] = []
         self._warnings: list[Json] = []
         self._keep: pytest.Item | pytest.Collector | None = None
-        self._test = TestInRank(self._send_phase)
+        #: The last test has run, and has left nothing behind.
+        self._is_clean = False
         self._own_marks: dict[pytest.Item, list[pytest.Mark]] = {}
 
     def pytest_addoption(self, pluginmanager: pytest.PytestPluginManager) -> None:
-        cast(pytest.Config, pluginmanager.get_plugin("pytestconfig")).stash[old_reports.DONE] = True
+        cast(pytest.Config, pluginmanager.get_plugin("pytestconfig")).stash[OLD_REPORTS_HANDLED] = True
 
     # Outermost, to come before capture and pytest-cov read their options.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -125,12 +127,11 @@ class RankSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
         """Never returns, so that no plugin gets to write its end-of-run files from a rank."""
-        engine = cast(Gate, session.config.pluginmanager.get_plugin("hwmatrix-gate")).engine()
-        session.config.pluginmanager.register(self._test, "hwmatrix-test-in-rank")
+        parts = cast(Gate, session.config.pluginmanager.get_plugin("hwmatrix-gate")).assembly
         arm_stack_dumps()
         while order := self._channel.receive():
             if order["do"] == "run":
-                self._serve(engine, session, order)
+                self._serve(parts, session, order)
             else:
                 self._tear_down(session, order)
         leave(0)
@@ -150,27 +151,26 @@ class RankSession:
         flush_output()
         self._channel.send(error=error)
 
-    def _serve(self, engine: Engine, session: pytest.Session, order: Json) -> None:
-        self._warnings, usable = [], False
+    def _serve(self, parts: Assembly, session: pytest.Session, order: Json) -> None:
+        self._warnings, self._is_clean, lifecycle = [], False, parts.lifecycle
         try:
-            self._join(engine)
+            self._join(parts.context.inventory)
             item = self._find(session, order)
         except Exception as error:
-            text = str(error) if isinstance(error, _NotFoundError) else traceback.format_exc()
-            self._send_phase(Phase(when="setup", outcome="failed", message=describe_error(error), text=text))
+            self._send_phase(failed_to_start(error, str(error) if isinstance(error, _NotFoundError) else None))
         else:
-            self._assign(engine, item, order)
+            item.stash[CASE] = self._placed(case_of(item) or parts.cases.assign(item), parts.context.inventory, order)
             _overrule_skips(item, self._own_marks[item])
             self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
             self._channel.send(event="started")
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-            usable = self._test.is_clean and not engine.devices.has_lost_a_context
+        usable = self._is_clean and not lifecycle.has_lost_a_context
         self._save_coverage()
         flush_output()
         state = (leftovers.group_state(self._group) if self._group is not None else {}) if usable else None
         self._channel.send(event="finished", warnings=self._warnings, group_state=state)
 
-    def _join(self, engine: Engine) -> None:
+    def _join(self, inventory: Inventory) -> None:
         job = self._job
         if job["threads"] and "torch" in sys.modules and not self._files:
             sys.modules["torch"].set_num_threads(job["threads"])
@@ -178,7 +178,7 @@ class RankSession:
             return
         from pytest_hwmatrix._torch import group, loading
 
-        backend = engine.inventory.backend(job["backend"])
+        backend = inventory.backend(job["backend"])
         loading.ensure_backend(job["backend"], backend.loader)
         store = group.file_store(os.path.join(job["folder"], "store"), job["world_size"])
         self._group = group.join_group(
@@ -208,31 +208,28 @@ class RankSession:
             )
         return item
 
-    def _assign(self, engine: Engine, item: pytest.Item, order: Json) -> None:
-        """The parent has chosen the devices."""
+    def _placed(self, case: Case, inventory: Inventory, order: Json) -> Case:
+        """On the devices that the parent has chosen."""
         job, backend = self._job, self._job["backend"]
-        case = item.stash.get(CASE, None) or engine.place(item)
-        own = job["rank"]
-        devices = [engine.inventory.device_string(backend, index) for index in order["indices"]]
-        devices[own] = own_device_string(backend, job["index"])
-        item.stash[CASE] = case._replace(
-            verdict=Verdict(backend, tuple(order["indices"])), devices=tuple(devices), own=own
+        devices = [inventory.device_string(backend, index) for index in order["indices"]]
+        devices[job["rank"]] = own_device_string(backend, job["index"])
+        case = case._replace(verdict=Verdict(backend, tuple(order["indices"])), devices=tuple(devices))
+        if job["world_size"] is None:
+            return case
+        rank = Rank(
+            rank=job["rank"],
+            local_rank=job["rank"],
+            world_size=job["world_size"],
+            device=devices[job["rank"]],
+            collective=inventory.backend(backend).collective or "",
+            shared_path=Path(order["shared_path"]),
         )
-        engine.devices.expect([])  # switches on the watch for faults
-        if job["world_size"] is not None:
-            engine.rank = Rank(
-                rank=own,
-                local_rank=own,
-                world_size=job["world_size"],
-                device=devices[own],
-                collective=engine.inventory.backend(backend).collective or "",
-                shared_path=Path(order["shared_path"]),
-            )
+        return case._replace(rank=rank)
 
     # Reached through the hook, so that warning filters and assertion rewriting are in force.
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
-        self._test.run(item, self._keep)
+        self._is_clean = TestInRank(item, self._keep, self._send_phase).run()
         return True
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -264,19 +261,9 @@ class RankSession:
 
 def _overrule_skips(item: pytest.Item, own_marks: list[pytest.Mark]) -> None:
     """The parent's hooks have let this test run. Here they see only one file, and none of the earlier results."""
-    item.own_markers[:] = [
-        mark for mark in item.own_markers if mark.name not in ("skip", "skipif") or mark in own_marks
-    ]
-    for hook in item.config.hook.pytest_runtest_setup.get_hookimpls():
-        is_pytests = hook.plugin_name in ("runner", "skipping")
-        if not (is_pytests or hook.wrapper or hook.hookwrapper or getattr(hook.function, "func", None) is _never_skip):
-            hook.function = functools.partial(_never_skip, hook.function)  # type: ignore[misc]
-
-
-def _never_skip(hook: Callable[..., object], *arguments: object) -> None:
-    __tracebackhide__ = True
-    with contextlib.suppress(pytest.skip.Exception):
-        hook(*arguments)
+    added_skips = [mark for mark in item.own_markers if mark.name in ("skip", "skipif") and mark not in own_marks]
+    item.own_markers[:] = [mark for mark in item.own_markers if mark not in added_skips]
+    compat.ignore_skips_of_setup_hooks(item.config)
 
 
 class _NotFoundError(Exception):

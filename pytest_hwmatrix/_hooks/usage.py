@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-import pytest_hwmatrix
+from pytest_hwmatrix._api import current_device
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._settings import Settings
@@ -77,6 +77,10 @@ def our_fixtures(item: pytest.Item) -> set[str]:
     }
 
 
+def is_test_case(item: pytest.Item) -> bool:
+    return issubclass(getattr(item, "cls", None) or object, unittest.TestCase)
+
+
 def has_rank_tests(path: Path) -> bool:
     """A guess from the source, before it is imported. pytest itself reports a file that can't be read."""
     import ast
@@ -103,10 +107,8 @@ def _calls_current_device(cls: type) -> bool:
         seen.add(function)
         names = set(_names_used(function.__code__))
         used = [function.__globals__[name] for name in names if name in function.__globals__]
-        has_package = "pytest_hwmatrix" in names or any(value is pytest_hwmatrix for value in used)
-        if any(value is pytest_hwmatrix.current_device for value in used) or (
-            has_package and "current_device" in names
-        ):
+        has_package = "pytest_hwmatrix" in names or any(value is sys.modules["pytest_hwmatrix"] for value in used)
+        if any(value is current_device for value in used) or (has_package and "current_device" in names):
             return True
         waiting += [
             value for value in used if type(value) is types.FunctionType and value.__module__ == function.__module__

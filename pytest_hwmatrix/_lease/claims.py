@@ -1,8 +1,11 @@
 """Who has to wait for whom. Claims are served in the order made, which rules out deadlock and starvation."""
 
+import getpass
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._model.masks import masks_in_force
 
@@ -15,6 +18,14 @@ class Claim:
     limit: int | None = None
     #: For whoever has to wait.
     holder: str = ""
+
+
+def describe_holder(test: str) -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = "unknown"
+    return f"{test[:500]} (pid {os.getpid()}, user {user})"
 
 
 def blockers(claim: Claim, earlier: Sequence[Claim]) -> list[int]:
@@ -37,7 +48,7 @@ def card_key(inventory: Inventory, backend: str, device: Device) -> str:
     position = str(device.index)
     for name, mask in masks_in_force(backend, inventory.masks).items():
         entries = _entries(mask)
-        if name != "NEURON_RT_NUM_CORES" and device.index < len(entries):
+        if name not in spec_of(backend).count_masks and device.index < len(entries):
             position = entries[device.index]
             break
     return f"{backend}:{position}"

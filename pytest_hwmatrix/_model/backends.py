@@ -24,6 +24,32 @@ class BackendSpec(NamedTuple):
     masks: tuple[str, ...] = ()
     #: Globs under /dev that exist only when the driver has handed a card to this machine or container.
     nodes: tuple[str, ...] = ()
+    #: Those of the masks that give a number of devices, where 0 means all.
+    count_masks: tuple[str, ...] = ()
+    masks_must_ascend: bool = False
+    #: What nodes can tell: "count" the cards, show only their "presence", or, being shared with others, "nothing".
+    nodes_tell: str = "count"
+    #: The vendor's id, which its bridges and network cards have too, and then those of devices or of classes.
+    pci_ids: str = ""
+    #: Its cards are often only there to drive a screen.
+    drives_screens: bool = False
+    #: What the variables start with that could change a probe's answer, and the kernel modules that could.
+    prefixes: tuple[str, ...] = ()
+    kernel_modules: tuple[str, ...] = ()
+    #: Of a backend that is compiled into torch: the name of that build, and the versions that its machines have.
+    build: str | None = None
+    versions: tuple[str, ...] = ()
+    #: The library that lists its cards, read by `_probe/read_<manager>.py`.
+    manager: str | None = None
+    #: What people call it by mistake.
+    misnomers: tuple[str, ...] = ()
+    platform: str = "linux"
+    #: The function under `torch.<device>` that gives the bytes in use.
+    memory_query: str = "memory_allocated"
+    #: It takes torch's one slot for an extension device.
+    takes_the_slot: bool = True
+    #: Some releases of its package register no torch device, which is no fault.
+    may_register_nothing: bool = False
     #: False where the device string takes no index.
     indexed: bool = True
     #: A device belongs to the first process that uses it, until that process exits.
@@ -57,6 +83,13 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="nvidia",
             masks=("CUDA_VISIBLE_DEVICES",),
             nodes=("nvidia[0-9]*",),
+            pci_ids="10de class:03",
+            prefixes=("CUDA_", "NVIDIA_"),
+            kernel_modules=("nvidia",),
+            build="CUDA",
+            versions=("cuda", "nccl", "driver"),
+            manager="nvml",
+            misnomers=("gpu", "nvidia"),
         ),
         BackendSpec(
             "rocm",
@@ -67,6 +100,15 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="amd",
             masks=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
             nodes=("kfd",),
+            nodes_tell="presence",
+            pci_ids="1002 class:03 class:12",
+            drives_screens=True,
+            prefixes=("HIP_", "ROCR_", "ROCM_", "HSA_", "GPU_"),
+            kernel_modules=("amdgpu",),
+            build="ROCm",
+            versions=("hip", "nccl", "driver"),
+            manager="amdsmi",
+            misnomers=("amd", "hip"),
         ),
         BackendSpec(
             "xpu",
@@ -77,9 +119,26 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="intel",
             masks=("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
             nodes=("dri/renderD*",),
+            nodes_tell="nothing",
+            pci_ids="8086 class:03",
+            drives_screens=True,
+            prefixes=("ZE_", "ZES_", "ONEAPI_", "SYCL_"),
+            kernel_modules=("i915", "xe"),
+            build="XPU",
             devices_are_cores=True,
         ),
-        BackendSpec("mps", "Apple GPU", "mps", None, "a macOS build of torch", indexed=False, fork_safe=False),
+        BackendSpec(
+            "mps",
+            "Apple GPU",
+            "mps",
+            None,
+            "a macOS build of torch",
+            build="macOS",
+            platform="darwin",
+            memory_query="current_allocated_memory",
+            indexed=False,
+            fork_safe=False,
+        ),
         BackendSpec(
             "hpu",
             "Intel Gaudi card",
@@ -90,6 +149,10 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="habana",
             masks=("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"),
             nodes=("accel/accel_controlD*",),
+            pci_ids="1da3 class:12 1000 1010 1020 1060 1063",
+            prefixes=("HABANA_", "HLS_", "PT_"),
+            kernel_modules=("habanalabs",),
+            takes_the_slot=False,
             exclusive=True,
             one_device_per_process=True,
             fork_safe=False,
@@ -103,7 +166,11 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_npu",
             vendor="huawei",
             masks=("ASCEND_RT_VISIBLE_DEVICES",),
+            masks_must_ascend=True,
             nodes=("davinci[0-9]*",),
+            pci_ids="19e5 class:12 d801 d802 d803",
+            prefixes=("ASCEND_",),
+            misnomers=("ascend",),
         ),
         BackendSpec(
             "mlu",
@@ -115,6 +182,9 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="cambricon",
             masks=("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
             nodes=("cambricon_dev*",),
+            pci_ids="cabc class:12 class:0b40 0270 0370",
+            prefixes=("MLU_", "CN_"),
+            kernel_modules=("cambricon_drv",),
         ),
         BackendSpec(
             "musa",
@@ -126,6 +196,9 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="moore-threads",
             masks=("MUSA_VISIBLE_DEVICES",),
             nodes=("mtgpu.*",),
+            pci_ids="1ed5 class:03 class:12 0222 0323 0327 0328",
+            prefixes=("MUSA_", "MTHREADS_"),
+            kernel_modules=("mtgpu",),
         ),
         BackendSpec(
             "neuron",
@@ -136,7 +209,12 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_neuronx",
             vendor="aws",
             masks=("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"),
+            count_masks=("NEURON_RT_NUM_CORES",),
             nodes=("neuron[0-9]*",),
+            pci_ids="1d0f 7064 7065 7066 7067 7164 7264 7364 7564 7565",
+            prefixes=("NEURON_",),
+            kernel_modules=("neuron",),
+            may_register_nothing=True,
             exclusive=True,
             group_before_device=True,
             devices_are_cores=True,
@@ -152,6 +230,9 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="google",
             masks=("TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS"),
             nodes=("vfio/[0-9]*",),
+            nodes_tell="nothing",
+            pci_ids="1ae0 0027 0056 005e 0062 0063 006f 0076",
+            prefixes=("TPU_",),
             exclusive=True,
             one_device_per_process=True,
             binding_variable="TPU_VISIBLE_DEVICES",
@@ -165,7 +246,8 @@ BACKENDS: dict[str, BackendSpec] = {
 BUILT_IN = tuple(name for name, spec in BACKENDS.items() if spec.module is None)
 MASK_VARIABLES = tuple(dict.fromkeys(mask for spec in BACKENDS.values() for mask in spec.masks))
 
-_COMMON_MISNOMERS = {"gpu": "cuda", "nvidia": "cuda", "amd": "rocm", "hip": "rocm", "ascend": "npu"}
+#: The backend that `requires_nvlink` and NVML speak of.
+NVIDIA = "cuda"
 
 
 def spec_of(name: str) -> BackendSpec:
@@ -192,7 +274,8 @@ def check_name(name: str, known: Collection[str]) -> None:
     if name in BACKENDS or name in known:
         return
     choices = list(dict.fromkeys([*BACKENDS, *known]))
+    meant = next((spec.name for spec in BACKENDS.values() if name in spec.misnomers), name)
     raise InputError(
-        f"unknown backend {name!r}; {did_you_mean(_COMMON_MISNOMERS.get(name, name), choices)} "
+        f"unknown backend {name!r}; {did_you_mean(meant, choices)} "
         f"Known: {', '.join(choices)}. List any other in the hw_extra_backends setting."
     )

@@ -1,6 +1,5 @@
 """Reading files that people and other machines hand us. Every failure is an `InputError` that names the file."""
 
-import codecs
 import json
 import os
 import stat
@@ -29,30 +28,30 @@ def read_bytes(path: Path) -> bytes:
     raise InputError(f"{path} is larger than the limit of {SIZE_LIMIT >> 20} MiB. Split the run into shards.")
 
 
-def decode_text(data: bytes, path: Path) -> str:
-    """UTF-8 with or without a byte-order mark, or UTF-16 as PowerShell writes it."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+def read_text(path: Path) -> str:
+    """In any encoding that JSON may have, which covers UTF-16 as PowerShell writes it."""
+    data = read_bytes(path)
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeError:
-        raise InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+        raise _not_text(path) from None
+
+
+def _not_text(path: Path) -> InputError:
+    return InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
 
 
 def parse_document(data: bytes, path: Path, kind: str, newest_schema: int) -> Json:
     """`kind` says what the file should be, and how to make one."""
-    text = decode_text(data, path)
-    if not text or text.isspace():
-        raise InputError(f"{path} is empty; it should be {kind}.")
     try:
-        document = json.loads(text)
+        document = json.loads(data)
+    except UnicodeError:
+        raise _not_text(path) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be {kind}.") from None
     except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and not error.doc.strip():
+            raise InputError(f"{path} is empty; it should be {kind}.") from None
         raise InputError(f"{path} is cut short or is not JSON ({error}); it should be {kind}.") from None
     if not isinstance(document, dict) or type(document.get("schema")) is not int or document["schema"] < 1:
         raise InputError(f"{path} is not {kind}.")

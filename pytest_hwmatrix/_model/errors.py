@@ -1,5 +1,7 @@
 """The errors that the user can correct."""
 
+from typing import Any
+
 
 class InputError(ValueError):
     """A bad option, marker or file. The message is complete, so callers show it without a traceback."""
@@ -15,6 +17,22 @@ class IncompatibleError(InputError):
             f"pytest-hwmatrix {version('pytest-hwmatrix')} needs {needed}, and {package} {version(package)} does not "
             f"have that. Upgrade pytest-hwmatrix, or go back to an earlier {package}."
         )
+
+
+def private_attribute(owner: Any, path: str, package: str) -> Any:
+    """`owner.path`, where `path` may have dots, and `package` is the distribution that may drop it."""
+    found = owner
+    try:
+        for name in path.split("."):
+            found = getattr(found, name)
+    except AttributeError:
+        raise IncompatibleError(f"{getattr(owner, '__name__', type(owner).__name__)}.{path}", package) from None
+    return found
+
+
+def members_of(error: BaseException) -> tuple[BaseException, ...]:
+    """Of an exception group, which Python 3.10 has only as a backport. Empty for any other exception."""
+    return tuple(getattr(error, "exceptions", ())) if type(error).__name__.endswith("ExceptionGroup") else ()
 
 
 def did_you_mean(name: str, choices: "list[str]") -> str:

@@ -1,6 +1,8 @@
-"""Writing a file so that no reader ever sees half of it."""
+"""Files that several processes share: writing one so that no reader sees half of it, and taking turns."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -14,3 +16,16 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path, timeout: float) -> Iterator[None]:
+    """For work that is only wasteful if done twice: it goes ahead unlocked after `timeout`, or if nothing can lock."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        # A filelock.Timeout is an OSError too. A soft lock would outlive a killed holder.
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path, timeout=timeout, fallback_to_soft=False))
+        yield

@@ -140,6 +140,11 @@ class Inventory:
     def cards_of(self, name: str) -> list[Card]:
         return [card for card in self.cards if card.vendor == spec_of(name).vendor]
 
+    def is_exclusive(self, name: str) -> bool:
+        """Whether a device of this backend belongs to the first process that uses it, until that process exits."""
+        cards = filter(None, map(self.card_of, self.backend(name).devices))
+        return spec_of(name).exclusive or any(card.compute_mode == "exclusive" for card in cards)
+
     def link(self, one: Device, other: Device) -> Link | None:
         if one.card is None or other.card is None:
             return None

@@ -1,7 +1,7 @@
 """Variables that hide devices."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from pytest_hwmatrix._model.backends import spec_of
 
@@ -21,55 +21,25 @@ def hides_on_purpose(value: str) -> bool:
     return value.strip() in ("", "-1")
 
 
-def cuda_visible(mask: str | None, uuids: Sequence[str | None]) -> list[int | None]:
-    """The cards that a CUDA_VISIBLE_DEVICES value leaves, by the rules of torch's parser.
-
-    An entry is a position in `uuids`, or None for a MIG slice. For a mask of indices only the
-    length can be trusted, because CUDA's numbering need not be NVML's.
-    """
-    if mask is None:
-        return list(range(len(uuids)))
-    entries = mask.split(",")
-    if entries[0].startswith("MIG-"):
-        return [None for entry in entries if entry.startswith("MIG-")]
-    visible: list[int | None] = []
-    for entry in entries:
-        position = _by_uuid(entry, uuids) if mask.startswith("GPU-") else _by_index(entry, len(uuids))
-        if position is None:
-            break
-        if position in visible:
-            return []
-        visible.append(position)
-    return visible
-
-
-def _by_index(entry: str, count: int) -> int | None:
+def by_index(entry: str, count: int) -> int | None:
     match = _LEADING_INTEGER.match(entry)
     return int(match[1]) if match and 0 <= int(match[1]) < count else None
 
 
-def _by_uuid(entry: str, uuids: Sequence[str | None]) -> int | None:
-    if not entry.startswith("GPU-"):
-        return None
-    matches = [position for position, uuid in enumerate(uuids) if uuid and uuid.startswith(entry)]
-    # A lost card can't tell its UUID, so a name that nobody answers to may well be its name.
-    matches = matches or [position for position, uuid in enumerate(uuids) if uuid is None]
-    return matches[0] if len(matches) == 1 else None
-
-
 def leaves_a_device(backend: str, masks: Mapping[str, str], count: int) -> bool:
     """Whether the masks should leave at least one of `count` devices visible."""
+    spec = spec_of(backend)
     for name, value in masks.items():
         entries = [entry.strip() for entry in value.split(",")]
         numbers = [int(entry) for entry in entries if entry.isascii() and entry.isdigit() and len(entry) < 10]
-        if name == "NEURON_RT_NUM_CORES":
-            continue  # a count, where 0 means all
+        if name in spec.count_masks:
+            continue
         if hides_on_purpose(value) or len(set(entries)) < len(entries):
             return False
-        if name == "ASCEND_RT_VISIBLE_DEVICES" and numbers != sorted(numbers):
+        if spec.masks_must_ascend and numbers != sorted(numbers):
             return False
-        if name == "ONEAPI_DEVICE_SELECTOR" or spec_of(backend).devices_are_cores:
+        if spec.devices_are_cores:
             continue
-        if not entries[0].startswith("GPU-") and _by_index(entries[0], count) is None:
+        if not entries[0].startswith("GPU-") and by_index(entries[0], count) is None:
             return False
     return True

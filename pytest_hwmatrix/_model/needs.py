@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pytest_hwmatrix._model.backends import NVIDIA
 from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._model.words import count_of, listed
 
@@ -48,7 +49,7 @@ class Needs:
         """Whether the backend's name alone leaves it in the running. `skip_backend` is judged apart."""
         if self.backends is not None and backend not in self.backends:
             return False
-        return backend == "cuda" if self.nvlink else backend != "cpu" or not self.rules_out_cpu
+        return backend == NVIDIA if self.nvlink else backend != "cpu" or not self.rules_out_cpu
 
     def skip_reason(self, backend: str) -> str | None:
         return next((reason for name, reason in self.skips if name == backend), None)
@@ -56,7 +57,7 @@ class Needs:
 
 def describe_devices(needs: Needs, backend: str | None = None) -> str:
     """The kind and number of devices, as in "2 cuda devices joined by NVLink"."""
-    named = needs.backends or (("cuda",) if needs.nvlink else ())
+    named = needs.backends or ((NVIDIA,) if needs.nvlink else ())
     names = backend or listed((name for name in named if needs.allows(name)), "or")
     if needs.device_count == 1 or names == "cpu":
         return names or ("an accelerator" if needs.rules_out_cpu else "any backend")

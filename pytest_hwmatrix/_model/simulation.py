@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from pytest_hwmatrix._model.backends import BUILT_IN, normalise
+from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, normalise
 from pytest_hwmatrix._model.errors import InputError
 
-NAMES = ("npu", "mlu", "musa", "neuron", "tpu", "hpu", "sim")
+NAMES = (*(name for name in BACKENDS if name not in BUILT_IN), "sim")
 MAX_DEVICES = 64
 LOADER = "pytest_hwmatrix._simulate.autoload:autoload"
 
@@ -15,7 +15,7 @@ LIMIT = (
     "Run the test on real hardware."
 )
 #: Limits that torch words itself, in places that Python can't intercept.
-TORCH_LIMITS = re.compile(
+_TORCH_LIMITS = (
     "PrivateUse1HooksInterface|Backend doesn't support|Unknown device type .* for Dlpack|"
     "device \\w+ nyi|Device \\w+ not supported|Expected storage != nullptr|InductorError|BackendCompilerFailed|"
     "has no attribute '_scatter'"
@@ -28,6 +28,10 @@ class Simulation(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name}:{self.devices}"
+
+
+def limit_note(failure: str) -> str | None:
+    return f"torch can't do this on a device written in Python: {LIMIT}" if re.search(_TORCH_LIMITS, failure) else None
 
 
 def parse_simulation(text: str) -> Simulation:

@@ -4,21 +4,21 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, NVIDIA, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict
 from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory
-from pytest_hwmatrix._model.masks import cuda_visible
 from pytest_hwmatrix._model.simulation import LOADER
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
 from pytest_hwmatrix._probe.status import build_name, explain_no_devices
 from pytest_hwmatrix._probe.topology import physical_view
+from pytest_hwmatrix._vendors.base import vendor_of
 
 
 def assemble(readings: Readings) -> Inventory:
     cards, links = physical_view(readings)
     names = [*BACKENDS, *sorted(readings.backends.keys() - BACKENDS.keys())]
     nvml = readings.management.get("nvml")
-    drivers = readings.management.get("amdsmi" if readings.built_in == "rocm" else "nvml")
+    drivers = readings.management.get(spec_of(readings.built_in or NVIDIA).manager or "nvml")
     versions = dict.fromkeys(("torch", "cuda", "hip", "nccl")) | dict(readings.versions)
     versions |= {"driver": drivers and drivers.driver, "driver_cuda": nvml and nvml.driver_cuda}
     backends = {name: _backend(name, readings, cards) for name in names}
@@ -41,7 +41,7 @@ def assemble(readings: Readings) -> Inventory:
 def _without_real_accelerators(backends: dict[str, Backend]) -> dict[str, Backend]:
     return {
         name: backend
-        if name == "cpu" or backend.loader == LOADER or (backend.status == "absent" and name != "cuda")
+        if name == "cpu" or backend.loader == LOADER or (backend.status == "absent" and name != NVIDIA)
         else Backend(status="absent", reason="this run is simulated", device_string=backend.device_string)
         for name, backend in backends.items()
     }
@@ -54,8 +54,8 @@ def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
     reading = readings.backends.get(name) or BackendReading()
     own_cards = {position: card for position, card in enumerate(cards) if card.vendor == spec.vendor}
     devices = [_joined(device, own_cards) for _, device in sorted(reading.devices.items())]
-    if name == "cuda" and devices:
-        devices += _dropped_out(devices, own_cards, readings.masks.get("CUDA_VISIBLE_DEVICES"))
+    if devices:
+        devices += vendor_of(name).uncounted(devices, own_cards, readings.masks)
     good = tuple(device for device in devices if device.problem is None)
     faulty = tuple(device for device in devices if device.problem is not None)
     backend = Backend(
@@ -97,31 +97,3 @@ def _joined(device: Device, cards: dict[int, Card]) -> Device:
         pci_address=device.pci_address or card.pci_address,
         problem=device.problem or card.problem,
     )
-
-
-def _dropped_out(devices: list[Device], cards: dict[int, Card], mask: str | None) -> list[Device]:
-    """Cards that NVML lists and the mask allows, but that torch does not count."""
-    listed = {position: card for position, card in cards.items() if card.source == "nvml"}
-    if any(card.mig for card in listed.values()):
-        return []  # a process sees slices then, not cards
-    missing = len(cuda_visible(mask, [card.uuid for card in listed.values()])) - len(devices)
-    taken = {device.card for device in devices}
-    suspects = sorted((p for p in listed if p not in taken), key=lambda position: listed[position].problem is None)
-    dropped = []
-    for offset, position in enumerate(suspects[: max(0, missing)]):
-        card = listed[position]
-        # A healthy-looking suspect may merely be masked, unless there is no mask and every device is accounted for.
-        if card.problem is None and (mask is not None or None in taken):
-            continue
-        dropped.append(
-            Device(
-                index=len(devices) + offset,
-                name=card.name,
-                uuid=card.uuid,
-                memory_bytes=card.memory_bytes,
-                arch=card.arch,
-                card=position,
-                problem=card.problem or "NVML lists it, but torch does not count it",
-            )
-        )
-    return dropped

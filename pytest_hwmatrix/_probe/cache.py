@@ -3,11 +3,11 @@
 import contextlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_hwmatrix._model.codec import decode, encode
-from pytest_hwmatrix._model.files import write_atomically
+from pytest_hwmatrix._model.files import locked, write_atomically
 from pytest_hwmatrix._model.inventory import SCHEMA, Inventory
 
 EXPIRY = 3600.0
@@ -17,7 +17,7 @@ def read_or_probe(
     path: Path,
     probe: Callable[[], Inventory],
     *,
-    patience: float,
+    timeout: float,
     refresh: bool = False,
     keep: Callable[[Inventory], bool] = lambda _: True,
     expiry: float = EXPIRY,
@@ -25,7 +25,7 @@ def read_or_probe(
     """One process probes at a time; those that waited for it then read its answer."""
     if not refresh and (inventory := read(path, expiry)):
         return inventory
-    with _turn(path.parent / "probe.lock", patience):
+    with locked(path.parent / "probe.lock", timeout):
         if not refresh and (inventory := read(path, expiry)):
             return inventory
         inventory = probe()
@@ -52,15 +52,3 @@ def remove_expired(folder: Path) -> None:
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > EXPIRY:
                 path.unlink()
-
-
-@contextlib.contextmanager
-def _turn(path: Path, patience: float) -> Iterator[None]:
-    import filelock
-
-    with contextlib.ExitStack() as stack:
-        # A filelock.Timeout is an OSError too. A soft lock would outlive a killed holder.
-        with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path, timeout=patience, fallback_to_soft=False))
-        yield

@@ -25,7 +25,7 @@ def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
     return cache.read_or_probe(
         folder / f"inventory-{fingerprint(settings.extra_backends)}.json",
         probe_and_tidy,
-        patience=settings.probe_timeout + CLEAN_UP_ALLOWANCE,
+        timeout=settings.probe_timeout + CLEAN_UP_ALLOWANCE,
         refresh=refresh or settings.refresh,
         keep=is_cacheable,
     )

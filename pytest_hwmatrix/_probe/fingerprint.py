@@ -6,16 +6,16 @@ import socket
 import sys
 from collections.abc import Iterable
 
+from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._probe import sysfs
 from pytest_hwmatrix._probe.packages import vendor_modules
 
 _VARIABLE_PREFIXES = (
-    *("CUDA_", "NVIDIA_", "HIP_", "ROCR_", "ROCM_", "HSA_", "GPU_", "ZE_", "ZES_", "ONEAPI_", "SYCL_"),
-    *("NEURON_", "TPU_", "HABANA_", "HLS_", "PT_", "ASCEND_", "MLU_", "CN_", "MUSA_", "MTHREADS_", "TORCH_"),
-    *("PYTORCH_", "LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_", "HWMATRIX_SYSTEM_ROOT"),
+    *(prefix for spec in BACKENDS.values() for prefix in (*spec.prefixes, *spec.masks)),
+    *("TORCH_", "PYTORCH_", "LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_", "HWMATRIX_SYSTEM_ROOT"),
 )
 _VARIABLE_SUFFIX = "_VISIBLE_DEVICES"
-_KERNEL_MODULES = ("nvidia", "amdgpu", "i915", "xe", "habanalabs", "neuron", "cambricon_drv", "mtgpu")
+_KERNEL_MODULES = [name for spec in BACKENDS.values() for name in spec.kernel_modules]
 _INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 

@@ -14,16 +14,16 @@ from pytest_hwmatrix._probe import sysfs
 from pytest_hwmatrix._probe.packages import Package, is_installed, vendor_packages
 from pytest_hwmatrix._probe.readings import BackendReading, ManagementReading, Readings
 from pytest_hwmatrix._process.channel import Message
-from pytest_hwmatrix._process.child import Child, stop_all, wait_for_news
+from pytest_hwmatrix._process.child import Child, stop_all, wait_for_any
 from pytest_hwmatrix._process.environment import binding, quiet_environment
 
 
-class _Reader(Protocol):
+class _ProbeReader(Protocol):
     def start(self) -> Child: ...
 
     def take(self, message: Message) -> None: ...
 
-    def finish(self, failure: str | None, *, time_left: bool) -> list["_Reader"]:
+    def finish(self, failure: str | None, *, time_left: bool) -> list["_ProbeReader"]:
         """Record how the child ended, and return the readers that carry on its work."""
 
 
@@ -37,7 +37,7 @@ def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
         torch_installed=is_installed("torch"),
     )
     packages = vendor_packages(extra_backends) if readings.torch_installed else []
-    readers: list[_Reader] = [_TorchReader(readings, package) for package in packages]
+    readers: list[_ProbeReader] = [_TorchReader(readings, package) for package in packages]
     if readings.torch_installed:
         readers.insert(0, _TorchReader(readings, None))
     readers += [
@@ -50,15 +50,15 @@ def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
     return readings
 
 
-def _run(waiting: list[_Reader], timeout: float) -> None:
+def _run(waiting: list[_ProbeReader], timeout: float) -> None:
     deadline = time.monotonic() + timeout
-    running: dict[Child, _Reader] = {}
+    running: dict[Child, _ProbeReader] = {}
     try:
         while waiting or running:
             while waiting:
                 reader = waiting.pop(0)
                 running[reader.start()] = reader
-            wait_for_news(running, deadline)
+            wait_for_any(running, deadline)
             late = time.monotonic() >= deadline
             for child, reader in list(running.items()):
                 messages = child.poll()
@@ -67,7 +67,7 @@ def _run(waiting: list[_Reader], timeout: float) -> None:
                 if any(message["event"] == "done" for message in messages):
                     failure = None
                 elif child.ended:
-                    failure = child.ending() + child.last_words()
+                    failure = child.ending() + child.stderr_tail()
                 elif late:
                     failure = f"gave no answer in {timeout:g} s (see --hw-probe-timeout)"
                 else:
@@ -85,7 +85,7 @@ def _note_slot_clash(readings: Readings, packages: list[Package]) -> None:
     claims = [
         (name, autoloaded[reading.loader])
         for name, reading in sorted(readings.backends.items())
-        if reading.loader in autoloaded and reading.count and name != "hpu"  # Gaudi has a device type of its own
+        if reading.loader in autoloaded and reading.count and spec_of(name).takes_the_slot
     ]
     for name, module in claims[1:]:
         readings.import_breakers.setdefault(module, f"{name} and {claims[0][0]} can't be loaded in one process")
@@ -102,7 +102,7 @@ class _ManagementReader:
     def take(self, message: Message) -> None:
         self.readings.management[self.name] = decode(ManagementReading, message["reading"])
 
-    def finish(self, failure: str | None, *, time_left: bool) -> list[_Reader]:
+    def finish(self, failure: str | None, *, time_left: bool) -> list[_ProbeReader]:
         if failure is not None:
             source = Source(state="failed", detail=f"its probe {failure}")
             self.readings.management[self.name] = ManagementReading(source=source)
@@ -148,11 +148,11 @@ class _TorchReader:
             case "peers" if message["pairs"] is not None:
                 self._reading(message["backend"]).peers = tuple((i, j) for i, j in message["pairs"])
 
-    def finish(self, failure: str | None, *, time_left: bool) -> list[_Reader]:
+    def finish(self, failure: str | None, *, time_left: bool) -> list[_ProbeReader]:
         if failure is not None:
             self._blame(failure)
         work = [self.remainder] if self.remainder else [(name, self._indices(name)) for name in self.counted]
-        successors: list[_Reader] = []
+        successors: list[_ProbeReader] = []
         for backend, indices in work:
             devices = self._reading(backend).devices
             unchecked = [index for index in indices if index not in devices]

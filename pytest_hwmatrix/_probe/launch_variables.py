@@ -8,7 +8,7 @@ from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._process.channel import Channel
-from pytest_hwmatrix._process.child import Child, wait_for_news
+from pytest_hwmatrix._process.child import Child, wait_for_any
 from pytest_hwmatrix._process.environment import quiet_environment
 
 
@@ -21,7 +21,7 @@ def launch_variables(inventory: Inventory, backend: str, world_size: int, timeou
     deadline = time.monotonic() + timeout
     try:
         while not child.ended and time.monotonic() < deadline:
-            wait_for_news([child], deadline)
+            wait_for_any([child], deadline)
             for message in child.poll():
                 return dict(message["variables"])
         return {}

@@ -2,29 +2,26 @@
 
 from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
 from pytest_hwmatrix._model.inventory import Card, Source, Status
-from pytest_hwmatrix._model.masks import cuda_visible, describe_masks, leaves_a_device, masks_in_force
+from pytest_hwmatrix._model.masks import describe_masks, leaves_a_device, masks_in_force
 from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
+from pytest_hwmatrix._vendors.base import vendor_of
 
-_BUILD_NAMES = {None: "CPU", "cuda": "CUDA", "rocm": "ROCm", "xpu": "XPU", "mps": "macOS"}
-# Other hardware creates these backends' nodes too, so alone they are no sign.
-_SHARED_NODES = ("xpu", "tpu")
-
-Finding = tuple[Status, str]
+Explanation = tuple[Status, str]
 
 
 def build_name(readings: Readings) -> str | None:
-    return _BUILD_NAMES[readings.built_in] if readings.versions else None
+    return (spec_of(readings.built_in or "cpu").build or "CPU") if readings.versions else None
 
 
-def explain_no_devices(name: str, readings: Readings, cards: list[Card]) -> Finding:
+def explain_no_devices(name: str, readings: Readings, cards: list[Card]) -> Explanation:
     spec = spec_of(name)
     reading = readings.backends.get(name)
-    sign = bool(cards) or (name in readings.with_nodes and name not in _SHARED_NODES)
+    sign = bool(cards) or (name in readings.with_nodes and spec.nodes_tell != "nothing")
     if not readings.torch_installed:
         return _not_installed(name, readings, cards, "torch is not installed")
     if readings.torch_failure:
-        suspect = name == "cpu" or sign or reading is not None or _nvml_trouble(name, readings)
+        suspect = name == "cpu" or sign or reading is not None or _manager_failure(name, readings)
         return ("broken" if suspect else "absent"), readings.torch_failure
     if reading is None and name in BUILT_IN:
         build = build_name(readings)
@@ -37,28 +34,32 @@ def explain_no_devices(name: str, readings: Readings, cards: list[Card]) -> Find
         if sign:
             return "broken", f"importing {spec.package} raised {reading.import_error}"
         return "absent", f"no {spec.hardware} was found, and importing {spec.package} raised {reading.import_error}"
-    if name == "cuda":
-        return _explain_cuda(reading, readings, cards)
-    return _explain_zero_count(name, reading, readings, cards, sign)
+    masks = masks_in_force(name, readings.masks)
+    own = vendor_of(name).explain_no_devices(cards, masks, _manager(name, readings), _runtime_says(reading))
+    if own is None:
+        return _explain_zero_count(name, reading, readings, cards, sign)
+    status, reason = own
+    listed = [card for card in cards if card.source != "pci"]
+    return _masked(name, readings, listed or cards) if reason is None else (status, reason)
 
 
-def _nvml_trouble(name: str, readings: Readings) -> str | None:
-    source = _nvml(readings)
-    return f"NVML failed: {source.detail}" if name == "cuda" and source.state in ("mismatch", "failed") else None
+def _manager_failure(name: str, readings: Readings) -> str | None:
+    return vendor_of(name).manager_failure(_manager(name, readings))
 
 
-def _nvml(readings: Readings) -> Source:
-    return readings.management["nvml"].source if "nvml" in readings.management else Source(state="missing")
+def _manager(name: str, readings: Readings) -> Source:
+    reading = readings.management.get(spec_of(name).manager or "")
+    return reading.source if reading else Source(state="missing")
 
 
-def _not_installed(name: str, readings: Readings, cards: list[Card], lack: str) -> Finding:
+def _not_installed(name: str, readings: Readings, cards: list[Card], lack: str) -> Explanation:
     text = f"{are_present(len(cards), spec_of(name).hardware)}, but {lack}" if cards else lack
-    if trouble := _nvml_trouble(name, readings):
-        text += f", and {trouble}" + ("" if cards else ", so the cards are unknown")
+    if failure := _manager_failure(name, readings):
+        text += f", and {failure}" + ("" if cards else ", so the cards are unknown")
     return "absent", text
 
 
-def _masked(name: str, readings: Readings, cards: list[Card]) -> Finding:
+def _masked(name: str, readings: Readings, cards: list[Card]) -> Explanation:
     masks = describe_masks(masks_in_force(name, readings.masks))
     if cards:
         return "absent", f"{are_present(len(cards), spec_of(name).hardware)}, but masked by {masks}"
@@ -69,28 +70,9 @@ def _runtime_says(reading: BackendReading) -> str:
     return f": {reading.error}" if reading.error else ""
 
 
-def _explain_cuda(reading: BackendReading, readings: Readings, cards: list[Card]) -> Finding:
-    source = _nvml(readings)
-    listed = [card for card in cards if card.source == "nvml"]
-    masks = masks_in_force("cuda", readings.masks)
-    if listed:
-        if not cuda_visible(masks.get("CUDA_VISIBLE_DEVICES"), [card.uuid for card in listed]):
-            return _masked("cuda", readings, listed)
-        return "broken", f"{are_present(len(listed), 'NVIDIA GPU')}, but CUDA does not start{_runtime_says(reading)}"
-    if trouble := _nvml_trouble("cuda", readings):
-        if not leaves_a_device("cuda", masks, 1 << 16):
-            return _masked("cuda", readings, cards)
-        return "broken", f"{trouble}, and CUDA does not start{_runtime_says(reading)}"
-    if not cards:
-        return "absent", "no NVIDIA GPU was found"
-    if source.state == "missing":
-        return "absent", f"{are_present(len(cards), 'NVIDIA GPU')} on the PCI bus, but no driver is installed here"
-    return _explain_zero_count("cuda", reading, readings, cards, sign=True)
-
-
 def _explain_zero_count(
     name: str, reading: BackendReading, readings: Readings, cards: list[Card], sign: bool
-) -> Finding:
+) -> Explanation:
     spec = spec_of(name)
     if not sign:
         if reading.error and name not in BUILT_IN:
@@ -99,7 +81,7 @@ def _explain_zero_count(
     if not leaves_a_device(name, masks_in_force(name, readings.masks), len(cards) or 1 << 16):
         return _masked(name, readings, cards)
     present = are_present(len(cards), spec.hardware) if cards else f"there are {spec.hardware} nodes under /dev"
-    if not reading.registered and name == "neuron":
+    if not reading.registered and spec.may_register_nothing:
         return "absent", f"{present}, but the installed {spec.package} provides no torch.{name}"
     if name in readings.with_nodes:
         return "broken", f"{present}, but torch finds none{_runtime_says(reading)}"

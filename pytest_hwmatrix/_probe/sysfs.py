@@ -2,32 +2,13 @@
 
 import glob
 import os
-import re
 from pathlib import Path
 
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.inventory import Card
+from pytest_hwmatrix._vendors.base import vendor_of
 
-_DISPLAY, _COPROCESSOR, _ACCELERATOR = "03", "0b40", "12"
-# Vendors also use their ids for bridges, audio and network cards, so each needs classes or device ids.
-_BY_CLASS = {
-    "10de": ("cuda", (_DISPLAY,)),
-    "1002": ("rocm", (_DISPLAY, _ACCELERATOR)),
-    "8086": ("xpu", (_DISPLAY,)),
-    "1da3": ("hpu", (_ACCELERATOR,)),
-    "19e5": ("npu", (_ACCELERATOR,)),
-    "cabc": ("mlu", (_ACCELERATOR, _COPROCESSOR)),
-    "1ed5": ("musa", (_DISPLAY, _ACCELERATOR)),
-}
-_BY_DEVICE = {
-    "1d0f": ("neuron", ("7064", "7065", "7066", "7067", "7164", "7264", "7364", "7564", "7565")),
-    "1ae0": ("tpu", ("0027", "0056", "005e", "0062", "0063", "006f", "0076")),
-    "1da3": ("hpu", ("1000", "1010", "1020", "1060", "1063")),
-    "19e5": ("npu", ("d801", "d802", "d803")),
-    "cabc": ("mlu", ("0270", "0370")),
-    "1ed5": ("musa", ("0222", "0323", "0327", "0328")),
-}
-_ON_ROOT_BUS = re.compile(r"0000:00:02\.\d")
+_BY_PCI_VENDOR = {spec.pci_ids[:4]: spec for spec in BACKENDS.values() if spec.pci_ids}
 
 
 def system_root() -> Path:
@@ -64,20 +45,16 @@ def device_nodes() -> dict[str, list[str]]:
 
 def _read_card(folder: Path) -> Card | None:
     vendor = (read_text(folder / "vendor") or "").removeprefix("0x")
-    if vendor not in _BY_CLASS and vendor not in _BY_DEVICE:
+    if (spec := _BY_PCI_VENDOR.get(vendor)) is None:
         return None
     device, kind = ((read_text(folder / name) or "").removeprefix("0x") for name in ("device", "class"))
-    backend, devices = _BY_DEVICE.get(vendor, ("", ()))
-    if device not in devices:
-        backend, classes = _BY_CLASS.get(vendor, ("", ()))
-        if not kind.startswith(classes):
-            return None
-    if backend == "xpu" and _ON_ROOT_BUS.fullmatch(folder.name):
-        return None  # integrated graphics: nearly every Intel laptop has it, and torch supports few
+    is_listed = not {device, f"class:{kind[:2]}", f"class:{kind[:4]}"}.isdisjoint(spec.pci_ids.split()[1:])
+    if not is_listed or not vendor_of(spec.name).is_card(folder.name):
+        return None
     driver = folder / "driver"
     return Card(
-        vendor=spec_of(backend).vendor or backend,
-        name=f"{spec_of(backend).hardware} [{vendor}:{device}]",
+        vendor=spec_of(spec.name).vendor or spec.name,
+        name=f"{spec_of(spec.name).hardware} [{vendor}:{device}]",
         pci_address=folder.name,
         source="pci",
         kernel_driver=os.path.basename(os.readlink(driver)) if driver.is_symlink() else None,

@@ -1,4 +1,4 @@
-"""The owner's handle on a worker process and its keeper."""
+"""The owner's handle on a worker process and its supervisor."""
 
 import contextlib
 import os
@@ -18,15 +18,15 @@ from pytest_hwmatrix._process.channel import Channel, Message, Socket, socket_pa
 from pytest_hwmatrix._process.interpreter import start_interpreter
 from pytest_hwmatrix._process.worker import DUMP_SIGNAL, STACKS, STDERR, STDOUT
 
-_KEEPER = "pytest_hwmatrix._process.keeper"
+_SUPERVISOR = "pytest_hwmatrix._process.supervisor"
 # A process stuck in a driver may ignore even SIGKILL; we then go on without it.
-_STOP_PATIENCE = 6.0
-_DUMP_PATIENCE = 1.0
+_STOP_TIMEOUT = 6.0
+_DUMP_TIMEOUT = 1.0
 _OUTPUT_LIMIT = 1 << 20
 
 
-class Launcher(NamedTuple):
-    #: Starts a keeper for (lifeline, channel, folder), in place of a fresh interpreter.
+class Forker(NamedTuple):
+    #: Starts a supervisor for (control, channel, folder), in place of a fresh interpreter.
     start: Callable[[Socket, Socket, str], None]
     #: Holds the children's folders, so that they go with it if the owner is killed.
     folder: Path
@@ -41,33 +41,33 @@ class Child:
         payload: Any,
         environment: Mapping[str, str],
         *,
-        launcher: Launcher | None = None,
+        forker: Forker | None = None,
         spawn: bool = False,
         cwd: str | None = None,
         flags: Sequence[str] = (),
     ) -> None:
         self.pid: int | None = None
         self.exit_status: int | None = None
-        self.folder = Path(tempfile.mkdtemp(prefix="hwmatrix-", dir=launcher and launcher.folder))
+        self.folder = Path(tempfile.mkdtemp(prefix="hwmatrix-", dir=forker and forker.folder))
         self._offsets = dict.fromkeys((STDOUT, STDERR, STACKS), 0)
         for name in self._offsets:
             (self.folder / name).touch()
-        lifeline, far_lifeline = socket_pair()
+        control, far_control = socket_pair()
         channel, far_channel = socket_pair()
-        self._lifeline, self.channel = Channel(lifeline), Channel(channel)
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._control, self.channel = Channel(control), Channel(channel)
+        self._supervisor: subprocess.Popen[bytes] | None = None
         with (
-            contextlib.closing(far_lifeline),
+            contextlib.closing(far_control),
             contextlib.closing(far_channel),
             (self.folder / STDERR).open("ab") as log,
         ):
-            if launcher is not None:
-                launcher.start(far_lifeline, far_channel, str(self.folder))
+            if forker is not None:
+                forker.start(far_control, far_channel, str(self.folder))
             else:
                 method = "fork" if sys.platform == "linux" and not spawn else "spawn"
                 arguments = [str(self.folder), method, str(os.getpid())]
-                self._keeper = start_interpreter(
-                    _KEEPER, [far_lifeline, far_channel], arguments, environment, flags, stdout=log, stderr=log
+                self._supervisor = start_interpreter(
+                    _SUPERVISOR, [far_control, far_channel], arguments, environment, flags, stdout=log, stderr=log
                 )
         self.channel.send(
             target=target,
@@ -79,11 +79,11 @@ class Child:
 
     @property
     def ended(self) -> bool:
-        return self.exit_status is not None or self._lifeline.closed
+        return self.exit_status is not None or self._control.closed
 
     def poll(self) -> list[Message]:
         """New messages. Once `ended` is true after a poll, no more will come."""
-        self._read_lifeline()
+        self._read_control()
         return self.channel.drain()
 
     def ending(self) -> str:
@@ -107,7 +107,7 @@ class Child:
         """What faulthandler has written, on a crash or after `dump_stacks`."""
         return self._read_new(STACKS)
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """The end of standard error, as a clause to append to `ending`."""
         lines = self.new_stderr().strip().splitlines()
         return f", saying: {one_line(lines[-1])}" if lines else ""
@@ -116,8 +116,8 @@ class Child:
         """End the worker and all that it started, and remove its files."""
         stop_all([self])
 
-    def _read_lifeline(self) -> None:
-        for message in self._lifeline.drain():
+    def _read_control(self) -> None:
+        for message in self._control.drain():
             self.pid = message.get("pid", self.pid)
             self.exit_status = message.get("exit", self.exit_status)
 
@@ -139,24 +139,24 @@ class Child:
         return f"[{cut} earlier bytes left out]\n{text}" if cut else text
 
     def _finish_stopping(self, deadline: float) -> None:
-        while not self._lifeline.closed and time.monotonic() < deadline:
-            _select([self._lifeline], deadline - time.monotonic())
-            self._read_lifeline()
-        self._lifeline.close()
+        while not self._control.closed and time.monotonic() < deadline:
+            _select([self._control], deadline - time.monotonic())
+            self._read_control()
+        self._control.close()
         self.channel.close()
-        if self._keeper is not None:
+        if self._supervisor is not None:
             try:
-                self._keeper.wait(max(0.1, deadline - time.monotonic()))
+                self._supervisor.wait(max(0.1, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
-                self._keeper.kill()
+                self._supervisor.kill()
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._keeper.wait(1)
+                    self._supervisor.wait(1)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def wait_for_news(children: Iterable[Child], deadline: float) -> None:
+def wait_for_any(children: Iterable[Child], deadline: float) -> None:
     """Return when a running child has a message or has ended, or at `deadline` on the monotonic clock."""
-    channels = [end for child in children if not child.ended for end in (child._lifeline, child.channel)]
+    channels = [end for child in children if not child.ended for end in (child._control, child.channel)]
     _select(channels, deadline - time.monotonic())
 
 
@@ -164,8 +164,8 @@ def stop_all(children: Iterable[Child]) -> None:
     """Stop them together, so that none has time to blame another's death on itself."""
     children = list(children)
     for child in children:
-        child._lifeline.send(do="stop")
-    deadline = time.monotonic() + _STOP_PATIENCE
+        child._control.send(do="stop")
+    deadline = time.monotonic() + _STOP_TIMEOUT
     for child in children:
         child._finish_stopping(deadline)
 
@@ -175,8 +175,8 @@ def dump_stacks(children: Sequence[Child]) -> list[str]:
     running = [child for child in children if not child.ended and DUMP_SIGNAL]
     for child in running:
         child.new_stacks()
-        child._lifeline.send(do="dump")
-    deadline = time.monotonic() + _DUMP_PATIENCE
+        child._control.send(do="dump")
+    deadline = time.monotonic() + _DUMP_TIMEOUT
     sizes: list[int] = []
     while running and time.monotonic() < deadline:
         time.sleep(0.03)

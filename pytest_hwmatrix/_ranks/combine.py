@@ -10,45 +10,45 @@ from pytest_hwmatrix._ranks.results import PHASES, Phase, RankResult, When
 _OUR_FRAMES = ("/_pytest/", "/pluggy/", "/pytest_hwmatrix/", "/unittest/", "<string>")
 
 
-class Verdict(NamedTuple):
+class Combined(NamedTuple):
     phases: dict[When, Phase]
     #: The test's body crashed or hung, which an xfail mark may have expected.
     crashed: bool = False
 
 
-class _Finding(NamedTuple):
+class _Problem(NamedTuple):
     rank: RankResult
     kind: Literal["failed", "xfailed", "skipped", "died", "stuck", "waiting"]
     phase: Phase
 
 
-def combine(ranks: Sequence[RankResult], test_path: str, timeout: float | None = None) -> Verdict:
+def combine(ranks: Sequence[RankResult], test_path: str, timeout: float | None = None) -> Combined:
     """`timeout` is the limit that ran out, if one did."""
     phases = {when: _passed(when, ranks) for when in PHASES}
     if (doubt := _lack_of_evidence(ranks)) is not None:
         _replace(phases, Phase(when="setup", outcome="failed", message=doubt, text=doubt))
-        return Verdict(phases)
-    findings = _by_blame([finding for rank in ranks for finding in _findings(rank, test_path, timeout)])
-    in_body = [finding for finding in findings if finding.phase.when != "teardown"]
-    skips = [finding for finding in in_body if finding.kind == "skipped"]
+        return Combined(phases)
+    problems = _by_blame([problem for rank in ranks for problem in _problems(rank, test_path, timeout)])
+    in_body = [problem for problem in problems if problem.phase.when != "teardown"]
+    skips = [problem for problem in in_body if problem.kind == "skipped"]
     crashed = False
     if len(skips) == len(ranks):
-        findings = [finding for finding in findings if finding not in skips]
-        _replace(phases, min(skips, key=lambda finding: finding.rank.rank).phase)
+        problems = [problem for problem in problems if problem not in skips]
+        _replace(phases, min(skips, key=lambda problem: problem.rank.rank).phase)
     elif in_body:
-        cleanup = [each for each in findings[1:] if each.phase.when == "teardown" and _is_cause(each)]
-        lead, told = findings[0], [finding for finding in findings if finding not in cleanup]
+        cleanup = [each for each in problems[1:] if each.phase.when == "teardown" and _is_cause(each)]
+        lead, told = problems[0], [problem for problem in problems if problem not in cleanup]
         when: When = "setup" if lead.phase.when == "setup" else "call"
-        _replace(phases, dataclasses.replace(_tell(told, ranks), when=when))
+        _replace(phases, dataclasses.replace(_account_of(told, ranks), when=when))
         crashed = lead.kind in ("died", "stuck", "waiting") and lead.phase.when == "call"
-        findings = cleanup
-    if findings:
-        _replace(phases, _tell(findings, ranks))
-    return Verdict(phases, crashed)
+        problems = cleanup
+    if problems:
+        _replace(phases, _account_of(problems, ranks))
+    return Combined(phases, crashed)
 
 
 def _lack_of_evidence(ranks: Sequence[RankResult]) -> str | None:
-    """A pass needs every phase of every rank. Ranks that did not finish are findings of their own."""
+    """A pass needs every phase of every rank. Ranks that did not finish are problems of their own."""
     doubts = [f"{_name(rank, ranks)} {rank.misreported}" for rank in ranks if rank.finished and rank.misreported]
     if ranks and not doubts:
         return None
@@ -89,8 +89,8 @@ def _replace(phases: dict[When, Phase], outcome: Phase) -> None:
     )
 
 
-def _findings(rank: RankResult, test_path: str, timeout: float | None) -> list[_Finding]:
-    found = [_Finding(rank, phase.outcome, phase) for phase in rank.setbacks]  # type: ignore[arg-type]
+def _problems(rank: RankResult, test_path: str, timeout: float | None) -> list[_Problem]:
+    found = [_Problem(rank, phase.outcome, phase) for phase in rank.non_passes]  # type: ignore[arg-type]
     if rank.finished:
         return found
     when = rank.current_phase
@@ -108,37 +108,37 @@ def _findings(rank: RankResult, test_path: str, timeout: float | None) -> list[_
     stack = [f'  File "{path}", line {line}, in {function}' for path, line, function in reversed(frames)]
     text = "\n".join(["Stack (most recent call last):", *stack] if stack else [])
     phase = Phase(when=when, outcome="failed", message=message, text=text, path=path, line=line, at=rank.died_at)
-    return [*found, _Finding(rank, kind, phase)]
+    return [*found, _Problem(rank, kind, phase)]
 
 
-def _is_cause(finding: _Finding) -> bool:
-    return finding.kind not in ("stuck", "waiting") and not tells_of_lost_peer(finding.phase.message)
+def _is_cause(problem: _Problem) -> bool:
+    return problem.kind not in ("stuck", "waiting") and not tells_of_lost_peer(problem.phase.message)
 
 
-def _by_blame(findings: list[_Finding]) -> list[_Finding]:
-    def blame(finding: _Finding) -> tuple[int, float]:
-        if _is_cause(finding):
+def _by_blame(problems: list[_Problem]) -> list[_Problem]:
+    def blame(problem: _Problem) -> tuple[int, float]:
+        if _is_cause(problem):
             # An expected failure on one rank excuses no other failure.
-            return int(finding.kind == "xfailed"), finding.phase.at
-        return {"stuck": 2, "waiting": 4}.get(finding.kind, 3), finding.phase.at
+            return int(problem.kind == "xfailed"), problem.phase.at
+        return {"stuck": 2, "waiting": 4}.get(problem.kind, 3), problem.phase.at
 
-    return sorted(findings, key=blame)
+    return sorted(problems, key=blame)
 
 
-def _tell(findings: list[_Finding], ranks: Sequence[RankResult]) -> Phase:
-    """The first finding, with an account of every rank."""
-    lead = findings[0]
+def _account_of(problems: list[_Problem], ranks: Sequence[RankResult]) -> Phase:
+    """The first problem, with an account of every rank."""
+    lead = problems[0]
     if lead.kind == "xfailed":
         return lead.phase
     if len(ranks) == 1 and lead.kind == "failed":
         return lead.phase
-    paragraphs = [_paragraph(finding, lead, ranks) for finding in findings]
-    silent = [str(rank.rank) for rank in ranks if all(finding.rank is not rank for finding in findings)]
+    paragraphs = [_paragraph(problem, lead, ranks) for problem in problems]
+    silent = [str(rank.rank) for rank in ranks if all(problem.rank is not rank for problem in problems)]
     if silent:
         paragraphs.append(f"Finished without a failure: rank {', '.join(silent)}.")
     if lead.kind in ("stuck", "waiting"):
         paragraphs.append("If the test only needs longer, raise `timeout` in its marker.")
-    message = f"{_name(lead.rank, ranks)}{':' if lead.kind == 'failed' else ''} {_deed(lead)}"
+    message = f"{_name(lead.rank, ranks)}{':' if lead.kind == 'failed' else ''} {_what_happened(lead)}"
     return dataclasses.replace(lead.phase, outcome="failed", message=message, text="\n\n".join(paragraphs))
 
 
@@ -146,20 +146,20 @@ def _name(rank: RankResult, ranks: Sequence[RankResult]) -> str:
     return f"rank {rank.rank}" if len(ranks) > 1 else "the test's process"
 
 
-def _deed(finding: _Finding) -> str:
-    if finding.kind == "skipped":
-        return f"skipped ({finding.phase.message}), but a test must skip on all of its ranks or on none"
-    return finding.phase.message
+def _what_happened(problem: _Problem) -> str:
+    if problem.kind == "skipped":
+        return f"skipped ({problem.phase.message}), but a test must skip on all of its ranks or on none"
+    return problem.phase.message
 
 
-def _paragraph(finding: _Finding, lead: _Finding, ranks: Sequence[RankResult]) -> str:
-    phase = finding.phase
-    deed = f"failed in {phase.when}" if finding.kind in ("failed", "xfailed") else _deed(finding)
+def _paragraph(problem: _Problem, lead: _Problem, ranks: Sequence[RankResult]) -> str:
+    phase = problem.phase
+    happened = f"failed in {phase.when}" if problem.kind in ("failed", "xfailed") else _what_happened(problem)
     place = f" at {phase.path}:{phase.line}" if phase.path else ""
-    follows = finding.rank is not lead.rank and not _is_cause(finding) and lead.kind not in (finding.kind, "waiting")
-    blocked_by_lead = follows and (finding.kind != "stuck" or _is_cause(lead))
+    follows = problem.rank is not lead.rank and not _is_cause(problem) and lead.kind not in (problem.kind, "waiting")
+    blocked_by_lead = follows and (problem.kind != "stuck" or _is_cause(lead))
     note = f" [a consequence of rank {lead.rank.rank}]" if blocked_by_lead else ""
-    heading = f"{_name(finding.rank, ranks)} ({finding.rank.device}){place}: {deed}{note}"
+    heading = f"{_name(problem.rank, ranks)} ({problem.rank.device}){place}: {happened}{note}"
     # The traceback of a lost connection is long, and says nothing about the fault.
-    body = phase.message if note and finding.kind in ("failed", "xfailed") else phase.text
+    body = phase.message if note and problem.kind in ("failed", "xfailed") else phase.text
     return f"{heading}\n\n{body}".rstrip()

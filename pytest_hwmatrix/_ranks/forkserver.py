@@ -12,7 +12,7 @@ from typing import cast
 
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.channel import Channel, Socket
-from pytest_hwmatrix._process.keeper import keep
+from pytest_hwmatrix._process.supervisor import supervise
 from pytest_hwmatrix._process.worker import flush_output
 
 _PATH_LIMIT = 1 << 13
@@ -23,14 +23,14 @@ def serve(channel: Channel, modules: list[str]) -> None:
         raise OSError("only Linux can fork a process that has imported torch")
     # Imports make little garbage, and forks that never scan the template's objects start faster and share more.
     gc.disable()
-    obstacle = _preload(modules)
+    failure = _preload(modules)
     gc.freeze()
     gc.enable()
-    channel.send(obstacle=obstacle)
-    if obstacle is not None:
+    channel.send(failure=failure)
+    if failure is not None:
         return
     flush_output()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers then leave no zombies
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors then leave no zombies
     template = os.getpid()
     while True:
         channel.connection.settimeout(None)
@@ -41,8 +41,8 @@ def serve(channel: Channel, modules: list[str]) -> None:
             try:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 channel.connection.close()
-                lifeline, far_channel = (Socket(fileno=descriptor) for descriptor in descriptors)
-                keep(lifeline, far_channel, os.fsdecode(folder), "fork", template)
+                control, far_channel = (Socket(fileno=descriptor) for descriptor in descriptors)
+                supervise(control, far_channel, os.fsdecode(folder), "fork", template)
             except BaseException:
                 traceback.print_exc()
             finally:

@@ -76,7 +76,7 @@ class RankResult:
         return f"did not report its {missing[0]}" if missing else f"reported the phases {', '.join(reported)}"
 
     @property
-    def setbacks(self) -> list[Phase]:
+    def non_passes(self) -> list[Phase]:
         return [phase for phase in self.phases if phase.outcome in ("failed", "skipped", "xfailed")]
 
 

@@ -3,25 +3,18 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._process.blame import tells_of_lost_peer
 from pytest_hwmatrix._process.channel import Message
-from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_news
-from pytest_hwmatrix._ranks.patience import LOOK_INTERVAL, has_setback, is_hopeless
+from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_any
 from pytest_hwmatrix._ranks.results import Phase, RankResult, are_in_step
+from pytest_hwmatrix._ranks.stopping import CHECK_INTERVAL, has_diverged, should_stop
 
-_TEARDOWN_PATIENCE = 60.0
+_TEARDOWN_TIMEOUT = 60.0
 # After a fault, a fixture's teardown may wait for a rank that is gone.
-_TEARDOWN_PATIENCE_AFTER_FAULT = 3.0
-_LONGEST_NAP = 3600.0
-
-
-class Played(NamedTuple):
-    ranks: list[RankResult]
-    #: The limit that ran out, if one did.
-    timeout: float | None
+_TEARDOWN_TIMEOUT_AFTER_FAULT = 3.0
+_LONGEST_WAIT = 3600.0
 
 
 class Team:
@@ -30,18 +23,21 @@ class Team:
         self._devices = list(devices)
         self._idle = list(children)
         #: False after anything that could make the next test's result wrong.
-        self.sound = True
+        self.is_reusable = True
         #: All ranks are there and in step, so that their fixtures can still use the group.
-        self._together = True
+        self._in_step = True
 
     def is_ready(self) -> bool:
         for child in self._children:
             child.poll()
-        return self.sound and not any(child.ended for child in self._children)
+        return self.is_reusable and not any(child.ended for child in self._children)
 
-    def play(self, job: Json, timeout: float | None, start_up: float) -> Played:
-        """`start_up` bounds the imports, the rendezvous and collection. `timeout` counts from there."""
-        self.sound, self._together, self._idle = False, False, []
+    def run(self, job: Json, timeout: float | None, start_up: float) -> tuple[list[RankResult], float | None]:
+        """`start_up` bounds the imports, the rendezvous and collection. `timeout` counts from there.
+
+        Also returns the limit that ran out, if one did.
+        """
+        self.is_reusable, self._in_step, self._idle = False, False, []
         ranks = [RankResult(rank=rank, device=device) for rank, device in enumerate(self._devices)]
         for child in self._children:
             child.channel.send(do="run", **job)
@@ -49,36 +45,36 @@ class Team:
         self._idle = [child for child, rank in zip(self._children, ranks, strict=True) if rank.finished]
         for child, rank in zip(self._children, ranks, strict=True):
             rank.stdout, rank.stderr = child.new_stdout(), child.new_stderr()
-        self._together = are_in_step(ranks)
+        self._in_step = are_in_step(ranks)
         # A single process has nobody to fall out of step with.
-        self.sound = self._together and (len(ranks) == 1 or not has_setback(ranks))
+        self.is_reusable = self._in_step and (len(ranks) == 1 or not has_diverged(ranks))
         stop_all(child for child in self._children if child not in self._idle)
-        return Played(ranks, expired)
+        return ranks, expired
 
     def tear_down_to(self, keep: int) -> list[str]:
         """Tear down the fixtures of all but that many of the last test's parents. Returns the errors."""
         errors = self._order({"do": "tear down", "keep": keep})
-        self.sound = self.sound and not errors
+        self.is_reusable = self.is_reusable and not errors
         return errors
 
-    def close(self, *, in_a_hurry: bool = False) -> list[str]:
+    def close(self, *, quickly: bool = False) -> list[str]:
         """Tear down the ranks' remaining fixtures and end them. Returns the errors of that teardown."""
-        self._together = self._together and not in_a_hurry
+        self._in_step = self._in_step and not quickly
         try:
             return self._order({"do": "close", "keep": 0})
         finally:
-            self.sound, self._idle = False, []
+            self.is_reusable, self._idle = False, []
             stop_all(self._children)
 
     def _order(self, order: Json) -> list[str]:
         waiting = list(self._idle)
         errors: list[str] = []
         lost: list[str] = []
-        deadline = time.monotonic() + (_TEARDOWN_PATIENCE if self._together else _TEARDOWN_PATIENCE_AFTER_FAULT)
+        deadline = time.monotonic() + (_TEARDOWN_TIMEOUT if self._in_step else _TEARDOWN_TIMEOUT_AFTER_FAULT)
         for child in waiting:
             child.channel.send(**order)
         while waiting and time.monotonic() < deadline:
-            wait_for_news(waiting, deadline)
+            wait_for_any(waiting, deadline)
             for child in list(waiting):
                 answers = child.poll()
                 if answers or child.ended:
@@ -86,11 +82,11 @@ class Team:
                     if error := answers[0]["error"] if answers else child.ending():
                         is_own = answers and not tells_of_lost_peer(error)
                         (errors if is_own else lost).append(f"rank {self._children.index(child)}: {error}")
-                        deadline = min(deadline, time.monotonic() + _TEARDOWN_PATIENCE_AFTER_FAULT)
+                        deadline = min(deadline, time.monotonic() + _TEARDOWN_TIMEOUT_AFTER_FAULT)
         lost += [f"rank {self._children.index(child)}: did not finish in time" for child in waiting]
         # After a fault that has been reported, only a fixture's own error is news.
-        errors = errors or (lost if self._together else [])
-        self._together = self._together and not errors
+        errors = errors or (lost if self._in_step else [])
+        self._in_step = self._in_step and not errors
         self._idle = [child for child in self._idle if child not in waiting and not child.ended]
         return errors
 
@@ -106,26 +102,26 @@ class _Watch:
         self._limits = {"start-up": (time.monotonic() + start_up, start_up)}
 
     def run(self) -> float | None:
-        setback_at, next_look = None, math.inf
+        diverged_at, next_check = None, math.inf
         while running := [(child, rank) for child, rank in self._pairs if not rank.finished and rank.death is None]:
             deadline, limit = min(self._limits.values(), default=(math.inf, math.inf))
             now = time.monotonic()
-            if now >= min(deadline, next_look):
+            if now >= min(deadline, next_check):
                 for (_, rank), stacks in zip(running, dump_stacks([child for child, _ in running]), strict=True):
                     rank.stacks = stacks
                 self._poll()
                 if now >= deadline:
                     return limit if any(not rank.finished for rank in self._ranks) else None
-                waited = now - (setback_at or now)
-                if has_setback(self._ranks) and all(is_hopeless(rank, self._ranks, waited) for _, rank in running):
+                waited = now - (diverged_at or now)
+                if has_diverged(self._ranks) and all(should_stop(rank, self._ranks, waited) for _, rank in running):
                     return None
-                next_look = time.monotonic() + LOOK_INTERVAL
+                next_check = time.monotonic() + CHECK_INTERVAL
                 continue
-            wait_for_news([child for child, _ in running], min(deadline, next_look, now + _LONGEST_NAP))
+            wait_for_any([child for child, _ in running], min(deadline, next_check, now + _LONGEST_WAIT))
             self._poll()
-            if setback_at is None and has_setback(self._ranks):
-                setback_at = time.monotonic()
-                next_look = setback_at + LOOK_INTERVAL
+            if diverged_at is None and has_diverged(self._ranks):
+                diverged_at = time.monotonic()
+                next_check = diverged_at + CHECK_INTERVAL
         return None
 
     def _poll(self) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from pytest_hwmatrix._process.channel import Socket
-from pytest_hwmatrix._process.child import Child, Launcher, wait_for_news
+from pytest_hwmatrix._process.child import Child, Forker, wait_for_any
 from pytest_hwmatrix._process.interpreter import interpreter_flags
 
-_FORK_PATIENCE = 30.0
+_FORK_TIMEOUT = 30.0
 
 
 class Template:
@@ -25,33 +25,40 @@ class Template:
         )
         self._answered = False
         #: Why workers have to be fresh interpreters instead.
-        self.obstacle: str | None = None
+        self.failure: str | None = None
 
-    def launcher(self, patience: float) -> Launcher | None:
-        deadline = time.monotonic() + patience
-        while self.obstacle is None:
-            for message in self._child.poll():
-                self._answered, self.obstacle = True, message.get("obstacle")
-            if self.obstacle is None and self._child.ended:
-                self.obstacle = f"the template {self._child.ending()}{self._child.last_words()}"
-            elif self._answered and self.obstacle is None:
-                return Launcher(self._fork, self._child.folder)
-            elif self.obstacle is None and time.monotonic() >= deadline:
-                self.obstacle = f"the imports took more than {patience:g} s"
-            elif self.obstacle is None:
-                wait_for_news([self._child], deadline)
+    def forker(self, timeout: float) -> Forker | None:
+        self.failure = self.failure or self._wait_until_ready(timeout)
+        if self.failure is None:
+            return Forker(self._fork, self._child.folder)
         self.stop()
         return None
+
+    def _wait_until_ready(self, timeout: float) -> str | None:
+        """Returns why it can't fork, if it can't."""
+        deadline = time.monotonic() + timeout
+        while True:
+            for message in self._child.poll():
+                self._answered = True
+                if message.get("failure"):
+                    return str(message["failure"])
+            if self._child.ended:
+                return f"the template {self._child.ending()}{self._child.stderr_tail()}"
+            if self._answered:
+                return None
+            if time.monotonic() >= deadline:
+                return f"the imports took more than {timeout:g} s"
+            wait_for_any([self._child], deadline)
 
     def stop(self) -> None:
         """Also ends every worker that was forked from it."""
         self._child.stop()
 
-    def _fork(self, lifeline: Socket, channel: Socket, folder: str) -> None:
+    def _fork(self, control: Socket, channel: Socket, folder: str) -> None:
         if sys.platform != "linux":
             raise OSError("only Linux has a template")
         connection = cast(socket.socket, self._child.channel.connection)
         with contextlib.suppress(OSError):  # the worker then shows as lost
-            connection.settimeout(_FORK_PATIENCE)
-            socket.send_fds(connection, [os.fsencode(folder)], [lifeline.fileno(), channel.fileno()])
-        self._child.channel.receive(_FORK_PATIENCE)
+            connection.settimeout(_FORK_TIMEOUT)
+            socket.send_fds(connection, [os.fsencode(folder)], [control.fileno(), channel.fileno()])
+        self._child.channel.receive(_FORK_TIMEOUT)

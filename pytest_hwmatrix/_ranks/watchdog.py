@@ -20,11 +20,11 @@ _SIGNAL = DUMP_SIGNAL or signal.SIGTERM
 
 @contextlib.contextmanager
 def watchdog(
-    should_stop: Callable[[str], bool], on_stop: Callable[[], None], interruption: BaseException, patience: float
+    should_stop: Callable[[str], bool], on_stop: Callable[[], None], interruption: BaseException, timeout: float
 ) -> Iterator[None]:
     """`should_stop` is given the main thread's stack. Then `interruption` is raised in the main thread."""
     done, main = threading.Event(), threading.get_ident()
-    last_moment = time.monotonic() + patience + _LAST_CHANCE
+    last_moment = time.monotonic() + timeout + _LAST_CHANCE
 
     def interrupt(*_: object) -> None:
         __tracebackhide__ = True

@@ -1,5 +1,6 @@
 """The allow file: tests that are known not to run, one per line. People edit it."""
 
+import fnmatch
 import json
 import re
 from collections.abc import Collection
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.documents import decode_text, read_bytes
+from pytest_hwmatrix._model.documents import read_text
 
 _GAP = re.compile(r"gap\s+(\w+)\s+(\S.*)")
 _COMMENT = re.compile(r"\s+#")
@@ -38,11 +39,11 @@ class AllowList:
                 gap = _GAP.fullmatch(content)
                 self._entries.append(_Entry(number, gap[2] if gap else content, gap[1].lower() if gap else None))
         self._exact: dict[str, list[_Entry]] = {}
-        self._patterns: list[_Entry] = []
+        self._patterns: list[tuple[_Entry, re.Pattern[str]]] = []
 
     @classmethod
     def read(cls, path: Path) -> "AllowList":
-        return cls(decode_text(read_bytes(path), path))
+        return cls(read_text(path))
 
     def resolve(self, tests: Collection[str]) -> None:
         """A test's id may itself hold ` #` or `*`, so the known ids decide how a line is read."""
@@ -53,14 +54,14 @@ class AllowList:
             quoted = _unquoted(entry.test)
             entry.test = quoted or next((reading for reading in readings if reading in known), readings[-1])
             if "*" in entry.test and entry.test not in known and quoted is None:
-                self._patterns.append(entry)
+                self._patterns.append((entry, _compiled(entry.test)))
             else:
                 self._exact.setdefault(entry.test, []).append(entry)
 
     def accepts(self, test: str, backend: str | None) -> bool:
         """`backend` names a gap. A test that may run nowhere may also have gaps."""
         # `file.py::*` also covers the file itself, where it was skipped whole.
-        patterns = [entry for entry in self._patterns if _fits(entry.test, test) or entry.test == f"{test}::*"]
+        patterns = [entry for entry, pattern in self._patterns if pattern.match(test) or entry.test == f"{test}::*"]
         named = [*self._exact.get(test, ()), *patterns]
         fitting = [entry for entry in named if entry.backend in (None, backend)]
         for entry in fitting:
@@ -85,16 +86,9 @@ class AllowList:
         return "".join([f"{kept}\n" if kept else _HEADING, *(f"{line}\n" for line in added)])
 
 
-def _fits(pattern: str, test: str) -> bool:
-    """Not fnmatch, since the brackets in an id are no character classes."""
-    first, *middle, last = pattern.split("*")
-    position = len(first)
-    for part in middle:
-        position = test.find(part, position)
-        if position < 0:
-            return False
-        position += len(part)
-    return test.startswith(first) and test.endswith(last) and position <= len(test) - len(last)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """Only `*` is special: the brackets in an id are no character classes."""
+    return re.compile(fnmatch.translate(re.sub(r"[\[?]", r"[\g<0>]", pattern)))
 
 
 def _written(test: str) -> str:

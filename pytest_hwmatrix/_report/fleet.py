@@ -5,13 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_hwmatrix._model.backends import BACKENDS
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs, describe
 from pytest_hwmatrix._report.allow import AllowList
 from pytest_hwmatrix._report.hardware import describe_machine, troubles
-from pytest_hwmatrix._report.merge import Cell, Merged, Runner
+from pytest_hwmatrix._report.merge import Merged, Runner, WorstResult
 from pytest_hwmatrix._report.recorder import OUTCOMES, SEVERITY
 from pytest_hwmatrix._report.tally import row_order
 from pytest_hwmatrix._select.machines import shipped_machines
@@ -19,8 +19,6 @@ from pytest_hwmatrix._select.verdict import judge
 
 SCHEMA = 1
 _FAILED, _PASSED, _SKIPPED = SEVERITY["error"], SEVERITY["passed"], SEVERITY["skipped"]
-# The accelerators on whose machines a version can be known at all.
-_VERSION_OWNERS = {"cuda": ("cuda",), "hip": ("rocm",), "nccl": ("cuda", "rocm"), "driver": ("cuda", "rocm")}
 
 
 def build_fleet(
@@ -106,11 +104,11 @@ def _tests(merged: Merged) -> list[str]:
     return sorted(tests)
 
 
-def _cell_json(cell: Cell, merged: Merged) -> Json:
+def _cell_json(cell: WorstResult, merged: Merged) -> Json:
     return {"outcome": OUTCOMES[cell[0]], "runner": merged.runners[cell[1]].name, "reason": cell[2]}
 
 
-def _why_not(cells: Iterable[Cell | None]) -> str:
+def _why_not(cells: Iterable[WorstResult | None]) -> str:
     severity, _, reason, _ = max(filter(None, cells), key=lambda cell: (cell[0], cell[3] == "insufficient"))
     if severity in (_SKIPPED, _FAILED) or (OUTCOMES[severity] == "failed" and reason):
         return f"{OUTCOMES[severity]}: {reason or 'no reason given'}"
@@ -124,7 +122,7 @@ def _why_not(cells: Iterable[Cell | None]) -> str:
 _describe = functools.cache(describe)
 
 
-def _needs_text(needs: Needs | None, cells: Iterable[Cell | None]) -> str:
+def _needs_text(needs: Needs | None, cells: Iterable[WorstResult | None]) -> str:
     if needs is not None:
         return _describe(needs)
     reasons = [cell[2] for cell in cells if cell and cell[2] and cell[0] == _SKIPPED]
@@ -153,7 +151,7 @@ def _is_possible_on(needs: Needs, backend: str) -> bool:
         (needs.world_size is not None and lacks_collectives)
         or (needs.device_count > 1 and single_device)
         or (needs.max_gpus is not None and needs.max_gpus < needs.device_count)
-        or any(backend not in _VERSION_OWNERS.get(name, (backend,)) for name, _ in needs.versions)
+        or any(name not in ("torch", *spec_of(backend).versions) for name, _ in needs.versions)
     )
 
 

@@ -23,7 +23,7 @@ _SPECIAL = re.compile(
 
 def run_markdown(run: Json) -> str:
     inventory, results = decode(Inventory, run["inventory"]), run["results"]
-    remarks = [run["evidence"]] * (run["evidence"] != "real") + ["collect-only"] * (run["mode"] == "collect-only")
+    remarks = [word for word in (run["evidence"], run["mode"]) if word not in ("real", "run", "plan")]
     warnings = [
         *([f"This report is incomplete: {run['incomplete_reason']}."] if not run["complete"] else []),
         *(

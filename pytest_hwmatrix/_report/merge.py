@@ -18,7 +18,7 @@ from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY, SMOKE_PREF
 from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, read_heading
 
 #: (severity, position of the runner, reason, category)
-Cell = tuple[int, int, str | None, str | None]
+WorstResult = tuple[int, int, str | None, str | None]
 _RAN = frozenset(SEVERITY[outcome] for outcome in RAN)
 _FAILED = SEVERITY["error"]
 
@@ -52,7 +52,7 @@ class Column:
     """What is known of one backend, on one kind of evidence."""
 
     #: The worst outcome of each test.
-    cells: dict[str, Cell] = field(default_factory=dict)
+    cells: dict[str, WorstResult] = field(default_factory=dict)
     ran: set[str] = field(default_factory=set)
 
 

@@ -69,13 +69,13 @@ class Recorder:
         self.requirements: list[Json] = []
         self.has_manifest = False
         #: Why results may be missing.
-        self.trouble: str | None = None
+        self.incomplete_reason: str | None = None
         self.smoke_runs: list[Json] = []
         self.notices: dict[str, None] = {}
 
     def take_manifest(self, manifest: Json) -> None:
         self.has_manifest, self.requirements = True, manifest["requirements"]
-        self.trouble = self.trouble or manifest.get("omission")
+        self.incomplete_reason = self.incomplete_reason or manifest.get("omission")
         for listed in manifest["results"]:
             known = self._results.setdefault(listed["nodeid"], listed)
             if known is not listed:
@@ -92,7 +92,7 @@ class Recorder:
             result.update(outcome="skipped", category="other", reason=_short(skip_reason(report.longrepr)))
         else:
             result.update(outcome="error", reason=_short(crash_message(report.longrepr)))
-            self.trouble = self.trouble or f"{nodeid} could not be collected"
+            self.incomplete_reason = self.incomplete_reason or f"{nodeid} could not be collected"
         self._on_result(result)
 
     def take(self, report: Any) -> None:
@@ -103,7 +103,7 @@ class Recorder:
             self._take_notices(self._attempts.pop(key))
         elif report.when not in ("setup", "call"):
             if report.when != "teardown":
-                self.trouble = self.trouble or f"an xdist worker crashed in {report.nodeid}"
+                self.incomplete_reason = self.incomplete_reason or f"an xdist worker crashed in {report.nodeid}"
             self._close(self._attempts.pop(key))
 
     @property

@@ -18,7 +18,7 @@ _OWNER_POLL = 0.5
 
 class Rescuer:
     def __init__(self, run_id: str, journal: Path, reports: Sequence[Path]) -> None:
-        self._lifeline, far_end = socket_pair()
+        self._control, far_end = socket_pair()
         arguments = [str(os.getpid()), run_id, str(journal), *map(str, reports)]
         # It shares pytest's output, so whoever reads that to its end finds the reports written.
         with contextlib.closing(far_end):
@@ -27,13 +27,13 @@ class Rescuer:
     def stop(self, *, rescue: bool) -> None:
         if not rescue:
             self._process.kill()
-        Channel(self._lifeline).close()
+        Channel(self._control).close()
         self._process.wait()
 
 
-def main(lifeline: str, owner: str, run_id: str, journal: str, *reports: str) -> None:
+def main(control: str, owner: str, run_id: str, journal: str, *reports: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a CI job's time limit may send it to every process
-    channel = Channel(Socket(fileno=int(lifeline)))
+    channel = Channel(Socket(fileno=int(control)))
     while not channel.has_lost(int(owner)):
         channel.receive(_OWNER_POLL)
     _write_reports(run_id, Path(journal), list(map(Path, reports)))

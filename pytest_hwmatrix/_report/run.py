@@ -64,7 +64,7 @@ def _commit(root: Path) -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Contract:
+class _RecordedContract:
     terms: str
     breaches: tuple[str, ...] = ()
 
@@ -79,7 +79,7 @@ class Heading:
     mode: Literal["run", "collect-only", "plan"] = "run"
     incomplete_reason: str | None = None
     commit: str | None = None
-    contract: _Contract | None = None
+    contract: _RecordedContract | None = None
     collective_settings: Mapping[str, str] = empty_mapping()
     inventory: Inventory | None = None
     requirements: tuple[Needs, ...] = ()

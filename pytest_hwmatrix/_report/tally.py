@@ -31,7 +31,8 @@ def table(results: Iterable[Json], evidence: str) -> tuple[list[str], list[list[
     label = " (simulated)" if evidence == "simulated" else ""
     headings = ["backend", *("errors" if column == "error" else column for column in columns)]
     return headings, [
-        [row + label * (row in BACKENDS or row == "sim"), *(counts[row, column] for column in columns)] for row in rows
+        [row + label if row in (*BACKENDS, "sim") else row, *(counts[row, column] for column in columns)]
+        for row in rows
     ]
 
 

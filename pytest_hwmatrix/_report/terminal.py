@@ -40,7 +40,8 @@ def summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[st
         return []
     limit = None if verbose else _LIST_LIMIT
     lines = counts(headings, rows)
-    for title, outcome in (("skipped", "skipped"), ("errors", "error"))[: 1 + planned]:
+    titles = {"skipped": "skipped", "error": "errors"} if planned else {"skipped": "skipped"}
+    for outcome, title in titles.items():
         grouped = tally.reasons(ours, [outcome])
         lines += section(title, [f"{count:>4}  [{row}] {reason}" for row, count, reason in grouped], limit)
     if planned and verbose:

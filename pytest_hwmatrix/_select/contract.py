@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from pytest_hwmatrix._model.backends import check_name, spec_of
+from pytest_hwmatrix._model.backends import NVIDIA, check_name, spec_of
 from pytest_hwmatrix._model.contract import Breach
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Inventory
@@ -62,7 +62,7 @@ def check_names(terms: list[Term], known: Collection[str]) -> None:
 def expected_backends(terms: list[Term]) -> list[str]:
     """Those on which some test has to run."""
     named = [term.subject for term in terms if term.names_backend and term.amount]
-    return list(dict.fromkeys(named + ["cuda" for term in terms if term.subject == "nvlink"]))
+    return list(dict.fromkeys(named + [NVIDIA for term in terms if term.subject == "nvlink"]))
 
 
 def backends_meant(terms: list[Term], inventory: Inventory) -> list[str]:
@@ -88,7 +88,7 @@ def _breaches_of(term: Term, terms: list[Term], inventory: Inventory) -> Iterato
             found = count_of(count, f"usable {term.subject} device")
             yield Breach(promised=term.text, found=found, cause=_why_that_count(term, inventory))
     elif term.subject == "nvlink":
-        yield from _unmet(term, Needs(nvlink=term.amount), "cuda", inventory, "a missing or loose bridge")
+        yield from _unmet(term, Needs(nvlink=term.amount), NVIDIA, inventory, "a missing or loose bridge")
     elif term.subject == "memory":
         accelerators = [name for name in backends_meant(terms, inventory) if name != "cpu"]
         if not accelerators:

@@ -1,23 +1,22 @@
-"""Markers to requirements. Arguments are checked by binding them to the signatures of `_Reader`."""
+"""Markers to requirements. Arguments are checked by binding them to the signatures of `_MarkerReader`."""
 
 import dataclasses
 import inspect
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from pytest_hwmatrix._model.backends import check_name, normalise
+from pytest_hwmatrix._model.backends import BACKENDS, check_name, normalise
 from pytest_hwmatrix._model.dtypes import dtype_name
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 from pytest_hwmatrix._model.needs import Needs, WorldSize
 from pytest_hwmatrix._model.sizes import parse_size
 from pytest_hwmatrix._select.patterns import can_all_hold, check_specifier, is_specifier
+from pytest_hwmatrix._vendors.base import vendor_of
 from pytest_hwmatrix._vocabulary import MARKERS
 
 DEFAULT_TIMEOUT = 120.0
-VERSIONED = ("torch", "cuda", "hip", "nccl", "driver")
-_CAPABILITY_GLOB = re.compile(r"[0-9.*?\[\]!-]*[.*][0-9.*?\[\]!-]*")
+VERSIONED = ("torch", *dict.fromkeys(name for spec in BACKENDS.values() for name in spec.versions))
 
 
 class Mark(Protocol):
@@ -48,7 +47,7 @@ class Marked:
 
 def read_markers(marks: Iterable[Mark], known_backends: Collection[str] = ()) -> Marked:
     """`marks` are closest first, as pytest lists them. Raises `InputError` for one that could never hold."""
-    reader = _Reader(known_backends)
+    reader = _MarkerReader(known_backends)
     for mark in marks:
         read = getattr(reader, mark.name)
         try:
@@ -63,7 +62,7 @@ def read_markers(marks: Iterable[Mark], known_backends: Collection[str] = ()) ->
     return reader.marked
 
 
-class _Reader:
+class _MarkerReader:
     def __init__(self, known_backends: Collection[str]) -> None:
         self.marked = Marked()
         self._known = known_backends
@@ -212,13 +211,9 @@ def _arch_pattern(backend: str, pattern: object) -> str:
     if not isinstance(pattern, str) or not pattern.strip():
         raise InputError(f"{backend}={pattern!r} is neither a specifier nor a glob.")
     pattern = pattern.strip()
-    if backend == "rocm" and is_specifier(pattern):
-        raise InputError(f"AMD architectures are names, so {pattern!r} can't match; give a glob.")
-    if is_specifier(pattern):
-        return check_specifier(pattern)
-    if backend == "cuda" and not _CAPABILITY_GLOB.fullmatch(pattern):
-        raise InputError(f"NVIDIA architectures are capabilities such as 8.0, so {pattern!r} can't match.")
-    return pattern
+    if mistake := vendor_of(backend).arch_mistake(pattern, is_specifier(pattern)):
+        raise InputError(mistake)
+    return check_specifier(pattern) if is_specifier(pattern) else pattern
 
 
 def _check_possible(marked: Marked) -> None:

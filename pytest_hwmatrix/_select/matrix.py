@@ -42,6 +42,12 @@ def cell_id(marked: Marked, cell: Cell) -> str:
     return "-".join(filter(None, (place_label(cell), ranks, cell.dtype)))
 
 
+def _preference(verdict: Verdict) -> float:
+    """Lowest first. The CPU comes after the next worse accelerator: better an error about that than a pass here."""
+    position = (None, "broken", "insufficient", "absent", "excluded").index(verdict.category)
+    return position + 1.5 if verdict.backend == "cpu" else position
+
+
 class Matrix(NamedTuple):
     inventory: Inventory
     #: `--hw-backends`; empty for whatever the machine has.
@@ -95,14 +101,10 @@ class Matrix(NamedTuple):
         named = list(filter(needs.allows, needs.backends or present))
         accelerators = [name for name in named if name != "cpu"]
         cpu_may_run = "cpu" in named if needs.backends else needs.allows("cpu") and not accelerators
-        # Better an error about a broken accelerator than a pass on the CPU.
-        preference = [None, "broken", "insufficient", "absent", "excluded"]
-        verdicts = [self._judge_cell(needs, Cell(name)) for name in accelerators + ["cpu"] * cpu_may_run]
-        best = min(
-            verdicts,
-            key=lambda verdict: preference.index(verdict.category) + 1.5 * (verdict.backend == "cpu"),
-            default=None,
-        )
+        verdicts = [
+            self._judge_cell(needs, Cell(name)) for name in ([*accelerators, "cpu"] if cpu_may_run else accelerators)
+        ]
+        best = min(verdicts, key=_preference, default=None)
         return best and best.backend
 
     def _devices(self, marked: Marked, name: str | None) -> list[int | None]:

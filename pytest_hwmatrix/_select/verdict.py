@@ -13,6 +13,7 @@ from pytest_hwmatrix._model.words import count_of, listed
 from pytest_hwmatrix._select.groups import linked_group
 from pytest_hwmatrix._select.patterns import matches, release_of
 from pytest_hwmatrix._select.wiring import Wiring
+from pytest_hwmatrix._vendors.base import vendor_of
 
 CPU_RANKS_FOR_ALL = 2
 
@@ -48,7 +49,9 @@ def judge(needs: Needs, name: str, inventory: Inventory, *, slot: int = 0, only:
     if (reason := needs.skip_reason(name)) is not None:
         return Verdict(name, (), "excluded", f"needs a backend other than {name}; {reason}")
     if backend.status == "absent":
-        return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{_other_vendor(needs, name, inventory)}")
+        present = inventory.present()
+        hint = "" if needs.nvlink or present == ["cpu"] else vendor_of(name).hint_if_absent(needs.allows, present)
+        return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{hint}")
     if backend.status == "broken":
         return Verdict(name, (), "broken", f"needs {wanted}; {name} is broken: {backend.reason}")
     try:
@@ -60,13 +63,6 @@ def judge(needs: Needs, name: str, inventory: Inventory, *, slot: int = 0, only:
             return Verdict(name, (), "broken", f"needs {wanted}; {fault}")
         return Verdict(name, (), "insufficient", str(unmet))
     return Verdict(name, tuple(device.index for device in chosen))
-
-
-def _other_vendor(needs: Needs, name: str, inventory: Inventory) -> str:
-    """ROCm answers as `torch.cuda`, so its users expect `cuda` to cover it."""
-    if name != "cuda" or needs.allows("rocm") or needs.nvlink or "rocm" not in inventory.present():
-        return ""
-    return '. "cuda" means NVIDIA, and this machine has AMD GPUs: name "cuda", "rocm" for both vendors'
 
 
 def _check_installation(needs: Needs, name: str, inventory: Inventory) -> None:

@@ -9,8 +9,8 @@ from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._select.verdict import judge
 from pytest_hwmatrix._smoke import speed
 from pytest_hwmatrix._smoke.local import conclude, unable
-from pytest_hwmatrix._smoke.results import RankResult, SmokeRun
-from pytest_hwmatrix._smoke.trial import Outcome, Trial
+from pytest_hwmatrix._smoke.results import SmokeRank, SmokeRun
+from pytest_hwmatrix._smoke.trial import Trial, TrialResult
 from pytest_hwmatrix._torch.exchange import Exchange
 
 # Beyond the timeout, for a process to stop its rank and post its result.
@@ -28,11 +28,11 @@ def cluster_smoke_test(exchange: Exchange, inventory: Inventory, backend: str, t
     devices = inventory.backend(backend).devices
     sizes = speed.message_sizes(backend, devices, real=inventory.evidence == "real")
     states = exchange.gather(f"{topic}/ready", [verdict.category, verdict.reason, sizes], timeout + _ALLOWANCE)
-    obstacles = [(rank, state or ["broken", "it did not answer"]) for rank, state in enumerate(states)]
-    obstacles = [(rank, state) for rank, state in obstacles if state[0] is not None]
-    if obstacles:
-        rank, (category, reason, *_) = obstacles[0]
-        partly = len(obstacles) < job.world_size
+    reasons = [(rank, state or ["broken", "it did not answer"]) for rank, state in enumerate(states)]
+    reasons = [(rank, state) for rank, state in reasons if state[0] is not None]
+    if reasons:
+        rank, (category, reason, *_) = reasons[0]
+        partly = len(reasons) < job.world_size
         lack = verdict._replace(category="broken" if partly else category, reason=f"rank {rank}: {reason}")
         return unable(inventory, backend, lack)
     trial = Trial(inventory, backend, timeout, min((state[2] for state in states), key=len))
@@ -46,8 +46,8 @@ def cluster_smoke_test(exchange: Exchange, inventory: Inventory, backend: str, t
         exchange.post(f"{topic}/failed", True)
     results = exchange.gather(f"{topic}/result", encode(own.ranks[0]), timeout + _ALLOWANCE)
     ranks = tuple(
-        decode(RankResult, result) if result else RankResult(rank=rank, device=backend, problem="gave no result")
+        decode(SmokeRank, result) if result else SmokeRank(rank=rank, device=backend, problem="gave no result")
         for rank, result in enumerate(results)
     )
-    run = conclude(trial, Outcome(ranks, own.log))
+    run = conclude(trial, TrialResult(ranks, own.log))
     return dataclasses.replace(run, notes=(*run.notes, "started by torchrun"))

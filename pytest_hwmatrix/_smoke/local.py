@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from pytest_hwmatrix._model.backends import NVIDIA
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._select.patterns import matches
@@ -10,7 +11,7 @@ from pytest_hwmatrix._select.verdict import Verdict, judge
 from pytest_hwmatrix._smoke import nccl_log, speed
 from pytest_hwmatrix._smoke.narrow import is_worth_narrowing, narrow
 from pytest_hwmatrix._smoke.results import SmokeRun, explain_failure
-from pytest_hwmatrix._smoke.trial import Outcome, Trial
+from pytest_hwmatrix._smoke.trial import Trial, TrialResult
 
 DEFAULT_TIMEOUT = 120.0
 _SHARED_GPU_TIMEOUT = 45.0
@@ -37,7 +38,7 @@ def smoke_test(
     run = _against_wiring(conclude(trial, outcome), inventory, devices, outcome.log)
     if is_worth_narrowing(run):
         return narrow(run, trial, verdict.devices, progress)
-    lone_gpu = backend == "cuda" and len(found.devices) == 1
+    lone_gpu = backend == NVIDIA and len(found.devices) == 1
     if run.status == "passed" and lone_gpu and matches(inventory.versions.get("nccl") or "", ">=2.30"):
         progress("trying two ranks on the one GPU")
         return dataclasses.replace(run, notes=(*run.notes, _two_ranks_on_one_gpu(trial, devices[0].index)))
@@ -55,7 +56,7 @@ def unable(inventory: Inventory, backend: str, verdict: Verdict) -> SmokeRun:
     )
 
 
-def conclude(trial: Trial, outcome: Outcome) -> SmokeRun:
+def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
     collective = trial.inventory.backend(trial.backend).collective
     reason = explain_failure(outcome.ranks, trial.timeout)
     remedy = None
@@ -84,7 +85,7 @@ def conclude(trial: Trial, outcome: Outcome) -> SmokeRun:
     )
 
 
-def _general_remedy(outcome: Outcome) -> str:
+def _general_remedy(outcome: TrialResult) -> str:
     if all(rank.phase == "start-up" and rank.problem is None for rank in outcome.ranks):
         return "The ranks were still starting: raise the timeout."
     return "Check the devices named, their links and the kernel log; `hwmatrix doctor` looks at the other layers."

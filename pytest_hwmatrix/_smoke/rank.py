@@ -24,7 +24,7 @@ class _WrongDataError(Exception):
 
 def main(channel: Channel, job: Json) -> None:
     try:
-        for phase in _Rank(channel, job).phases():
+        for phase in _Collectives(channel, job).phases():
             channel.send(phase=phase)
     except _WrongDataError as error:
         channel.send(ending="wrong data", problem=str(error))
@@ -35,7 +35,7 @@ def main(channel: Channel, job: Json) -> None:
     channel.receive()  # leaving early would cut off the ranks that are still at work
 
 
-class _Rank:
+class _Collectives:
     def __init__(self, channel: Channel, job: Json) -> None:
         self._channel, self._job = channel, job
         self._rank, self._size = job["rank"], job["world_size"]

@@ -20,7 +20,7 @@ class Timing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankResult:
+class SmokeRank:
     rank: int
     pid: int | None = None
     device: str
@@ -50,7 +50,7 @@ class SmokeRun:
     status: Literal["passed", "failed", "not-run"]
     reason: str | None = None
     world_size: int = 0
-    ranks: tuple[RankResult, ...] = ()
+    ranks: tuple[SmokeRank, ...] = ()
     remedy: str | None = None
     timings: tuple[Timing, ...] = ()
     #: What the wiring should give for large messages, in GB/s.
@@ -65,7 +65,7 @@ class SmokeRun:
     warnings: tuple[str, ...] = ()
 
 
-def explain_failure(ranks: tuple[RankResult, ...], timeout: float) -> str | None:
+def explain_failure(ranks: tuple[SmokeRank, ...], timeout: float) -> str | None:
     """Names the ranks and the phase, leaving out ranks that only lost their peer. None if all passed."""
     failed = [rank for rank in ranks if rank.ending != "passed"]
     causes = [rank for rank in failed if rank.problem and not tells_of_lost_peer(rank.problem)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._model.words import listed
-from pytest_hwmatrix._smoke.results import RankResult, Route, Timing
+from pytest_hwmatrix._smoke.results import Route, SmokeRank, Timing
 
 _MIB = 1 << 20
 #: Below this, latency dominates, and NVLink looks like PCIe.
@@ -31,7 +31,7 @@ def message_sizes(backend: str, devices: Sequence[Device], *, real: bool) -> lis
     return [size for size in (_MIB // 32, _MIB, 16 * _MIB, 256 * _MIB) if size <= room]
 
 
-def timings(ranks: Sequence[RankResult]) -> tuple[Timing, ...]:
+def timings(ranks: Sequence[SmokeRank]) -> tuple[Timing, ...]:
     """A collective is as slow as its slowest rank."""
     found = []
     for measured in zip(*(rank.seconds for rank in ranks), strict=False):

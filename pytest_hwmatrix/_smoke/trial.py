@@ -11,10 +11,10 @@ from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._probe.launch_variables import launch_variables
 from pytest_hwmatrix._process.blame import is_waiting_for_peers
-from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_news
+from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_any
 from pytest_hwmatrix._process.environment import binding, quiet_environment, rank_variables, spare_port
 from pytest_hwmatrix._process.torchrun import Torchrun
-from pytest_hwmatrix._smoke.results import RankResult
+from pytest_hwmatrix._smoke.results import SmokeRank
 
 # After one rank's failure, how long the others get to report their own.
 _GRACE = 1.5
@@ -22,8 +22,8 @@ _POLL = 0.25
 _LOG_LIMIT = 8 << 20
 
 
-class Outcome(NamedTuple):
-    ranks: tuple[RankResult, ...]
+class TrialResult(NamedTuple):
+    ranks: tuple[SmokeRank, ...]
     #: NCCL's log, of all ranks.
     log: str
 
@@ -40,7 +40,7 @@ class Trial(NamedTuple):
     sizes: Sequence[int] = ()
     variables: Mapping[str, str] = {}
 
-    def run(self, devices: Sequence[int]) -> Outcome:
+    def run(self, devices: Sequence[int]) -> TrialResult:
         port = spare_port()
         size = len(devices)
         vendors = launch_variables(self.inventory, self.backend, size, self.timeout)
@@ -50,13 +50,13 @@ class Trial(NamedTuple):
         ]
         return self._run(places, None, lambda: False)
 
-    def run_in_cluster(self, job: Torchrun, index: int, meeting: str, others_failed: Callable[[], bool]) -> Outcome:
+    def run_in_cluster(self, job: Torchrun, index: int, meeting: str, others_failed: Callable[[], bool]) -> TrialResult:
         """Only this process's own rank. torchrun's variables, and its choice of network, stay as they are."""
         return self._run([(job, index, {})], meeting, others_failed)
 
     def _run(
         self, places: list[tuple[Torchrun, int, dict[str, str]]], meeting: str | None, others_failed: Callable[[], bool]
-    ) -> Outcome:
+    ) -> TrialResult:
         start = time.monotonic()
         children: list[Child] = []
         with tempfile.TemporaryDirectory(prefix="hwmatrix-smoke-", ignore_cleanup_errors=True) as name:
@@ -70,7 +70,7 @@ class Trial(NamedTuple):
             finally:
                 stop_all(children)
             log = "".join(_read_log(path) for path in sorted(folder.glob("nccl-*.log")))
-        return Outcome(tuple(decode(RankResult, state) for state in states), log)
+        return TrialResult(tuple(decode(SmokeRank, state) for state in states), log)
 
     def _start(
         self, place: Torchrun, index: int, variables: dict[str, str], folder: Path, meeting: str | None
@@ -102,13 +102,13 @@ class Trial(NamedTuple):
 def _watch(children: list[Child], states: list[Json], deadline: float, others_failed: Callable[[], bool]) -> None:
     pairs = list(zip(children, states, strict=True))
     while time.monotonic() < deadline and not all("ending" in state for state in states):
-        wait_for_news(children, min(deadline, time.monotonic() + _POLL))
+        wait_for_any(children, min(deadline, time.monotonic() + _POLL))
         for child, state in pairs:
             for message in child.poll():
                 state.update(message)
             state["pid"] = child.pid
             if child.ended and "ending" not in state:
-                state.update(ending="died", problem=child.ending() + child.last_words())
+                state.update(ending="died", problem=child.ending() + child.stderr_tail())
         if any("problem" in state for state in states) or others_failed():
             deadline = min(deadline, time.monotonic() + _GRACE)
     unfinished = [(child, state) for child, state in pairs if "ending" not in state]

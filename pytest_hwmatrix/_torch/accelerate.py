@@ -9,9 +9,12 @@ from unittest import mock
 import accelerate
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
+from pytest_hwmatrix._model.errors import private_attribute
 from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES
 
-_SINGLETONS = (PartialState, AcceleratorState, GradientState)
+_STATES = [
+    private_attribute(each, "_shared_state", "accelerate") for each in (PartialState, AcceleratorState, GradientState)
+]
 
 
 @contextlib.contextmanager
@@ -32,11 +35,11 @@ def new_accelerator(device: str, collective: str | None) -> Iterator[Any]:
 
 
 def read_state() -> list[dict[str, Any]]:
-    return [dict(singleton._shared_state) for singleton in _SINGLETONS]
+    return [dict(shared) for shared in _STATES]
 
 
 def restore_state(states: Sequence[dict[str, Any]] = ({}, {}, {})) -> None:
     """By default, to that of a new process."""
-    for singleton, state in zip(_SINGLETONS, states, strict=True):
-        singleton._shared_state.clear()
-        singleton._shared_state.update(state)
+    for shared, state in zip(_STATES, states, strict=True):
+        shared.clear()
+        shared.update(state)

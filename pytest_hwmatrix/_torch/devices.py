@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE, spec_of
+from pytest_hwmatrix._model.backends import BUILT_IN, SIMULATION_VARIABLE, spec_of
 from pytest_hwmatrix._torch import private
 
 
@@ -40,7 +40,7 @@ def is_touched(backend: str, index: int) -> bool:
 
 def started_runtime() -> str | None:
     """A device runtime that has started, and would not survive a fork."""
-    names = dict.fromkeys(("cuda", "xpu", private.extension_slot_owner() or "cuda"))
+    names = [*BUILT_IN, *filter(None, [private.extension_slot_owner()])]
     real = [name for name in names if not os.environ.get(SIMULATION_VARIABLE, "").startswith(f"{name}:")]
     return next((name for name in real if hasattr(device_module(name), "is_initialized") and is_started(name)), None)
 

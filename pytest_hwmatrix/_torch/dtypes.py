@@ -7,6 +7,7 @@ import torch
 from pytest_hwmatrix._model.dtypes import DTYPES, EMULATED, FLOAT8, NATIVE, SUPPORTED, UNSUPPORTED
 from pytest_hwmatrix._torch.devices import device_module
 from pytest_hwmatrix._torch.facts import attempt
+from pytest_hwmatrix._vendors.base import vendor_of
 
 # Doubling these is exact in the dtype itself, and wrong in the next narrower one.
 _TELLING_VALUES: dict[str, Any] = {"float64": 1 + 2**-40, "complex128": 1 + 2**-40, "int64": 2**40 + 1}
@@ -43,31 +44,6 @@ def _computes_in(name: str, device: str) -> bool:
 def _is_native(backend: str, name: str, arch: str | None) -> bool | None:
     if name not in ("float16", "bfloat16", *FLOAT8):
         return True
-    if backend == "cpu":
-        flags = torch.cpu.get_capabilities()
-        suffix = {"float16": "fp16", "bfloat16": "bf16"}.get(name)
-        return suffix is not None and any(on is True and suffix in flag for flag, on in flags.items())
-    if name == "float16":
+    if name == "float16" and backend != "cpu":
         return True
-    if backend == "rocm" and arch is not None:  # is_bf16_supported is always true there
-        return arch.startswith(_AMD_NATIVE[name])
-    if backend in _NATIVE_FROM and arch is not None:
-        first = _NATIVE_FROM[backend].get(name)
-        return first is not None and tuple(map(int, arch.split("."))) >= first
-    if name in FLOAT8:
-        return None
-    if backend == "xpu":
-        return bool(torch.xpu.is_bf16_supported(including_emulation=False))
-    return bool(device_module(backend).is_bf16_supported())
-
-
-_NATIVE_FROM = {
-    "cuda": {"bfloat16": (8, 0), "float8_e4m3fn": (8, 9), "float8_e5m2": (8, 9)},
-    "mlu": {"bfloat16": (5, 0)},
-    "musa": {"bfloat16": (2, 2)},
-}
-_AMD_NATIVE = {
-    "bfloat16": ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"),
-    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), ("gfx95", "gfx12")),
-    **dict.fromkeys(("float8_e4m3fnuz", "float8_e5m2fnuz"), ("gfx94",)),
-}
+    return vendor_of(backend).is_native(device_module(backend), name, arch)

@@ -41,10 +41,10 @@ class Exchange:
     def peek(self, key: str) -> Any:
         return from_json(self.store.get(key).decode()) if self.store.check([key]) else None
 
-    def gather(self, topic: str, value: Any, patience: float) -> list[Any]:
+    def gather(self, topic: str, value: Any, timeout: float) -> list[Any]:
         """Every rank's value; None for one that has left or is late. All ranks get the same answer."""
         self.post(f"{topic}/{self.job.rank}", value)
-        deadline, pause = time.monotonic() + patience, 0.002
+        deadline, pause = time.monotonic() + timeout, 0.002
         for rank in range(self.job.world_size):
             while not self.store.check([f"{topic}/{rank}"]):
                 if time.monotonic() > deadline or self.peek(f"left/{rank}"):
@@ -55,10 +55,10 @@ class Exchange:
         # The first to finish decides, in case a late rank has answered since.
         return list(from_json(self.store.compare_set(f"{topic}/all", "", to_json(values)).decode()))
 
-    def leave(self, patience: float) -> None:
+    def leave(self, timeout: float) -> None:
         """Rank 0 stays until the others have left, since the store may live in its process or its agent."""
         self.post(f"left/{self.job.rank}", True)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         everyone = [f"left/{rank}" for rank in range(self.job.world_size)]
         while self.job.rank == 0 and time.monotonic() < deadline and not self.store.check(everyone):
             time.sleep(_POLL_LIMIT / 5)

@@ -9,8 +9,7 @@ from pytest_hwmatrix._torch.facts import attempt
 
 def allocated(backend: str, indices: Sequence[int]) -> int | None:
     """In total. None where the backend can't tell."""
-    name = "current_allocated_memory" if backend == "mps" else "memory_allocated"
-    values = _each(backend, indices, name)
+    values = _each(backend, indices, spec_of(backend).memory_query)
     return None if values is None else sum(values)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._torch import private
 from pytest_hwmatrix._torch.facts import attempt
 
@@ -18,6 +19,9 @@ def _determinism() -> tuple[bool, bool]:
     return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 
 
+_DEVICE_TYPES = {
+    "privateuseone" if spec.module and spec.takes_the_slot else spec.device_string for spec in BACKENDS.values()
+}
 _SWITCHES = (
     (torch.get_default_dtype, torch.set_default_dtype),
     (private.explicit_default_device, torch.set_default_device),
@@ -42,7 +46,7 @@ _SWITCHES = (
             (torch.is_autocast_enabled, torch.set_autocast_enabled),
             (torch.get_autocast_dtype, torch.set_autocast_dtype),
         )
-        for kind in ("cpu", "cuda", "xpu", "mps", "hpu", "privateuseone")
+        for kind in _DEVICE_TYPES
     ),
 )
 #: The owners of an `fp32_precision`, each before those that inherit from it. torch 2.9 brought them.

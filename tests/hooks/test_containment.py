@@ -78,7 +78,7 @@ def test_a_fault_is_blamed_once_and_the_rest_get_their_true_results(project):
     assert "device-side assert" in run.cases["test_3_kills_the_context[sim]"].message
     assert run.cases["test_5_fails[sim]"].message == "assert 1 == 2"
     assert "test_3_kills_the_context[sim]; later sim tests ran in a fresh process" in run.stdout
-    assert project.survivors(patience=0) == []
+    assert project.survivors(timeout=0) == []
 
 
 def test_peaks_leaks_and_tracebacks(project):

@@ -102,7 +102,7 @@ OUTCOMES = {
         *("test_dtypes[npu-float64]", "test_inherits[cpu]", "test_case_skipped"),
     ],
     "xfailed": ["test_xfail[npu]"],
-    "error": ["test_typo", "test_parametrized[cpu-cuda]", "test_param[cpu-3]", "test_param[npu-3]", "test_case_list"],
+    "error": ["test_typo", "test_parametrized[cuda]", "test_param[cpu-3]", "test_param[npu-3]", "test_case_list"],
     "failed": ["test_late"],
 }
 EXPECTED = {name: outcome for outcome, names in OUTCOMES.items() for name in names}
@@ -130,7 +130,7 @@ def test_a_session_fixture_is_built_once_per_device(suite):
 def test_the_header_the_table_and_the_reasons(suite):
     run = suite[1]
     assert "hwmatrix: cpu, npu (2 x Ascend910B2, 68.7 GB); torch 2." in run.stdout
-    assert (run.row("cpu"), run.row("npu")) == ([7, 0, 2, 2, 0], [10, 0, 1, 3, 1])
+    assert (run.row("cpu"), run.row("npu")) == ([7, 0, 1, 2, 0], [10, 0, 1, 3, 1])
     assert (run.row("mlu"), run.row("accelerator")) == ([0, 0, 0, 1, 0], [0, 0, 0, 1, 0])
     assert "1  [mlu] needs mlu; torch-mlu is not installed" in run.stdout
     assert "SKIPPED [1] test_it.py:" in run.stdout
@@ -142,7 +142,7 @@ def test_errors_name_the_test_and_say_what_to_do(suite):
         "test_it.py::test_typo: requires_backend: unknown backend 'cdua'; did you mean 'cuda'?"
         in cases["test_typo"].text
     )
-    assert "hw_device can't be parametrized" in cases["test_parametrized[cpu-cuda]"].text
+    assert "hw_device can't be parametrized" in cases["test_parametrized[cuda]"].text
     assert "can't go on a pytest.param" in cases["test_param[npu-3]"].text
     assert "a TestCase method runs once" in cases["test_case_list"].text
     assert "usefixtures('hw_device')" in cases["test_late"].text

@@ -58,7 +58,7 @@ def test_it_imports_nothing_heavy_starts_no_process_and_writes_no_file(project, 
         """
         import sys, sitecustomize
         def test_it():
-            heavy = {"torch", "pynvml", "filelock", "psutil", "tabulate", "pytest_hwmatrix._hooks.engine"}
+            heavy = {"torch", "pynvml", "filelock", "psutil", "tabulate", "pytest_hwmatrix._hooks.assembly"}
             assert not heavy & set(sys.modules)
             assert sitecustomize.started == []
         """,

@@ -122,7 +122,7 @@ def test_a_package_that_hangs_is_broken_within_the_deadline_and_leaves_nothing(p
     assert statuses(inventory) == {"cpu": "available", "npu": "broken"}
     assert "no answer in 15 s" in inventory["backends"]["npu"]["reason"]
     assert not list((machine.folder / "cache").glob("*.json"))
-    assert project.survivors(patience=0) == []
+    assert project.survivors(timeout=0) == []
 
 
 def test_a_torch_that_does_not_import_is_not_read_as_no_gpu(project, machine):

@@ -23,7 +23,9 @@ def test_lines_that_only_one_rank_runs_count(project, options):
                 library.only_rank_one()
         """,
     )
-    run = project.pytest("--cov=library", "--cov-branch", "--cov-report=json", "-W", "error", *options, shuffle=True)
+    run = project.with_plugin("pytest_cov").pytest(
+        "--cov=library", "--cov-branch", "--cov-report=json", "-W", "error", *options, shuffle=True
+    )
     assert list(run.outcomes.values()) == ["passed"] * 3, run
     assert project.read_json("coverage.json")["files"]["library.py"]["missing_lines"] == [5]
 

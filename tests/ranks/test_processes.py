@@ -37,7 +37,7 @@ def test_a_timeout_ends_a_child_that_left_its_group_and_nobody_else(project, new
     bystander = new_project().start("-c", "print(input())")
     run = project.write("test_it.py", HANGS.format(timeout=2)).pytest()
     assert run.outcomes == {"test_it[cpu]": "failed"}
-    assert project.survivors(patience=0) == []
+    assert project.survivors(timeout=0) == []
     assert finish(bystander, "still here").stdout == "still here\n"
 
 

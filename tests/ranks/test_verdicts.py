@@ -140,7 +140,7 @@ EXPECTED = {f"test_{name}": outcome for outcome, names in OUTCOMES.items() for n
 def run(new_project):
     project = new_project().write("test_it.py", SUITE)
     run = project.pytest()
-    assert project.survivors(patience=0) == []
+    assert project.survivors(timeout=0) == []
     return run
 
 
@@ -160,7 +160,7 @@ def test_fresh_interpreters_give_the_same_results(project):
         "--hw-start-method=spawn", *(f"test_it.py::{name}" for name in chosen)
     )
     assert run.outcomes == {name: EXPECTED[name] for name in chosen}, run
-    assert project.survivors(patience=0) == []
+    assert project.survivors(timeout=0) == []
 
 
 @pytest.mark.parametrize("name", ["assert", "signal", "timeout"])

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from inventories import real, with_cards
 from pytest_hwmatrix._smoke import nccl_log, speed
-from pytest_hwmatrix._smoke.results import RankResult, Route, Timing
+from pytest_hwmatrix._smoke.results import Route, SmokeRank, Timing
 
 PREFIX = "node:10:11 [0] NCCL INFO "
 H100 = real("h100x8")
@@ -67,7 +67,7 @@ def test_known_errors(text, remedy):
 
 
 def test_bandwidth_as_nccl_tests_defines_it_from_the_slowest_rank():
-    ranks = [RankResult(rank=rank, device="cuda", seconds=((10**9, 0.5 if rank else 0.1),)) for rank in range(4)]
+    ranks = [SmokeRank(rank=rank, device="cuda", seconds=((10**9, 0.5 if rank else 0.1),)) for rank in range(4)]
     assert speed.timings(ranks) == (Timing(size_bytes=10**9, seconds=0.5, algorithm_bandwidth=2, bus_bandwidth=3),)
 
 

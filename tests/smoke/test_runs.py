@@ -10,7 +10,7 @@ pytestmark = needs("torch")
 
 def smoke(project, *arguments, **variables):
     run = project.hwmatrix("smoke", "--json", *arguments, **variables)
-    assert project.survivors(patience=0) == []
+    assert project.survivors(timeout=0) == []
     (found,) = run.json["runs"]
     assert run.status == int(found["status"] != "passed"), run
     return found

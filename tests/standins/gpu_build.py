@@ -53,6 +53,7 @@ def install(devices, *, cuda="13.0", hip=None, nccl=(2, 29, 3), archs=(), peers=
         reset_peak_memory_stats=lambda index=None: None,
     )
     torch._C._cuda_hasPrimaryContext = lambda index: state.started
+    torch._C._cuda_clearCublasWorkspaces = lambda: None
     torch.cuda.nccl.version = lambda: tuple(nccl)
 
     def on_cpu(value):

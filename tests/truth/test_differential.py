@@ -28,8 +28,6 @@ WAYS = {
 }
 WORST_LAST = ["not-run", "skipped", "passed", "xfailed", "xpassed", "error", "failed"]
 RAN_WELL = ("passed", "xfailed", "xpassed")
-# Every rank loads the plugins anew, and others would only cost time.
-ONLY_THESE_PLUGINS = ["--disable-plugin-autoload", "-phwmatrix", "-pxdist", "-prerunfailures"]
 COLUMNS = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 
 
@@ -86,7 +84,6 @@ def test_every_account_agrees_with_the_known_outcomes(project, way, seed, capsys
         tests = [test for test in tests if test.kind.outcome in RAN_WELL and not test.name.endswith("_teardown")]
     suites.write(project, tests)
     options = [
-        *ONLY_THESE_PLUGINS,
         "--hw-report=out/run.json",
         *(["--hw-simulate=sim:2"] if any(t.backend == "sim" for t in tests) else []),
     ]

@@ -122,7 +122,7 @@ def test_ranks_start_where_sockets_are_forbidden(project):
     source = (
         "import pytest\n@pytest.mark.hw_distributed(2)\n@pytest.mark.parametrize('n', [0, 1])\ndef test_it(n): assert n"
     )
-    run = project.write("test_it.py", source).pytest("--disable-socket")
+    run = project.write("test_it.py", source).with_plugin("socket").pytest("--disable-socket")
     assert list(run.outcomes.values()) == ["failed", "passed"], run
 
 

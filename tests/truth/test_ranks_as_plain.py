@@ -94,7 +94,12 @@ def test_a_plugin_that_skips_by_earlier_results_decides_in_the_parent(project):
         def test_after_bad(): ...
         """,
     )
-    assert list(project.pytest().outcomes.values()) == ["passed", "failed", "passed", "skipped"]
+    assert list(project.with_plugin("dependency").pytest().outcomes.values()) == [
+        "passed",
+        "failed",
+        "passed",
+        "skipped",
+    ]
 
 
 @needs("torch")
@@ -190,7 +195,7 @@ def test_each_fork_of_pytest_gets_its_ranks(project):
         @pytest.mark.parametrize("n", [1, 1, 0])
         def test_it(n): assert n
         """
-    run = project.write("test_it.py", source).pytest("--forked", "--hw-probe-timeout=100")
+    run = project.write("test_it.py", source).with_plugin("pytest_forked").pytest("--forked", "--hw-probe-timeout=100")
     assert list(run.outcomes.values()) == ["passed", "passed", "failed"], run
     assert "fresh interpreters" not in run.stdout
     assert project.survivors() == []
@@ -199,6 +204,7 @@ def test_each_fork_of_pytest_gets_its_ranks(project):
 @needs("syrupy")
 def test_snapshots_are_refused_where_they_cannot_be_kept(project):
     source = "import pytest\n{}\ndef test_it(snapshot): assert snapshot == 42"
+    project.with_plugin("syrupy")
     assert project.write("test_it.py", source.format("")).pytest("--snapshot-update").status == 0
     recorded = project.read("__snapshots__/test_it.ambr")
     run = project.write("test_it.py", source.format("@pytest.mark.hw_isolated")).pytest("--snapshot-update")

@@ -5,13 +5,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import torch
 
 from pytest_hwmatrix._simulate.device.limits import SimulationLimitError, refusing
 from pytest_hwmatrix._simulate.device.memory import Memory
 from pytest_hwmatrix._simulate.device.patches import follow_current_device
 from pytest_hwmatrix._simulate.device.streams import Event, Stream
-from pytest_hwmatrix._torch.facts import host_memory
 
 
 class DeviceModule(types.ModuleType):
@@ -79,10 +79,10 @@ class DeviceModule(types.ModuleType):
         return f"Simulated {self._memory.name}"
 
     def get_device_properties(self, device: Any = None) -> Any:
-        return types.SimpleNamespace(name=self.get_device_name(device), total_memory=host_memory() or 0)
+        return types.SimpleNamespace(name=self.get_device_name(device), total_memory=psutil.virtual_memory().total)
 
     def mem_get_info(self, device: Any = None) -> tuple[int, int]:
-        total = host_memory() or 0
+        total = psutil.virtual_memory().total
         return max(0, total - self.memory_allocated(device)), total
 
     def memory_allocated(self, device: Any = None) -> int:

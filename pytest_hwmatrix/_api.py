@@ -1,0 +1,42 @@
+"""The package's two functions. They take no pytest object, so pytest sessions make themselves known here."""
+
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._model.inventory import Inventory
+
+
+class Session(Protocol):
+    def detect(self, refresh: bool) -> "Inventory": ...
+
+    def current_device(self) -> str | None:
+        """None while no test is running."""
+
+
+#: The pytest sessions of this process, innermost last.
+sessions: list[Session] = []
+
+
+def detect(refresh: bool = False) -> "Inventory":
+    """This machine's backends, devices and links, from the cache unless `refresh` is true.
+
+    The probe runs in child processes, so this imports no torch. The `HWMATRIX_*` variables apply, and in
+    pytest its flags and ini settings too.
+    """
+    if sessions:
+        return sessions[-1].detect(refresh)
+    from pytest_hwmatrix._probe import detect
+    from pytest_hwmatrix._settings import from_environment
+
+    return detect.detect(from_environment(), refresh=refresh)
+
+
+def current_device() -> str:
+    """The running test's device, such as "cuda:0". For `unittest.TestCase`, which can't take `hw_device`."""
+    __tracebackhide__ = True
+    device = sessions[-1].current_device() if sessions else None
+    if device is None:
+        raise RuntimeError(
+            "current_device() needs a running pytest test; call it in a test or its setUp, not on import."
+        )
+    return device

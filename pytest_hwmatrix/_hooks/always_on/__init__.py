@@ -1,0 +1,1 @@
+"""All that a run loads if it does not use the plugin."""

@@ -1,0 +1,206 @@
+"""Builds each part on first use, and hands it what it needs. No part gets to see this object."""
+
+import os
+from collections.abc import Generator
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.collection.cases import Cases
+from pytest_hwmatrix._hooks.collection.selection import Selection
+from pytest_hwmatrix._hooks.devices.leases import Leases
+from pytest_hwmatrix._hooks.devices.placement import Place, Placement
+from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
+from pytest_hwmatrix._hooks.lifecycle import Lifecycle
+from pytest_hwmatrix._hooks.reporting.labels import PlainSkips
+from pytest_hwmatrix._hooks.stash import RANK_JOB
+from pytest_hwmatrix._hooks.state import Context, case_of
+from pytest_hwmatrix._hooks.usage import Usage
+from pytest_hwmatrix._model.codec import decode
+from pytest_hwmatrix._model.contract import Contract
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._probe.detect import detect
+from pytest_hwmatrix._process.torchrun import claim_torchrun
+from pytest_hwmatrix._settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.ranks.launcher import RankLauncher
+    from pytest_hwmatrix._hooks.ranks.own import OwnRanks
+    from pytest_hwmatrix._hooks.ranks.torchrun import TorchrunRanks
+    from pytest_hwmatrix._hooks.reporting.reporter import Reporter
+    from pytest_hwmatrix._hooks.smoke import Smoke
+    from pytest_hwmatrix._hooks.xdist import Worker
+    from pytest_hwmatrix._select.contract import Term
+
+_Plugin = TypeVar("_Plugin")
+
+
+def find_inventory(config: pytest.Config, settings: Settings, *, refresh: bool = False) -> Inventory:
+    if RANK_JOB in config.stash:
+        return decode(Inventory, config.stash[RANK_JOB]["inventory"])
+    if settings.plan is not None:
+        from pytest_hwmatrix._select.machines import load_machine
+
+        return load_machine(settings.plan, config.invocation_params.dir)
+    inventory = detect(settings, refresh=refresh or settings.expect is not None)
+    if settings.simulate is not None:
+        from pytest_hwmatrix._simulate.activate import check_registered
+
+        check_registered(settings.simulate, inventory)
+    return inventory
+
+
+class Assembly:
+    def __init__(self, config: pytest.Config, settings: Settings, usage: Usage, *, is_main: bool) -> None:
+        """`is_main` is for the process that reports: neither a rank nor an xdist worker."""
+        self._config, self._settings, self._usage, self._is_main = config, settings, usage, is_main
+        #: No test may run: the contract is broken, or this is a plan.
+        self.is_halted = settings.plan is not None or bool(self._worker and self._worker.is_halted)
+
+    def has(self, part: str) -> bool:
+        return part in vars(self)
+
+    def start(self) -> None:
+        """What options ask for before any test. Raises `InputError`."""
+        terms = []
+        if self._is_main:
+            self.reporter.check_paths()
+        if self._is_main and self._settings.expect is not None:
+            from pytest_hwmatrix._select.contract import parse_contract
+
+            terms = parse_contract(self._settings.expect)
+        context = self.context
+        if self._is_main:
+            self.reporter.begin()
+        if terms:
+            self._enforce(terms, context)
+
+    def _enforce(self, terms: "list[Term]", context: Context) -> None:
+        from pytest_hwmatrix._select import contract
+
+        contract.check_names(terms, context.known_backends)
+        breaches, runs = contract.breaches(terms, context.inventory), []
+        if not breaches and any(term.subject == "smoke" for term in terms):
+            from pytest_hwmatrix._smoke.text import smoke_breaches
+
+            runs = [self._smoke.run(backend) for backend in contract.backends_meant(terms, context.inventory)]
+            breaches = smoke_breaches(runs)
+        backends = tuple(contract.expected_backends(terms))
+        self.reporter.take_contract(Contract(self._settings.expect or "", backends, tuple(breaches)), runs)
+        self.is_halted = self.is_halted or bool(breaches)
+
+    # A wrapper, to come before xdist sends the ids to its controller.
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None]:
+        if self._settings.report or self._settings.plan:
+            if self._worker is not None:
+                self._worker.publish_manifest(lambda: self.selection.manifest(session.items))
+            else:
+                self.reporter.take_manifest(self.selection.manifest(session.items))
+        if not (self._config.option.collectonly or self.context.in_rank):
+            if self.is_halted:
+                session.items.clear()
+            self._prepare_to_run(session.items)
+        return (yield)
+
+    def _prepare_to_run(self, items: list[pytest.Item]) -> None:
+        cases = list({id(case): case for case in map(case_of, items) if case}.values())
+        if cases:
+            self.lifecycle.expect(cases)
+        if self.context.torchrun is not None and any(case.is_distributed for case in cases):
+            self._torchrun_ranks.agree_on_order(items)
+        if any(self._placement.of(case) is Place.OWN_RANKS for case in cases):
+            self.launcher.remember_environment()
+
+    # The parts
+
+    @cached_property
+    def context(self) -> Context:
+        worker = self._worker
+        inventory = worker.inventory(self._settings) if worker else find_inventory(self._config, self._settings)
+        if inventory.import_breakers and inventory.evidence == "real":
+            # Otherwise one vendor's broken package would fail `import torch` for every backend.
+            os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        if self._is_main:
+            self.reporter.take_inventory(inventory)
+        if self._settings.report:
+            self._plugin(PlainSkips())
+        self._plugin(self)
+        return Context(
+            self._config,
+            self._settings,
+            inventory,
+            in_rank=RANK_JOB in self._config.stash,
+            torchrun=claim_torchrun() if self._is_main else None,
+            worker=(worker.slot, worker.count) if worker else None,
+        )
+
+    @cached_property
+    def cases(self) -> Cases:
+        return Cases(self.context, self._usage)
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(self.context, self.cases, self._smoke.items if self._settings.smoke else None)
+
+    @cached_property
+    def lifecycle(self) -> Lifecycle:
+        return self._plugin(
+            Lifecycle(
+                self.context,
+                assign=self.cases.assign,
+                placement=self._placement,
+                leases=Leases(self.context),
+                rebuilding=self._plugin(Rebuilding(self.context)),
+                own_ranks=lambda: self._own_ranks,
+                torchrun_ranks=lambda: self._torchrun_ranks,
+            )
+        )
+
+    @cached_property
+    def reporter(self) -> "Reporter":
+        from pytest_hwmatrix._hooks.reporting.reporter import Reporter
+
+        return self._plugin(Reporter(self._config, self._settings))
+
+    @cached_property
+    def launcher(self) -> "RankLauncher":
+        from pytest_hwmatrix._hooks.ranks.launcher import RankLauncher
+
+        return RankLauncher(self._config, self._settings)
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return Placement(self.context)
+
+    @cached_property
+    def _own_ranks(self) -> "OwnRanks":
+        from pytest_hwmatrix._hooks.ranks.own import OwnRanks
+
+        return self._plugin(OwnRanks(self.context, self.launcher))
+
+    @cached_property
+    def _torchrun_ranks(self) -> "TorchrunRanks":
+        from pytest_hwmatrix._hooks.ranks.torchrun import TorchrunRanks
+
+        return TorchrunRanks(self.context, self.launcher.new_folder)
+
+    @cached_property
+    def _smoke(self) -> "Smoke":
+        from pytest_hwmatrix._hooks.smoke import Smoke
+
+        return Smoke(self.context, self._torchrun_ranks.exchange if self.context.torchrun else None)
+
+    @cached_property
+    def _worker(self) -> "Worker | None":
+        if compat.worker_input(self._config) is None:
+            return None
+        from pytest_hwmatrix._hooks.xdist import Worker
+
+        return Worker(self._config)
+
+    def _plugin(self, plugin: _Plugin) -> _Plugin:
+        self._config.pluginmanager.register(plugin, f"hwmatrix-{type(plugin).__name__}")
+        return plugin

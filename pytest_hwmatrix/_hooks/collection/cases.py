@@ -1,0 +1,136 @@
+"""Gives each collected test its case: a backend, devices, and the verdict on them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pytest
+
+from pytest_hwmatrix._hooks.state import CASE, Case, Context
+from pytest_hwmatrix._hooks.usage import Usage, is_test_case, our_fixtures
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._select.markers import Marked, read_markers
+from pytest_hwmatrix._select.matrix import Cell, cell_id, needs_of, place_label
+from pytest_hwmatrix._select.verdict import Verdict
+from pytest_hwmatrix._vocabulary import MATRIX_FIXTURES, MATRIX_MARKERS
+
+# The name under which a case's cell is parametrized. pytest drops it from the test's fixtures afterwards.
+_CELL = "_hwmatrix_cell"
+
+
+def test_id(item: pytest.Item) -> str:
+    """The node id less its backend, and less the group that xdist may have appended."""
+    nodeid = item.nodeid
+    if item.parent is not None and nodeid.startswith(plain := f"{item.parent.nodeid}::{item.name}"):
+        nodeid = plain
+    cell = _cell_of(item)
+    name, bracket, parameters = item.name.partition("[")
+    if cell is None or not nodeid.endswith(item.name) or not parameters.startswith(label := place_label(cell)):
+        return nodeid
+    rest = parameters[len(label) :]
+    return nodeid[: -len(item.name)] + name + ("" if rest == "]" else bracket + rest.removeprefix("-"))
+
+
+def _cell_of(item: pytest.Item) -> Cell | None:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params.get(_CELL) if callspec else None
+
+
+class Cases:
+    def __init__(self, context: Context, usage: Usage) -> None:
+        self._context, self._usage, self._matrix = context, usage, context.matrix
+        # Keyed by the marks' identities, which the values keep alive. Most tests share theirs with others.
+        self._marked: dict[tuple[int, ...], tuple[Marked | InputError, Sequence[pytest.Mark]]] = {}
+        self._cases: dict[tuple[int, Cell | None], Case] = {}
+        self._verdicts: dict[tuple[Needs, Cell | None], list[Verdict]] = {}
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        marked = self._read(self._usage.marks(metafunc.definition))
+        if isinstance(marked, InputError):
+            return  # `assign` makes it this test's error
+        cells = self._matrix.cells(marked)
+        metafunc.fixturenames.append(_CELL)
+        metafunc.parametrize(_CELL, cells, ids=[cell_id(marked, cell) for cell in cells])
+
+    def assign_where_needed(self, items: Iterable[pytest.Item]) -> None:
+        for item in filter(self._usage.needs_backend, items):
+            self.assign(item)
+
+    def assign(self, item: pytest.Item) -> Case:
+        item.stash[CASE] = self._case_for(item)
+        self.mark(item)
+        return item.stash[CASE]
+
+    def mark(self, item: pytest.Item) -> None:
+        """Its verdict as marks, so that pytest attributes a skip to the test's own file."""
+        case = item.stash[CASE]
+        if case.verdict.reason is not None and not case.verdict.is_error(self._context.settings.on_broken):
+            item.add_marker(pytest.mark.skip(reason=case.verdict.reason))
+        for backends, arguments in case.marked.xfails:
+            if case.devices and case.backend in backends:
+                item.add_marker(pytest.mark.xfail(**arguments))
+
+    def _case_for(self, item: pytest.Item) -> Case:
+        marked, cell = self._read(self._usage.marks(item)), _cell_of(item)
+        mistake = str(marked) if isinstance(marked, InputError) else _misuse(item, marked, cell)
+        if mistake is not None or isinstance(marked, InputError):
+            return Case(Marked(), Needs(), Verdict(cell and cell.backend), cell, mistake=f"{item.nodeid}: {mistake}")
+        key = (id(marked), cell)
+        if key not in self._cases:
+            self._cases[key] = self._judged(marked, cell)
+        return self._cases[key]
+
+    def _read(self, marks: Sequence[pytest.Mark]) -> Marked | InputError:
+        key = tuple(map(id, marks))
+        if key not in self._marked:
+            try:
+                self._marked[key] = (read_markers(marks, self._context.known_backends), marks)
+            except InputError as error:
+                self._marked[key] = (error, marks)
+        return self._marked[key][0]
+
+    def _judged(self, marked: Marked, cell: Cell | None) -> Case:
+        needs = needs_of(marked, cell)
+        slot, slots = self._context.worker or (0, 1)
+        if (needs, cell) not in self._verdicts:
+            self._verdicts[needs, cell] = [self._judge(needs, cell, each) for each in range(slots)]
+        verdicts = self._verdicts[needs, cell]
+        verdict = verdicts[slot % slots]
+        devices = tuple(self._matrix.inventory.device_string(verdict.backend or "", index) for index in verdict.devices)
+        return Case(marked, needs, verdict, cell, devices, placements=tuple(each.devices for each in verdicts))
+
+    def _judge(self, needs: Needs, cell: Cell | None, slot: int) -> Verdict:
+        if self._context.torchrun is not None:
+            return self._matrix.judge_under_torchrun(needs, cell, self._context.torchrun)
+        return self._matrix.judge(needs, cell, slot)
+
+
+def _misuse(item: pytest.Item, marked: Marked, cell: Cell | None) -> str | None:
+    callspec: Any = getattr(item, "callspec", None)
+    fixtures = getattr(item, "fixturenames", ())
+    if callspec is not None:
+        if not MATRIX_FIXTURES.isdisjoint(callspec.params):
+            return (
+                f"{min(MATRIX_FIXTURES.intersection(callspec.params))} can't be parametrized. Choose backends with "
+                "requires_backend(...) or --hw-backends, and dtypes with hw_dtypes(...)."
+            )
+        for mark in callspec.marks:
+            if mark.name in MATRIX_MARKERS:
+                return (
+                    f"{mark.name} decides which cases a test has, so it can't go on a pytest.param. Put it on the test."
+                )
+    lacks_dtype = marked.dtypes and not (cell and cell.dtype)
+    if lacks_dtype or (marked.world_sizes_listed and not (cell and cell.world_size)):
+        what = "hw_dtypes" if lacks_dtype else "a list for world_size"
+        if is_test_case(item):
+            return f"a TestCase method runs once, so it can't take {what}. Write a test function, or a method for each."
+        return (
+            f"{what} was added after the test's cases were made. Put the marker on the test, its class or its module."
+        )
+    if marked.dtypes and "hw_dtype" not in fixtures:
+        return (
+            "hw_dtypes parametrizes the hw_dtype fixture, which the test does not use. Add hw_dtype to its arguments."
+        )
+    if "hw_rank" in fixtures and not marked.world_sizes and "hw_rank" in our_fixtures(item):
+        return "hw_rank exists only in a distributed test. Add @pytest.mark.hw_distributed(world_size=2)."
+    return None

@@ -1,0 +1,119 @@
+"""Which cards a test claims, and what it is told when it can't have them."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_hwmatrix._hooks.state import TIMER, Case, Context, refuse
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.words import printable
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._lease.claims import Claim
+    from pytest_hwmatrix._lease.queue import Queue
+
+
+class Leases:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._queue: Queue | None = None
+        self._is_unusable = False
+        #: CPU tests queue only in a suite where one of them is `hw_exclusive`.
+        self._covers_cpu = False
+
+    def expect(self, cases: Sequence[Case]) -> None:
+        self._covers_cpu = any(case.backend == "cpu" and case.devices and case.marked.exclusive for case in cases)
+
+    def indices_of(self, item: pytest.Item, case: Case) -> list[int]:
+        """A multi-device test that is not told its devices could touch any."""
+        is_untold = not case.is_distributed and "hw_devices" not in getattr(item, "fixturenames", ())
+        spec = spec_of(case.backend)
+        # Outside a process group, a runtime that owns its devices, and is not bound to one, takes them all.
+        is_greedy = spec.exclusive and not spec.one_device_per_process and not case.is_distributed
+        if (case.needs.multi_device and is_untold) or is_greedy:
+            return [device.index for device in self._context.inventory.backend(case.backend).devices]
+        return sorted(case.verdict.devices)
+
+    def acquire(self, item: pytest.Item, case: Case) -> Json:
+        """Returns details for the test's report. A rank has its parent's lease, or its whole job's cards."""
+        context = self._context
+        is_rank = context.in_rank or (case.is_distributed and context.torchrun is not None)
+        if is_rank or self._is_unusable or (case.backend == "cpu" and not self._covers_cpu):
+            return {}
+        from pytest_hwmatrix._lease.claims import Claim, card_key, describe_holder
+
+        holder = describe_holder(item.nodeid)
+        if case.backend == "cpu":
+            return self._wait_for(item, Claim(cards=("cpu",), exclusive=case.marked.exclusive, holder=holder))
+        inventory, indices = context.inventory, self.indices_of(item, case)
+        devices = [device for device in inventory.backend(case.backend).devices if device.index in indices]
+        is_alone = case.needs.multi_device or case.is_distributed or inventory.is_exclusive(case.backend)
+        claim = Claim(
+            cards=tuple(card_key(inventory, case.backend, device) for device in devices),
+            exclusive=is_alone or case.marked.exclusive,
+            limit=context.settings.tests_per_device,
+            holder=holder,
+        )
+        return self._wait_for(item, claim)
+
+    def keep_if_owned(self, backend: str) -> None:
+        """A device that belongs to this process until it exits keeps its lease as long."""
+        if self._queue is not None and self._context.inventory.is_exclusive(backend):
+            self._queue.keep()
+
+    def release(self) -> None:
+        if self._queue is not None:
+            self._queue.release()
+
+    def is_contended(self) -> bool:
+        return self._queue is not None and self._queue.is_contended()
+
+    def _wait_for(self, item: pytest.Item, claim: "Claim") -> Json:
+        from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, default_folder
+
+        chosen, timeout = self._context.settings.lock_dir, self._context.settings.lock_timeout
+        folder = Path(chosen) if chosen else default_folder()
+        try:
+            if self._queue is None:
+                self._queue = Queue(folder, follow_link=chosen is not None)
+                item.config.add_cleanup(self._queue.close)
+            held = self._queue.held
+            if not (held and held.exclusive and set(claim.cards) <= set(held.cards)):
+                with _timer_stopped(item):
+                    self._queue.acquire(claim, timeout, lambda who: _say(item.config, f"{item.nodeid} waits for {who}"))
+        except LeaseTimeoutError as holders:
+            found = f"needs {', '.join(claim.cards)}; after {timeout:g} s it is still behind {holders}"
+            refuse(printable(f"{found}. End that run, or raise --hw-lock-timeout."))
+        except (OSError, NotImplementedError) as error:
+            problem = f"device leases can't be kept in {folder} ({error})"
+            if chosen:
+                refuse(f"{problem}. Give --hw-lock-dir a writable folder on a local disk.")
+            self._queue, self._is_unusable = None, True
+            return {"notice": f"{problem}, so tests may have shared their cards. Set --hw-lock-dir."}
+        return {}
+
+
+def _say(config: pytest.Config, text: str) -> None:
+    """Past the capture, since the wait may end with the job's own timeout."""
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        os.write(2, f"\nhwmatrix: {printable(text)}\n".encode(errors="replace"))
+
+
+@contextlib.contextmanager
+def _timer_stopped(item: pytest.Item) -> Iterator[None]:
+    """Waiting for a card has its own limit, and must not use up the test's time."""
+    settings = item.stash.get(TIMER, None)
+    if settings is None or settings.func_only:
+        yield
+        return
+    item.config.hook.pytest_timeout_cancel_timer(item=item)
+    try:
+        yield
+    finally:
+        item.config.hook.pytest_timeout_set_timer(item=item, settings=settings)

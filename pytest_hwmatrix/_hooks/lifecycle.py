@@ -1,0 +1,266 @@
+"""One test's way, from top to bottom: place, lease, run here or elsewhere, settle, release.
+
+A test that runs elsewhere still goes through pytest's phases here, which replay the ranks' result. So skip marks,
+reruns, capture and every reporting plugin work as they do for any other test.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_hwmatrix._hooks.devices import frames
+from pytest_hwmatrix._hooks.devices.leases import Leases
+from pytest_hwmatrix._hooks.devices.placement import Place, Placement
+from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
+from pytest_hwmatrix._hooks.devices.watch import DeviceWatch, FixtureMemory, make_current
+from pytest_hwmatrix._hooks.reporting.labels import label
+from pytest_hwmatrix._hooks.stash import RUNNING
+from pytest_hwmatrix._hooks.state import TIMER, Case, Context, case_of, is_refusal, refuse
+from pytest_hwmatrix._hooks.usage import is_test_case
+from pytest_hwmatrix._model.codec import Json
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.ranks.own import OwnRanks
+    from pytest_hwmatrix._hooks.ranks.replay import Replay
+    from pytest_hwmatrix._hooks.ranks.torchrun import TorchrunRanks
+
+_ITEM_METHODS = ("setup", "runtest", "teardown")
+
+
+class Attempt:
+    """All that belongs to one try of one test. It ends with the report of its teardown."""
+
+    def __init__(self, item: pytest.Item, replay: "Replay | None" = None) -> None:
+        self.item, self.case = item, case_of(item)
+        #: The ranks' result, if it runs elsewhere.
+        self.replay = replay
+        #: If it has an accelerator in this process.
+        self.watch: DeviceWatch | None = None
+        #: Its own setup has begun in this process.
+        self.is_set_up = False
+        self.failure: BaseException | None = None
+        #: Plain data for its reports, as their attribute `hwmatrix`. It crosses to the xdist controller.
+        self.details: Json = {}
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        context: Context,
+        *,
+        assign: Callable[[pytest.Item], Case],
+        placement: Placement,
+        leases: Leases,
+        rebuilding: Rebuilding,
+        own_ranks: Callable[[], "OwnRanks"],
+        torchrun_ranks: Callable[[], "TorchrunRanks"],
+    ) -> None:
+        self._context, self._assign, self._placement = context, assign, placement
+        self._leases, self._rebuilding = leases, rebuilding
+        self._start_own_ranks, self._torchrun_ranks = own_ranks, torchrun_ranks
+        self._own_ranks: OwnRanks | None = None
+        self._fixture_memory: FixtureMemory = {}
+        #: `TestCase` classes that asked for their device only when they ran.
+        self._placed_late: set[type] = set()
+        self._attempt: Attempt | None = None
+
+    def expect(self, cases: Sequence[Case]) -> None:
+        """Told of all the cases that may run."""
+        self._placement.expect(cases)
+        self._leases.expect(cases)
+        if any(self._placement.of(case) is Place.OWN_RANKS for case in cases):
+            self._own_ranks = self._start_own_ranks()
+
+    @property
+    def has_lost_a_context(self) -> bool:
+        return self._placement.has_lost_a_context
+
+    # Place
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """The runner of a test's ranks enforces its timer, so that it can tell which rank is stuck."""
+        item.stash[TIMER] = settings
+        return self._placement.of(case_of(item)) in (Place.OWN_RANKS, Place.TORCHRUN_RANKS) or None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logstart(self) -> None:
+        """Under torchrun this process is a rank too: it runs the test now, and replays what all ranks agree on."""
+        if self._placement.of(self._context.running_case) is Place.TORCHRUN_RANKS:
+            item, nextitem = self._context.config.stash[RUNNING]
+            self._attempt = Attempt(item, self._torchrun_ranks().run(item, nextitem))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        attempt = self._attempt_of(item)
+        if attempt.case is not None or getattr(item, "cls", None) in self._placed_late:
+            self._take_over(attempt)
+        return (yield)
+
+    # Before pytest's own skips, so that a mistake shows on every machine.
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_mistake(self, item: pytest.Item) -> None:
+        case = case_of(item)
+        if case is not None and case.mistake is not None:
+            refuse(case.mistake)
+
+    def _attempt_of(self, item: pytest.Item) -> Attempt:
+        if self._attempt is None or self._attempt.item is not item:
+            self._attempt = Attempt(item)
+        return self._attempt
+
+    def _take_over(self, attempt: Attempt) -> None:
+        """pytest calls an item's `setup` after all hooks, so a test that one of them skips waits for no card."""
+        item = attempt.item
+        runs_here = attempt.replay is None and self._placement.of(attempt.case) is not Place.OWN_RANKS
+        if runs_here:
+            set_up, tear_down = item.setup, item.teardown
+            vars(item)["setup"] = functools.partial(self._set_up_here, attempt, set_up)
+            vars(item)["teardown"] = lambda: attempt.is_set_up and tear_down()
+        else:
+            vars(item)["setup"] = functools.partial(self._set_up_elsewhere, attempt)
+            vars(item)["runtest"] = functools.partial(self._replay, attempt, "call")
+            vars(item)["teardown"] = functools.partial(self._replay, attempt, "teardown")
+
+    # Lease, and run here
+
+    def _set_up_here(self, attempt: Attempt, set_up: Callable[[], None]) -> None:
+        __tracebackhide__ = True
+        if attempt.case is None:  # `setUpClass` may have stored the device for all the methods of its class
+            self._place_late(attempt)
+        else:
+            self._enter(attempt, attempt.case)
+        attempt.is_set_up = True
+        set_up()
+        self._rebuilding.check(attempt.item)
+
+    def _enter(self, attempt: Attempt, case: Case) -> None:
+        __tracebackhide__ = True
+        if case.verdict.reason is not None:  # what is merely lacking has been skipped by now
+            refuse(f"{case.verdict.reason}\nRun `hwmatrix doctor`, or pass --hw-on-broken=skip to skip such tests.")
+        attempt.details |= self._leases.acquire(attempt.item, case)
+        if case.backend != "cpu" and not case.is_smoke:
+            make_current(attempt.item, case, self._context.inventory)
+            indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
+            attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory)
+
+    def running_case(self, asker: str, reads: str = "device") -> Case:
+        """The running test's case, of which the asker `reads` one attribute. A `TestCase` without one gets it now."""
+        __tracebackhide__ = True
+        item = self._context.config.stash.get(RUNNING, (None, None))[0]
+        if item is not None and case_of(item) is None and is_test_case(item):
+            self._place_late(self._attempt_of(item))
+        self._rebuilding.note(reads)
+        case = case_of(item)
+        if case is None or not case.devices:
+            pytest.fail(
+                f"{asker} needs a test that has a backend, and {item.nodeid if item else 'this'} has none. "
+                "Name hw_device among the arguments of the test or of one of its fixtures, or mark it with "
+                "@pytest.mark.usefixtures('hw_device'), so that its cases can be made at collection.",
+                pytrace=False,
+            )
+        return case
+
+    def _place_late(self, attempt: Attempt) -> None:
+        __tracebackhide__ = True
+        self._placed_late.add(getattr(attempt.item, "cls", object))
+        case = attempt.case = self._assign(attempt.item)
+        if case.verdict.reason is not None and not case.verdict.is_error(self._context.settings.on_broken):
+            pytest.skip(case.verdict.reason)
+        if self._placement.of(case) is Place.OWN_RANKS:
+            refuse(
+                f"needs {case.backend}, which this process can't use, and asked for it too late to get another. "
+                "Call current_device() in one of the class's own methods, so that this is known at collection."
+            )
+        self._enter(attempt, case)
+
+    # Lease, and run elsewhere
+
+    def _set_up_elsewhere(self, attempt: Attempt) -> None:
+        __tracebackhide__ = True
+        if attempt.replay is None and attempt.case is not None:
+            attempt.details |= self._leases.acquire(attempt.item, attempt.case)
+            self._own_ranks = self._start_own_ranks()
+            attempt.replay = self._own_ranks.run(*self._context.config.stash[RUNNING])
+        self._replay(attempt, "setup")
+
+    def _replay(self, attempt: Attempt, when: Any) -> None:
+        __tracebackhide__ = True
+        if attempt.replay is not None:
+            attempt.replay.perform(when, attempt.details)
+        elif when == "call":
+            refuse("another plugin has replaced this test's setup, so its ranks never started.")
+
+    # Settle
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        watch = self._attempt and self._attempt.watch
+        with watch.accounting_for(fixturedef) if watch else contextlib.nullcontext():
+            return (yield)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self._fixture_memory.pop(fixturedef, None)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        watch = self._attempt_of(item).watch
+        with watch.settling("call") if watch else contextlib.nullcontext():
+            return (yield)
+
+    # Outermost, so that nothing judges a refusal or the ranks' outcome a second time.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        attempt, error = self._attempt_of(item), call.excinfo and call.excinfo.value
+        if error is not None and is_refusal(error):
+            report.outcome = "failed"
+            vars(report).pop("wasxfail", None)
+        elif attempt.replay is not None:
+            attempt.replay.apply_to(report, error)
+        if error is not None and attempt.case is not None and attempt.is_set_up:
+            attempt.failure = error
+        label(report, item, attempt.case, attempt.details, self._context)
+        if call.when == "teardown":
+            self._attempt = None
+            for name in _ITEM_METHODS:
+                vars(item).pop(name, None)
+        return report
+
+    # Release
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
+        __tracebackhide__ = True
+        attempt = self._attempt_of(item)
+        if attempt.failure is not None:  # it has been shown by now, also to --pdb
+            frames.clear(attempt.failure)
+            attempt.failure = None
+        try:
+            with attempt.watch.ending(attempt.details) if attempt.watch else contextlib.nullcontext():
+                return (yield)
+        finally:
+            self._release(attempt, nextitem)
+
+    def _release(self, attempt: Attempt, nextitem: pytest.Item | None) -> None:
+        __tracebackhide__ = True
+        if attempt.watch is not None:
+            self._leases.keep_if_owned(attempt.watch.backend)
+            if attempt.watch.fatal_error is not None:
+                self._placement.give_up_on(attempt.watch.backend)
+        errors = []
+        if self._own_ranks is not None:
+            is_next_theirs = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS
+            errors = self._own_ranks.dismiss_idle(nextitem, lambda: is_next_theirs and not self._leases.is_contended())
+        if self._own_ranks is None or not self._own_ranks.hold_devices:
+            self._leases.release()
+        if errors:
+            refuse("Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))

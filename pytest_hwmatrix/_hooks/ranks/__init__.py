@@ -1,0 +1,1 @@
+"""Running a test on ranks, our own or torchrun's, and replaying their result."""

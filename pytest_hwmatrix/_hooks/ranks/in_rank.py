@@ -1,0 +1,98 @@
+"""One test as a rank runs it: its phases are passed on instead of logged, and it leaves no state behind."""
+
+import traceback
+from collections.abc import Callable, Generator
+from os import getpid  # bound now, since a test may mock it
+from typing import Any
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.ranks.phases import phase_of
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._process.worker import leave
+from pytest_hwmatrix._ranks import exceptions, leftovers
+from pytest_hwmatrix._ranks.results import Phase
+
+
+def failed_to_start(error: Exception, text: str | None = None) -> Phase:
+    """The only phase of a rank that could not join its group, or find the test."""
+    text = text or "".join(traceback.format_exception(error))
+    return Phase(when="setup", outcome="failed", message=describe_error(error), text=text)
+
+
+class TestInRank:
+    """A plugin for the length of one test. Being the last to be registered, it sees each report as it finally is."""
+
+    def __init__(
+        self, item: pytest.Item, keep: pytest.Item | pytest.Collector | None, send: Callable[[Phase], None]
+    ) -> None:
+        self._item, self._keep, self._send, self._pid = item, keep, send, getpid()
+        self._snapshot: leftovers.Snapshot | None = None
+        self._subtests: list[pytest.TestReport] = []
+        self._exception: list[Json] = []
+        self._in_call = False
+
+    def run(self) -> bool:
+        """Afterwards only the fixtures of `keep` remain. False if it has left state that can't be put back."""
+        plugins = self._item.config.pluginmanager
+        plugins.register(self)
+        try:
+            compat.run_phases(self._item, self._keep)
+        finally:
+            plugins.unregister(self)
+        snapshot, self._snapshot = self._snapshot, None  # pytest remembers every plugin that it has seen
+        return snapshot is None or snapshot.is_restorable
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if fixturedef.scope == "function":
+            self._guard_state()
+        elif self._snapshot is not None:  # a wider fixture that `getfixturevalue` reached late
+            with self._snapshot.keeping_variables():
+                return (yield)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        __tracebackhide__ = True
+        self._guard_state()
+        self._in_call = True
+        try:
+            return (yield)
+        finally:
+            self._in_call = False
+
+    def _guard_state(self) -> None:
+        """From the test's first own fixture on, so that what wider fixtures have set stays."""
+        if self._snapshot is None:
+            self._snapshot = leftovers.Snapshot()
+            self._item.addfinalizer(self._snapshot.restore)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Only subtests are logged in a rank."""
+        self._subtests.append(report)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if getpid() != self._pid:
+            leave(_exit_status(call))  # a fork that the test has made must not speak for the rank
+        report = yield
+        if report.failed and call.excinfo is not None:
+            self._exception = exceptions.describe(call.excinfo.value)
+        if not self._in_call:  # subtests make their reports during the call
+            phase = phase_of(report, self._item, self._subtests)
+            phase.exception, self._exception, self._subtests = self._exception, [], []
+            self._send(phase)
+        return report
+
+
+def _exit_status(call: pytest.CallInfo[None]) -> int:
+    error = call.excinfo.value if call.excinfo else None
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    return 0 if error is None else 1

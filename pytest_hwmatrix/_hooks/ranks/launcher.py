@@ -1,0 +1,139 @@
+"""Starts ranks: forks of the template where that is safe, and fresh interpreters elsewhere."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._model.backends import BACKENDS, own_device_string, spec_of
+from pytest_hwmatrix._probe.packages import is_installed
+from pytest_hwmatrix._process.child import Child, Forker
+from pytest_hwmatrix._process.environment import binding, rank_variables, spare_port, usable_cores
+from pytest_hwmatrix._process.interpreter import interpreter_flags
+from pytest_hwmatrix._process.torchrun import without_torchrun
+from pytest_hwmatrix._ranks.template import Template
+from pytest_hwmatrix._settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.state import Case
+    from pytest_hwmatrix._model.inventory import Inventory
+
+_RANK_MODULE = "pytest_hwmatrix._hooks.rank_session"
+# What a rank would otherwise import for itself, each time.
+_TORCH_MODULES = ("torch", "pytest_hwmatrix._torch.group", "pytest_hwmatrix._torch.state")
+
+
+class RankLauncher:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._template: Template | None = None
+        self._own_folder: str | None = None
+        self._environment: dict[str, str] = {}
+        # The same in all ranks, so that parameters drawn from a set come in the same order.
+        self._hash_seed = str(int.from_bytes(os.urandom(3), "big"))
+        self.remember_environment()
+        config.add_cleanup(self._stop)
+
+    def remember_environment(self) -> None:
+        """Called after collection, so that what the parent's fixtures set later does not reach the ranks."""
+        self._environment = without_torchrun(os.environ)
+        self._environment.pop("PYTEST_CURRENT_TEST", None)
+        if not self._environment.get("PYTHONHASHSEED", "").isdigit():
+            self._environment["PYTHONHASHSEED"] = self._hash_seed
+
+    def warm_up(self) -> None:
+        runs_here = not (self._config.option.collectonly or self._settings.plan or "TORCHELASTIC_RUN_ID" in os.environ)
+        unforkable = [spec.module for spec in BACKENDS.values() if spec.module and not spec.fork_safe]
+        if runs_here and not any(map(is_installed, unforkable)):
+            self._start_template()
+
+    def new_folder(self, prefix: str) -> Path:
+        base = compat.base_temp(self._config)
+        if base is None:
+            self._own_folder = self._own_folder or tempfile.mkdtemp(prefix="hwmatrix-")
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=base or self._own_folder))
+
+    def start(self, inventory: "Inventory", case: "Case", indices: tuple[int, ...], folder: Path) -> list[Child]:
+        """One child per device index."""
+        from pytest_hwmatrix._model.codec import encode
+        from pytest_hwmatrix._probe.launch_variables import launch_variables
+        from pytest_hwmatrix._ranks.coverage import settings_for_ranks
+
+        backend, size = case.backend, len(indices)
+        environment = dict(self._environment)
+        workers = compat.worker_count(self._config)
+        threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // (size * workers))))
+        if case.is_distributed:
+            environment |= launch_variables(inventory, backend, size, self._settings.probe_timeout)
+        job: dict[str, Any] = {
+            "args": self._arguments(),
+            "argv": sys.argv,
+            "options": {"randomly_seed": self._config.getoption("randomly_seed", None)},
+            "inventory": encode(inventory),
+            "backend": backend,
+            "world_size": size if case.is_distributed else None,
+            "folder": str(folder),
+            "threads": int(threads) if threads.isdigit() else None,
+            "coverage": settings_for_ranks(),
+        }
+        forker, port = self.forker(inventory), spare_port()
+        children = []
+        for rank, index in enumerate(indices):
+            variables = binding(backend, index)
+            if case.is_distributed:
+                variables |= rank_variables(rank, size, port) | _for_accelerate(backend, index)
+            children.append(
+                Child(
+                    f"{_RANK_MODULE}:main",
+                    job | {"rank": rank, "index": index, "preload": self._settings.preload},
+                    environment | variables,
+                    forker=forker,
+                    spawn=self._settings.start_method == "spawn",
+                    flags=interpreter_flags(),
+                    cwd=str(self._config.invocation_params.dir),
+                )
+            )
+        return children
+
+    def _stop(self) -> None:
+        if self._template is not None:
+            self._template.stop()
+        if self._own_folder is not None:
+            shutil.rmtree(self._own_folder, ignore_errors=True)
+
+    @property
+    def notice(self) -> str | None:
+        """Why `hw_preload` was no one-time cost, if it was not."""
+        reason = self._template.failure if self._template else None
+        return reason and f"ranks start as fresh interpreters, which is slower: {reason}"
+
+    def forker(self, inventory: "Inventory") -> Forker | None:
+        # One vendor's package is loaded into every process, whichever backend the test is for.
+        if inventory.import_breakers or not all(spec_of(name).fork_safe for name in inventory.present()):
+            return None
+        self._start_template()
+        return self._template.forker(self._settings.probe_timeout) if self._template else None
+
+    def _start_template(self) -> None:
+        if self._template is None and sys.platform == "linux" and self._settings.start_method == "auto":
+            modules = [*(_TORCH_MODULES if is_installed("torch") else ()), _RANK_MODULE, *self._settings.preload]
+            self._template = Template(modules, self._environment)
+
+    def _arguments(self) -> list[str]:
+        invocation = self._config.invocation_params
+        args = [str(arg) for arg in invocation.args]
+        end = args.index("--") if "--" in args else len(args)
+        plugins = [f"-p{plugin}" for plugin in invocation.plugins or () if isinstance(plugin, str)]
+        # A preloaded module may be a pytest plugin, whose asserts then can't be rewritten.
+        return [*args[:end], *plugins, "-Wignore::pytest.PytestAssertRewriteWarning", *args[end:]]
+
+
+def _for_accelerate(backend: str, index: int) -> dict[str, str]:
+    """Otherwise a bare `Accelerator()` takes LOCAL_RANK for its device's index, and ignores ranks on the CPU."""
+    on_cpu = {"ACCELERATE_USE_CPU": "true"} if backend == "cpu" else {}
+    return {"ACCELERATE_TORCH_DEVICE": own_device_string(backend, index), **on_cpu}

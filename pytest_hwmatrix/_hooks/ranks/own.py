@@ -1,0 +1,139 @@
+"""Runs tests on ranks that we start, and keeps those that the next tests can use."""
+
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.ranks.launcher import RankLauncher
+from pytest_hwmatrix._hooks.ranks.phases import names_in_file
+from pytest_hwmatrix._hooks.ranks.replay import Replay
+from pytest_hwmatrix._hooks.state import CASE, Case, Context, case_of, refuse
+from pytest_hwmatrix._model.errors import IncompatibleError
+from pytest_hwmatrix._ranks.coverage import collect_from_ranks
+from pytest_hwmatrix._ranks.team import Team
+
+_IDLE_TEAM_LIMIT = 3
+
+
+class _TeamKey(NamedTuple):
+    backend: str
+    indices: tuple[int, ...]
+    distributed: bool
+
+
+class _LiveTeam(NamedTuple):
+    team: Team
+    folder: Path
+    #: The nodes whose fixtures its ranks still hold, from the session down.
+    kept: list[Any]
+
+
+class OwnRanks:
+    def __init__(self, context: Context, launcher: RankLauncher) -> None:
+        self._context, self._launcher = context, launcher
+        #: Least recently used first.
+        self._teams: dict[_TeamKey, _LiveTeam] = {}
+        self._close_errors: list[str] = []
+        context.config.add_cleanup(self._abandon)
+
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Replay | None:
+        if self._context.config.getoption("setuponly", False):
+            return None
+        _refuse_if_unfit(item)
+        case = item.stash[CASE]
+        key, is_single_use = _key_of(case), _wants_new_processes(case)
+        if key in self._teams and (is_single_use or not self._teams[key].team.is_ready()):
+            self._close(key)
+        team, folder, kept = self._teams[key] = self._teams.pop(key) if key in self._teams else self._start(case, key)
+        kept[:] = [] if is_single_use else _shared_parents(item.listchain()[:-1], nextitem)
+        shared_path = self._launcher.new_folder("shared-") if "hw_rank" in getattr(item, "fixturenames", ()) else folder
+        job: dict[str, Any] = {"path": str(item.path), "names": names_in_file(item), "keep": len(kept)}
+        job |= {"indices": case.verdict.devices, "shared_path": str(shared_path)}
+        timeout = case.marked.timeout
+        ranks, expired = team.run(job, timeout, max(timeout or 0, self._context.settings.probe_timeout))
+        if is_single_use:
+            self._close(key)
+        return Replay(item, ranks, expired, self._launcher.notice)
+
+    @property
+    def hold_devices(self) -> bool:
+        return any(map(self._needs_its_lease, self._teams))
+
+    def dismiss_idle(self, nextitem: pytest.Item | None, may_keep_cards: Callable[[], bool]) -> list[str]:
+        """Called after every test. Returns the errors of the fixtures that this tears down."""
+        case = case_of(nextitem)
+        wanted = _key_of(case) if case and not _wants_new_processes(case) else None
+        for position, (key, live) in enumerate(reversed(list(self._teams.items()))):
+            is_in_the_way = self._needs_its_lease(key) and not (key == wanted and may_keep_cards())
+            shared = _shared_parents(live.kept, nextitem)
+            if nextitem is None or not live.team.is_reusable or is_in_the_way or position >= _IDLE_TEAM_LIMIT:
+                self._close(key)
+            elif shared != live.kept:  # a test of this process was the last of their class or module
+                live.kept[:] = shared
+                self._close_errors += live.team.tear_down_to(len(shared))
+        errors, self._close_errors = self._close_errors, []
+        return errors
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        """The template answers once, so this process has to hear it, and not one of pytest-forked's children."""
+        if item.config.getoption("forked", False) or item.get_closest_marker("forked"):
+            self._launcher.forker(self._context.inventory)
+        return (yield)
+
+    # Innermost, so that the ranks' lines are in before pytest-cov reports. For runs that end early.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            self._abandon()
+
+    def _needs_its_lease(self, key: _TeamKey) -> bool:
+        return key.backend != "cpu" and (key.distributed or self._context.inventory.is_exclusive(key.backend))
+
+    def _start(self, case: Case, key: _TeamKey) -> _LiveTeam:
+        inventory, folder = self._context.inventory, self._launcher.new_folder("ranks-")
+        children = self._launcher.start(inventory, case, key.indices, folder)
+        devices = [inventory.device_string(key.backend, index) for index in key.indices]
+        return _LiveTeam(Team(children, devices), folder, [])
+
+    def _close(self, key: _TeamKey, *, quickly: bool = False) -> None:
+        live = self._teams.pop(key)
+        self._close_errors += live.team.close(quickly=quickly)
+        collect_from_ranks(live.folder)
+
+    def _abandon(self) -> None:
+        for key in list(self._teams):
+            self._close(key, quickly=True)
+
+
+def _key_of(case: Case) -> _TeamKey:
+    size = case.needs.world_size or 1
+    indices = case.verdict.devices if size == "all" else case.verdict.devices[:size]
+    return _TeamKey(case.backend, indices, case.is_distributed)
+
+
+def _refuse_if_unfit(item: pytest.Item) -> None:
+    try:
+        compat.check_for_ranks()
+    except IncompatibleError as error:
+        refuse(f"To run a test in another process, {error}")
+    if "snapshot" in getattr(item, "fixturenames", ()) and item.config.getoption("update_snapshots", False):
+        item.config.option.no_cleanup = True  # or syrupy would delete this test's snapshots as unused
+        refuse(
+            "syrupy writes snapshots when pytest ends, and does not see those of a test that runs in another process. "
+            "Update this one while it is a plain test, or compare with hw_expected."
+        )
+
+
+def _wants_new_processes(case: Case) -> bool:
+    return case.marked.fresh or case.marked.isolated
+
+
+def _shared_parents(parents: list[Any], nextitem: pytest.Item | None) -> list[Any]:
+    needed = nextitem.listchain() if nextitem else []
+    return [node for node in parents if node in needed]

@@ -1,0 +1,172 @@
+"""Under `torchrun -m pytest`: distributed tests run on the ranks that exist, which agree on every result."""
+
+import contextlib
+import gc
+import math
+import os
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.ranks.in_rank import TestInRank, failed_to_start
+from pytest_hwmatrix._hooks.ranks.replay import Replay
+from pytest_hwmatrix._hooks.state import CASE, TIMER, Context, case_of
+from pytest_hwmatrix._model.rank import Rank
+from pytest_hwmatrix._ranks import leftovers
+from pytest_hwmatrix._ranks.peers import ALLOWANCE, Peers
+from pytest_hwmatrix._ranks.results import Phase, RankResult, are_in_step
+from pytest_hwmatrix._ranks.stopping import has_diverged
+from pytest_hwmatrix._torch import group, loading, private
+from pytest_hwmatrix._torch.exchange import Exchange
+
+
+class TorchrunRanks:
+    def __init__(self, context: Context, new_folder: Callable[[str], Path]) -> None:
+        assert context.torchrun is not None
+        self._context, self._job, self._new_folder = context, context.torchrun, new_folder
+        # Ranks also run the suite's other tests, each at its own pace.
+        self._wait = context.settings.lock_timeout
+        self.exchange = Exchange(self._job, self._wait)
+        self._group: Any = None
+        self._backend: str | None = None
+        #: Otherwise a conftest file has, and the other tests expect it.
+        self._made_the_group = False
+        #: Of the tests that every rank can run.
+        self._position: dict[str, int] = {}
+        #: Of those that only some can.
+        self._problems: dict[str, str] = {}
+        context.config.add_cleanup(self._leave)
+
+    def agree_on_order(self, items: list[pytest.Item]) -> None:
+        """The shared tests come first, so that no other sees their group, and in rank 0's order, shuffled or not."""
+        cases = {item.nodeid: case for item in items if (case := case_of(item)) and case.is_distributed}
+        own = {nodeid: case.verdict.reason for nodeid, case in cases.items()}
+        answers = [answer or {} for answer in self.exchange.gather("order", own, self._wait)]
+        for nodeid in own:
+            reasons = [answer.get(nodeid, "it has not collected it; run `hwmatrix show` there") for answer in answers]
+            if any(reasons) and not all(reasons):
+                self._problems[nodeid] = _by_rank(reasons)
+        shared = [nodeid for nodeid in answers[0] if all(answer.get(nodeid, "") is None for answer in answers)]
+        self._position = {nodeid: position for position, nodeid in enumerate(shared)}
+        items.sort(key=lambda item: self._position.get(item.nodeid, math.inf))
+
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Replay | None:
+        """None if no rank can run the test, and for the smoke test, which starts ranks of its own."""
+        case = item.stash[CASE]
+        if item.nodeid in self._problems:
+            return _refusal(item, self._problems[item.nodeid])
+        if item.nodeid not in self._position or case.is_smoke or item.config.getoption("setuponly", False):
+            return None
+        topic = self.exchange.new_topic(f"test/{item.nodeid}")
+        shared_path = self._meet(topic)
+        if isinstance(shared_path, str):
+            return _refusal(item, shared_path)
+        following = case_of(nextitem) if nextitem and nextitem.nodeid in self._position else None
+        shares_group = following and following.backend == case.backend and not following.marked.fresh
+        # Fixtures go while their group is still there, where it is known that the next test won't share it.
+        ranks, expired = self._run(item, nextitem if shares_group else None, topic, shared_path)
+        if has_diverged(ranks):
+            self._drop_group()  # which also wakes the ranks that are still waiting for this one
+            # They may hold subgroups, which have gone with it. This test's fault is about to be reported.
+            with contextlib.suppress(Exception, pytest.fail.Exception):
+                compat.tear_down_to(item.session, None)
+        elif not are_in_step(ranks):
+            self._drop_group()
+            self._tear_down_together(item, topic, ranks)
+        elif self._made_the_group and following is None:
+            self._drop_group()
+        return Replay(item, ranks, expired)
+
+    def _meet(self, topic: str) -> Path | str:
+        """Rank 0's folder for the test, or who is missing. Another machine gets a folder of the same name."""
+        own = str(self._new_folder("shared-")) if self._job.rank == 0 else ""
+        answers = self.exchange.gather(f"{topic}/ready", own, self._wait)
+        if None in answers:
+            return _by_rank(["it has left the job, or is stuck" if answer is None else None for answer in answers])
+        os.makedirs(answers[0], exist_ok=True)
+        return Path(answers[0])
+
+    def _run(
+        self, item: pytest.Item, keep: pytest.Item | None, topic: str, shared_path: Path
+    ) -> tuple[list[RankResult], float | None]:
+        peers = Peers(self.exchange, topic, item.stash[CASE].devices[self._job.local_rank], lambda: _timeout_of(item))
+        with contextlib.ExitStack() as undo:
+            try:
+                self._join(item, topic, shared_path, undo)
+            except Exception as error:
+                peers.take(failed_to_start(error))
+                return peers.gather(group_state=None)
+            stop = pytest.fail.Exception("stopped, as the test can't pass any more", pytrace=False)
+            with peers.watching(stop, private.abort_groups), compat.leaving_no_trace(item):
+                TestInRank(item, keep, peers.take).run()
+            return peers.gather(leftovers.group_state(self._group))
+
+    def _join(self, item: pytest.Item, topic: str, shared_path: Path, undo: contextlib.ExitStack) -> None:
+        job, case = self._job, item.stash[CASE]
+        backend = self._context.inventory.backend(case.backend)
+        rank = Rank(
+            rank=job.rank,
+            local_rank=job.local_rank,
+            world_size=job.world_size,
+            device=case.devices[job.local_rank],
+            collective=backend.collective or "",
+            shared_path=shared_path,
+        )
+        case = item.stash[CASE] = case._replace(rank=rank)
+        # Nothing but its own timeout can wake gloo. NCCL's would kill the process, but NCCL can be aborted.
+        limit = _timeout_of(item) + (2 if rank.collective == "gloo" else 10 * ALLOWANCE)
+        if self._backend != case.backend or case.marked.fresh:
+            self._drop_group()
+            loading.ensure_backend(case.backend, backend.loader)
+            self._made_the_group = not torch.distributed.is_initialized()
+            store = torch.distributed.PrefixStore(f"{topic}/group", self.exchange.store)
+            self._group = group.join_group(
+                case.backend, case.device_index, rank.collective, store, job.rank, job.world_size, limit
+            )
+            self._backend = case.backend
+        undo.enter_context(private.group_timeout(self._group, rank.collective, limit))
+
+    def _tear_down_together(self, item: pytest.Item, topic: str, ranks: list[RankResult]) -> None:
+        """The fixtures that have lost their group. Their errors become those of this test's teardown."""
+        own = ""
+        try:
+            compat.tear_down_to(item.session, None)
+        except (Exception, pytest.fail.Exception):
+            own = traceback.format_exc()
+        for rank, text in zip(ranks, self.exchange.gather(f"{topic}/teardown", own, self._wait), strict=True):
+            if text:
+                message = text.splitlines()[-1]
+                rank.phases[-1] = Phase(when="teardown", outcome="failed", message=message, text=text, at=time.time())
+
+    def _drop_group(self) -> None:
+        if self._group is None:
+            return
+        self._group = self._backend = None
+        private.abort_groups()
+        if torch.distributed.is_initialized():  # the test may have destroyed it
+            torch.distributed.destroy_process_group()
+        gc.collect()  # its connections close with its last reference
+
+    def _leave(self) -> None:
+        self._drop_group()
+        self.exchange.leave(self._wait)
+
+
+def _by_rank(reasons: list[str | None]) -> str:
+    return "; ".join(f"rank {rank}: {reason}" for rank, reason in enumerate(reasons) if reason)
+
+
+def _refusal(item: pytest.Item, problem: str) -> Replay:
+    failure = Phase(when="setup", outcome="failed", message=f"needs every rank of the job; {problem}")
+    return Replay(item, [RankResult(rank=0, device="", phases=[failure], finished=True)])
+
+
+def _timeout_of(item: pytest.Item) -> float:
+    timer = item.stash.get(TIMER, None)
+    return float(min(item.stash[CASE].marked.timeout or math.inf, (timer and timer.timeout) or math.inf))

@@ -1,0 +1,1 @@
+"""What a run says about its tests: labels on pytest's reports, the summary and the report files."""

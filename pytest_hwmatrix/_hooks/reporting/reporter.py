@@ -1,0 +1,227 @@
+"""The header, the summary, the report files and the exit status. Never in a worker or a rank."""
+
+import os
+import socket
+import time
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._model.codec import Json, decode, encode
+from pytest_hwmatrix._model.contract import Breach, Contract
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.words import printable
+from pytest_hwmatrix._process.torchrun import claim_torchrun
+from pytest_hwmatrix._report import terminal
+from pytest_hwmatrix._report.hardware import header_lines
+from pytest_hwmatrix._report.recorder import RAN, Recorder, is_smoke
+from pytest_hwmatrix._settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._report.files import ReportFiles
+    from pytest_hwmatrix._smoke.results import SmokeRun
+
+_Exit = pytest.ExitCode
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._recorder = Recorder(self._keep_result)
+        self._files: ReportFiles | None = None
+        self._run_id = os.urandom(8).hex()
+        self._running: dict[str, None] = {}
+        self._started = time.monotonic()
+        self._header_shown = bool(config.getoption("no_header", False))
+        self._results: list[Json] = []
+        self._closing_lines: list[str] = []
+        self._interruption: str | None = None
+        self._inventory: Inventory | None = None
+        self._contract: Contract | None = None
+        self._smoke_runs: list[SmokeRun] = []
+        self._paths = [config.invocation_params.dir / os.path.expanduser(path) for path in settings.report]
+        if (job := claim_torchrun()) is not None and job.rank != 0:
+            self._paths = []
+            compat.stop_writing_junit(config)
+
+    def check_paths(self) -> None:
+        from pytest_hwmatrix._report.output import check_writable
+
+        for path in self._paths:
+            check_writable(path)
+
+    def take_inventory(self, inventory: Inventory) -> None:
+        self._inventory = self._inventory or inventory
+
+    def take_manifest(self, manifest: Json) -> None:
+        self._recorder.take_manifest(manifest)
+        if self._files is not None:
+            self._files.journal.update(results=self._recorder.results, requirements=self._recorder.requirements)
+
+    def take_contract(self, contract: Contract, smoke_runs: "list[SmokeRun]") -> None:
+        self._contract, self._smoke_runs = contract, smoke_runs
+        if self._files is not None:
+            self._files.journal.update(contract=contract.to_json(), smoke=encode(self._smoke_runs))
+
+    def _keep_result(self, result: Json) -> None:
+        if self._files is not None:
+            self._files.journal.result(result)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._running[nodeid] = None
+        if self._files is not None:
+            self._files.journal.started(nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._running.pop(nodeid, None)
+
+    def show_header(self) -> None:
+        """For xdist's controller, whose status line has to be overwritten first."""
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        if reporter is not None and (lines := self.pytest_report_collectionfinish()):
+            if reporter.isatty:
+                reporter.rewrite("", erase=True)
+                reporter.write("\r")
+            for line in lines:
+                reporter.write_line(line)
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        # Scripts read the output of `--collect-only -q` as a list of ids.
+        is_id_list = self._config.option.collectonly and self._config.get_verbosity() < 0
+        if self._header_shown or self._inventory is None or is_id_list:
+            return []
+        self._header_shown = True
+        return header_lines(self._inventory)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._recorder.take_collection(report)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._recorder.take(report)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        where = f" in {', '.join(self._running)}" if self._running else ""
+        self._interruption = (str(excinfo.value) or "it was interrupted from the keyboard") + where
+
+    def pytest_internalerror(self) -> None:
+        self._interruption = "pytest had an internal error"
+
+    # Innermost, so that the terminal's own wrapper prints its summary afterwards.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            self._results = self._recorder.finish()
+            self._smoke_runs += self._decoded_smoke_runs()
+            self._settle_exit_status(session)
+            errors = self._files.finish(self._document(self._why_incomplete(session))) if self._files else []
+            self._closing_lines = [printable(line) for line in errors or (f"report: {path}" for path in self._paths)]
+            session.exitstatus = session.exitstatus or (_Exit.TESTS_FAILED if errors else _Exit.OK)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        evidence = self._inventory.evidence if self._inventory else "real"
+        verbose = self._config.get_verbosity() > 0
+        lines = [] if self._config.option.collectonly else terminal.summary(self._results, evidence, verbose=verbose)
+        if self._smoke_runs:
+            from pytest_hwmatrix._smoke import text
+
+            lines += [
+                "",
+                *(f"smoke test, {text.describe(run) if verbose else text.brief(run)}" for run in self._smoke_runs),
+            ]
+        lines += [printable(f"note: {notice}") for notice in self._recorder.notices]
+        breaches = self._contract.breaches if self._contract else ()
+        if not (lines or breaches or self._closing_lines):
+            return
+        terminalreporter.write_sep("=", "hwmatrix" if evidence == "real" else f"hwmatrix ({evidence})")
+        for line in [*self.pytest_report_collectionfinish(), *lines, *self._closing_lines]:
+            terminalreporter.write_line(line)
+        for breach in breaches:
+            terminalreporter.write_line(printable(f"--hw-expect is not met: {breach}"), red=True, bold=True)
+
+    @property
+    def _mode(self) -> str:
+        if self._settings.plan is not None:
+            return "plan"
+        return (
+            "collect-only" if self._config.option.collectonly or self._config.getoption("setuponly", False) else "run"
+        )
+
+    def _decoded_smoke_runs(self) -> "list[SmokeRun]":
+        if not self._recorder.smoke_runs:
+            return []
+        from pytest_hwmatrix._smoke.results import SmokeRun
+
+        return [decode(SmokeRun, run) for run in self._recorder.smoke_runs]
+
+    def _settle_exit_status(self, session: pytest.Session) -> None:
+        if session.exitstatus not in (_Exit.OK, _Exit.NO_TESTS_COLLECTED, _Exit.TESTS_FAILED):
+            return
+        tests = [result for result in self._results if not is_smoke(result) and not result.get("collector")]
+        selected = any(result["outcome"] != "deselected" for result in tests)
+        if self._mode == "plan" and selected and session.exitstatus == _Exit.NO_TESTS_COLLECTED:
+            session.exitstatus = (
+                _Exit.TESTS_FAILED if any(result["outcome"] == "error" for result in tests) else _Exit.OK
+            )
+        smoke_items = sum(is_smoke(result) for result in self._results)
+        if self._settings.smoke and session.exitstatus == _Exit.OK and self._mode == "run":
+            session.exitstatus = _Exit.OK if session.testscollected > smoke_items else _Exit.NO_TESTS_COLLECTED
+        if self._contract is not None and not self._contract.breaches and self._mode == "run":
+            used = {result["backend"] or "cpu" for result in tests if result["outcome"] in RAN}
+            cause = "its tests were skipped or deselected, or none uses hw_device or one of our markers."
+            idle = [
+                Breach(name, f"that no test ran on {name}", cause)
+                for name in self._contract.backends
+                if name not in used
+            ]
+            self._contract = self._contract._replace(breaches=tuple(idle))
+        if self._contract is not None and self._contract.breaches:
+            session.exitstatus = _Exit.TESTS_FAILED
+
+    def _why_incomplete(self, session: pytest.Session) -> str | None:
+        unfinished = self._mode == "run" and any(result["outcome"] == "not-run" for result in self._results)
+        causes = [
+            self._recorder.incomplete_reason,
+            self._interruption,
+            None if self._recorder.has_manifest else "collection did not finish",
+            "pytest was given bad arguments" if session.exitstatus == _Exit.USAGE_ERROR else None,
+        ]
+        if unfinished:
+            broken_contract = self._contract is not None and self._contract.breaches
+            stop = session.shouldfail or session.shouldstop
+            causes.append(
+                str(stop) if stop else "--hw-expect is not met" if broken_contract else "not every test was run"
+            )
+        return next(filter(None, causes), None)
+
+    def begin(self) -> None:
+        """From here on, the reports get every result however pytest ends. Raises `InputError`."""
+        if self._paths:
+            from pytest_hwmatrix._report.files import ReportFiles
+
+            self._files = ReportFiles(self._paths, self._document("pytest ended before it could write its results"))
+            self._config.add_cleanup(self._files.close)
+
+    def _document(self, why_incomplete: str | None) -> Json:
+        from pytest_hwmatrix._report.run import build_run
+
+        assert self._inventory is not None
+        return build_run(
+            run_id=self._run_id,
+            runner=self._settings.runner
+            or (self._settings.plan and Path(self._settings.plan).stem)
+            or socket.gethostname(),
+            mode=self._mode,
+            why_incomplete=why_incomplete,
+            inventory=self._inventory,
+            results=self._results,
+            requirements=self._recorder.requirements,
+            contract=self._contract,
+            smoke_runs=self._smoke_runs,
+            seconds=time.monotonic() - self._started,
+            root=self._config.rootpath,
+        )

@@ -1,0 +1,106 @@
+"""What the parts share: the context of a run, and each test's case. Both are frozen."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import pytest
+
+from pytest_hwmatrix._hooks.stash import RUNNING
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._process.torchrun import Torchrun
+from pytest_hwmatrix._select.markers import Marked
+from pytest_hwmatrix._select.matrix import Cell, Matrix
+from pytest_hwmatrix._select.verdict import Verdict
+from pytest_hwmatrix._settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._model.rank import Rank
+
+
+class Context(NamedTuple):
+    config: pytest.Config
+    settings: Settings
+    inventory: Inventory
+    #: This process is one of the ranks that we have started.
+    in_rank: bool
+    #: This process's place in a job that torchrun has started.
+    torchrun: Torchrun | None
+    #: Of an xdist worker: (its number among the living workers, how many there are).
+    worker: tuple[int, int] | None
+
+    @property
+    def known_backends(self) -> tuple[str, ...]:
+        return (*self.inventory.backends, *self.settings.extra_backends)
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.inventory, self.settings.backends, self.settings.each_device)
+
+    @property
+    def running_case(self) -> "Case | None":
+        running = self.config.stash.get(RUNNING, None)
+        return case_of(running[0]) if running else None
+
+
+class Case(NamedTuple):
+    """A test on one backend."""
+
+    marked: Marked
+    needs: Needs
+    verdict: Verdict
+    #: None for a test that runs once.
+    cell: Cell | None = None
+    #: Empty if it can't run here.
+    devices: tuple[str, ...] = ()
+    #: A mistake in the test's markers.
+    mistake: str | None = None
+    #: Its devices on every xdist worker, so that all workers sort their tests alike.
+    placements: tuple[tuple[int, ...], ...] = ()
+    #: In a rank of a distributed test.
+    rank: "Rank | None" = None
+    is_smoke: bool = False
+
+    @property
+    def backend(self) -> str:
+        """Empty if no backend is left for it."""
+        return self.verdict.backend or ""
+
+    @property
+    def device(self) -> str:
+        return self.rank.device if self.rank else self.devices[0]
+
+    @property
+    def device_index(self) -> int:
+        return self.verdict.devices[self.rank.local_rank if self.rank else 0]
+
+    @property
+    def dtype(self) -> str:
+        return (self.cell and self.cell.dtype) or "float32"
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.needs.world_size is not None
+
+
+CASE = pytest.StashKey[Case]()
+#: pytest-timeout's settings for the test.
+TIMER = pytest.StashKey[Any]()
+#: What a smoke item has found.
+SMOKE_RUN = pytest.StashKey[Json]()
+
+
+def case_of(item: pytest.Item | None) -> Case | None:
+    return None if item is None else item.stash.get(CASE, None)
+
+
+def refuse(reason: str) -> NoReturn:
+    """An error that no xfail mark can excuse, since the test did not run."""
+    __tracebackhide__ = True
+    error = pytest.fail.Exception(reason, pytrace=False)
+    vars(error)["hwmatrix_refusal"] = True
+    raise error
+
+
+def is_refusal(error: BaseException) -> bool:
+    return "hwmatrix_refusal" in vars(error)

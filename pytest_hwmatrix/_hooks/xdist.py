@@ -1,0 +1,126 @@
+"""xdist: giving each worker its slot, and sharing one inventory and one list of tests."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._model.codec import Json, decode, encode
+from pytest_hwmatrix._model.errors import IncompatibleError
+from pytest_hwmatrix._model.files import locked, write_atomically
+from pytest_hwmatrix._settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._model.inventory import Inventory
+
+_KEY = "hwmatrix"
+_INVENTORY, _MANIFEST = "inventory.json", "manifest.json"
+
+
+class Listener(Protocol):
+    def take_inventory(self, inventory: "Inventory") -> None: ...
+
+    def take_manifest(self, manifest: Json) -> None: ...
+
+    def show_header(self) -> None: ...
+
+
+class Controller:
+    """Always on under xdist, so it writes nothing and imports nothing heavy. `inventory` is None until it is used."""
+
+    def __init__(
+        self, config: pytest.Config, *, inventory: "Inventory | None", halted: bool, listener: Callable[[], Listener]
+    ) -> None:
+        self._config, self._inventory, self._halted, self._listener = config, inventory, halted, listener
+        self._slots: dict[Any, int] = {}
+        self._folder: Path | None = None
+        self._taken: set[str] = set()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        # A worker that replaces a crashed one takes over its device.
+        self._slots[node] = next(slot for slot in itertools.count() if slot not in self._slots.values())
+        given: Json = {"slot": self._slots[node], "halted": self._halted}
+        node.workerinput[_KEY] = given
+        try:
+            is_local, base = compat.is_local(node), compat.base_temp(self._config)
+        except IncompatibleError as error:
+            given["error"] = str(error)  # for a worker that turns out to need us
+            return
+        # A worker on another machine has to detect its own hardware.
+        if self._inventory is not None and (is_local or self._inventory.evidence == "planned"):
+            given["inventory"] = encode(self._inventory)
+        if is_local and base is not None:
+            self._folder = base / "hwmatrix"
+            given["folder"] = str(self._folder)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self) -> None:
+        for name in {_INVENTORY, _MANIFEST} - self._taken:
+            if self._folder is not None and (self._folder / name).exists():
+                self._take(name, (self._folder / name).read_bytes())
+        if self._taken or self._inventory is not None:
+            self._listener().show_header()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._slots.pop(node, None)
+        for name, document in compat.output_of_node(node).get(_KEY, {}).items():
+            self._take(name, document)
+
+    def _take(self, name: str, document: str | bytes) -> None:
+        if name == _MANIFEST and name not in self._taken:
+            self._listener().take_manifest(json.loads(document))
+        elif name not in self._taken:
+            self._listener().take_inventory(_inventory_in(json.loads(document)))
+        self._taken.add(name)
+
+
+class Worker:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._given = config, (compat.worker_input(config) or {}).get(_KEY, {})
+        if "error" in self._given:
+            raise pytest.UsageError(self._given["error"])
+        self.slot: int = self._given.get("slot", 0)
+        self.count = compat.worker_count(config)
+        self.is_halted: bool = self._given.get("halted", False)
+        self._folder = Path(self._given["folder"]) if "folder" in self._given else None
+
+    def inventory(self, settings: Settings) -> "Inventory":
+        """One worker detects for all. The cache can't promise that: it keeps no faults, and may be unwritable."""
+        from pytest_hwmatrix._probe.detect import CLEAN_UP_ALLOWANCE, detect
+
+        if "inventory" in self._given:
+            return _inventory_in(self._given["inventory"])
+        # The first worker may wait for another run's probe, and then for its own.
+        timeout = 2 * (settings.probe_timeout + CLEAN_UP_ALLOWANCE)
+        with locked(self._folder / "inventory.lock", timeout) if self._folder else contextlib.nullcontext():
+            if self._folder is not None and (self._folder / _INVENTORY).exists():
+                return _inventory_in(json.loads((self._folder / _INVENTORY).read_bytes()))
+            inventory = detect(settings)
+            self._publish(_INVENTORY, encode(inventory))
+            return inventory
+
+    def publish_manifest(self, build: Callable[[], Json]) -> None:
+        if self._folder is None or not (self._folder / _MANIFEST).exists():
+            self._publish(_MANIFEST, build())
+
+    def _publish(self, name: str, document: Json) -> None:
+        """By file where possible, since a worker that is interrupted sends no output."""
+        text = json.dumps(document)
+        if self._folder is not None:
+            with contextlib.suppress(OSError):
+                write_atomically(self._folder / name, text)
+                return
+        compat.worker_output(self._config).setdefault(_KEY, {})[name] = text
+
+
+def _inventory_in(document: Json) -> "Inventory":
+    from pytest_hwmatrix._model.inventory import Inventory
+
+    return decode(Inventory, document)

@@ -1,0 +1,46 @@
+"""A run's report files, from before its first test to its end, whatever that end is."""
+
+from collections.abc import Sequence
+from os import getpid
+from pathlib import Path
+
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._report.journal import Journal
+from pytest_hwmatrix._report.output import unwritable, write_run
+from pytest_hwmatrix._report.rescuer import Rescuer
+
+
+class ReportFiles:
+    def __init__(self, paths: Sequence[Path], heading: Json) -> None:
+        """`heading` is the report without results. Raises `InputError`."""
+        self._paths, self._owner, self._finished = paths, getpid(), False
+        for path in paths:
+            write_run(heading, path)
+        try:
+            self.journal = Journal(paths, heading)
+        except OSError as error:
+            raise unwritable(Path(error.filename), error) from None
+        self._rescuer = Rescuer(heading["run_id"], self.journal.paths[0], paths)
+
+    def finish(self, report: Json) -> list[str]:
+        """Returns the errors."""
+        if getpid() != self._owner:  # a test's fork that went on running pytest
+            return []
+        errors = []
+        for path in self._paths:
+            try:
+                write_run(report, path)
+            except InputError as error:
+                errors.append(f"error: {error}")
+        self._finished = True
+        self._rescuer.stop(rescue=False)
+        if not errors:
+            self.journal.remove()
+        return errors
+
+    def close(self) -> None:
+        """If pytest has given up without finishing its session, the reports get what the journal has."""
+        self.journal.close()
+        if getpid() == self._owner and not self._finished:
+            self._rescuer.stop(rescue=True)

@@ -1,0 +1,97 @@
+"""The questions to which a vendor may have its own answer. The answers here suit a backend that follows CUDA's API."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.inventory import Card, Device, Source, Status
+
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+WIDE = ("float64", "complex128")
+
+
+class Machine(NamedTuple):
+    """A description for `--hw-plan`, from published facts."""
+
+    summary: str
+    cards: int = 0
+    model: str = ""
+    memory_gib: float = 0
+    arch: str | None = None
+    #: How many fast links join two cards.
+    links: Callable[[int, int], int] = lambda one, other: 0
+    switched: bool = False
+    peer_access: bool = True
+    native: tuple[str, ...] = ("bfloat16",)
+    emulated: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+
+
+class Vendor:
+    machines: Mapping[str, Machine] = {}
+    #: The software on those machines.
+    versions: Mapping[str, str] = {}
+    #: The kind of link between two of their cards: (with fast links, without).
+    link_kinds = ("unknown", "unknown")
+    #: The first architecture that has each dtype in hardware, if that is how it is known.
+    native_from: Mapping[str, tuple[int, ...]] = {}
+    #: For a card that this torch has no kernels for. None where torch does not list its kernels.
+    kernel_advice: str | None = None
+
+    def is_built_into(self, torch: Any) -> bool:
+        return False
+
+    def is_card(self, pci_address: str) -> bool:
+        """Of one that has the ids in the table."""
+        return True
+
+    def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
+        """How to read the fields of a `Device` that its properties lack, or give otherwise."""
+        return {}
+
+    def is_native(self, api: Any, dtype: str, arch: str | None) -> bool | None:
+        """Of bfloat16 or a float8 type, in which the device computes. `api` is `torch.<device>`."""
+        if self.native_from and arch is not None:
+            return dtype in self.native_from and tuple(map(int, arch.split("."))) >= self.native_from[dtype]
+        return bool(api.is_bf16_supported()) if dtype == "bfloat16" else None
+
+    def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
+        """Why this argument of `requires_arch` could never match."""
+        return None
+
+    def count_visible(self, masks: Mapping[str, str], uuids: Sequence[str | None]) -> int | None:
+        """How many of these cards the masks leave. None unless the runtime's own rules are known."""
+        return None
+
+    def uncounted(self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str]) -> list[Device]:
+        """Faulty devices that torch should have counted beside `devices`, and did not."""
+        return []
+
+    def manager_failure(self, source: Source) -> str | None:
+        """How its management library has failed, where that is a sign of its hardware."""
+        return None
+
+    def explain_no_devices(
+        self, cards: Sequence[Card], masks: Mapping[str, str], source: Source, runtime_says: str
+    ) -> tuple[Status, str | None] | None:
+        """None leaves it to the general rules. A reason of None means that the masks hide every card."""
+        return None
+
+    def hint_if_absent(self, also_allowed: Callable[[str], bool], present: Sequence[str]) -> str:
+        """To follow the reason of a skip."""
+        return ""
+
+
+def vendor_of(backend: str) -> Vendor:
+    """A simulated backend has none of its namesake's quirks."""
+    return _load(backend) if spec_of(backend) is BACKENDS.get(backend) else Vendor()
+
+
+@functools.cache
+def _load(backend: str) -> Vendor:
+    name = f"{__package__}.{backend}"
+    if importlib.util.find_spec(name) is not None:
+        importlib.import_module(name)
+    return next((kind for kind in Vendor.__subclasses__() if kind.__module__ == name), Vendor)()

@@ -1,0 +1,25 @@
+"""The host."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pytest_hwmatrix._vendors.base import Machine, Vendor
+
+
+class Host(Vendor):
+    machines = {"cpu": Machine("no accelerator")}
+
+    def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
+        import psutil
+
+        return {
+            "name": lambda: (
+                (hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("cpu_name")) or "CPU"
+            ),
+            "arch": lambda: torch.cpu.get_capabilities().get("architecture"),
+            "memory_bytes": lambda: psutil.virtual_memory().total,
+        }
+
+    def is_native(self, api: Any, dtype: str, arch: str | None) -> bool | None:
+        suffix = {"float16": "fp16", "bfloat16": "bf16"}.get(dtype)
+        return suffix is not None and any(on is True and suffix in flag for flag, on in api.get_capabilities().items())

@@ -1,0 +1,139 @@
+"""NVIDIA. NVML, NVLink and NCCL, which have readers and checks of their own, are not here."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pytest_hwmatrix._model.inventory import Card, Device, Source, Status
+from pytest_hwmatrix._model.masks import by_index, leaves_a_device
+from pytest_hwmatrix._model.words import are_present
+from pytest_hwmatrix._vendors.base import FP8, Machine, Vendor
+
+
+def cuda_visible(mask: str | None, uuids: Sequence[str | None]) -> list[int | None]:
+    """The cards that a CUDA_VISIBLE_DEVICES value leaves, by the rules of torch's parser.
+
+    An entry is a position in `uuids`, or None for a MIG slice. For a mask of indices only the
+    length can be trusted, because CUDA's numbering need not be NVML's.
+    """
+    if mask is None:
+        return list(range(len(uuids)))
+    entries = mask.split(",")
+    if entries[0].startswith("MIG-"):
+        return [None for entry in entries if entry.startswith("MIG-")]
+    visible: list[int | None] = []
+    for entry in entries:
+        position = _by_uuid(entry, uuids) if mask.startswith("GPU-") else by_index(entry, len(uuids))
+        if position is None:
+            break
+        if position in visible:
+            return []
+        visible.append(position)
+    return visible
+
+
+def _by_uuid(entry: str, uuids: Sequence[str | None]) -> int | None:
+    if not entry.startswith("GPU-"):
+        return None
+    matches = [position for position, uuid in enumerate(uuids) if uuid and uuid.startswith(entry)]
+    # A lost card can't tell its UUID, so a name that nobody answers to may well be its name.
+    matches = matches or [position for position, uuid in enumerate(uuids) if uuid is None]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _cube_mesh(one: int, other: int) -> int:
+    """Two fully linked groups of four, and each GPU linked to its twin in the other group."""
+    if one // 4 == other // 4:
+        return 2 if (one % 4, other % 4) in ((0, 3), (1, 2), (2, 3)) else 1
+    return 0 if other - one != 4 else 2 if one < 2 else 1
+
+
+_SINCE_ADA = ("bfloat16", *FP8)
+_MACHINES = {
+    "t4": Machine("one NVIDIA T4", 1, "Tesla T4", 14.5, "7.5", native=(), emulated=_SINCE_ADA),
+    "rtx4090x2": Machine(
+        "2 NVIDIA RTX 4090 on PCIe, without peer access", 2, "NVIDIA GeForce RTX 4090", 23.5, "8.9"
+    )._replace(peer_access=False, native=_SINCE_ADA),
+    "rtx3090x4-bridged": Machine(
+        "4 NVIDIA RTX 3090 in bridged pairs, 0-2 and 1-3", 4, "NVIDIA GeForce RTX 3090", 23.5, "8.6"
+    )._replace(links=lambda one, other: 4 if other - one == 2 else 0, peer_access=False, emulated=FP8),
+    "dgx1-v100x8": Machine(
+        "8 NVIDIA V100 in a DGX-1 mesh, fully linked in fours", 8, "Tesla V100-SXM2-32GB", 31.7, "7.0"
+    )._replace(links=_cube_mesh, peer_access=False, native=(), emulated=_SINCE_ADA),
+    "a100x8": Machine("8 NVIDIA A100 on a switch", 8, "NVIDIA A100-SXM4-80GB", 79.2, "8.0")._replace(
+        links=lambda one, other: 12, switched=True, emulated=FP8
+    ),
+    "h100x8": Machine("8 NVIDIA H100 on a switch", 8, "NVIDIA H100 80GB HBM3", 79.2, "9.0")._replace(
+        links=lambda one, other: 18, switched=True, native=_SINCE_ADA
+    ),
+}
+
+
+class Nvidia(Vendor):
+    machines = _MACHINES
+    versions = {"cuda": "12.6", "nccl": "2.29.3", "driver": "580.65.06", "driver_cuda": "13.0"}
+    link_kinds = ("nvlink", "pcie")
+    native_from = {"bfloat16": (8, 0), **dict.fromkeys(FP8, (8, 9))}
+    kernel_advice = "Install a torch that covers the card: CUDA 12.6 wheels have 5.0 to 9.0, CUDA 13 has 7.5 and up."
+
+    def is_built_into(self, torch: Any) -> bool:
+        """Decided by the build, since ROCm and vendors' shims also answer as `torch.cuda`."""
+        return bool(torch.version.cuda and not torch.version.hip)
+
+    def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
+        fits = is_specifier or re.fullmatch(r"[0-9.*?\[\]!-]*[.*][0-9.*?\[\]!-]*", pattern)
+        return None if fits else f"NVIDIA architectures are capabilities such as 8.0, so {pattern!r} can't match."
+
+    def count_visible(self, masks: Mapping[str, str], uuids: Sequence[str | None]) -> int:
+        return len(cuda_visible(masks.get("CUDA_VISIBLE_DEVICES"), uuids))
+
+    def uncounted(self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str]) -> list[Device]:
+        """Cards that NVML lists and the mask allows."""
+        listed = {position: card for position, card in cards.items() if card.source == "nvml"}
+        if any(card.mig for card in listed.values()):
+            return []  # a process sees slices then, not cards
+        missing = self.count_visible(masks, [card.uuid for card in listed.values()]) - len(devices)
+        taken = {device.card for device in devices}
+        suspects = sorted((p for p in listed if p not in taken), key=lambda position: listed[position].problem is None)
+        dropped = []
+        for offset, position in enumerate(suspects[: max(0, missing)]):
+            card = listed[position]
+            # A healthy-looking suspect may merely be masked, unless there is no mask and every device is accounted for.
+            if card.problem is None and ("CUDA_VISIBLE_DEVICES" in masks or None in taken):
+                continue
+            dropped.append(
+                Device(
+                    index=len(devices) + offset,
+                    name=card.name,
+                    uuid=card.uuid,
+                    memory_bytes=card.memory_bytes,
+                    arch=card.arch,
+                    card=position,
+                    problem=card.problem or "NVML lists it, but torch does not count it",
+                )
+            )
+        return dropped
+
+    def manager_failure(self, source: Source) -> str | None:
+        return f"NVML failed: {source.detail}" if source.state in ("mismatch", "failed") else None
+
+    def explain_no_devices(
+        self, cards: Sequence[Card], masks: Mapping[str, str], source: Source, runtime_says: str
+    ) -> tuple[Status, str | None] | None:
+        if listed := [card.uuid for card in cards if card.source == "nvml"]:
+            reason = f"{are_present(len(listed), 'NVIDIA GPU')}, but CUDA does not start{runtime_says}"
+            return ("broken", reason) if self.count_visible(masks, listed) else ("absent", None)
+        if failure := self.manager_failure(source):
+            reason = f"{failure}, and CUDA does not start{runtime_says}"
+            return ("broken", reason) if leaves_a_device("cuda", masks, 1 << 16) else ("absent", None)
+        if not cards:
+            return "absent", "no NVIDIA GPU was found"
+        if source.state == "missing":
+            return "absent", f"{are_present(len(cards), 'NVIDIA GPU')} on the PCI bus, but no driver is installed here"
+        return None
+
+    def hint_if_absent(self, also_allowed: Callable[[str], bool], present: Sequence[str]) -> str:
+        """ROCm answers as `torch.cuda`, so its users expect `cuda` to cover it."""
+        if also_allowed("rocm") or "rocm" not in present:
+            return ""
+        return '. "cuda" means NVIDIA, and this machine has AMD GPUs: name "cuda", "rocm" for both vendors'

@@ -1,0 +1,104 @@
+"""One result from those of all ranks, as a pure function."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_hwmatrix._ranks import exceptions
+from pytest_hwmatrix._ranks.combine import combine
+from pytest_hwmatrix._ranks.results import PHASES, Phase, RankResult
+
+WAITING = '  File "/site/torch/distributed/distributed_c10d.py", line 9 in barrier\n  File "t.py", line 3 in test\n'
+
+
+def rank(number, *outcomes, at=0.0, message="", **fields):
+    """The outcomes of setup, call and teardown, in that order. None leaves one out."""
+    phases = [
+        Phase(when=when, outcome=outcome, message=message or f"{outcome} on {number}", at=at, duration=1.0)
+        for when, outcome in zip(PHASES, outcomes, strict=False)
+        if outcome
+    ]
+    return RankResult(rank=number, device="cpu", phases=phases, **{"started": True, "finished": True} | fields)
+
+
+def passing(number):
+    return rank(number, "passed", "passed", "passed")
+
+
+def outcomes(*ranks, timeout=None):
+    return [phase.outcome for phase in combine(ranks, "t.py", timeout).phases.values()]
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        (("passed", "passed", "passed"), "passed passed passed"),
+        (("passed", "failed", "passed"), "passed failed passed"),
+        (("failed", None, "passed"), "failed passed passed"),
+        (("passed", "passed", "failed"), "passed passed failed"),
+        (("passed", "failed", "failed"), "passed failed failed"),
+        (("passed", "skipped", "passed"), "passed failed passed"),
+        (("passed", "xfailed", "passed"), "passed xfailed passed"),
+        (("passed", None, "passed"), "failed passed passed"),
+        (("passed", "passed"), "failed passed passed"),
+        ((), "failed passed passed"),
+    ],
+    ids=str,
+)
+def test_one_rank_beside_one_that_passes(other, expected):
+    assert outcomes(passing(0), rank(1, *other)) == expected.split()
+
+
+def test_no_rank_and_a_phase_reported_twice_are_no_pass():
+    twice = passing(0)
+    twice.phases.insert(1, twice.phases[1])
+    assert outcomes()[0] == outcomes(twice)[0] == "failed"
+
+
+def test_a_skip_needs_every_rank_and_an_xfail_excuses_no_other_failure():
+    assert outcomes(*(rank(n, "passed", "skipped", "passed") for n in range(3)))[1] == "skipped"
+    assert outcomes(rank(0, "passed", "xfailed", "passed"), rank(1, "passed", "failed", "passed", at=9))[1] == "failed"
+
+
+def test_the_rank_at_fault_leads_even_if_its_victim_spoke_first():
+    victim = rank(0, "passed", "failed", "passed", at=1, message="Connection closed by peer")
+    dead = rank(1, "passed", finished=False, death="was killed by SIGSEGV", died_at=2)
+    result = combine([victim, dead], "t.py")
+    assert (result.phases["call"].message, result.crashed) == (
+        "rank 1 was killed by SIGSEGV in call, without a result",
+        True,
+    )
+
+
+def test_a_timeout_blames_the_rank_that_is_not_waiting_and_has_its_duration():
+    waiting, stuck = (rank(n, "passed", finished=False, unreported_seconds=6.0) for n in range(2))
+    waiting.stacks = WAITING
+    call = combine([waiting, stuck], "t.py", 6).phases["call"]
+    assert (call.message, call.duration) == ("rank 1 timed out after 6 s, still running in call", 6.0)
+
+
+ANY_PHASES = st.lists(st.sampled_from(["passed", "passed", "passed", "failed", "skipped", "xfailed", None]), max_size=3)
+
+
+@given(st.lists(st.tuples(ANY_PHASES, st.booleans()), min_size=1, max_size=3), st.integers(0, 2))
+def test_it_is_a_pass_exactly_if_every_phase_of_every_rank_passed(accounts, passes):
+    ranks = [passing(n) for n in range(passes)]
+    ranks += [rank(passes + n, *phases, finished=finished) for n, (phases, finished) in enumerate(accounts)]
+    evidence = all(finished and phases == ["passed"] * 3 for phases, finished in accounts)
+    assert (outcomes(*ranks) == ["passed"] * 3) == evidence
+
+
+class Picky(KeyError):
+    def __init__(self, one, other):
+        super().__init__(one + other)
+
+
+def local_error():
+    return type("Local", (OSError,), {})("busy")
+
+
+@pytest.mark.parametrize("error", [AssertionError("a"), Picky("a", "b"), local_error(), SystemExit(3)], ids=repr)
+def test_an_exception_keeps_its_name_text_and_known_classes(error):
+    likeness = exceptions.rebuild(exceptions.describe(error))
+    assert (type(likeness).__name__, str(likeness)) == (type(error).__name__, str(error))
+    assert isinstance(likeness, OSError if type(error).__name__ == "Local" else type(error))
