@@ -1,39 +1,59 @@
-"""Run by `benchmarks.simulation` in a process of its own, since a device can't be unregistered."""
+"""Run by `benchmarks.simulation` in a process that has a simulated device."""
 
+import copy
 import itertools
 import json
 import statistics
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
-from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device.install import install
-
-DEVICE = "sim:1"
+DEVICE = torch.device(torch.accelerator.current_accelerator().type, torch.accelerator.device_count() - 1)
 SAMPLES = 10
 # These return uninitialised memory, so only shapes and dtypes can be compared.
 UNINITIALISED = ("empty", "new_empty", "resize_")
 
 
-def time_step() -> None:
-    seconds = {}
-    for name, device in (("cpu", "cpu"), ("simulated", DEVICE)):
-        layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
-        model = torch.nn.TransformerEncoder(layer, 2).to(device)
-        optimizer, batch, times = torch.optim.AdamW(model.parameters()), torch.randn(8, 64, 128).to(device), []
-        for _ in range(20):
+def timed(prepare: Callable[[Any], Callable[[], object]], rounds: int) -> list[float]:
+    """(simulated, CPU), taking turns."""
+    actions, times = [prepare(DEVICE), prepare("cpu")], ([], [])
+    for _ in range(rounds):
+        for action, taken in zip(actions, times, strict=True):
             start = time.perf_counter()
-            model(batch).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            times.append(time.perf_counter() - start)
-        seconds[name] = statistics.median(times)
-    print(json.dumps(seconds | {"parameters": sum(parameter.numel() for parameter in model.parameters())}))
+            action()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken) for taken in times]
+
+
+def time_all() -> None:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=128, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4
+    )
+    llama = LlamaForCausalLM(config).eval()
+
+    def operator(device: Any) -> Callable[[], object]:
+        one = torch.ones(4, device=device)
+        return lambda: [one + one for _ in range(1000)]
+
+    def generation(device: Any) -> Callable[[], object]:
+        model, prompt = copy.deepcopy(llama).to(device), torch.tensor([[3, 4, 5]], device=device)
+        return lambda: model.generate(prompt, min_new_tokens=16, max_new_tokens=16, do_sample=False)
+
+    def training(device: Any) -> Callable[[], object]:
+        model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 2).to(
+            device
+        )
+        optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(8, 64, 128).to(device)
+        return lambda: (model(batch).square().mean().backward(), optimizer.step(), optimizer.zero_grad())
+
+    print(json.dumps({"operator": timed(operator, 51), "generate": timed(generation, 21), "step": timed(training, 21)}))
 
 
 def compare_operators(skip: int) -> None:
@@ -43,13 +63,16 @@ def compare_operators(skip: int) -> None:
     operators = {
         operator.full_name: operator
         for operator in op_db
-        if torch.float32 in operator.supported_dtypes("cpu") and "jiterator" not in operator.name  # CUDA only
+        if all(torch.float32 in operator.supported_dtypes(where) for where in ("cpu", "cuda"))
+        and "jiterator" not in operator.name  # compiled for CUDA alone
     }
     with open("outcomes", "a", buffering=1) as log:
         for name, operator in list(operators.items())[skip:]:
             print(name, "crash", sep="\t", file=log)
             try:
-                for sample in itertools.islice(operator.sample_inputs("cpu", torch.float32), SAMPLES):
+                backward = operator.supports_autograd and torch.float32 in operator.supported_backward_dtypes("cpu")
+                samples = operator.sample_inputs("cpu", torch.float32, requires_grad=backward)
+                for sample in itertools.islice(samples, SAMPLES):
                     compare(operator, (sample.input, sample.args, sample.kwargs))
                 outcome = "match"
             except Exception as error:
@@ -59,13 +82,27 @@ def compare_operators(skip: int) -> None:
 
 
 def compare(operator: Any, arguments: Any) -> None:
-    results = []
-    for first, args, kwargs in (tree_map(to_device, arguments), arguments):
-        torch.manual_seed(0)
-        results.append(operator(first, *args, **kwargs))
+    moved = tree_map(to_device, arguments)
+    if operator.name == "tensor_split":  # torch wants its indices on the CPU, on real devices too
+        moved = (moved[0], *arguments[1:])
+    torch.testing.assert_close(
+        run(operator, moved), run(operator, arguments), check_device=False, equal_nan=True, rtol=1e-4, atol=1e-4
+    )
+
+
+def run(operator: Any, arguments: Any) -> Any:
+    """Its results, and the gradients of its inputs."""
+    torch.manual_seed(0)
+    first, args, kwargs = arguments
+    results = operator(first, *args, **kwargs)
     if operator.name.startswith(UNINITIALISED):
-        results = [torch.zeros_like(result) for result in results]
-    torch.testing.assert_close(*results, check_device=False, equal_nan=True)
+        return torch.zeros_like(results)
+    outputs, inputs = (
+        [each for each in tree_leaves(side) if getattr(each, "requires_grad", False)] for side in (results, arguments)
+    )
+    # Magnitudes, since the gradient of an eigenvector's sign or phase is not defined.
+    total = sum(output.to_dense().abs().sum() for output in outputs)
+    return results, torch.autograd.grad(total, inputs, allow_unused=True) if outputs and inputs else ()
 
 
 def to_device(value: Any) -> Any:
@@ -75,11 +112,10 @@ def to_device(value: Any) -> Any:
         return value.to(DEVICE)
     # With its whole storage, so that views keep their strides and offsets.
     whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(DEVICE)
-    return whole.as_strided(value.shape, value.stride(), value.storage_offset())
+    return whole.as_strided(value.shape, value.stride(), value.storage_offset()).requires_grad_(value.requires_grad)
 
 
-install(Simulation("sim", 2))
-if sys.argv[1] == "step":
-    time_step()
+if sys.argv[1] == "time":
+    time_all()
 else:
     compare_operators(int(sys.argv[2]))

@@ -1,42 +1,52 @@
-"""The simulated device: its speed, and how much of torch's operator database matches the CPU."""
+"""Simulated devices: their speed, and how much of torch's operator database matches the CPU."""
 
 import json
+import os
 from pathlib import Path
 
 from benchmarks.measure import Row, Workspace, ratio
+from pytest_hwmatrix._settings import Settings
+from pytest_hwmatrix._simulate.activate import activated
+
+SCRIPT = str(Path(__file__).with_name("on_simulated_device.py"))
 
 
 def measure(space: Workspace) -> list[Row]:
-    script = str(Path(__file__).with_name("on_simulated_device.py"))
-    step = json.loads(space.python(script, "step")())
+    rows = []
+    for name, slowest, share in (("cuda", 2, 99), ("sim", None, 95)):
+        with activated(Settings(simulate=f"{name}:2", cache_dir=str(space.folder)), space.folder, print):
+            space.environment = dict(os.environ)
+            seconds, outcomes = json.loads(space.python(SCRIPT, "time")()), _outcomes(space)
+        print(*(f"  {name}, {operator}: {said}" for operator, said in outcomes.items() if said != "match"), sep="\n")
+        matched, crashed = (sum(outcome == wanted for outcome in outcomes.values()) for wanted in ("match", "crash"))
+        total = len(outcomes)
+        rows += [
+            ratio(f"{name}: adding two tiny tensors, 1,000 times / CPU", *seconds["operator"], at_most=slowest),
+            ratio(f"{name}: a two-layer Llama's generate / CPU", *seconds["generate"], at_most=slowest),
+            ratio(f"{name}: a training step / CPU", *seconds["step"], at_most=slowest or 5),
+            Row(
+                f"{name}: operators that match the CPU",
+                100 * matched / total,
+                "%",
+                f"{matched} of {total}",
+                None,
+                share,
+            ),
+            Row(f"{name}: operators that crash the interpreter", crashed, "", f"of {total}", at_most=0),
+        ]
+    return rows
+
+
+def _outcomes(space: Workspace) -> dict[str, str]:
     outcomes: dict[str, str] = {}
     # One line before each operator and one after, so that a crash shows, and the run goes on behind it.
     while "end" not in outcomes:
         space.write("outcomes", "")
         try:
-            space.python(script, "operators", str(len(outcomes)))()
+            space.python(SCRIPT, "operators", str(len(outcomes)))()
         except RuntimeError:
             if not (space.folder / "outcomes").read_text():
                 raise
         outcomes |= dict(line.split("\t") for line in (space.folder / "outcomes").read_text().splitlines())
     del outcomes["end"]
-    matched, crashed = (sum(outcome == wanted for outcome in outcomes.values()) for wanted in ("match", "crash"))
-    for name, outcome in outcomes.items():
-        if outcome != "match":
-            print(f"  {name}: {outcome}")
-    return [
-        ratio(
-            f"training step, simulated / CPU, {step['parameters']:,} parameters",
-            step["simulated"],
-            step["cpu"],
-            at_most=5,
-        ),
-        Row(
-            "operators that match the CPU",
-            100 * matched / len(outcomes),
-            "%",
-            f"{matched} of {len(outcomes)}",
-            at_least=95,
-        ),
-        Row("operators that crash the interpreter", crashed, "", f"of {len(outcomes)}", at_most=0),
-    ]
+    return outcomes

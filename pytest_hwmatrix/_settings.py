@@ -125,7 +125,7 @@ OPTIONS = (
     Option("report", _lines, "PATH", "write a .json, .md or .html report; may be repeated", repeats=True),
     Option("runner", _text, "NAME", "this runner's name in reports (default: the host name)"),
     Option("plan", _text, "MACHINE", "judge every test against a recorded machine, and run none"),
-    Option("simulate", _text, "NAME:COUNT", "run on simulated devices, such as npu:2"),
+    Option("simulate", _text, "MACHINE", "run on simulated devices, such as cuda:2, npu:2 or h100x8"),
     Option("on_broken", _one_of("error", "skip"), "error|skip", "what broken hardware gives (default: error)"),
     Option("refresh", _switch, None, "probe the hardware again instead of using the cache"),
     Option("probe_timeout", seconds, "SECONDS", "the probe's deadline (default: 120)"),

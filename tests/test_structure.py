@@ -74,7 +74,7 @@ def test_a_new_vendor_is_a_row_and_a_module(project, machine):
         ("import torch; del torch._C._set_fp32_precision_setter", "_set_fp32_precision_setter", "torch"),
         ("import accelerate; del accelerate.state.GradientState._shared_state", "_shared_state", "accelerate"),
         (
-            "def pytest_configure(config): getattr(config, 'workerinput', {}).pop('workercount', 0)",
+            "def pytest_sessionstart(session): getattr(session.config, 'workerinput', {}).pop('workercount', 0)",
             "workercount",
             "pytest-xdist",
         ),

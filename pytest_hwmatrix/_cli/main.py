@@ -23,10 +23,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         settings = from_environment()
         with contextlib.ExitStack() as stack:
             if settings.simulate is not None and options.command in ("show", "smoke", "doctor"):
-                from pytest_hwmatrix._model.simulation import parse_simulation
                 from pytest_hwmatrix._simulate.activate import activated
 
-                stack.enter_context(activated(parse_simulation(settings.simulate)))
+                stack.enter_context(
+                    activated(settings, Path.cwd(), lambda text: print(f"hwmatrix: {text}", file=sys.stderr))
+                )
             status = int(importlib.import_module(f"pytest_hwmatrix._cli.{options.command}").run(options, settings))
         sys.stdout.flush()
         return status

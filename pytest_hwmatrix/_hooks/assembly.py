@@ -127,6 +127,10 @@ class Assembly:
             self.reporter.take_inventory(inventory)
         if self._settings.report:
             self._plugin(PlainSkips())
+        if self._settings.simulate:
+            from pytest_hwmatrix._hooks.limits import SimulationLimits
+
+            self._plugin(SimulationLimits())
         self._plugin(self)
         return Context(
             self._config,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 
-#: Set to "NAME:COUNT" in every process that has a simulated device, which has none of its namesake's quirks.
+#: Names the backend in every process of a simulated run. One that is not built into torch has none of its quirks then.
 SIMULATION_VARIABLE = "HWMATRIX_SIMULATED_DEVICES"
 
 
@@ -254,7 +254,7 @@ def spec_of(name: str) -> BackendSpec:
     """The table's row, or a neutral one for a backend beyond the table or a simulated one."""
     if name in BACKENDS and BACKENDS[name].module is None:
         return BACKENDS[name]
-    if os.environ.get(SIMULATION_VARIABLE, "").partition(":")[0] == name:
+    if os.environ.get(SIMULATION_VARIABLE) == name:
         return BackendSpec(name, f"simulated {name} device", name, "gloo", "--hw-simulate")
     return BACKENDS.get(name) or BackendSpec(name, f"{name} device", name, None, f"the package for {name}")
 

@@ -4,17 +4,17 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from pytest_hwmatrix._model.backends import BACKENDS, NVIDIA, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict
 from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory
-from pytest_hwmatrix._model.simulation import LOADER
+from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
 from pytest_hwmatrix._probe.status import build_name, explain_no_devices
 from pytest_hwmatrix._probe.topology import physical_view
 from pytest_hwmatrix._vendors.base import vendor_of
 
 
-def assemble(readings: Readings) -> Inventory:
+def assemble(readings: Readings, simulation: Simulation | None = None) -> Inventory:
     cards, links = physical_view(readings)
     names = [*BACKENDS, *sorted(readings.backends.keys() - BACKENDS.keys())]
     nvml = readings.management.get("nvml")
@@ -22,11 +22,9 @@ def assemble(readings: Readings) -> Inventory:
     versions = dict.fromkeys(("torch", "cuda", "hip", "nccl")) | dict(readings.versions)
     versions |= {"driver": drivers and drivers.driver, "driver_cuda": nvml and nvml.driver_cuda}
     backends = {name: _backend(name, readings, cards) for name in names}
-    simulated = any(backend.loader == LOADER for backend in backends.values())
-    return Inventory(
-        evidence="simulated" if simulated else "real",
+    found = Inventory(
         platform=readings.platform,
-        backends=FrozenDict(_without_real_accelerators(backends) if simulated else backends),
+        backends=FrozenDict(backends),
         cards=cards,
         links=links,
         versions=FrozenDict(versions),
@@ -36,15 +34,28 @@ def assemble(readings: Readings) -> Inventory:
         sources=FrozenDict((name, reading.source) for name, reading in sorted(readings.management.items())),
         import_breakers=FrozenDict(sorted(readings.import_breakers.items())),
     )
+    return found if simulation is None else _as_simulated(found, simulation)
 
 
-def _without_real_accelerators(backends: dict[str, Backend]) -> dict[str, Backend]:
-    return {
-        name: backend
-        if name == "cpu" or backend.loader == LOADER or (backend.status == "absent" and name != NVIDIA)
+def _as_simulated(found: Inventory, simulation: Simulation) -> Inventory:
+    """The machine as it is described, once the probe has seen its devices compute. Only the CPU stays as found."""
+    name, machine = simulation.backend, simulation.machine
+    backends = {
+        other: backend
+        if other in ("cpu", name) or (backend.status == "absent" and other not in BUILT_IN)
         else Backend(status="absent", reason="this run is simulated", device_string=backend.device_string)
-        for name, backend in backends.items()
+        for other, backend in found.backends.items()
     }
+    if name != "cpu" and len(found.backend(name).devices) == len(simulation.devices):
+        backends[name] = machine.backend(name)
+    return dataclasses.replace(
+        machine,
+        platform=found.platform,
+        backends=FrozenDict(backends),
+        versions=FrozenDict({**machine.versions, "torch": found.versions["torch"]}),
+        masks=FrozenDict(),
+        import_breakers=found.import_breakers,
+    )
 
 
 def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:

@@ -16,7 +16,7 @@ CLEAN_UP_ALLOWANCE = 15.0
 def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
     if os.environ.get(SIMULATION_VARIABLE):
         return probe(settings)
-    folder = _cache_folder(settings)
+    folder = cache_folder(settings)
 
     def probe_and_tidy() -> Inventory:
         cache.remove_expired(folder)
@@ -32,10 +32,11 @@ def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
 
 
 def probe(settings: Settings) -> Inventory:
+    from pytest_hwmatrix._model.simulation import active_simulation
     from pytest_hwmatrix._probe.assemble import assemble
     from pytest_hwmatrix._probe.gather import gather
 
-    return assemble(gather(settings.probe_timeout, settings.extra_backends))
+    return assemble(gather(settings.probe_timeout, settings.extra_backends), active_simulation())
 
 
 def is_cacheable(inventory: Inventory) -> bool:
@@ -49,7 +50,7 @@ def is_cacheable(inventory: Inventory) -> bool:
     )
 
 
-def _cache_folder(settings: Settings) -> Path:
+def cache_folder(settings: Settings) -> Path:
     if settings.cache_dir:
         return Path(settings.cache_dir)
     import platformdirs

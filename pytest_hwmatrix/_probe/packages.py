@@ -2,12 +2,13 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import sys
 import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pytest_hwmatrix._model.backends import BACKENDS
+from pytest_hwmatrix._model.backends import BACKENDS, SIMULATION_VARIABLE
 
 # Importing it queries a cloud metadata server, and its device falls back to the CPU, so it proves no hardware.
 _NEVER_LOADED = "torch_xla"
@@ -51,6 +52,8 @@ def is_installed(module: str) -> bool:
 def vendor_packages(extra_backends: Iterable[str]) -> list[Package]:
     modules = vendor_modules(extra_backends)
     backend_of = {_top_level(module): name for name, module in modules.items()}
+    if simulated := os.environ.get(SIMULATION_VARIABLE):
+        backend_of["pytest_hwmatrix"] = simulated
     packages = [
         Package(loader, backend_of.get(_top_level(loader)), autoloads=True)
         for loader in dict.fromkeys(entry.value for entry in importlib.metadata.entry_points(group="torch.backends"))

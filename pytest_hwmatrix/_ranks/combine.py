@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from pytest_hwmatrix._model.words import LACKS_IT
 from pytest_hwmatrix._process.blame import is_waiting_for_peers, main_thread, tells_of_lost_peer
 from pytest_hwmatrix._ranks.results import PHASES, Phase, RankResult, When
 
@@ -32,7 +33,12 @@ def combine(ranks: Sequence[RankResult], test_path: str, timeout: float | None =
     in_body = [problem for problem in problems if problem.phase.when != "teardown"]
     skips = [problem for problem in in_body if problem.kind == "skipped"]
     crashed = False
-    if len(skips) == len(ranks):
+    limits = [problem for problem in skips if problem.phase.message.endswith(LACKS_IT)]
+    if limits and not any(_is_cause(problem) for problem in problems if problem not in skips):
+        # The others only waited for that rank, or never needed what it lacks.
+        problems = []
+        _replace(phases, limits[0].phase)
+    elif len(skips) == len(ranks):
         problems = [problem for problem in problems if problem not in skips]
         _replace(phases, min(skips, key=lambda problem: problem.rank.rank).phase)
     elif in_body:

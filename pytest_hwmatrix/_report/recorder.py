@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.words import one_line
+from pytest_hwmatrix._model.words import LACKS_IT, one_line
 
 #: Best first. A test has the worst outcome of its phases.
 Outcome = Literal["deselected", "not-run", "skipped", "would-run", "passed", "xfailed", "xpassed", "error", "failed"]
@@ -37,6 +37,11 @@ def is_smoke(result: Json) -> bool:
 
 def skip_reason(longrepr: Any) -> str:
     return str(longrepr[2] if isinstance(longrepr, tuple | list) else longrepr).removeprefix("Skipped: ")
+
+
+def category_of(longrepr: Any) -> str:
+    """Of a skip that no verdict has made."""
+    return "insufficient" if skip_reason(longrepr).endswith(LACKS_IT) else "other"
 
 
 def crash_message(longrepr: Any) -> str:
@@ -89,7 +94,9 @@ class Recorder:
         nodeid = report.nodeid or "."
         result = self._results[nodeid] = new_result(nodeid, nodeid, None) | {"collector": True}
         if report.skipped:
-            result.update(outcome="skipped", category="other", reason=_short(skip_reason(report.longrepr)))
+            result.update(
+                outcome="skipped", category=category_of(report.longrepr), reason=_short(skip_reason(report.longrepr))
+            )
         else:
             result.update(outcome="error", reason=_short(crash_message(report.longrepr)))
             self.incomplete_reason = self.incomplete_reason or f"{nodeid} could not be collected"
@@ -173,7 +180,7 @@ def _outcome_of(report: Any, details: Json, body_ran: bool) -> tuple[str, str | 
     if expectation is not None:
         return "xfailed" if report.skipped else "xpassed", expectation or None, None
     if report.skipped:
-        return "skipped", skip_reason(report.longrepr), details.get("category") or "other"
+        return "skipped", skip_reason(report.longrepr), details.get("category") or category_of(report.longrepr)
     return "passed", None, None
 
 

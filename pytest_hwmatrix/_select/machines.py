@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from pytest_hwmatrix._model import dtypes
-from pytest_hwmatrix._model.backends import BACKENDS
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict, decode
 from pytest_hwmatrix._model.documents import parse_document, read_bytes
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
@@ -21,7 +21,9 @@ _RECORDING = "an inventory from `hwmatrix show --json`"
 @functools.cache
 def shipped_machines() -> dict[str, Inventory]:
     return {
-        name: _build(backend, machine) for backend in BACKENDS for name, machine in vendor_of(backend).machines.items()
+        name: build_machine(backend, machine)
+        for backend in BACKENDS
+        for name, machine in vendor_of(backend).machines.items()
     }
 
 
@@ -56,8 +58,8 @@ def _dtypes(machine: Machine) -> FrozenDict[str]:
     )
 
 
-def _build(backend: str, machine: Machine) -> Inventory:
-    spec, vendor = BACKENDS[backend], vendor_of(backend)
+def build_machine(backend: str, machine: Machine) -> Inventory:
+    spec, vendor = spec_of(backend), vendor_of(backend)
     memory = int(machine.memory_gib * _GIB)
     pairs = list(itertools.combinations(range(machine.cards), 2))
     backends = {

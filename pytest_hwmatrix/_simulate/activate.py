@@ -1,81 +1,105 @@
 """Makes `import torch` register the simulated device, in this process and in all that it starts."""
 
 import contextlib
+import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE
+from pytest_hwmatrix._model.backends import MASK_VARIABLES, SIMULATION_VARIABLE
+from pytest_hwmatrix._model.codec import encode
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Inventory
-from pytest_hwmatrix._model.simulation import LOADER, Simulation, parse_simulation
+from pytest_hwmatrix._model.simulation import (
+    FOLDER_VARIABLE,
+    LOADER,
+    MACHINE_FILE,
+    SHIM_VARIABLE,
+    Simulation,
+    active_simulation,
+)
+from pytest_hwmatrix._probe.detect import cache_folder
 from pytest_hwmatrix._probe.packages import is_installed, vendor_packages
+from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.autoload import autoload
+from pytest_hwmatrix._simulate.request import parse_simulation
+from pytest_hwmatrix._simulate.shim.build import built_shim
 
-_FOLDER_VARIABLE = "HWMATRIX_SIMULATED_SITE"
+_REQUEST_VARIABLE = "HWMATRIX_SIMULATED_REQUEST"
 _ALTERNATIVE = "Use --hw-plan to see what would run on another machine."
 
 
 @contextlib.contextmanager
-def activated(simulation: Simulation) -> Iterator[None]:
-    _refuse_clashes(simulation)
+def activated(settings: Settings, folder: Path, progress: Callable[[str], None]) -> Iterator[None]:
+    """`folder` is where a recording's path starts. Raises `InputError`."""
+    request = str(settings.simulate)
+    if os.environ.get(_REQUEST_VARIABLE) == request and os.path.isdir(os.environ[FOLDER_VARIABLE]):
+        yield  # a parent process has done it all
+        return
+    simulation = parse_simulation(request, folder)
+    _refuse_clashes(request, simulation)
+    # A hard-coded `.cuda()` has to fail here if it would on the simulated machine.
+    variables: dict[str, str | None] = {"CUDA_VISIBLE_DEVICES": ""}
+    if simulation.needs_shim:
+        try:
+            library = built_shim(simulation.device_type, cache_folder(settings), progress)
+        except InputError as error:
+            raise InputError(f"--hw-simulate={request}: {error} --hw-simulate=sim:2 works without that.") from None
+        variables = {**dict.fromkeys(MASK_VARIABLES), SHIM_VARIABLE: str(library)}
     with contextlib.ExitStack() as undo:
-        folder = os.environ.get(_FOLDER_VARIABLE)
-        if folder is None or not os.path.isdir(folder):  # otherwise a parent process owns it
-            folder = _write_entry_point()
-            undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        variables = {
-            SIMULATION_VARIABLE: str(simulation),
-            _FOLDER_VARIABLE: folder,
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder])),
-            # A hard-coded `.cuda()` has to fail here as it would on the simulated machine.
-            "CUDA_VISIBLE_DEVICES": "",
+        site = _write_site(simulation)
+        undo.callback(shutil.rmtree, site, ignore_errors=True)
+        variables |= {
+            SIMULATION_VARIABLE: simulation.backend,
+            _REQUEST_VARIABLE: request,
+            FOLDER_VARIABLE: site,
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), site])),
             # Otherwise transformers looks for the real vendor's kernels, and refuses a vendor that has none.
             "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "NO"),
         }
         for name, value in variables.items():
             undo.callback(_set_variable, name, os.environ.get(name))
-            os.environ[name] = value
-        if folder not in sys.path:
-            sys.path.append(folder)
+            _set_variable(name, value)
+        sys.path.append(site)
         if "torch" in sys.modules:
             try:
                 autoload()
             except RuntimeError as error:
-                raise InputError(f"--hw-simulate={simulation}: {error} {_ALTERNATIVE}") from None
+                raise InputError(f"--hw-simulate={request}: {error} {_ALTERNATIVE}") from None
         yield
 
 
 def check_registered(request: str, inventory: Inventory) -> None:
-    simulation = parse_simulation(request)
-    backend = inventory.backend(simulation.name)
+    simulation = active_simulation()
+    backend = inventory.backend(simulation.backend if simulation else request)
     if backend.status != "available":
         reason = next(iter(inventory.import_breakers.values()), backend.reason)
-        raise InputError(f"--hw-simulate={simulation} does not work with this torch: {reason} {_ALTERNATIVE}")
+        raise InputError(f"--hw-simulate={request} does not work with this torch: {reason} {_ALTERNATIVE}")
 
 
-def _refuse_clashes(simulation: Simulation) -> None:
+def _refuse_clashes(request: str, simulation: Simulation) -> None:
     if not is_installed("torch"):
         raise InputError(f"--hw-simulate needs torch, which is not installed. Install it. {_ALTERNATIVE}")
     for package in vendor_packages(()):
-        if package.loader != LOADER and (package.autoloads or package.backend == simulation.name):
+        if package.loader != LOADER and (package.autoloads or package.backend == simulation.backend):
             advice = (
                 "torch has room for one such backend, so even sim needs an environment without that package."
                 if package.autoloads
-                else f"Use the neutral --hw-simulate=sim:{simulation.devices}."
+                else f"Use the neutral --hw-simulate=sim:{len(simulation.devices)}."
             )
             raise InputError(
-                f"--hw-simulate={simulation} clashes with the real backend in {package.module}. {advice} {_ALTERNATIVE}"
+                f"--hw-simulate={request} clashes with the real backend in {package.module}. {advice} {_ALTERNATIVE}"
             )
 
 
-def _write_entry_point() -> str:
+def _write_site(simulation: Simulation) -> str:
     folder = tempfile.mkdtemp(prefix="hwmatrix-simulated-")
     metadata = Path(folder, "hwmatrix_simulated_device-1.dist-info")
     metadata.mkdir()
+    Path(folder, MACHINE_FILE).write_text(json.dumps(encode(simulation.machine)), encoding="utf-8")
     for name, text in {
         "METADATA": "Metadata-Version: 2.1\nName: hwmatrix-simulated-device\nVersion: 1\n",
         "entry_points.txt": f"[torch.backends]\nhwmatrix_simulated = {LOADER}\n",

@@ -1,13 +1,11 @@
 """The `torch.backends` entry point of the simulated device."""
 
-import os
-
-from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE
-from pytest_hwmatrix._model.simulation import parse_simulation
+from pytest_hwmatrix._model.simulation import active_simulation
 
 
 def autoload() -> None:
-    if os.environ.get(SIMULATION_VARIABLE):
+    simulation = active_simulation()
+    if simulation is not None and simulation.backend != "cpu":
         from pytest_hwmatrix._simulate.device.install import install
 
-        install(parse_simulation(os.environ[SIMULATION_VARIABLE]))
+        install(simulation)

@@ -41,7 +41,7 @@ def is_touched(backend: str, index: int) -> bool:
 def started_runtime() -> str | None:
     """A device runtime that has started, and would not survive a fork."""
     names = [*BUILT_IN, *filter(None, [private.extension_slot_owner()])]
-    real = [name for name in names if not os.environ.get(SIMULATION_VARIABLE, "").startswith(f"{name}:")]
+    real = [name for name in names if name in BUILT_IN or name != os.environ.get(SIMULATION_VARIABLE)]
     return next((name for name in real if hasattr(device_module(name), "is_initialized") and is_started(name)), None)
 
 

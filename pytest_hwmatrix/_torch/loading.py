@@ -6,7 +6,7 @@ import importlib.util
 
 import torch
 
-from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
 
 
 def load_package(loader: str, backend: str | None) -> None:
@@ -20,5 +20,5 @@ def load_package(loader: str, backend: str | None) -> None:
 
 
 def ensure_backend(backend: str, loader: str | None) -> None:
-    if loader is not None and not hasattr(torch, backend):
+    if loader is not None and (backend in BUILT_IN or not hasattr(torch, backend)):
         load_package(loader, backend)

@@ -7,7 +7,9 @@ import types
 import torch
 
 from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._select.machines import build_machine
 from pytest_hwmatrix._simulate.device.install import install
+from pytest_hwmatrix._vendors.base import Machine
 
 _COLLECTIVES = {"npu": "hccl", "hpu": "hccl", "mlu": "cncl", "musa": "mccl", "neuron": "neuron", "tpu": "tpu_dist"}
 _NARROWING = {torch.float64: torch.float32, torch.int64: torch.int32}
@@ -18,7 +20,7 @@ def register(name, count=2, mask=None, faults=None):
     if hasattr(torch, name):
         return
     visible = os.environ[mask].split(",") if mask and mask in os.environ else list(map(str, range(count)))
-    install(Simulation(name, len(visible)))
+    install(Simulation(name, build_machine(name, Machine("", len(visible)))))
     device = getattr(torch, name)
     device.physical = visible
     device.get_device_properties = lambda index=0: types.SimpleNamespace(

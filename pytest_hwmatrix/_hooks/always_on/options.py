@@ -12,7 +12,7 @@ from pytest_hwmatrix._model.errors import IncompatibleError, InputError
 from pytest_hwmatrix._settings import OPTIONS, Settings, resolve
 
 _SIMULATING = pytest.StashKey[bool]()
-_PATH_FLAGS = ("--hw-report", "--hw-plan", "--hw-cache-dir", "--hw-lock-dir")
+_PATH_FLAGS = ("--hw-report", "--hw-plan", "--hw-simulate", "--hw-cache-dir", "--hw-lock-dir")
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -66,7 +66,7 @@ def start_simulation_early(config: pytest.Config) -> None:
 def start_simulation(config: pytest.Config, settings: Settings) -> None:
     if settings.simulate is None or _SIMULATING in config.stash:
         return
-    from pytest_hwmatrix._model.simulation import parse_simulation
+    from pytest_hwmatrix._hooks.progress import say
     from pytest_hwmatrix._simulate.activate import activated
 
     if settings.plan is not None:
@@ -75,7 +75,7 @@ def start_simulation(config: pytest.Config, settings: Settings) -> None:
     stack = contextlib.ExitStack()
     config.add_cleanup(stack.close)
     with usage_errors():
-        stack.enter_context(activated(parse_simulation(settings.simulate)))
+        stack.enter_context(activated(settings, config.invocation_params.dir, lambda text: say(config, text)))
 
 
 def warn_of_lost_ini(config: pytest.Config) -> None:

@@ -1,13 +1,13 @@
 """Which cards a test claims, and what it is told when it can't have them."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_hwmatrix._hooks.progress import say
 from pytest_hwmatrix._hooks.state import TIMER, Case, Context, refuse
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.codec import Json
@@ -85,7 +85,9 @@ class Leases:
             held = self._queue.held
             if not (held and held.exclusive and set(claim.cards) <= set(held.cards)):
                 with _timer_stopped(item):
-                    self._queue.acquire(claim, timeout, lambda who: _say(item.config, f"{item.nodeid} waits for {who}"))
+                    self._queue.acquire(
+                        claim, timeout, lambda who: say(item.config, f"{item.nodeid} waits for {who}", after_dots=True)
+                    )
         except LeaseTimeoutError as holders:
             found = f"needs {', '.join(claim.cards)}; after {timeout:g} s it is still behind {holders}"
             refuse(printable(f"{found}. End that run, or raise --hw-lock-timeout."))
@@ -96,13 +98,6 @@ class Leases:
             self._queue, self._is_unusable = None, True
             return {"notice": f"{problem}, so tests may have shared their cards. Set --hw-lock-dir."}
         return {}
-
-
-def _say(config: pytest.Config, text: str) -> None:
-    """Past the capture, since the wait may end with the job's own timeout."""
-    capture = config.pluginmanager.get_plugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-        os.write(2, f"\nhwmatrix: {printable(text)}\n".encode(errors="replace"))
 
 
 @contextlib.contextmanager

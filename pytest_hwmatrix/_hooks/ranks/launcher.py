@@ -135,5 +135,6 @@ class RankLauncher:
 
 def _for_accelerate(backend: str, index: int) -> dict[str, str]:
     """Otherwise a bare `Accelerator()` takes LOCAL_RANK for its device's index, and ignores ranks on the CPU."""
-    on_cpu = {"ACCELERATE_USE_CPU": "true"} if backend == "cpu" else {}
+    # That is also how it is told to use gloo, which is all that some simulated devices have.
+    on_cpu = {"ACCELERATE_USE_CPU": "true"} if spec_of(backend).collective == "gloo" else {}
     return {"ACCELERATE_TORCH_DEVICE": own_device_string(backend, index), **on_cpu}

@@ -6,7 +6,7 @@ import pytest
 
 from pytest_hwmatrix._hooks.state import CASE, SMOKE_RUN, Case, Context
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._report.recorder import crash_message, skip_reason
+from pytest_hwmatrix._report.recorder import category_of, skip_reason
 
 
 def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, details: Json, context: Context) -> None:
@@ -14,7 +14,7 @@ def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, detai
         details.update(backend=case.verdict.backend, placed=case.mistake is None)
         if _is_skip(report):
             is_ours = skip_reason(report.longrepr) == case.verdict.reason
-            details["category"] = case.verdict.category if is_ours else "other"
+            details["category"] = case.verdict.category if is_ours else category_of(report.longrepr)
         if SMOKE_RUN in item.stash:
             details["smoke"] = item.stash[SMOKE_RUN]
         if not context.in_rank:
@@ -22,11 +22,6 @@ def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, detai
             _add_property(report, item, "hw_skip_category", details.get("category"))
     if details:
         report.hwmatrix = details  # type: ignore[attr-defined]
-    if report.failed and context.settings.simulate:
-        from pytest_hwmatrix._model.simulation import limit_note
-
-        if note := limit_note(crash_message(report.longrepr)):
-            report.sections.append(("hwmatrix", note))
 
 
 class PlainSkips:
@@ -36,7 +31,7 @@ class PlainSkips:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if _is_skip(report) and CASE not in item.stash:
-            _add_property(report, item, "hw_skip_category", "other")
+            _add_property(report, item, "hw_skip_category", category_of(report.longrepr))
         return report
 
 

@@ -2,28 +2,21 @@
 
 from typing import Any
 
-import torch
-
 from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device.kernels import register_kernels
-from pytest_hwmatrix._simulate.device.memory import Memory
-from pytest_hwmatrix._simulate.device.module import DeviceModule
-from pytest_hwmatrix._simulate.device.patches import patch_torch
-from pytest_hwmatrix._torch import private
+from pytest_hwmatrix._simulate.device import collectives, libraries, storage, substitutes
 
-_libraries: dict[Simulation, list[Any]] = {}
+#: By backend. torch's libraries unregister their kernels if they are collected.
+_installed: dict[str, list[Any]] = {}
 
 
 def install(simulation: Simulation) -> None:
-    if simulation in _libraries:
+    if simulation.backend in _installed:
         return
-    if hook := private.missing_simulation_hook():
-        raise RuntimeError(f"torch {torch.__version__} lacks {hook}; simulation needs torch 2.13 or later.")
-    if owner := private.extension_slot_owner():
-        raise RuntimeError(f"torch has room for one such backend, and this process already has {owner}.")
-    memory = Memory(simulation)
-    module = DeviceModule(memory)
-    private.register_python_backend(simulation.name, module)
-    _libraries[simulation] = register_kernels(memory)
-    private.override_accelerator_hooks(module.accelerator_hooks())
-    patch_torch(memory)
+    if simulation.needs_shim:
+        from pytest_hwmatrix._simulate.device.built_in.install import register
+    else:
+        from pytest_hwmatrix._simulate.device.extension.install import register
+    key, kept = register(simulation)
+    _installed[simulation.backend] = [*kept, *substitutes.register(key), *collectives.register(key)]
+    storage.patch(simulation.device_type)
+    libraries.steer_to(simulation)

@@ -1,24 +1,32 @@
 """Device tensors as relabelled host tensors, and the count of their bytes."""
 
 import weakref
+from os import getpid
 from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device.limits import SimulationLimitError
-from pytest_hwmatrix._torch import private
-
-CPU = torch.device("cpu")
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device.aliases import CPU
+from pytest_hwmatrix._simulate.limits import SimulationLimitError
 
 
 class Memory:
-    def __init__(self, simulation: Simulation) -> None:
-        self.name, self.count = simulation
+    def __init__(self, name: str, count: int) -> None:
+        self.name, self.count = name, count
         self.current = 0
         self.allocated = [0] * self.count
         self.peak = [0] * self.count
+        self.generators = [torch.Generator() for _ in range(count)]
+        #: Those that tests have made for these devices, by address: a kernel is handed another Python object.
+        self.own_generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._live: dict[int, Any] = {}
+        #: The process that has first used a device.
+        self._user: int | None = None
+
+    @property
+    def is_in_bad_fork(self) -> bool:
+        return self._user not in (None, getpid())
 
     def index_of(self, device: Any) -> int:
         """`device` is whatever `torch.cuda`'s functions take: None, an index, a string or a device."""
@@ -34,12 +42,14 @@ class Memory:
     def adopt(self, host: Any, index: int) -> Any:
         """Turn a CPU tensor that nobody else holds into a device tensor."""
         if host.layout != torch.strided or host.is_nested or host.is_quantized:
-            raise SimulationLimitError("sparse, nested and quantized tensors are not simulated")
+            raise SimulationLimitError("sparse, nested or quantized tensors")
         if private.is_virtual_zero(host):
             host = torch.zeros(host.shape, dtype=host.dtype, device=CPU)
         elif host.is_conj() or host.is_neg():
             host = host.resolve_conj().resolve_neg()
-        storage = host.untyped_storage()
+        if self.is_in_bad_fork:
+            raise RuntimeError(f"Cannot re-initialize {self.name} in forked subprocess. Use the 'spawn' start method")
+        storage, self._user = host.untyped_storage(), getpid()
         self._count(storage, index)
         # The whole storage crosses, so that offsets and strides mean the same on both sides.
         whole = private.relabel(torch.empty(0, dtype=host.dtype, device=CPU).set_(storage), index)
@@ -60,18 +70,6 @@ class Memory:
         self._live[key] = weakref.ref(storage, freed)
         self.allocated[index] += size
         self.peak[index] = max(self.peak[index], self.allocated[index])
-
-
-def on_host(tensor: Any) -> Any:
-    """A CPU tensor over the same bytes. It is valid only while `tensor` lives."""
-    if not tensor.numel():
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
-    host = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
-        private.borrow_on_host(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
-    if tensor.is_conj() or tensor.is_neg():
-        private.copy_lazy_flags(tensor, host)
-    return host
 
 
 def point_at(tensor: Any, storage: Any, layout: Any) -> Any:

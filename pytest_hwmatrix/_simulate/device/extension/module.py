@@ -8,27 +8,26 @@ from typing import Any
 import psutil
 import torch
 
-from pytest_hwmatrix._simulate.device.limits import SimulationLimitError, refusing
-from pytest_hwmatrix._simulate.device.memory import Memory
-from pytest_hwmatrix._simulate.device.patches import follow_current_device
-from pytest_hwmatrix._simulate.device.streams import Event, Stream
+from pytest_hwmatrix._model.inventory import Backend
+from pytest_hwmatrix._model.words import LACKS_IT
+from pytest_hwmatrix._simulate.device.extension.memory import Memory
+from pytest_hwmatrix._simulate.device.extension.patches import follow_current_device
+from pytest_hwmatrix._simulate.device.extension.streams import Event, Stream
+from pytest_hwmatrix._simulate.limits import lacking
 
 
 class DeviceModule(types.ModuleType):
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, backend: Backend) -> None:
         super().__init__(f"torch.{memory.name}")
-        self._memory = memory
+        self._memory, self._backend = memory, backend
         self._follows_current = False
         self.Stream, self.Event = Stream, Event
         self.stream = self.current_stream = self.default_stream = Stream
-        # Random operators draw from the CPU's generator.
-        self.manual_seed = self.manual_seed_all = torch.default_generator.manual_seed
-        self.seed = self.seed_all = torch.default_generator.seed
-        self.initial_seed = torch.default_generator.initial_seed
         self.memory_reserved, self.max_memory_reserved = self.memory_allocated, self.max_memory_allocated
 
     def __getattr__(self, name: str) -> Any:
-        raise _MissingAttributeError(f"{self.__name__}.{name} is not simulated")
+        """An `AttributeError`, since libraries probe device modules with `hasattr`."""
+        raise AttributeError(f"needs {self.__name__}.{name}{LACKS_IT}")
 
     def is_available(self) -> bool:
         return True
@@ -42,7 +41,7 @@ class DeviceModule(types.ModuleType):
         return [torch.float16, torch.bfloat16]
 
     def _is_in_bad_fork(self) -> bool:
-        return False
+        return self._memory.is_in_bad_fork
 
     def device_count(self) -> int:
         return self._memory.count
@@ -72,17 +71,16 @@ class DeviceModule(types.ModuleType):
         """Nothing is cached."""
 
     def can_device_access_peer(self, device: Any, peer: Any) -> bool:
-        return self._memory.index_of(device) != self._memory.index_of(peer)
+        return tuple(sorted(map(self._memory.index_of, (device, peer)))) in (self._backend.peers or ())
 
-    def get_device_name(self, device: Any = None) -> str:
-        self._memory.index_of(device)
-        return f"Simulated {self._memory.name}"
+    def get_device_name(self, device: Any = None) -> str | None:
+        return self._backend.devices[self._memory.index_of(device)].name
 
     def get_device_properties(self, device: Any = None) -> Any:
-        return types.SimpleNamespace(name=self.get_device_name(device), total_memory=psutil.virtual_memory().total)
+        return types.SimpleNamespace(name=self.get_device_name(device), total_memory=self.mem_get_info(device)[1])
 
     def mem_get_info(self, device: Any = None) -> tuple[int, int]:
-        total = psutil.virtual_memory().total
+        total = self._backend.devices[self._memory.index_of(device)].memory_bytes or psutil.virtual_memory().total
         return max(0, total - self.memory_allocated(device)), total
 
     def memory_allocated(self, device: Any = None) -> int:
@@ -98,17 +96,37 @@ class DeviceModule(types.ModuleType):
         counts = {"current": self.memory_allocated(device), "peak": self.max_memory_allocated(device)}
         return {f"{kind}_bytes.all.{when}": counts[when] for kind in ("allocated", "reserved") for when in counts}
 
+    def manual_seed(self, seed: int) -> None:
+        self._generator(None).manual_seed(seed)
+
+    def manual_seed_all(self, seed: int) -> None:
+        for generator in self._memory.generators:
+            generator.manual_seed(seed)
+
+    def seed(self) -> None:
+        self._generator(None).seed()
+
+    def seed_all(self) -> None:
+        self.manual_seed_all(self._generator(None).seed())
+
+    def initial_seed(self) -> int:
+        return int(self._generator(None).initial_seed())
+
     def get_rng_state(self, device: Any = None) -> Any:
-        return torch.get_rng_state()
+        return self._generator(device).get_state()
 
     def set_rng_state(self, state: Any, device: Any = None) -> None:
-        torch.set_rng_state(state)
+        self._generator(device).set_state(state)
 
     def get_rng_state_all(self) -> list[Any]:
-        return [torch.get_rng_state()] * self._memory.count
+        return [generator.get_state() for generator in self._memory.generators]
 
     def set_rng_state_all(self, states: list[Any]) -> None:
-        torch.set_rng_state(states[0])
+        for generator, state in zip(self._memory.generators, states, strict=False):
+            generator.set_state(state)
+
+    def _generator(self, device: Any) -> Any:
+        return self._memory.generators[self._memory.index_of(device)]
 
     def accelerator_hooks(self) -> dict[str, Any]:
         """What `torch.accelerator` calls. torch's own versions need an allocator, and know only device 0."""
@@ -131,12 +149,5 @@ class DeviceModule(types.ModuleType):
             "getMemoryInfo": self.mem_get_info,
             "resetPeakStats": self.reset_peak_memory_stats,
             "resetAccumulatedStats": self.synchronize,
-            "getDeviceCapability": refusing("device capabilities are not simulated"),
+            "getDeviceCapability": lacking("the capabilities of a device"),
         }
-
-
-class _MissingAttributeError(AttributeError):
-    """An `AttributeError`, since libraries probe device modules with `hasattr`."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(str(SimulationLimitError(what)))

@@ -2,20 +2,20 @@
 
 import functools
 import math
-import warnings
 from typing import Any
 
 import torch
 
-from pytest_hwmatrix._simulate.device.autocast import register_autocast
-from pytest_hwmatrix._simulate.device.limits import SimulationLimitError, refusing
-from pytest_hwmatrix._simulate.device.memory import CPU, Memory, on_host, point_at
-from pytest_hwmatrix._simulate.device.operators import Call, aten_operator
-from pytest_hwmatrix._torch import private
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device.aliases import CPU, aten_operator, on_host
+from pytest_hwmatrix._simulate.device.extension.autocast import register_autocast
+from pytest_hwmatrix._simulate.device.extension.memory import Memory, point_at
+from pytest_hwmatrix._simulate.device.extension.operators import Call
+from pytest_hwmatrix._simulate.device.substitutes import KERNELS
+from pytest_hwmatrix._simulate.limits import SimulationLimitError
 
 __tracebackhide__ = True
-_KEY = "PrivateUse1"
-_OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
+KEY = "PrivateUse1"
 
 
 def register_kernels(memory: Memory) -> list[Any]:
@@ -25,9 +25,7 @@ def register_kernels(memory: Memory) -> list[Any]:
     def run(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         return Call(memory, operator).run(args, kwargs)
 
-    everything.fallback(run, _KEY)
-    for layout in _OTHER_LAYOUTS:
-        everything.fallback(refusing("sparse, nested and quantized tensors are not simulated"), layout + _KEY)
+    everything.fallback(run, KEY)
     # A generic kernel takes precedence over the fallback. It would be slower, and may need code that we lack.
     generic = private.operators_with_kernels(
         "aten", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
@@ -35,12 +33,10 @@ def register_kernels(memory: Memory) -> list[Any]:
     convolutions = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
     kernels = {operator: functools.partial(run, operator) for operator in (*generic, *convolutions)}
     kernels |= {aten_operator(name): kernel for name, kernel in _Special(memory).by_name().items()}
-    for operator, kernel in kernels.items():
-        aten.impl(operator, kernel, _KEY)
-    aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "Autograd" + _KEY)
-    aten.impl("_thnn_fused_gru_cell", _gru_cell, "Autograd" + _KEY)
+    for operator in kernels.keys() - set(map(aten_operator, KERNELS)):
+        aten.impl(operator, kernels[operator], KEY)
     register_autocast(memory.name, everything, aten)
-    return [everything, aten, *_register_collectives(memory)]
+    return [everything, aten]
 
 
 class _Special:
@@ -56,9 +52,6 @@ class _Special:
             "set_": self.clear,
             # As on hardware, `Module.to` then keeps its parameters, which optimisers and tied weights refer to.
             "_has_compatible_shallow_copy_type": lambda *pair: all(map(_is_dense, pair)),
-            "record_stream": lambda tensor, stream: None,
-            # Keeps TransformerEncoder's inference path off nested tensors.
-            "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
         }
 
     def copy(self, target: Any, source: Any, non_blocking: bool = False) -> Any:
@@ -100,49 +93,5 @@ def _is_dense(tensor: Any) -> bool:
 
 def _anywhere_on_host(tensor: Any) -> Any:
     if tensor.layout != torch.strided:
-        raise SimulationLimitError("sparse, nested and quantized tensors are not simulated")
+        raise SimulationLimitError("sparse, nested or quantized tensors")
     return tensor if tensor.is_cpu or tensor.is_meta else on_host(tensor)
-
-
-def _biased(gates: Any, bias: Any) -> Any:
-    return gates if bias is None else gates + bias
-
-
-def _lstm_cell(from_input: Any, from_hidden: Any, cell: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
-    """torch expects accelerators to have fused cells, and has no CPU kernel for them."""
-    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
-    admit, forget, candidate, emit = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
-
-
-def _gru_cell(from_input: Any, from_hidden: Any, hidden: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
-    input_reset, input_keep, input_new = _biased(from_input, input_bias).chunk(3, 1)
-    hidden_reset, hidden_keep, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, 1)
-    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
-    return new + (input_keep + hidden_keep).sigmoid() * (hidden - new), new
-
-
-def _register_collectives(memory: Memory) -> list[Any]:
-    """Collectives run over gloo, on the same CPU aliases."""
-    if not torch.distributed.is_available():
-        return []
-    c10d = torch.library.Library("c10d", "IMPL")
-    unfinished: list[Any] = []
-
-    def collective(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = Call(memory, operator).run(args, kwargs)
-        work = result[-1] if isinstance(result, tuple) else result
-        if operator.overloadpacket in point_to_point:
-            # Waiting here would deadlock an exchange, so the memory is kept alive for gloo instead.
-            unfinished.append(args)
-        elif work is not None:
-            private.wait_for_work(work)
-        return result
-
-    point_to_point = (torch.ops.c10d.send, torch.ops.c10d.recv_, torch.ops.c10d.recv_any_source_)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about overriding torch's kernels, which would refuse our device
-        for operator in private.operators_with_kernels("c10d", _KEY):
-            c10d.impl(operator, functools.partial(collective, operator), _KEY)
-    return [c10d]

@@ -1,4 +1,4 @@
-"""Python can't give torch an allocator, a generator or a current device, so these calls are rerouted."""
+"""Python can't give torch a generator, pinned memory or a current device, so these calls are rerouted."""
 
 import functools
 from collections.abc import Callable
@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._simulate.device.limits import SimulationLimitError
-from pytest_hwmatrix._simulate.device.memory import CPU, Memory
-from pytest_hwmatrix._torch import private
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device.extension.memory import Memory
 
 
 def patch_torch(memory: Memory) -> None:
-    _patch_storage(memory)
     _patch_generator(memory)
     private.wrap_backward(_on_this_thread)
     torch.Tensor.pin_memory = lambda tensor, device=None: _pinned(tensor)
+    torch.Tensor.is_pinned = lambda tensor, device=None: hasattr(tensor.untyped_storage(), "was_pinned")
     torch.Tensor.new = _on_own_device(torch.Tensor.new, memory)
     torch.Tensor.new_tensor = _on_own_device(torch.Tensor.new_tensor, memory)
 
@@ -66,38 +65,9 @@ def _on_own_device(new: Callable[..., Any], memory: Memory) -> Callable[..., Any
 def _pinned(tensor: Any) -> Any:
     if not tensor.is_cpu:
         raise RuntimeError(f"cannot pin a tensor on {tensor.device}: only dense CPU tensors can be pinned")
-    return tensor.clone()
-
-
-def _patch_storage(memory: Memory) -> None:
-    """Allocating a bare storage on a device without an allocator would crash the interpreter."""
-    storage = torch.UntypedStorage
-    stock_new, stock_empty, stock_resize = storage.__new__, storage.new, storage.resize_
-
-    def ours(device: Any) -> bool:
-        return isinstance(device, str | torch.device) and torch.device(device).type == memory.name
-
-    def create(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(kwargs.get("device"), int):
-            kwargs["device"] = torch.device(kwargs["device"])
-        if not ours(kwargs.get("device")):
-            return stock_new(cls, *args, **kwargs)
-        return memory.adopt_storage(stock_new(cls, *args, device=CPU), memory.index_of(kwargs["device"]))
-
-    def resize(self: Any, size: int) -> Any:
-        if ours(self.device):
-            raise SimulationLimitError("a device storage can't be resized")
-        return stock_resize(self, size)
-
-    def restore(host: Any, location: str) -> Any:
-        if location.partition(":")[0] != memory.name:
-            return None
-        return memory.adopt_storage(host, memory.index_of(location))
-
-    storage.__new__ = staticmethod(create)
-    storage.new = lambda self: storage(device=self.device) if ours(self.device) else stock_empty(self)
-    storage.resize_ = resize
-    torch.serialization.register_package(1, lambda _: None, restore)
+    pinned = tensor.clone()
+    pinned.untyped_storage().was_pinned = True
+    return pinned
 
 
 def _patch_generator(memory: Memory) -> None:
@@ -115,6 +85,7 @@ def _patch_generator(memory: Memory) -> None:
                 return stock(device)
             generator = super().__new__(cls, "cpu")
             generator.device = torch.device(memory.name, memory.index_of(device))
+            memory.own_generators[private.address_of(generator)] = generator
             return generator
 
         device: Any = None

@@ -5,24 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytest_hwmatrix._simulate.device.limits import SimulationLimitError
-from pytest_hwmatrix._simulate.device.memory import CPU, Memory, on_host, point_at
-from pytest_hwmatrix._torch import private
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device.aliases import CPU, on_host
+from pytest_hwmatrix._simulate.device.extension.memory import Memory, point_at
+from pytest_hwmatrix._simulate.device.substitutes import HOST_ARGUMENTS
+from pytest_hwmatrix._simulate.limits import SimulationLimitError
 
 # A placement error then ends at the user's line, as it does on hardware.
 __tracebackhide__ = True
-
-# Where accelerators take a CPU tensor beside device tensors.
-_HOST_ARGUMENTS = {
-    **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_", "_index_put_impl"), "indices"),
-    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward"), "input_lengths target_lengths"),
-    **dict.fromkeys(("bernoulli", "bernoulli_"), "p"),
-}
-
-
-def aten_operator(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 class _Plan(NamedTuple):
@@ -41,7 +31,7 @@ def _plan(operator: Any) -> _Plan:
         names=tuple(argument.name for argument in schema.arguments),
         written=frozenset(each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write),
         tensors=frozenset(each.name for each in schema.arguments if str(each.type) == "Tensor"),
-        host_allowed=frozenset(_HOST_ARGUMENTS.get(name, "").split()),
+        host_allowed=frozenset(HOST_ARGUMENTS.get(name, ())),
         metadata_only=operator.is_view or name in ("set_", "is_set_to"),
     )
 
@@ -65,16 +55,18 @@ class Call:
         host_kwargs = {name: self._down(value, name) for name, value in kwargs.items()}
         if self._host_argument:
             self._refuse_mix("cpu")
+        if "generator" in self._plan.names:
+            self._choose_generator(host_args, host_kwargs)
         try:
             result = self._compute(host_args, host_kwargs)
         except RuntimeError as error:
             if "from the 'CPU' backend" in str(error):
-                raise SimulationLimitError(f"{self._operator} has no CPU kernel to stand in for it") from None
+                raise SimulationLimitError(f"{self._operator}, which has no CPU kernel") from None
             outputs = [name for name in kwargs if name in self._plan.written]
             if "not resizable" not in str(error):
                 raise
             if not outputs:
-                raise SimulationLimitError(f"{self._operator} can't grow a tensor in place") from None
+                raise SimulationLimitError(f"{self._operator} to grow a tensor in place") from None
             # Borrowed memory can't grow, so `out=` tensors that are too small start again from nothing.
             self._written.clear()
             for name in outputs:
@@ -83,6 +75,18 @@ class Call:
         for alias, tensor in self._written:
             self._follow_resize(alias, tensor)
         return self._up(result)
+
+    def _choose_generator(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        position = self._plan.names.index("generator")
+        given = args[position] if position < len(args) else kwargs.get("generator")
+        if given is not None and private.address_of(given) not in self._memory.own_generators:
+            raise RuntimeError(
+                f"Expected a '{self._memory.name}' device type for generator but found '{given.device.type}'"
+            )
+        if given is None and position < len(args):
+            args[position] = self._memory.generators[self._index or 0]
+        elif given is None:
+            kwargs["generator"] = self._memory.generators[self._index or 0]
 
     def _compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if torch.is_autocast_enabled("cpu"):  # it is for tensors that really are on the CPU

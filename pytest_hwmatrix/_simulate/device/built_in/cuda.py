@@ -1,0 +1,143 @@
+"""`torch.cuda`, by supplying what it asks of a CUDA build. Its own Python code then runs as it does on hardware."""
+
+import os
+import types
+from typing import Any
+
+import torch
+
+from pytest_hwmatrix._model.inventory import Device
+from pytest_hwmatrix._model.masks import masks_in_force
+from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._simulate.device import nccl, private
+from pytest_hwmatrix._simulate.device.built_in import parallel, streams
+from pytest_hwmatrix._simulate.device.built_in.binding import Shim
+from pytest_hwmatrix._simulate.limits import lacking
+from pytest_hwmatrix._vendors.cuda import cuda_visible
+
+
+class Runtime:
+    """Like the real one, it reads the mask when it starts."""
+
+    def __init__(self, shim: Shim, simulation: Simulation) -> None:
+        self._shim, self._simulation = shim, simulation
+        self._started_with: list[Device] | None = None
+
+    @property
+    def devices(self) -> list[Device]:
+        if self._started_with is not None:
+            return self._started_with
+        all_devices, mask = (
+            self._simulation.devices,
+            next(iter(masks_in_force(self._simulation.backend, os.environ).values()), None),
+        )
+        return [all_devices[at] for at in cuda_visible(mask, [each.uuid for each in all_devices]) if at is not None]
+
+    def start(self) -> None:
+        if not self.devices:
+            raise RuntimeError("No CUDA GPUs are available")
+        self._started_with = self.devices
+        self._shim.state.count, self._shim.state.started = len(self.devices), True
+        for index, device in enumerate(self.devices):
+            self._shim.usage[index].capacity = device.memory_bytes or self._shim.usage[index].capacity
+        torch.cuda.default_generators = tuple(map(self._shim.default_generator, range(len(self.devices))))
+
+    def properties(self, index: int) -> Any:
+        device = self.devices[index]
+        arch = device.arch or "8.0"
+        # ROCm makes its numbers of the name: gfx942 is 9.4.
+        major, minor = (arch[3:-2], arch[-2]) if arch.startswith("gfx") else arch.split(".")
+        return types.SimpleNamespace(
+            name=device.name,
+            gcnArchName=arch if arch.startswith("gfx") else device.name,
+            major=int(major),
+            minor=int(minor, 16),
+            total_memory=self._shim.usage[index].capacity,
+            uuid=(device.uuid or f"00000000-0000-0000-0000-{device.index + 1:012x}").removeprefix("GPU-"),
+            # An A100's, whatever the card: an inventory does not record these.
+            multi_processor_count=108,
+            max_threads_per_multi_processor=2048,
+            regs_per_multiprocessor=65536,
+            warp_size=32,
+            shared_memory_per_block=49152,
+            L2_cache_size=40 << 20,
+            is_integrated=0,
+            is_multi_gpu_board=0,
+        )
+
+    def can_access_peer(self, one: int, other: int) -> bool:
+        pair = tuple(sorted((self.devices[one].index, self.devices[other].index)))
+        return pair in (self._simulation.machine.backend(self._simulation.backend).peers or ())
+
+    def exchange_device(self, index: int) -> int:
+        if index < 0:
+            return -1
+        torch.cuda.init()
+        earlier = private.accelerator_call("getDeviceIndex")
+        private.accelerator_call("setDeviceIndex", index)
+        return int(earlier)
+
+
+def provide(shim: Shim, simulation: Simulation) -> None:
+    runtime, versions = Runtime(shim, simulation), simulation.machine.versions
+    is_amd = simulation.backend == "rocm"
+    torch.version.cuda, torch.version.hip = (
+        (None, versions.get("hip") or "7.0") if is_amd else (versions.get("cuda") or "12.6", None)
+    )
+    functions = {
+        "init": runtime.start,
+        "getDeviceCount": lambda: len(runtime.devices),
+        "getDevice": lambda: private.accelerator_call("getDeviceIndex"),
+        "setDevice": runtime.exchange_device,
+        "exchangeDevice": runtime.exchange_device,
+        "maybeExchangeDevice": runtime.exchange_device,
+        "getArchFlags": lambda: None,
+        "hasPrimaryContext": lambda index: bool(shim.usage[index].touched),
+        "canDeviceAccessPeer": runtime.can_access_peer,
+        "synchronize": lambda: torch.accelerator.current_stream().synchronize(),
+        "emptyCache": shim.empty_cache,
+        "memoryStats": shim.memory_stats,
+        "resetPeakMemoryStats": shim.reset_peaks,
+        "resetAccumulatedMemoryStats": shim.reset_totals,
+        "getAllocatorBackend": lambda: "native",
+        "isInBadFork": lambda: bool(shim.state.bad_fork),
+        "isCurrentStreamCapturing": lambda: False,
+        **dict.fromkeys(("ipc_collect", "clearCublasWorkspaces", "sleep"), lambda *args: None),
+        **streams.FUNCTIONS,
+    }
+    nccl_version = tuple(map(int, (versions.get("nccl") or "2.27.3").split(".")))
+    private.provide_bindings(
+        {
+            "_has_cuda": True,
+            "_host_emptyCache": lambda: None,
+            "_nccl_version": lambda: nccl_version[0] << 32 | nccl_version[1] << 16 | nccl_version[2],
+            "_nccl_version_suffix": lambda: b"",
+            **{f"_cuda_{name}": each for name, each in functions.items()},
+            **parallel.FUNCTIONS,
+        }
+    )
+    private.replace(
+        torch.cuda,
+        {
+            "_cudart": types.SimpleNamespace(cudaMemGetInfo=shim.memory_info),
+            "_is_in_bad_fork": functions["isInBadFork"],
+            **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), runtime.exchange_device),
+            # These would ask the real driver.
+            **dict.fromkeys(("_device_count_nvml", "_device_count_amdsmi"), lambda: -1),
+            **dict.fromkeys(("_get_pynvml_handler", "_get_amdsmi_handler"), lacking("the GPU's management library")),
+            "Stream": streams.CudaStream,
+            "Event": streams.CudaEvent,
+        },
+    )
+    vars(torch.cuda)["_get_device_properties"] = runtime.properties
+    private.replace(torch.cuda.streams, {"Stream": streams.CudaStream, "Event": streams.CudaEvent})
+    private.replace(torch.cuda.graphs, {"_cuda_isCurrentStreamCapturing": functions["isCurrentStreamCapturing"]})
+    private.replace(torch.cuda.graphs, {"_graph_pool_handle": lacking("CUDA graphs")})
+    torch.cuda.CUDAGraph.__new__ = lacking("CUDA graphs")
+    # These would warn that torch was built without them. It has other ways to the same results.
+    private.replace(torch.backends.cudnn.m, {"is_acceptable": lambda tensor: False})
+    private.replace(torch.cuda.nccl, {"is_available": lambda tensors: False})
+    marks = dict.fromkeys(("rangePushA", "rangePop", "markA", "rangeStartA", "rangeEnd"), lambda *args: 0)
+    private.replace(torch.cuda.nvtx, {"_nvtx": types.SimpleNamespace(**marks)})
+    if torch.distributed.is_available():
+        nccl.provide(lambda index: runtime.devices[index].index)

@@ -1,0 +1,54 @@
+"""`torch.mps`, by supplying what it asks of a macOS build."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device.aliases import aten_operator
+from pytest_hwmatrix._simulate.device.built_in.binding import Shim
+from pytest_hwmatrix._simulate.limits import lacking
+
+
+def _attention(query: Any, key: Any, value: Any, mask: Any = None, *arguments: Any, **options: Any) -> Any:
+    """torch's own would ask for a choice of kernels, which only a macOS build can answer."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
+    return aten_operator("_scaled_dot_product_attention_math")(query, key, value, mask, *arguments, **options)[0]
+
+
+def provide(shim: Shim, simulation: Simulation, aten: Any) -> None:
+    for key in ("MPS", "AutogradMPS"):
+        aten.impl("scaled_dot_product_attention", _attention, key)
+    events: dict[int, Any] = {}
+    numbers = itertools.count(1)
+
+    def acquire_event(enable_timing: bool) -> int:
+        events[number := next(numbers)] = torch.Event("mps", enable_timing=enable_timing)
+        return number
+
+    functions = {
+        "is_available": lambda: True,
+        "is_in_bad_fork": lambda: bool(shim.state.bad_fork),
+        "is_on_macos_or_newer": lambda major, minor: True,
+        "get_name": lambda: simulation.devices[0].name,
+        "get_default_generator": lambda: shim.default_generator(0),
+        "deviceSynchronize": lambda: torch.accelerator.current_stream().synchronize(),
+        "emptyCache": shim.empty_cache,
+        "currentAllocatedMemory": lambda: shim.usage[0].bytes,
+        "driverAllocatedMemory": lambda: shim.usage[0].reserved,
+        "recommendedMaxMemory": lambda: shim.usage[0].capacity,
+        "acquireEvent": acquire_event,
+        "releaseEvent": events.pop,
+        "recordEvent": lambda number: events[number].record(),
+        "waitForEvent": lambda number: events[number].wait(),
+        "queryEvent": lambda number: events[number].query(),
+        "synchronizeEvent": lambda number: events[number].synchronize(),
+        "elapsedTimeOfEvents": lambda start, end: events[start].elapsed_time(events[end]),
+        "compileShader": lacking("Metal"),
+    }
+    private.provide_bindings({"_has_mps": True, **{f"_mps_{name}": each for name, each in functions.items()}})
+    private.replace(torch.mps, {"_is_in_bad_fork": functions["is_in_bad_fork"]})
+    torch.backends.mps.is_available.cache_clear()

@@ -1,0 +1,107 @@
+"""`init_process_group("nccl")` over gloo, lacking what torch's `ProcessGroupNCCL.cpp` and NCCL refuse."""
+
+import os
+import socket
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from pytest_hwmatrix._simulate.device import private
+
+__tracebackhide__ = True
+_DTYPES = {
+    *(torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+}
+#: By group: the (device, peer) pairs for which NCCL would have a communicator by now. No peer means all.
+_communicators: "weakref.WeakKeyDictionary[Any, list[tuple[int, int | None]]]" = weakref.WeakKeyDictionary()
+#: The physical card behind a device index. Empty unless NCCL is simulated.
+_card_of: list[Callable[[int], int]] = []
+
+
+class _MakesGloo(type):
+    """torch checks the type of what it has just made. Later, that must pass for the gloo that it is."""
+
+    just_made: ClassVar[list[Any]] = []
+
+    def __call__(cls, store: Any, rank: int, size: int, options: Any) -> Any:
+        gloo = private.new_gloo(store, rank, size, options)
+        cls.just_made[:] = [gloo]
+        return gloo
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return bool(cls.just_made) and cls.just_made.pop() is instance
+
+
+class ProcessGroupNCCL(metaclass=_MakesGloo):
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
+            self._timeout = dist.constants.default_pg_timeout
+
+
+def provide(card_of: Callable[[int], int]) -> None:
+    _card_of.append(card_of)
+    private.provide_nccl(ProcessGroupNCCL)
+
+
+def serves(group: Any, device: Any) -> bool:
+    return bool(_card_of) and f"{device.type}:nccl" in dist.get_backend_config(group)
+
+
+def check(name: str, group: Any, arguments: dict[str, Any], tensors: list[Any]) -> None:
+    if name == "recv_any_source_":
+        raise dist.DistBackendError("ProcessGroupNCCL does not support recvAnysource")
+    if any(tensor.is_cpu for tensor in tensors):
+        raise ValueError("Tensors must be CUDA and dense")
+    device = tensors[0].device
+    if any(tensor.device != device for tensor in tensors):
+        raise ValueError("Tensors must be on the same GPU device")
+    if group.bound_device_id not in (None, device):
+        raise dist.DistBackendError(
+            "Attempt to perform collective on tensor not on device passed to init_process_group"
+        )
+    # The lists of all_gather and reduce_scatter go through a flat buffer, so any layout will do for them.
+    buffered = {"allgather_": "output_tensors", "reduce_scatter_": "input_tensors"}.get(name)
+    exempt = {id(tensor) for row in arguments.get(buffered or "", ()) for tensor in row}
+    for tensor in tensors:
+        if name in ("send", "recv_") and not private.is_dense(tensor):
+            raise ValueError("Tensors for P2P must be non-overlapping and dense")
+        if name not in ("send", "recv_") and id(tensor) not in exempt and not private.is_contiguous_somehow(tensor):
+            raise ValueError("Tensors must be contiguous")
+        if tensor.dtype not in _DTYPES and not tensor.is_complex():
+            raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
+    if "reduce_op" in arguments:
+        _check_reduction(private.reduction_of(arguments["reduce_op"]), tensors[0].dtype)
+    _check_cards(group, device.index, arguments.get("dst", arguments.get("src")))
+
+
+def _check_reduction(kind: str, dtype: Any) -> None:
+    if kind in ("BAND", "BOR", "BXOR"):
+        raise ValueError(f"Cannot use ReduceOp.{kind} with NCCL")
+    if kind == "AVG" and dtype == torch.bool:
+        raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
+
+
+def _check_cards(group: Any, index: int, peer: int | None) -> None:
+    """When NCCL makes a communicator, each of its ranks needs a card of its own."""
+    known = _communicators.setdefault(group, [])
+    if (index, peer) in known or (index, None) in known or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return
+    store, card = group.get_group_store(), f"{_card_of[0](index)} of {socket.gethostname()}"
+    store.set(f"hwmatrix/card/{group.rank()}", card)
+    known.append((index, peer))
+    for rank in range(group.size()) if peer is None else [peer]:
+        # A send does not wait for its peer here, or two that are queued together could never start.
+        key = f"hwmatrix/card/{rank}"
+        if rank != group.rank() and (peer is None or store.check([key])) and store.get(key).decode() == card:
+            known.pop()
+            raise dist.DistBackendError(
+                "NCCL error: invalid usage (ncclInvalidUsage). "
+                f"Duplicate GPU detected : rank {group.rank()} and rank {rank} both on CUDA device {card}"
+            )

@@ -1,0 +1,209 @@
+"""The simulated device's calls into torch's private API. A release of torch that moves one breaks only this module."""
+
+import ctypes
+import importlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from pytest_hwmatrix._model.errors import private_attribute
+
+
+def _private(path: str, owner: Any = torch) -> Any:
+    return private_attribute(owner, path, "torch")
+
+
+_SCALAR_TYPES = (
+    *("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"),
+    *("complex32", "complex64", "complex128", "bool", "qint8", "quint8", "qint32", "bfloat16"),
+)
+_EXTENSION_DEVICE = 12  # kDLExtDev
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_DeviceLabel = ctypes.c_int32 * 2
+
+
+def missing_simulation_hook() -> str | None:
+    from torch.utils import backend_registration
+
+    hooks = (
+        (backend_registration, "_setup_privateuseone_for_python_backend"),
+        (torch._C, "_construct_storage_from_data_pointer"),
+        (torch._C, "_from_dlpack"),
+    )
+    return next((name for owner, name in hooks if not hasattr(owner, name)), None)
+
+
+def register_python_backend(name: str, module: Any) -> None:
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, backend_module=module)
+
+
+def relabel(host: Any, index: int) -> Any:
+    """A tensor on the extension device that shares, and keeps alive, the memory of `host`."""
+    capsule = torch.utils.dlpack.to_dlpack(host)
+    # In a DLTensor, the device's type and index follow the data pointer.
+    _DeviceLabel.from_address(_capsule_pointer(capsule, b"dltensor") + 8)[:] = [_EXTENSION_DEVICE, index]
+    return torch._C._from_dlpack(capsule)
+
+
+def borrow_on_host(storage: Any) -> Any:
+    """A CPU storage over the same bytes. It is valid only while `storage` lives."""
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+
+
+def copy_lazy_flags(source: Any, target: Any) -> None:
+    _private("_C._set_conj")(target, source.is_conj())
+    _private("_C._set_neg")(target, source.is_neg())
+
+
+def is_virtual_zero(tensor: Any) -> bool:
+    """Such a tensor has no memory at all."""
+    return bool(tensor._is_zerotensor())
+
+
+def run_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """For kernels that only edit metadata, and so can take device tensors as they are."""
+    return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def operators_with_kernels(namespace: str, *keys: str) -> Iterator[Any]:
+    """The operators that have a kernel for "CPU" and for any of `keys`."""
+    registered = _private("_C._dispatch_get_registrations_for_dispatch_key")
+    has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key")
+    for full_name in registered("CPU"):
+        owner, _, name = full_name.partition("::")
+        if owner == namespace and any(has_kernel(full_name, key) for key in keys):
+            packet, _, overload = name.partition(".")
+            yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def without_autocast() -> Any:
+    return _private("_C._ExcludeDispatchKeyGuard")(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1))
+
+
+def wrap_backward(wrap: Callable[[Any], Any]) -> None:
+    """Covers `backward` and `grad`, on every thread."""
+    torch.autograd._engine_run_backward = wrap(_private("autograd._engine_run_backward"))
+
+
+def remember_factories() -> None:
+    """`set_default_device` lists the factories on first use, and must list the real ones, not wrappers."""
+    _private("_device_constructors", importlib.import_module("torch.utils._device"))()
+
+
+def allow_on_lazy_parameters(method: Any) -> None:
+    """They know the methods that they permit by identity."""
+    _private("nn.parameter.UninitializedTensorMixin._allowed_methods").append(method)
+
+
+def override_accelerator_hooks(hooks: dict[str, Any]) -> None:
+    """Replace what `torch.accelerator` calls, so that it also works for those who imported it by name."""
+    for name, hook in hooks.items():
+        _private(f"_C._accelerator_{name}")
+        setattr(torch._C, f"_accelerator_{name}", hook)
+
+
+def wait_for_work(work: Any) -> None:
+    """`work` is the handle that a c10d operator returns."""
+    _private("_C._distributed_c10d.Work.unbox")(work).wait()
+
+
+def names_with_kernel(namespace: str, key: str) -> list[str]:
+    prefix = f"{namespace}::"
+    registered = _private("_C._dispatch_get_registrations_for_dispatch_key")(key)
+    return [name.removeprefix(prefix) for name in registered if name.startswith(prefix)]
+
+
+def is_defined_in_python(operator: str) -> bool:
+    return re.search(r"debug: registered at \S*(\.py|/dev/null)", _private("_C._dispatch_dump")(operator)) is not None
+
+
+def dtype_bits(names: Iterable[str]) -> int:
+    """A bit for each, at its number in `c10::ScalarType`."""
+    return sum(1 << _SCALAR_TYPES.index(name) for name in names)
+
+
+def address_of(generator: Any) -> int:
+    return int(_private("_cdata", generator))
+
+
+def without_modes() -> Any:
+    return _private("_C._DisableTorchDispatch")()
+
+
+def swap_memory(storage: Any, other: Any) -> None:
+    _private("_swap_data_ptr_", storage)(other)
+
+
+def provide_bindings(bindings: dict[str, Any]) -> None:
+    """What a GPU build has in `torch._C`."""
+    vars(torch._C).update(bindings)
+
+
+def replace(module: Any, members: dict[str, Any]) -> None:
+    for name, member in members.items():
+        _private(name, module)
+        setattr(module, name, member)
+
+
+def accelerator_call(name: str, *arguments: Any) -> Any:
+    """Below `torch.accelerator`, which would ask `torch.cuda` in turn."""
+    return _private(f"_C._accelerator_{name}")(*arguments)
+
+
+# Collectives
+
+
+def provide_nccl(backend_class: type) -> None:
+    c10d = torch.distributed.distributed_c10d
+    # Splitting a communicator only saves time, and takes methods that gloo lacks.
+    replace(c10d, {"_NCCL_AVAILABLE": True, "_get_split_source": lambda group: None})
+    replace(c10d, {"default_pg_nccl_timeout": c10d.default_pg_timeout / 3})
+    for module in (c10d, torch.distributed, _private("_C._distributed_c10d")):
+        module.ProcessGroupNCCL = backend_class
+
+
+def new_gloo(store: Any, rank: int, size: int, options: Any) -> Any:
+    gloo = torch.distributed.ProcessGroupGloo(store, rank, size, timeout=options._timeout)
+    gloo.options.global_ranks_in_group, gloo.options.group_name = options.global_ranks_in_group, options.group_name
+    return gloo
+
+
+def gloo_for_host(group: Any, device: Any) -> Any:
+    """A group that takes CPU tensors, over the connections that `group` has for that device."""
+    if device.type not in [each.type for each in _private("_device_types", group)]:
+        return group
+    stand_in = torch.distributed.ProcessGroup(torch.distributed.HashStore(), group.rank(), group.size())
+    kind = torch.distributed.ProcessGroup.BackendType.GLOO
+    _private("_register_backend", stand_in)(torch.device("cpu"), kind, _private("_get_backend", group)(device))
+    return stand_in
+
+
+def finished_work(result: list[Any]) -> Any:
+    future = torch.futures.Future()
+    future.set_result(result)
+    return _private("_C._distributed_c10d._create_work_from_future")(future)
+
+
+def reduction_of(boxed: Any) -> str:
+    return str(torch.distributed.ReduceOp.RedOpType(boxed.op()).name)
+
+
+def boxed_sum() -> Any:
+    return torch.classes.c10d.ReduceOp()
+
+
+def is_dense(tensor: Any) -> bool:
+    return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
+
+
+def is_contiguous_somehow(tensor: Any) -> bool:
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(tensor.is_contiguous(memory_format=each) for each in formats)

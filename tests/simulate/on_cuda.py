@@ -1,0 +1,181 @@
+"""Run by `test_cuda`, under `--hw-simulate`: `torch.cuda` as unedited code uses it. No test here knows of the plugin."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+
+def test_devices_and_the_current_one():
+    assert (torch.cuda.is_available(), torch.cuda.device_count(), torch.backends.cuda.is_built()) == (True, 2, True)
+    assert torch.accelerator.current_accelerator().type == "cuda"
+    with torch.cuda.device(1):
+        found = [torch.ones(1).cuda().device.index, torch.tensor([1], device="cuda").device.index]
+        thread = threading.Thread(target=lambda: found.append(torch.cuda.current_device()))
+        thread.start()
+        thread.join()
+    assert (found, torch.cuda.current_device()) == ([1, 1, 0], 0)
+    assert repr(torch.ones(1, device=1)) == "tensor([1.], device='cuda:1')"
+    assert torch.ones(1).cuda().type() == "torch.cuda.FloatTensor"
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        torch.cuda.set_device(2)
+
+
+def test_a_program_that_the_test_starts_has_the_devices_and_follows_its_mask():
+    program = "import torch; print(torch.cuda.device_count(), torch.ones(1).cuda().device)"
+    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"CUDA_VISIBLE_DEVICES": "1"})
+    assert output.split() == [b"1", b"cuda:0"]
+
+
+def test_streams_and_events():
+    side, start, end = torch.cuda.Stream(), torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    assert side != torch.cuda.current_stream() == torch.cuda.default_stream()
+    start.record()
+    with torch.cuda.stream(side):
+        assert torch.cuda.current_stream() == side
+        torch.ones(1, device="cuda").record_stream(side)
+    torch.cuda.current_stream().wait_stream(side)
+    side.wait_event(side.record_event())
+    end.record()
+    end.synchronize()
+    assert (start.elapsed_time(end) > 0, end.query(), torch.cuda.current_stream() == side) == (True, True, False)
+    with pytest.raises((RuntimeError, ValueError), match="enable_timing"):
+        side.record_event().elapsed_time(end)
+
+
+def test_memory_statistics():
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(1)
+    before, (free, total) = torch.cuda.memory_allocated(1), torch.cuda.mem_get_info(1)
+    block = torch.ones(1 << 20, device="cuda:1") + 1
+    assert torch.cuda.memory_allocated(1) - before == torch.accelerator.memory_allocated(1) - before == 4 << 20
+    del block
+    assert (torch.cuda.memory_allocated(1), torch.cuda.max_memory_allocated(1)) == (before, before + (8 << 20))
+    assert torch.cuda.mem_get_info(1)[0] <= free - (8 << 20)
+    torch.cuda.empty_cache()
+    assert torch.cuda.mem_get_info(1) == (free, total)
+    assert "Allocated memory" in torch.cuda.memory_summary(1)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(total + 1, dtype=torch.uint8, device="cuda")
+
+
+def test_each_device_has_its_generator():
+    torch.manual_seed(5)
+    host, other = torch.get_rng_state(), torch.cuda.get_rng_state(1)
+    first, second = (F.dropout(torch.ones(64, device="cuda")) for _ in range(2))
+    assert torch.equal(host, torch.get_rng_state()) and torch.equal(other, torch.cuda.get_rng_state(1))
+    assert not torch.equal(first, second)
+    with torch.random.fork_rng(devices=[0, 1]):
+        assert torch.equal(F.dropout(torch.ones(64, device="cuda:1")).cpu(), first.cpu())
+    assert torch.equal(other, torch.cuda.get_rng_state(1))
+    assert torch.cuda.initial_seed() == 5
+
+
+def test_pinned_memory():
+    pinned = [torch.ones(4, pin_memory=True), torch.ones(4).pin_memory()[1:]]
+    pinned += torch.utils.data.DataLoader(torch.ones(1, 4), pin_memory=True)
+    assert [tensor.is_pinned() for tensor in (*pinned, torch.ones(4))] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.numpy, torch.sum, lambda tensor: tensor[0].item()])
+def test_a_copy_to_the_host_that_is_read_too_early(read):
+    host = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+    with pytest.raises(RuntimeError, match="non_blocking"):
+        read(host)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        torch.cuda.synchronize,
+        lambda: torch.cuda.current_stream().record_event().synchronize(),
+        lambda: torch.ones(1, device="cuda").item(),
+        lambda: torch.ones(1, device="cuda").cpu(),
+    ],
+)
+def test_a_copy_to_the_host_that_is_waited_for(wait):
+    host = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+    back = host.view(2, 2).to("cuda", non_blocking=True)
+    assert host.is_pinned()
+    wait()
+    assert host.sum() == back.sum().item() == 4
+
+
+@pytest.mark.parametrize("optimizer", ["fused", "foreach"])
+def test_mixed_precision_training(optimizer):
+    model = nn.Sequential(
+        nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8), nn.Dropout(), nn.TransformerEncoderLayer(8, 2, 8)
+    ).cuda()
+    steps, scaler = torch.optim.AdamW(model.parameters(), **{optimizer: True}), torch.amp.GradScaler(init_scale=4.0)
+    before = copy.deepcopy(model.state_dict())
+    for scale in (float("inf"), 1.0):
+        with torch.autocast("cuda"):
+            scores = model[0](torch.randn(3, 2, 8, device="cuda"))
+            assert (scores.dtype, scores.softmax(1).dtype) == (torch.float16, torch.float32)
+            loss = F.cross_entropy(model[1:](scores)[:, 0].half(), torch.zeros(3, dtype=torch.long, device="cuda"))
+        scaler.scale(loss * scale + scores.softmax(1).square().sum()).backward()
+        scaler.step(steps)
+        scaler.update()
+        steps.zero_grad()
+        assert torch.equal(model[0].weight, before["0.weight"]) == (scale != 1)
+    assert scaler.get_scale() == 2
+
+
+def test_branches_that_only_cuda_takes():
+    half = torch.randn(2, 4, 8, 8, device="cuda").half()
+    assert_close(half.softmax(-1, dtype=torch.float32).cpu(), half.cpu().float().softmax(-1))
+    attention = F.scaled_dot_product_attention(half, half, half, is_causal=True)
+    assert_close(
+        attention.cpu(), F.scaled_dot_product_attention(*[half.cpu()] * 3, is_causal=True), atol=5e-3, rtol=5e-3
+    )
+    assert torch.mm(half[0, 0], half[0, 1], out_dtype=torch.float32).dtype == torch.float32
+    assert F.avg_pool3d(half, 2).dtype == torch.float16  # the CPU has no such kernel
+    assert nn.LSTMCell(8, 3).cuda().half()(half[0, 0])[0].shape == (8, 3)
+
+
+def test_what_cuda_lacks():
+    whole = torch.ones(2, 2, dtype=torch.long, device="cuda")
+    with pytest.raises(NotImplementedError, match="not implemented for 'Long'"):
+        whole @ whole
+    with pytest.raises(NotImplementedError, match="'CUDA' backend"):
+        torch.histogram(whole.float())
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.index_select(whole, 0, torch.tensor(0))
+    only_cpu = torch.library.custom_op(
+        "suite::twice", mutates_args=(), device_types="cpu", schema="(Tensor x) -> Tensor"
+    )
+    with pytest.raises(NotImplementedError):
+        only_cpu(lambda x: 2 * x)(whole)
+
+
+def test_data_parallel():
+    model = nn.Linear(2, 1).cuda()
+    nn.DataParallel(model)(torch.ones(4, 2)).sum().backward()
+    assert model.weight.grad.tolist() == [[4, 4]]
+
+
+def test_storages_and_other_ways_out():
+    values, buffer = torch.arange(4.0, device="cuda:1"), io.BytesIO()
+    torch.save(values, buffer, _use_new_zipfile_serialization=False)
+    for location, expected in ((None, "cuda:1"), ("cpu", "cpu"), ("cuda", "cuda:0")):
+        loaded = torch.load(io.BytesIO(buffer.getvalue()), map_location=location)
+        assert (str(loaded.device), loaded.tolist()) == (expected, [0, 1, 2, 3])
+    with torch.cuda.device(1):
+        assert torch.from_dlpack(values).data_ptr() == values.data_ptr()
+    values.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        values + 1
+    values.untyped_storage().resize_(16)
+    assert values.fill_(2).sum().item() == 8
+
+
+def test_dynamo_without_inductor():
+    assert torch.compile(lambda x: x.sin() * 0, backend="aot_eager")(torch.ones(2, device="cuda")).tolist() == [0, 0]
