@@ -93,6 +93,12 @@ def test_a_report_and_an_allow_file_of_schema_1_open_whole(tmp_path):
     assert fleet["never_ran"][1]["needs"] == "8 cuda devices joined by NVLink, 80.0 GB per device"
 
 
+def test_a_journal_of_schema_1_opens_whole(tmp_path):
+    assert main(["merge", str(FORMATS / "killed-1"), f"--out={tmp_path / 'fleet.json'}"]) == 0
+    (runner,) = json.loads((tmp_path / "fleet.json").read_text())["runners"]
+    assert runner["counts"] == {"passed": 1, "failed": 1, "error": 1, "not-run": 1}
+
+
 def test_no_module_imports_what_only_some_systems_have():
     """Calls are left to mypy, which also checks the source as macOS and Windows."""
     imported = {

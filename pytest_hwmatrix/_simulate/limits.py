@@ -19,7 +19,7 @@ _BY_TEXT = {
         r"type torch\.cuda\.\w+ not available|without ATen_cuda|not linked with support for|"
         r"DispatchStub: (missing kernel|unsupported device)|kernel not found|Cannot execute \w+\(\) without MPS"
     ),
-    "a kernel in half precision that the CPU lacks": r"FFT doesn't support tensors of type|not implemented for 'ComplexHalf'",
+    "a half-precision kernel that the CPU lacks": r"FFT doesn't support tensors|not implemented for 'ComplexHalf'",
     "more memory than the host has": r"DefaultCPUAllocator: can't allocate",
     "a feature that torch keeps from devices written in Python": (
         r"PrivateUse1HooksInterface|Backend doesn't support|Unknown device type .* for Dlpack|"

@@ -37,6 +37,8 @@ def test_the_inventory_agrees_with_torch_and_a_bare_cuda_is_the_tests_device(hw_
 @pytest.mark.requires_backend("cuda")
 @pytest.mark.skipif(shutil.which("nvidia-smi") is None, reason="needs nvidia-smi")
 def test_the_cards_are_those_of_nvidia_smi(hw_device, hw_inventory):
+    if hw_inventory.evidence != "real":
+        pytest.skip("needs the real driver")
     listed = subprocess.check_output(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], text=True).split()
     assert [card.uuid for card in hw_inventory.cards if card.source == "nvml"] == listed
     assert hw_inventory.card_of(device_of(hw_inventory, hw_device)).uuid in listed

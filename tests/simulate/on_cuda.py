@@ -1,4 +1,4 @@
-"""Run by `test_cuda`, under `--hw-simulate`: `torch.cuda` as unedited code uses it. No test here knows of the plugin."""
+"""Run by `test_cuda`, under `--hw-simulate`: `torch.cuda` as unedited code uses it."""
 
 import copy
 import io

@@ -92,6 +92,7 @@ def test_autocast_pinning_and_the_accelerator_api(hw_device):
     with torch.autocast(torch.device(hw_device).type, dtype=torch.bfloat16):
         assert nn.Linear(2, 2).to(hw_device)(torch.ones(2, device=hw_device)).dtype == torch.bfloat16
     (batch,) = torch.utils.data.DataLoader(torch.ones(1, 256), pin_memory=True)
+    assert batch.is_pinned()
     before = torch.accelerator.memory_allocated()
     moved = batch.to(hw_device, non_blocking=True)
     torch.accelerator.synchronize()
@@ -108,22 +109,44 @@ def test_mistakes_fail_as_on_hardware(hw_devices):
             mix()
     with pytest.raises(TypeError, match="to numpy"):
         one.numpy()
-    with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
-        one.cuda()
+    if not one.is_cuda:
+        with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
+            one.cuda()
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
         one.to(f"{one.device.type}:9")
 
 
-def test_limits_say_so_and_crash_nothing(hw_device):
+def test_a_bare_storage_can_be_made_and_resized(hw_device):
     tensor = torch.ones(2, device=hw_device)
     assert str(torch.UntypedStorage(4, device=hw_device).device) == hw_device
-    for beyond in (
-        tensor.to_sparse,
-        lambda: tensor.untyped_storage().resize_(64),
-        lambda: torch.get_device_module().Graph,
-    ):
-        with pytest.raises((NotImplementedError, AttributeError), match="limit of the simulation"):
-            beyond()
+    assert (tensor.untyped_storage().resize_(64).nbytes(), tensor.tolist()) == (64, [1, 1])
+
+
+def test_the_device_has_a_generator_of_its_own(hw_device):
+    module, host = torch.get_device_module(hw_device), torch.get_rng_state()
+    state, first = module.get_rng_state(), nn.functional.dropout(torch.rand(64, device=hw_device))
+    module.set_rng_state(state)
+    assert torch.equal(first, nn.functional.dropout(torch.rand(64, device=hw_device)))
+    assert torch.equal(host, torch.get_rng_state())
+    with pytest.raises(RuntimeError, match="device type for generator"):
+        torch.randn(2, generator=torch.Generator(), device=hw_device)
+
+
+def test_autocast_follows_cudas_lists(hw_device):
+    half = torch.ones(4, device=hw_device, dtype=torch.bfloat16)
+    with torch.autocast(half.device.type, dtype=torch.bfloat16):
+        wide = [half.sum(), half.pow(2), half.norm(), half.log1p(), nn.functional.huber_loss(half, half.float())]
+        assert {each.dtype for each in wide} == {torch.float32}
+        with pytest.raises(RuntimeError, match="unsafe to autocast"):
+            nn.functional.binary_cross_entropy(half.float(), half.float())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_loader_cannot_use_the_device(hw_device):
+    torch.ones(1, device=hw_device)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    with pytest.raises(RuntimeError, match="forked subprocess"):
+        list(torch.utils.data.DataLoader([1], collate_fn=lambda _: torch.ones(1).to(hw_device), **options))
 
 
 @pytest.mark.hw_isolated
@@ -135,4 +158,7 @@ def test_isolated(hw_device):
 def test_distributed(hw_rank):
     model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).to(hw_rank.device))
     model(torch.full((1,), 2.0 * hw_rank.rank, device=hw_rank.device)).sum().backward()
-    assert (hw_rank.collective, model.module.weight.grad.item()) == ("gloo", 1)
+    assert (hw_rank.collective, model.module.weight.grad.item()) == (
+        "nccl" if model.module.weight.is_cuda else "gloo",
+        1,
+    )

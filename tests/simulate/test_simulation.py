@@ -10,7 +10,13 @@ ON_DEVICE = Path(__file__).with_name("on_device.py").read_text()
 
 def test_ordinary_code_on_every_index(project):
     run = project.write("test_it.py", ON_DEVICE).pytest("--hw-simulate=npu:2", "--hw-each-device", "-W", "error")
-    assert (run.status, run.row("npu (simulated)")) == (0, [28, 0, 0, 0, 0]), run
+    assert (run.status, run.row("npu (simulated)")) == (0, [34, 0, 0, 0, 0]), run
+
+
+def test_ranks(project):
+    project.write("test_it.py", Path(__file__).with_name("on_ranks.py").read_text())
+    run = project.pytest("--hw-simulate=npu:2", "-k", "npu")
+    assert (run.status, run.row("npu (simulated)")[0] >= 9) == (0, True), run
 
 
 @pytest.mark.parametrize("name", ["mlu", "musa", "neuron", "tpu", pytest.param("hpu", marks=needs("xdist"))])
@@ -56,9 +62,11 @@ def test_it_is_never_evidence(project, machine):
     assert not (machine.folder / "cache").exists()
 
 
-def test_a_limit_that_torch_words_itself_is_labelled(project):
-    project.write("test_it.py", "import torch\ndef test_it(hw_device): torch.ones(1, pin_memory=True)")
-    assert "this is a limit of the simulation" in project.pytest("--hw-simulate=sim").stdout
+def test_a_limit_is_a_skip_also_where_torch_words_it(project):
+    source = "import torch\ndef test_pins(): torch.ones(1, pin_memory=True)\ndef test_graph(): torch.sim.Graph"
+    run = project.write("test_it.py", source).pytest("--hw-simulate=sim")
+    assert list(run.outcomes.values()) == ["skipped"] * 2, run
+    assert run.cases["test_graph"].message == "needs torch.sim.Graph; the simulation lacks it"
 
 
 @pytest.mark.parametrize(("autoload", "advice"), [(False, "--hw-simulate=sim:2"), (True, "--hw-plan")])

@@ -19,7 +19,7 @@ from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import Child, wait_for_any
 from pytest_hwmatrix._process.worker import leave
 
-_TESTED = ("2.13", "2.14")
+_TESTED = ("2.13",)
 _GET_TORCH = "pip install --force-reinstall torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu"
 _GET_COMPILER = {"darwin": "xcode-select --install"}.get(sys.platform, "sudo apt-get install g++")
 _SOURCES = [Path(__file__).with_name(name) for name in ("shim.cpp", "runtime.h")]

@@ -15,6 +15,7 @@ def patch_torch(memory: Memory) -> None:
     private.wrap_backward(_on_this_thread)
     torch.Tensor.pin_memory = lambda tensor, device=None: _pinned(tensor)
     torch.Tensor.is_pinned = lambda tensor, device=None: hasattr(tensor.untyped_storage(), "was_pinned")
+    torch.Tensor.record_stream = lambda tensor, stream: None  # torch's own takes only its own class of stream
     torch.Tensor.new = _on_own_device(torch.Tensor.new, memory)
     torch.Tensor.new_tensor = _on_own_device(torch.Tensor.new_tensor, memory)
 

@@ -1,0 +1,187 @@
+"""Simulated `cuda`, `mps` and whole machines, which need the shim."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness import REPOSITORY, finish, needs
+
+pytestmark = [needs("torch"), pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def first_runs(new_project, tmp_path_factory):
+    """Two at once, on an empty cache, which the other tests then share."""
+    cache = tmp_path_factory.mktemp("shim")
+    project = new_project().write("test_it.py", "import torch\ndef test_it(): assert torch.ones(1).cuda().is_cuda")
+    command = project.pytest_command("--hw-simulate=cuda", f"--hw-cache-dir={cache}")
+    return cache, [finish(process) for process in [project.start(*command) for _ in range(2)]]
+
+
+@pytest.fixture
+def project(project, first_runs):
+    project.environment |= {"HWMATRIX_CACHE_DIR": str(first_runs[0]), "HF_HUB_OFFLINE": "1"}
+    return project
+
+
+def not_passed(run):
+    assert run.cases, run
+    return {name: case.message for name, case in run.cases.items() if case.outcome != "passed"}
+
+
+def test_the_shim_is_built_once_and_says_so(first_runs):
+    cache, runs = first_runs
+    assert [run.status for run in runs] == [0, 0], runs
+    assert sum("building the simulated cuda" in run.stderr for run in runs) == 1
+    assert sorted(path.suffix for path in cache.iterdir()) == [".lock", ".so"]
+
+
+def test_an_unedited_suite_and_ordinary_code_on_every_index(project):
+    for name in ("on_cuda", "on_device"):
+        project.write(f"test_{name}.py", (HERE / f"{name}.py").read_text())
+    run = project.pytest("--hw-simulate=cuda:2", "--hw-each-device", "-W", "error")
+    assert not_passed(run) == {}, run
+
+
+def test_ranks_and_the_smoke_test(project):
+    project.write("test_it.py", (HERE / "on_ranks.py").read_text())
+    run = project.pytest("--hw-simulate=cuda:2", "--hw-smoke", "--hw-backends=cuda", "-k", "not rocm")
+    assert set(not_passed(run).values()) <= {"could not import 'accelerate': No module named 'accelerate'"}, run
+    assert run.cases["smoke[cuda]"].outcome == "passed"
+
+
+def test_the_tests_for_real_cards_pass_but_for_the_driver(project):
+    hardware = ["-c", REPOSITORY / "pyproject.toml", "-p", "no:cacheprovider", REPOSITORY / "tests/hardware"]
+    run = project.pytest("--hw-simulate=rtx3090x4-bridged", "--hw-backends=cuda", "-k", "not rocm", *hardware)
+    assert list(not_passed(run)) == ["test_the_cards_are_those_of_nvidia_smi[cuda]"], run
+    assert run.status == 0
+
+
+MACHINE = """
+import pytest, torch
+
+@pytest.mark.requires_nvlink
+@pytest.mark.requires_arch(cuda=">=9.0")
+@pytest.mark.min_gpu_memory("80GB")
+def test_hopper(hw_devices):
+    assert (torch.cuda.device_count(), torch.cuda.get_device_capability()) == (8, (9, 0))
+    assert torch.cuda.can_device_access_peer(0, 7)
+    assert (torch.cuda.get_device_name(7), torch.version.cuda) == ("NVIDIA H100 80GB HBM3", "12.6")
+    assert torch.cuda.get_device_properties(0).total_memory > 80e9
+
+@pytest.mark.requires_arch(rocm="gfx94*")
+def test_instinct(hw_device):
+    assert (torch.version.hip, torch.version.cuda) == ("7.0", None)
+    assert torch.cuda.get_device_properties(hw_device).gcnArchName == "gfx942"
+    assert torch.ones(1, device=hw_device).is_cuda
+
+@pytest.mark.requires_arch(npu="Ascend910*")
+@pytest.mark.min_gpus(8)
+def test_ascend(hw_devices):
+    assert torch.npu.get_device_name(7) == "Ascend910B2" and not torch.cuda.is_available()
+
+@pytest.mark.requires_arch(cuda="7.5")
+def test_turing(hw_device):
+    assert not torch.cuda.is_bf16_supported(including_emulation=False)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(16 << 30, dtype=torch.uint8, device=hw_device)
+
+@pytest.mark.requires_backend("mps")
+def test_apple(hw_device):
+    assert torch.backends.mps.is_available() and torch.ones(1, device=hw_device).is_mps
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8).to(hw_device)
+    layer(torch.ones(3, 1, 8, device=hw_device)).sum().backward()
+    torch.mps.synchronize()
+    assert torch.mps.current_allocated_memory() > 0
+    with pytest.raises(TypeError, match="float64"):
+        torch.arange(6, dtype=torch.float64).to(hw_device)
+    with pytest.raises(NotImplementedError, match="not currently implemented for the MPS device"):
+        torch.linalg.eig(torch.eye(2, device=hw_device))
+"""
+
+
+@pytest.mark.parametrize(
+    ("machine", "runs"),
+    [
+        ("h100x8", "hopper"),
+        ("mi300x8", "instinct"),
+        ("ascend910bx8", "ascend"),
+        ("box.json", "turing"),
+        ("mps", "apple"),
+    ],
+)
+def test_a_machine_answers_the_markers_and_torch(project, machine, runs):
+    from pytest_hwmatrix._model.codec import encode
+    from pytest_hwmatrix._select.machines import shipped_machines
+
+    project.write("box.json", json.dumps(encode(shipped_machines()["t4"]) | {"evidence": "real"}))
+    run = project.write("test_it.py", MACHINE).pytest(f"--hw-simulate={machine}", "--hw-report=run.json")
+    outcomes = {name.partition("[")[0]: outcome for name, outcome in run.outcomes.items() if outcome != "skipped"}
+    assert outcomes == {f"test_{runs}": "passed"}, run
+    assert project.read_json("run.json")["evidence"] == "simulated"
+
+
+def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
+    project.write("test_import.py", "import torch\ntorch.cuda.CUDAGraph()").write(
+        "test_it.py",
+        """
+        import pytest, torch
+        def sparse(): return torch.ones(2, device="cuda").to_sparse()
+        def test_graph(): torch.cuda.CUDAGraph()
+        def test_inductor(): torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="cuda"))
+        def test_triton(): import triton
+        def test_extension(): from torch.utils.cpp_extension import CUDAExtension; CUDAExtension("mine", [])
+        def test_caught():
+            with pytest.raises(RuntimeError): sparse()
+        @pytest.mark.xfail(strict=True)
+        def test_expected_to_fail(): sparse()
+        @pytest.fixture
+        def fixture(): sparse()
+        def test_in_setup(fixture): ...
+        @pytest.mark.requires_accelerator
+        @pytest.mark.hw_distributed(2)
+        def test_on_one_rank(hw_rank):
+            sparse() if hw_rank.rank else torch.distributed.barrier()
+        def test_fails(): assert "needs nothing; the simulation lacks it" == 0
+        """,
+    )
+    run = project.pytest("--hw-simulate=cuda:2", "--hw-report=run.json", CUDA_HOME="")
+    results = {result["test"].rpartition("::")[2]: result for result in project.read_json("run.json")["results"]}
+    assert results.pop("test_fails")["outcome"] == "failed"
+    assert {name: (each["outcome"], each["category"]) for name, each in results.items()} == dict.fromkeys(
+        results, ("skipped", "insufficient")
+    ), run
+    assert (len(results), results["test_graph"]["reason"]) == (9, "needs CUDA graphs; the simulation lacks it")
+
+
+@needs("transformers", "accelerate")
+@pytest.mark.parametrize("name", ["cuda", "mps", "npu", "hpu", "sim"])
+def test_libraries_choose_the_device_by_themselves(project, name):
+    project.write("test_it.py", (HERE / "with_libraries.py").read_text())
+    run = project.pytest(f"--hw-simulate={name}")
+    assert not_passed(run) == {}, run
+
+
+@pytest.mark.parametrize(
+    ("compiler", "words"),
+    [("no-such-c++", "sudo apt-get install g++"), ("false", "It needs C++20")],
+    ids=["none", "bad"],
+)
+def test_without_a_compiler_it_is_refused_and_the_other_names_work(project, tmp_path, compiler, words):
+    project.write("test_it.py", "def test_it(hw_device): ...").environment |= {
+        "CXX": compiler,
+        "HWMATRIX_CACHE_DIR": str(tmp_path),
+    }
+    run = project.pytest("--hw-simulate=cuda")
+    assert (run.status, words in run.stderr, list(tmp_path.glob("shim-*"))) == (4, True, []), run
+    if compiler == "false":
+        assert project.pytest("--hw-simulate=npu").row("npu (simulated)")[0] == 1
+
+
+@pytest.mark.parametrize("build", ["__version__ = '2.9.1+cpu'", "__version__ = '2.13.0+cu130'\ncuda = '13.0'"])
+def test_a_torch_that_it_cannot_use_is_refused_with_the_command(project, build):
+    run = project.write("torch/__init__.py", "").write("torch/version.py", build).pytest("--hw-simulate=cuda")
+    assert (run.status, "pip install --force-reinstall torch==" in run.stderr) == (4, True), run
