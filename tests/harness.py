@@ -132,15 +132,15 @@ class Project:
 
     def survivors(self, timeout=10):
         deadline = time.monotonic() + timeout
-        while (found := list(self._processes())) and time.monotonic() < deadline:
+        while (found := list(self.processes())) and time.monotonic() < deadline:
             time.sleep(0.1)
         return found
 
-    def _processes(self):
+    def processes(self):
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("HARNESS_PROJECT") == str(self.folder):
-                    yield process.cmdline()
+                    yield process
 
 
 def finish(process, stdin=""):

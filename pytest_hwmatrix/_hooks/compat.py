@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib
 import inspect
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -172,9 +173,10 @@ def leaving_no_trace(item: pytest.Item) -> Iterator[None]:
 
 
 def ignore_skips_of_setup_hooks(config: pytest.Config) -> None:
-    """Of every plugin and conftest file that is loaded by now. Skips by marks and by fixtures stay."""
-    for hook in config.hook.pytest_runtest_setup.get_hookimpls():
-        is_pytests = hook.plugin_name in ("runner", "skipping")
+    """Of those that come before the test's own setup. Skips by marks and by fixtures stay."""
+    in_order = reversed(config.hook.pytest_runtest_setup.get_hookimpls())
+    for hook in itertools.takewhile(lambda hook: hook.plugin_name != "runner", in_order):
+        is_pytests = hook.plugin_name == "skipping"
         if not (is_pytests or hook.wrapper or hook.hookwrapper or getattr(hook.function, "func", None) is _never_skip):
             hook.function = functools.partial(_never_skip, hook.function)  # type: ignore[misc]
 

@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.ranks.replay import Replay
     from pytest_hwmatrix._hooks.ranks.torchrun import TorchrunRanks
 
-_ITEM_METHODS = ("setup", "runtest", "teardown")
-
 
 class Attempt:
     """All that belongs to one try of one test. It ends with the report of its teardown."""
@@ -44,6 +42,18 @@ class Attempt:
         self.failure: BaseException | None = None
         #: Plain data for its reports, as their attribute `hwmatrix`. It crosses to the xdist controller.
         self.details: Json = {}
+        #: What the item itself had under the names of the methods that we have replaced. Other plugins do that too.
+        self._replaced: dict[str, object] = {}
+
+    def replace_methods(self, **methods: Callable[[], object]) -> None:
+        self._replaced = {name: vars(self.item).get(name) for name in methods}
+        vars(self.item).update(methods)
+
+    def restore_methods(self) -> None:
+        for name, earlier in self._replaced.items():
+            del vars(self.item)[name]
+            if earlier is not None:
+                vars(self.item)[name] = earlier
 
 
 class Lifecycle:
@@ -119,12 +129,16 @@ class Lifecycle:
         runs_here = attempt.replay is None and self._placement.of(attempt.case) is not Place.OWN_RANKS
         if runs_here:
             set_up, tear_down = item.setup, item.teardown
-            vars(item)["setup"] = functools.partial(self._set_up_here, attempt, set_up)
-            vars(item)["teardown"] = lambda: attempt.is_set_up and tear_down()
+            attempt.replace_methods(
+                setup=functools.partial(self._set_up_here, attempt, set_up),
+                teardown=lambda: attempt.is_set_up and tear_down(),
+            )
         else:
-            vars(item)["setup"] = functools.partial(self._set_up_elsewhere, attempt)
-            vars(item)["runtest"] = functools.partial(self._replay, attempt, "call")
-            vars(item)["teardown"] = functools.partial(self._replay, attempt, "teardown")
+            attempt.replace_methods(
+                setup=functools.partial(self._set_up_elsewhere, attempt),
+                runtest=functools.partial(self._replay, attempt, "call"),
+                teardown=functools.partial(self._replay, attempt, "teardown"),
+            )
 
     # Lease, and run here
 
@@ -231,8 +245,7 @@ class Lifecycle:
         label(report, item, attempt.case, attempt.details, self._context)
         if call.when == "teardown":
             self._attempt = None
-            for name in _ITEM_METHODS:
-                vars(item).pop(name, None)
+            attempt.restore_methods()
         return report
 
     # Release

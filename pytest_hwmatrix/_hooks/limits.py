@@ -9,8 +9,11 @@ from pytest_hwmatrix._simulate.limits import limit_behind, take_raised
 
 
 class SimulationLimits:
-    def pytest_runtest_logstart(self) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self) -> Generator[None]:
+        __tracebackhide__ = True
         take_raised()  # what was caught on import, or by an earlier test's fixture, is not this test's
+        return (yield)
 
     # Innermost of the wrappers that judge a report, so that they all see a skip.
     @pytest.hookimpl(wrapper=True, trylast=True)

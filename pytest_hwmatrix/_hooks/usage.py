@@ -29,7 +29,13 @@ class Usage:
         self._names_in = functools.cache(_marker_names)
 
     def marks(self, item: pytest.Item) -> list[pytest.Mark]:
-        return [mark for mark in item.iter_markers() if mark.name in MARKERS and self._is_ours(mark)]
+        """A bare `requires_backend` belongs to other projects. In a test that uses us, every other name is ours."""
+        named = [
+            mark
+            for mark in item.iter_markers()
+            if mark.name in MARKERS and (mark.args or mark.kwargs or mark.name != "requires_backend")
+        ]
+        return named if named and (any(map(self._is_ours, named)) or our_fixtures(item)) else []
 
     def has_cases(self, definition: pytest.Item) -> bool:
         """Whether the test gets a case per backend."""
@@ -45,8 +51,6 @@ class Usage:
 
     def _is_ours(self, mark: pytest.Mark) -> bool:
         """A marker that the suite registers too is ours only with arguments that mean something to us."""
-        if mark.name == "requires_backend" and not (mark.args or mark.kwargs):
-            return False
         if mark.name.startswith("hw_") or mark.name not in self._names_in(tuple(self._config.getini("markers"))):
             return True
         from pytest_hwmatrix._model.backends import BACKENDS, normalise
@@ -94,11 +98,12 @@ def has_rank_tests(path: Path) -> bool:
 
 
 def _calls_current_device(cls: type) -> bool:
-    """Whether a `TestCase`'s methods do, or the functions of their own modules that they call."""
+    """Whether a `TestCase`'s methods or its module's setup do, or the functions of their own modules that they call."""
     if not issubclass(cls, unittest.TestCase):
         return False
     bases = [base for base in cls.__mro__ if base.__module__ in sys.modules and base.__module__ != "unittest.case"]
     waiting = [member for base in bases for member in vars(base).values()]
+    waiting += [getattr(sys.modules.get(cls.__module__), name, None) for name in ("setUpModule", "setup_module")]
     seen: set[types.FunctionType] = set()
     while waiting:
         function = _function_behind(waiting.pop())

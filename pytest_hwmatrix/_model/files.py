@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+LIVE_REPORTS_VARIABLE = "HWMATRIX_LIVE_REPORTS"
+
 
 def write_atomically(path: Path, text: str) -> None:
     path = Path(os.path.realpath(path))  # write through a link instead of replacing it
@@ -29,3 +31,8 @@ def locked(path: Path, timeout: float) -> Iterator[None]:
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path, timeout=timeout, fallback_to_soft=False))
         yield
+
+
+def is_live_report(path: str | Path) -> bool:
+    """Whether the pytest that started this process is writing it. A test may run pytest with the same options."""
+    return os.path.realpath(path) in os.environ.get(LIVE_REPORTS_VARIABLE, "").split(os.pathsep)

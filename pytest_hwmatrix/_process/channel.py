@@ -64,10 +64,6 @@ class Channel:
         self._ready.clear()
         return messages
 
-    def has_lost(self, parent: int) -> bool:
-        """Whether this process's parent, at the other end, has gone. A fork of it can hold the socket open."""
-        return self.closed or (sys.platform != "win32" and os.getppid() != parent)
-
     def close(self) -> None:
         self.closed = True
         with contextlib.suppress(OSError):

@@ -84,7 +84,8 @@ def _watch(control: Channel, pid: int, owner: int, reaped: threading.Event, orph
                 os.kill(pid, worker.DUMP_SIGNAL)
         elif message.get("do") == "stop":
             break
-        elif control.has_lost(owner):
+        # A fork of the owner can hold the socket open after the owner's death, hence the second test.
+        elif control.closed or (sys.platform != "win32" and os.getppid() != owner):
             orphaned.set()
             break
     if reaped.is_set():

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 
 from pytest_hwmatrix._model.codec import Json
 
@@ -42,15 +43,21 @@ def _text(error: BaseException) -> str:
 def _likeness(classes: list[list[str]], text: str) -> BaseException:
     """An instance of the nearest class that this process has loaded. No constructor runs, and nothing is imported."""
     module, name = classes[0]
-    members = {"__module__": module, "__str__": lambda _: text, "__repr__": lambda _: f"{name}({text!r})"}
+    members: dict[str, object] = {
+        "__module__": module,
+        "__str__": lambda _: text,
+        "__repr__": lambda _: f"{name}({text!r})",
+    }
+    members["__getattr__"] = object.__getattribute__  # its own may delegate to something that the constructor sets
     # pytest's own outcomes expect attributes that only their constructors set.
     for kind in filter(None, (_loaded(*each) for each in classes if not each[0].startswith("_pytest."))):
         try:
-            if [kind.__module__, kind.__qualname__] == [module, name] and kind.__str__ is BaseException.__str__:
-                return kind.__new__(kind, text)
-            subclass: type[BaseException] = type(name.rpartition(".")[2], (kind,), members)
-            return subclass.__new__(subclass, text)
-        except TypeError:  # it can't be subclassed, or needs other arguments, as a group does
+            is_exact = [kind.__module__, kind.__qualname__] == [module, name] and kind.__str__ is BaseException.__str__
+            made: type[BaseException] = kind if is_exact else type(name.rpartition(".")[2], (kind,), members)
+            error = made.__new__(made, text)
+            traceback.format_exception_only(error)
+            return error
+        except Exception:  # it can't be subclassed, or can't be shown without its constructor; a base class may do
             continue
     return Exception(text)
 

@@ -1,11 +1,13 @@
 """A run's report files, from before its first test to its end, whatever that end is."""
 
+import os
 from collections.abc import Sequence
 from os import getpid
 from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.files import LIVE_REPORTS_VARIABLE
 from pytest_hwmatrix._report.journal import Journal
 from pytest_hwmatrix._report.output import unwritable, write_run
 from pytest_hwmatrix._report.rescuer import Rescuer
@@ -22,6 +24,8 @@ class ReportFiles:
         except OSError as error:
             raise unwritable(Path(error.filename), error) from None
         self._rescuer = Rescuer(heading["run_id"], self.journal.paths[0], paths)
+        self._inherited = os.environ.get(LIVE_REPORTS_VARIABLE, "")
+        os.environ[LIVE_REPORTS_VARIABLE] = os.pathsep.join([self._inherited, *map(os.path.realpath, paths)])
 
     def finish(self, report: Json) -> list[str]:
         """Returns the errors."""
@@ -42,5 +46,6 @@ class ReportFiles:
     def close(self) -> None:
         """If pytest has given up without finishing its session, the reports get what the journal has."""
         self.journal.close()
+        os.environ[LIVE_REPORTS_VARIABLE] = self._inherited
         if getpid() == self._owner and not self._finished:
             self._rescuer.stop(rescue=True)

@@ -9,34 +9,42 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from pytest_hwmatrix._process.channel import Channel, Socket, socket_pair
 from pytest_hwmatrix._process.interpreter import start_interpreter
 
-_OWNER_POLL = 0.5
+# For a large HTML report, if pytest has given up and is waiting for it.
+_WRITING_TIMEOUT = 60.0
 
 
 class Rescuer:
     def __init__(self, run_id: str, journal: Path, reports: Sequence[Path]) -> None:
-        self._control, far_end = socket_pair()
-        arguments = [str(os.getpid()), run_id, str(journal), *map(str, reports)]
+        own_end, far_end = socket_pair()
+        self._channel = Channel(own_end)
         # It shares pytest's output, so whoever reads that to its end finds the reports written.
         with contextlib.closing(far_end):
-            self._process = start_interpreter(__name__, [far_end], arguments)
+            self._process = start_interpreter(__name__, [far_end], [run_id, str(journal), *map(str, reports)])
+        if sys.platform != "win32":
+            self._process.wait()  # only for it to leave our children, which tests may wait for, count or kill
+            os.register_at_fork(after_in_child=own_end.close)  # or a fork would hide our death
 
     def stop(self, *, rescue: bool) -> None:
-        if not rescue:
-            self._process.kill()
-        Channel(self._control).close()
-        self._process.wait()
+        self._channel.send(rescue=rescue)
+        self._channel.receive(_WRITING_TIMEOUT)
+        self._channel.close()
+        self._process.poll()
 
 
-def main(control: str, owner: str, run_id: str, journal: str, *reports: str) -> None:
+def main(handle: str, run_id: str, journal: str, *reports: str) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a CI job's time limit may send it to every process
-    channel = Channel(Socket(fileno=int(control)))
-    while not channel.has_lost(int(owner)):
-        channel.receive(_OWNER_POLL)
-    _write_reports(run_id, Path(journal), list(map(Path, reports)))
+    if sys.platform != "win32" and os.fork():
+        os._exit(0)
+    channel = Channel(Socket(fileno=int(handle)))
+    order = channel.receive()
+    if order is None or order["rescue"]:
+        _write_reports(run_id, Path(journal), list(map(Path, reports)))
+    os._exit(0)
 
 
 def _write_reports(run_id: str, journal: Path, reports: list[Path]) -> None:

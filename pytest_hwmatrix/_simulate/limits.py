@@ -20,6 +20,7 @@ _BY_TEXT = {
         r"DispatchStub: (missing kernel|unsupported device)|kernel not found|Cannot execute \w+\(\) without MPS"
     ),
     "a half-precision kernel that the CPU lacks": r"FFT doesn't support tensors|not implemented for 'ComplexHalf'",
+    "the GPU's management library": r"NVML Shared Library Not Found",
     "more memory than the host has": r"DefaultCPUAllocator: can't allocate",
     "a feature that torch keeps from devices written in Python": (
         r"PrivateUse1HooksInterface|Backend doesn't support|Unknown device type .* for Dlpack|"

@@ -142,9 +142,16 @@ def test_a_suite_that_registers_or_wraps_our_names_still_uses_them(project):
         @pytest.mark.requires_backend("musa", "cdua")
         def test_typo(): ...
         def test_fixture(hw_device): ...
+        @pytest.mark.requires_backend("gpu")
+        def test_both(hw_device): ...
         """,
     )
-    assert project.pytest().outcomes == {"test_marker": "skipped", "test_typo": "error", "test_fixture[cpu]": "passed"}
+    assert project.pytest().outcomes == {
+        "test_both": "error",
+        "test_marker": "skipped",
+        "test_typo": "error",
+        "test_fixture[cpu]": "passed",
+    }
 
 
 def test_mentioning_us_is_not_using_us(project, machine):
@@ -217,3 +224,19 @@ def test_a_private_name_that_pytest_drops_costs_only_what_needs_it(project, name
     assert run.outcomes == {"test_device[cpu]": "passed", "test_isolated": isolated}, run
     words = rf"pytest-hwmatrix \d\S+ needs .*{attribute}.* pytest {re.escape(pytest.__version__)}"
     assert bool(re.search(words, run.stdout)) == (isolated == "error")
+
+
+def test_a_modules_setup_may_ask_for_all_its_testcases(project):
+    project.write(
+        "test_it.py",
+        """
+        import unittest
+        from pytest_hwmatrix import current_device
+        def setUpModule(): current_device()
+        class A(unittest.TestCase):
+            def test_a(self): ...
+        class B(unittest.TestCase):
+            def test_b(self): ...
+        """,
+    )
+    assert project.pytest().row("cpu")[0] == 2

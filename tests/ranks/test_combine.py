@@ -1,5 +1,9 @@
 """One result from those of all ranks, as a pure function."""
 
+import traceback
+from io import BytesIO
+from urllib.error import HTTPError
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -93,12 +97,35 @@ class Picky(KeyError):
         super().__init__(one + other)
 
 
+class Delegating(Exception):
+    def __getattr__(self, name):
+        return getattr(self.response, name)
+
+
+def delegating():
+    error = Delegating("gone")
+    error.response = None
+    return error
+
+
 def local_error():
     return type("Local", (OSError,), {})("busy")
 
 
-@pytest.mark.parametrize("error", [AssertionError("a"), Picky("a", "b"), local_error(), SystemExit(3)], ids=repr)
+@pytest.mark.parametrize(
+    "error",
+    [
+        AssertionError("a"),
+        Picky("a", "b"),
+        local_error(),
+        SystemExit(3),
+        delegating(),
+        HTTPError("u", 404, "no", {}, BytesIO()),
+    ],
+    ids=lambda error: type(error).__name__,
+)
 def test_an_exception_keeps_its_name_text_and_known_classes(error):
     likeness = exceptions.rebuild(exceptions.describe(error))
     assert (type(likeness).__name__, str(likeness)) == (type(error).__name__, str(error))
+    assert str(error) in traceback.format_exception_only(likeness)[-1]
     assert isinstance(likeness, OSError if type(error).__name__ == "Local" else type(error))

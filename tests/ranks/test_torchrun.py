@@ -122,3 +122,22 @@ def test_a_timeout_ends_with_its_test(project):
     )
     runs = torchrun(project, lambda node: project.pytest_command())
     assert all("3 passed, 1 skipped" in run.stdout for run in runs), runs
+
+
+def test_an_xfail_excuses_no_error_of_a_wider_fixture(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+        pytestmark = pytest.mark.hw_distributed(2)
+        @pytest.fixture(scope="module")
+        def resource():
+            yield
+            raise OSError("could not clean up")
+        @pytest.mark.xfail
+        def test_a(resource): assert 0
+        def test_b(): ...
+        """,
+    )
+    runs = torchrun(project, lambda node: project.pytest_command())
+    assert all(run.status == 1 and "could not clean up" in run.stdout for run in runs), runs

@@ -178,4 +178,7 @@ def test_storages_and_other_ways_out():
 
 
 def test_dynamo_without_inductor():
-    assert torch.compile(lambda x: x.sin() * 0, backend="aot_eager")(torch.ones(2, device="cuda")).tolist() == [0, 0]
+    assert torch.compile(lambda x: torch.sin(x) * 0, backend="aot_eager")(torch.ones(2, device="cuda")).tolist() == [
+        0,
+        0,
+    ]

@@ -134,6 +134,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
         def test_inductor(): torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="cuda"))
         def test_triton(): import triton
         def test_extension(): from torch.utils.cpp_extension import CUDAExtension; CUDAExtension("mine", [])
+        def test_full(): torch.empty(torch.cuda.mem_get_info()[0] - 4096, dtype=torch.uint8, device="cuda")
         def test_caught():
             with pytest.raises(RuntimeError): sparse()
         @pytest.mark.xfail(strict=True)
@@ -154,7 +155,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
     assert {name: (each["outcome"], each["category"]) for name, each in results.items()} == dict.fromkeys(
         results, ("skipped", "insufficient")
     ), run
-    assert (len(results), results["test_graph"]["reason"]) == (9, "needs CUDA graphs; the simulation lacks it")
+    assert (len(results), results["test_graph"]["reason"]) == (10, "needs CUDA graphs; the simulation lacks it")
 
 
 @needs("transformers", "accelerate")

@@ -211,3 +211,32 @@ def test_it():
     project.write("test_it.py", DEAD_CONTEXT + tests).pytest("--hw-simulate=sim", "--hw-report=run.json")
     (result,) = project.read_json("run.json")["results"]
     assert (result["outcome"], result.get("context_lost")) == ("passed", None)
+
+
+@needs("pytest_rerunfailures")
+def test_another_plugins_replacement_of_a_method_stays_for_the_rerun(project):
+    project.write(
+        "conftest.py",
+        """
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                item.runtest = lambda: 1 / 0
+        """,
+    ).write("test_it.py", "def test_plain(): ...\ndef test_device(hw_device): ...")
+    assert "2 failed, 2 rerun" in project.pytest("--reruns=1").stdout
+
+
+@needs("torch")
+def test_a_limit_that_was_caught_on_import_excuses_no_test(project):
+    project.write(
+        "test_it.py",
+        """
+        import contextlib, pytest, torch
+        with contextlib.suppress(NotImplementedError):
+            torch.eye(2).to_sparse().to("sim")
+        def test_here(): assert 1 == 2
+        @pytest.mark.hw_isolated
+        def test_apart(): assert 1 == 2
+        """,
+    )
+    assert list(project.pytest("--hw-simulate=sim").outcomes.values()) == ["failed"] * 2

@@ -211,3 +211,11 @@ def test_snapshots_are_refused_where_they_cannot_be_kept(project):
     assert (run.status, project.read("__snapshots__/test_it.ambr")) == (1, recorded), run
     assert re.search("syrupy.*another process", run.output)
     assert project.pytest("--snapshot-warn-unused").status == 0
+
+
+def test_a_skip_by_a_hook_that_comes_after_the_setup(project):
+    project.write(
+        "conftest.py", "import pytest\n@pytest.hookimpl(trylast=True)\ndef pytest_runtest_setup(): pytest.skip()"
+    )
+    run = project.write("test_it.py", HERE_AND_APART + "@where\ndef test_it(where): assert 0").pytest()
+    assert list(run.outcomes.values()) == ["skipped"] * 2, run

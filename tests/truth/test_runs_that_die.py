@@ -62,7 +62,7 @@ def test_a_crash(project, ending):
 def test_a_controller_that_is_killed(project):
     process = start_and_wait(project, "-n1")
     wait_until(lambda: '"started": "test_it.py::test_running' in project.read("out/run.json.journal"))
-    workers = [child for child in psutil.Process(process.pid).children() if "hwmatrix" not in str(child.cmdline()[1:])]
+    workers = psutil.Process(process.pid).children()
     process.kill()
     for worker in workers:
         worker.kill()
@@ -72,7 +72,7 @@ def test_a_controller_that_is_killed(project):
 
 def test_the_merge_gets_the_results_if_every_process_is_killed_at_once(project):
     process = start_and_wait(project)
-    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+    for each in sorted(project.processes(), key=lambda each: each.pid == process.pid):
         with contextlib.suppress(psutil.NoSuchProcess):
             each.kill()
     finish(process)
@@ -131,3 +131,29 @@ def test_asking_pytest_a_question_leaves_the_report(project, option):
 def test_a_path_that_is_refused_is_not_removed(project):
     assert project.write("notes.txt", "mine").pytest("--hw-report=notes.txt").status == 4
     assert project.read("notes.txt") == "mine"
+
+
+def test_a_pytest_that_a_test_starts_leaves_the_report_alone(project):
+    project.write("pytest.ini", "[pytest]\naddopts = --hw-report=run.json").write(
+        "inner.py", "def test_inner(): ..."
+    ).write(
+        "test_it.py",
+        """
+        import os, subprocess, sys
+        def test_starts(): subprocess.run([sys.executable, "-m", "pytest", "inner.py"], check=True)
+        def test_dies(): os._exit(0)
+        """,
+    ).pytest()
+    assert [result["outcome"] for result in project.read_json("run.json")["results"]] == ["passed", "error"]
+
+
+def test_a_report_gives_pytest_no_child(project):
+    project.write("test_it.py", "import psutil\ndef test_it(): assert psutil.Process().children() == []")
+    assert project.pytest("--hw-report=run.json").status == 0
+    assert project.survivors() == []
+
+
+@needs("torch")
+def test_the_smoke_tests_measurements_are_kept(project):
+    project.write("test_it.py", "import os\ndef test_it(): os._exit(0)").pytest("--hw-report=run.json", "--hw-smoke")
+    assert [run["status"] for run in project.read_json("run.json")["smoke"]] == ["passed"]

@@ -10,6 +10,7 @@ import pytest
 
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.stash import OLD_REPORTS_HANDLED
+from pytest_hwmatrix._model.files import is_live_report
 from pytest_hwmatrix._settings import report_paths
 from pytest_hwmatrix._vocabulary import REPORT_FORMATS
 
@@ -26,7 +27,12 @@ def discard(config: pytest.Config, flags: argparse.Namespace) -> None:
     for name in report_paths(vars(flags), os.environ, compat.ini_of_any_type(config, "hw_report")):
         path = os.path.realpath(config.invocation_params.dir / os.path.expanduser(name))
         # A path that can't be a report is refused later, with the reason.
-        if name.lower().endswith(REPORT_FORMATS) and os.path.isfile(path) and os.access(path, os.W_OK):
+        if (
+            name.lower().endswith(REPORT_FORMATS)
+            and os.path.isfile(path)
+            and os.access(path, os.W_OK)
+            and not is_live_report(path)
+        ):
             for each in (path, f"{path}.journal"):
                 with contextlib.suppress(OSError):
                     os.unlink(each)

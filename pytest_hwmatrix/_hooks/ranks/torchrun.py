@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 import os
+import re
 import time
 import traceback
 from collections.abc import Callable
@@ -71,13 +72,8 @@ class TorchrunRanks:
         shares_group = following and following.backend == case.backend and not following.marked.fresh
         # Fixtures go while their group is still there, where it is known that the next test won't share it.
         ranks, expired = self._run(item, nextitem if shares_group else None, topic, shared_path)
-        if has_diverged(ranks):
+        if has_diverged(ranks) or not are_in_step(ranks):
             self._drop_group()  # which also wakes the ranks that are still waiting for this one
-            # They may hold subgroups, which have gone with it. This test's fault is about to be reported.
-            with contextlib.suppress(Exception, pytest.fail.Exception):
-                compat.tear_down_to(item.session, None)
-        elif not are_in_step(ranks):
-            self._drop_group()
             self._tear_down_together(item, topic, ranks)
         elif self._made_the_group and following is None:
             self._drop_group()
@@ -133,14 +129,17 @@ class TorchrunRanks:
         undo.enter_context(private.group_timeout(self._group, rank.collective, limit))
 
     def _tear_down_together(self, item: pytest.Item, topic: str, ranks: list[RankResult]) -> None:
-        """The fixtures that have lost their group. Their errors become those of this test's teardown."""
+        """Fixtures may hold subgroups, which have gone with the group. Their errors become this test's."""
         own = ""
         try:
             compat.tear_down_to(item.session, None)
-        except (Exception, pytest.fail.Exception):
-            own = traceback.format_exc()
-        for rank, text in zip(ranks, self.exchange.gather(f"{topic}/teardown", own, self._wait), strict=True):
-            if text:
+        except (Exception, pytest.fail.Exception) as error:
+            # After a fault, that the group is gone is no news.
+            if not (has_diverged(ranks) and re.search("process group", str(error), re.IGNORECASE)):
+                own = traceback.format_exc()
+        wait = ALLOWANCE if has_diverged(ranks) else self._wait
+        for rank, text in zip(ranks, self.exchange.gather(f"{topic}/teardown", own, wait), strict=True):
+            if text and rank.finished and rank.current_phase == "teardown" and rank.phases[-1].outcome != "failed":
                 message = text.splitlines()[-1]
                 rank.phases[-1] = Phase(when="teardown", outcome="failed", message=message, text=text, at=time.time())
 

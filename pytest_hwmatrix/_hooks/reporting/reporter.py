@@ -12,6 +12,7 @@ import pytest
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._model.codec import Json, decode, encode
 from pytest_hwmatrix._model.contract import Breach, Contract
+from pytest_hwmatrix._model.files import is_live_report
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._process.torchrun import claim_torchrun
@@ -42,7 +43,8 @@ class Reporter:
         self._inventory: Inventory | None = None
         self._contract: Contract | None = None
         self._smoke_runs: list[SmokeRun] = []
-        self._paths = [config.invocation_params.dir / os.path.expanduser(path) for path in settings.report]
+        paths = [config.invocation_params.dir / os.path.expanduser(path) for path in settings.report]
+        self._paths = [path for path in paths if not is_live_report(path)]
         if (job := claim_torchrun()) is not None and job.rank != 0:
             self._paths = []
             compat.stop_writing_junit(config)
@@ -69,6 +71,8 @@ class Reporter:
     def _keep_result(self, result: Json) -> None:
         if self._files is not None:
             self._files.journal.result(result)
+            if self._recorder.smoke_runs and is_smoke(result):
+                self._files.journal.update(smoke=encode(self._smoke_runs) + self._recorder.smoke_runs)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._running[nodeid] = None

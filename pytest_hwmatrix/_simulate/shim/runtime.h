@@ -18,7 +18,8 @@ constexpr int MOST = 64;
 
 // Python reads and resets these through ctypes.
 struct Usage { int64_t capacity, bytes, peak, reserved, peak_reserved, total, blocks, touched; } usage[MOST];
-struct State { int64_t count, started, bad_fork; } state;
+struct State { int64_t count, started, bad_fork, host_bytes_left; } state;
+const char* last_limit = nullptr;
 
 c10::DeviceType kind;
 thread_local DeviceIndex current = 0;
@@ -48,7 +49,7 @@ struct Block {
   DataPtr host;
   Usage& of;
   int64_t bytes;
-  ~Block() { std::lock_guard held(lock); of.bytes -= bytes, of.blocks--; }
+  ~Block() { std::lock_guard held(lock); of.bytes -= bytes, of.blocks--, state.host_bytes_left += bytes; }
 };
 
 // Turns what `allocate` returns into memory of that device, in the caching allocator's steps of 512 bytes.
@@ -61,7 +62,11 @@ template <class Allocate> DataPtr on_device(DeviceIndex index, size_t size, Allo
   TORCH_CHECK_WITH(OutOfMemoryError, bytes <= of.capacity - of.bytes, c10::DeviceTypeName(kind),
                    " out of memory. Tried to allocate ", bytes >> 20, " MiB. GPU ", int(index), " has a total capacity of ",
                    of.capacity >> 20, " MiB, of which ", of.bytes >> 20, " MiB is allocated by PyTorch.");
+  // A test that fills its card would otherwise have the kernel kill pytest.
+  if (bytes > state.host_bytes_left)
+    C10_THROW_ERROR(NotImplementedError, last_limit = "needs more than half of the host's memory; the simulation lacks it");
   auto* block = new Block{allocate(), of, bytes};
+  state.host_bytes_left -= bytes;
   of.bytes += bytes, of.total += bytes, of.blocks++;
   of.peak = std::max(of.peak, of.bytes), of.reserved = std::max(of.reserved, of.bytes);
   of.peak_reserved = std::max(of.peak_reserved, of.reserved);

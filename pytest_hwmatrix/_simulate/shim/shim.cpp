@@ -16,7 +16,6 @@ namespace {
 using at::Tensor, c10::IValue, c10::Storage;
 const c10::DispatchKeySet CPU(c10::DispatchKey::CPU);
 torch::Library* kernels;
-const char* last_limit = nullptr;
 
 // Sets of dtypes have a bit for each ScalarType, and sets of arguments one for each position.
 struct Rules { uint64_t is_metadata_only, is_strict, waits, host_arguments, missing_dtypes, widened_dtypes; };

@@ -25,7 +25,7 @@ class _Counters(ctypes.Structure):
 
 
 class _State(ctypes.Structure):
-    _fields_ = _fields("count started bad_fork")
+    _fields_ = _fields("count started bad_fork host_bytes_left")
 
 
 class Shim:
@@ -35,6 +35,7 @@ class Shim:
         library.take_limit.restype, library.default_generator.restype = ctypes.c_char_p, ctypes.py_object
         library.install(simulation.device_type.encode(), len(simulation.devices))
         self.state, self.usage = library.get_state().contents, library.get_usage()
+        self.state.host_bytes_left = psutil.virtual_memory().total // 2
         for device in simulation.devices:
             self.usage[device.index].capacity = device.memory_bytes or psutil.virtual_memory().total
 

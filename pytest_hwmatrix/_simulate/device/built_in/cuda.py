@@ -121,7 +121,9 @@ def provide(shim: Shim, simulation: Simulation) -> None:
         {
             "_cudart": types.SimpleNamespace(cudaMemGetInfo=shim.memory_info),
             "_is_in_bad_fork": functions["isInBadFork"],
-            **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), runtime.exchange_device),
+            # Dynamo needs two functions.
+            "_exchange_device": lambda index: runtime.exchange_device(index),
+            "_maybe_exchange_device": lambda index: runtime.exchange_device(index),
             # These would ask the real driver.
             **dict.fromkeys(("_device_count_nvml", "_device_count_amdsmi"), lambda: -1),
             **dict.fromkeys(("_get_pynvml_handler", "_get_amdsmi_handler"), lacking("the GPU's management library")),
