@@ -40,7 +40,7 @@ def measure(space: Workspace) -> list[Row]:
     space.write("test_trivial.py", TRIVIAL)
     space.write("no_journal.py", NO_JOURNAL)
     bare, unkept, kept = medians(
-        7,
+        3,
         space.pytest("test_trivial.py"),
         space.pytest("test_trivial.py", "--hw-report=run.json", "-pno_journal"),
         space.pytest("test_trivial.py", "--hw-report=run.json"),

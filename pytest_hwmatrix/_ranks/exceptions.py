@@ -52,7 +52,7 @@ def _likeness(classes: list[list[str]], text: str) -> BaseException:
     # pytest's own outcomes expect attributes that only their constructors set.
     for kind in filter(None, (_loaded(*each) for each in classes if not each[0].startswith("_pytest."))):
         try:
-            is_exact = [kind.__module__, kind.__qualname__] == [module, name] and kind.__str__ is BaseException.__str__
+            is_exact = module == "builtins" and kind.__name__ == name and kind.__str__ is BaseException.__str__
             made: type[BaseException] = kind if is_exact else type(name.rpartition(".")[2], (kind,), members)
             error = made.__new__(made, text)
             traceback.format_exception_only(error)

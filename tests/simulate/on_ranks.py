@@ -19,8 +19,11 @@ def same_model():
 
 
 def step(model, batch):
-    model(batch).square().mean().backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):  # DDP and FSDP do other things after their first
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
     return model
 
 

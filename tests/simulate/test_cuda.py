@@ -133,7 +133,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
         def test_graph(): torch.cuda.CUDAGraph()
         def test_inductor(): torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="cuda"))
         def test_triton(): import triton
-        def test_extension(): from torch.utils.cpp_extension import CUDAExtension; CUDAExtension("mine", [])
+        def test_extension(): import ctypes; ctypes.CDLL("libcudart.so.99")
         def test_full(): torch.empty(torch.cuda.mem_get_info()[0] - 4096, dtype=torch.uint8, device="cuda")
         def test_caught():
             with pytest.raises(RuntimeError): sparse()
@@ -149,7 +149,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
         def test_fails(): assert "needs nothing; the simulation lacks it" == 0
         """,
     )
-    run = project.pytest("--hw-simulate=cuda:2", "--hw-report=run.json", CUDA_HOME="")
+    run = project.pytest("--hw-simulate=cuda:2", "--hw-report=run.json")
     results = {result["test"].rpartition("::")[2]: result for result in project.read_json("run.json")["results"]}
     assert results.pop("test_fails")["outcome"] == "failed"
     assert {name: (each["outcome"], each["category"]) for name, each in results.items()} == dict.fromkeys(

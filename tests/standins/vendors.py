@@ -21,6 +21,7 @@ def register(name, count=2, mask=None, faults=None):
         return
     visible = os.environ[mask].split(",") if mask and mask in os.environ else list(map(str, range(count)))
     install(Simulation(name, build_machine(name, Machine("", len(visible)))))
+    del torch.distributed.Backend.default_device_backend_map[name]  # that gloo serves it is the simulation's own
     device = getattr(torch, name)
     device.physical = visible
     device.get_device_properties = lambda index=0: types.SimpleNamespace(

@@ -111,8 +111,9 @@ class Gate:
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Generator[None]:
         collected = list(items)
         yield
-        if self._has_context or any(map(self._usage.needs_backend, items)):
-            self.assembly.selection.arrange(session, collected, items)
+        with options.usage_errors():
+            if self._has_context or any(map(self._usage.needs_backend, items)):
+                self.assembly.selection.arrange(session, collected, items)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(

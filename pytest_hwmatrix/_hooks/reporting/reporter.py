@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._smoke.results import SmokeRun
 
 _Exit = pytest.ExitCode
+_INTERNAL_ERROR = "pytest had an internal error"
 
 
 class Reporter:
@@ -111,7 +112,7 @@ class Reporter:
         self._interruption = (str(excinfo.value) or "it was interrupted from the keyboard") + where
 
     def pytest_internalerror(self) -> None:
-        self._interruption = "pytest had an internal error"
+        self._interruption = _INTERNAL_ERROR
 
     # Innermost, so that the terminal's own wrapper prints its summary afterwards.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -164,6 +165,9 @@ class Reporter:
 
     def _settle_exit_status(self, session: pytest.Session) -> None:
         if session.exitstatus not in (_Exit.OK, _Exit.NO_TESTS_COLLECTED, _Exit.TESTS_FAILED):
+            return
+        if self._interruption == _INTERNAL_ERROR:  # xdist exits with 0 if all its workers have one while they collect
+            session.exitstatus = _Exit.INTERNAL_ERROR
             return
         tests = [result for result in self._results if not is_smoke(result) and not result.get("collector")]
         selected = any(result["outcome"] != "deselected" for result in tests)

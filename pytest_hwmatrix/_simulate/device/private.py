@@ -139,7 +139,10 @@ def without_modes() -> Any:
 
 
 def swap_memory(storage: Any, other: Any) -> None:
-    _private("_swap_data_ptr_", storage)(other)
+    """By way of an empty one, since torch swaps only storages of one size, or with one that has none."""
+    swap = _private("_swap_data_ptr_", storage)
+    swap(storage.new())
+    swap(other)
 
 
 def provide_bindings(bindings: dict[str, Any]) -> None:
@@ -166,6 +169,8 @@ def provide_nccl(backend_class: type) -> None:
     # Splitting a communicator only saves time, and takes methods that gloo lacks.
     replace(c10d, {"_NCCL_AVAILABLE": True, "_get_split_source": lambda group: None})
     replace(c10d, {"default_pg_nccl_timeout": c10d.default_pg_timeout / 3})
+    # From its second step on, DDP would time itself with CUDA's own events.
+    replace(torch.distributed.Logger, {"set_runtime_stats_and_log": lambda logger: None})
     for module in (c10d, torch.distributed, _private("_C._distributed_c10d")):
         module.ProcessGroupNCCL = backend_class
 

@@ -27,5 +27,5 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     patch_torch(memory)
     if torch.distributed.is_available():
         torch.distributed.Backend.backend_capability["gloo"].append(memory.name)
-        torch.distributed.Backend.default_device_backend_map.setdefault(memory.name, "gloo")
+        torch.distributed.Backend.default_device_backend_map[memory.name] = "gloo"
     return KEY, kept
