@@ -39,15 +39,9 @@ class Test(common_distributed.MultiProcContinuousTest):
 for n in range({count}):
     setattr(Test, f"test_{{n}}", lambda self: all_reduce())
 """,
-    "spawn": """
-def body(rank, store):
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
-    all_reduce()
-    dist.destroy_process_group()
-
+    "plain": """
 @pytest.mark.parametrize("n", range({count}))
-def test_it(n, tmp_path):
-    torch.multiprocessing.spawn(body, args=((tmp_path / "store").as_uri(),), nprocs=2)
+def test_it(n): pass
 """,
     "memory": """
 import psutil
@@ -68,16 +62,24 @@ def measure(space: Workspace) -> list[Row]:
         space.write(f"test_{name}_{count}.py", BODY + RUNNERS[name].format(count=count))
         return space.pytest(f"test_{name}_{count}.py", *options, plugin=name in ("ours", "memory"))
 
-    ours_100, accelerate = medians(3, runner("ours", 100), runner("accelerate", 100))
-    ours_20, continuous = medians(3, runner("ours", 20), runner("continuous", 20))
-    (spawn,) = medians(1, runner("spawn", 20), warm_up=False)
+    ours_100, accelerate = medians(5, runner("ours", 100), runner("accelerate", 100))
+    ours_20, continuous, plain_20 = medians(3, runner("ours", 20), runner("continuous", 20), runner("plain", 20))
+    ours_1020, plain_1020 = medians(3, runner("ours", 1020), runner("plain", 1020))
+    ours_each, plain_each = ours_1020 - ours_20, plain_1020 - plain_20  # for 1,000 tests, and so in ms for one
     early, late = (
         int(line.split()[-1]) / 1e6 for line in runner("memory", 1000, "-s")().splitlines() if "resident" in line
     )
     return [
-        ratio("100 two-rank tests / accelerate's debug_launcher", ours_100, accelerate, at_most=0.75),
+        ratio("100 two-rank tests / accelerate's debug_launcher", ours_100, accelerate, at_most=0.4),
         ratio("MultiProcContinuousTest / ours, 20 tests", continuous, ours_20, at_least=2.5),
-        ratio("mp.spawn per test / ours, 20 tests", spawn, ours_20, at_least=20),
+        ratio("20 two-rank tests / 20 plain ones that import torch", ours_20, plain_20),
+        Row(
+            "one more test on warm ranks, beyond a plain one",
+            ours_each - plain_each,
+            " ms",
+            f"{ours_each:.2f} ms - {plain_each:.2f} ms",
+            at_most=5,
+        ),
         Row(
             "a rank's memory, test 1,000 / test 100", late / early, "x", f"{late:.0f} MB / {early:.0f} MB", at_most=1.05
         ),

@@ -19,7 +19,8 @@ MARKERS = {
     "xfail_backend": ('xfail_backend("mps", reason="...", strict=False, raises=None)', "xfail on these backends"),
     "hw_dtypes": ('hw_dtypes("float32", "bfloat16")', "parametrize the hw_dtype fixture"),
     "hw_distributed": (
-        "hw_distributed(world_size=2, timeout=120, fresh=False)",
+        "hw_distributed(world_size=2, timeout=120, fresh=False, init_group=True, collective=None, "
+        "check_collectives=True)",
         'run on that many ranks; world_size may be a list, or "all"',
     ),
     "hw_isolated": ("hw_isolated(timeout=120)", "run in a process of its own"),

@@ -2,6 +2,7 @@ import ctypes.util
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import pytest
 from hypothesis import settings
 
 from harness import Project
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._simulate.shim.build import built_shim
 from standins.machine import Machine
 from standins.nvidia import LIBRARY_NOT_FOUND
 
@@ -29,11 +32,21 @@ def new_machine(tmp_path_factory):
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
         return library
 
+    def shim():
+        own = tmp_path_factory.getbasetemp()
+        shared = os.environ.get("TESTS_SHIM_DIR") or (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own)
+        try:
+            return built_shim("cuda", Path(shared), lambda text: None)
+        except InputError as error:
+            if "failed" in str(error):
+                raise
+            pytest.skip(f"the stand-in cards can't be built: {error}")
+
     has_real_nvml = ctypes.util.find_library("nvidia-ml") is not None
 
     def new():
         """It has no accelerator and a CPU build of torch, whatever is really here, until a test adds to it."""
-        machine = Machine(tmp_path_factory.mktemp("machine"), nvml_library)
+        machine = Machine(tmp_path_factory.mktemp("machine"), nvml_library, shim)
         if _has_accelerator_build():
             machine.patch_torch("other_builds", "cpu")
         return machine.nvml([], init=LIBRARY_NOT_FOUND) if has_real_nvml else machine

@@ -151,12 +151,18 @@ def finish(process, stdin=""):
     return Run(process.returncode, stdout, stderr)
 
 
-def torchrun(project, command):
+def torchrun(project, command, **variables):
     """Two agents on loopback, as two machines would be. `command` gives each node's arguments."""
     common = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={spare_port()}"]
     agents = [
         project.start(
-            "-m", "torch.distributed.run", *common, f"--node-rank={node}", *command(node), GLOO_SOCKET_IFNAME="lo"
+            "-m",
+            "torch.distributed.run",
+            *common,
+            f"--node-rank={node}",
+            *command(node),
+            GLOO_SOCKET_IFNAME="lo",
+            **variables,
         )
         for node in range(2)
     ]

@@ -70,10 +70,18 @@ def test_the_fields_of_smoke_and_doctor(project):
     assert {tuple(check) for check in doctor["checks"]} == {("id", "status", "found", "remedy")}
 
 
+def without_new_fields(new, old):
+    if isinstance(old, dict):
+        return {key: without_new_fields(new[key], old[key]) for key in old}
+    return [without_new_fields(*pair) for pair in zip(new, old, strict=True)] if isinstance(old, list) else new
+
+
 def test_an_inventory_of_schema_1_opens_whole():
     document = json.loads((FORMATS / "inventory-1.json").read_text())
     validate(document, "inventory")
-    assert encode(load_machine("inventory-1.json", FORMATS)) == document | {"evidence": "planned"}
+    assert without_new_fields(encode(load_machine("inventory-1.json", FORMATS)), document) == document | {
+        "evidence": "planned"
+    }
 
 
 def test_a_report_and_an_allow_file_of_schema_1_open_whole(tmp_path):
@@ -100,11 +108,11 @@ def test_a_journal_of_schema_1_opens_whole(tmp_path):
 
 
 def test_no_module_imports_what_only_some_systems_have():
-    """Calls are left to mypy, which also checks the source as macOS and Windows."""
+    """Calls, and imports inside functions, are left to mypy, which also checks the source as macOS and Windows."""
     imported = {
         name.partition(".")[0]
         for path in (REPOSITORY / "pytest_hwmatrix").rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        for node in ast.parse(path.read_text(encoding="utf-8")).body
         if isinstance(node, ast.Import | ast.ImportFrom)
         for name in ([node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names])
     }

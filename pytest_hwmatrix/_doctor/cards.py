@@ -2,7 +2,16 @@
 
 from collections import Counter
 
-from pytest_hwmatrix._doctor.model import Finding, Observations, name_cards, not_applicable, ok, without_nvml, worst_of
+from pytest_hwmatrix._doctor.model import (
+    BUSY_REMEDY,
+    Finding,
+    Observations,
+    name_cards,
+    not_applicable,
+    ok,
+    without_nvml,
+    worst_of,
+)
 from pytest_hwmatrix._smoke.nccl_log import remedy_for
 
 _RESET = "Look for Xid errors in `dmesg`, check the card's power and seating, and reboot."
@@ -23,7 +32,13 @@ def lost(seen: Observations) -> Finding:
         )
         for name, backend in inventory.backends.items()
         for device in backend.faulty
-        if not ((card := inventory.card_of(device)) and card.problem)
+        if not (device.busy or ((card := inventory.card_of(device)) and card.problem))
+    ]
+    findings += [
+        Finding("warning", f"{inventory.device_string(name, device.index)} is busy: {device.problem}", BUSY_REMEDY)
+        for name, backend in inventory.backends.items()
+        for device in backend.faulty
+        if device.busy
     ]
     has_cards = seen.nvidia_cards() or seen.accelerators()
     return worst_of(

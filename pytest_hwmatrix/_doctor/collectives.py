@@ -3,6 +3,7 @@
 from pytest_hwmatrix._doctor.model import Finding, Observations, could_not_run, not_applicable, ok, worst_of
 from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._model.sizes import format_size
+from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR
 from pytest_hwmatrix._smoke.text import headline
 
 _ENOUGH_SHM = 512 << 20
@@ -23,7 +24,9 @@ def smoke(seen: Observations) -> Finding:
     for run in seen.smoke_runs:
         found = "; ".join([headline(run), *run.notes])
         if run.status == "failed":
-            findings.append(Finding("failed", found, run.remedy))
+            findings.append(
+                Finding("failed", found, (run.remedy or "").replace(ASK_THE_DOCTOR, "See the other checks."))
+            )
         else:
             findings.append(ok(found) if run.status == "passed" else not_applicable(found))
     return worst_of(findings, could_not_run("no backend is available"))

@@ -10,6 +10,9 @@ from pytest_hwmatrix._model.inventory import Card, Inventory
 from pytest_hwmatrix._smoke.results import SmokeRun
 
 CheckStatus = Literal["ok", "warning", "failed", "not-applicable"]
+BUSY_REMEDY = (
+    "Other processes have filled the card, or hold it in exclusive mode: wait for them, end them, or mask the card."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,7 @@ class Observations:
     #: By backend, how many nodes it has under /dev.
     nodes: Mapping[str, int] = empty_mapping()
     in_container: bool = False
+    on_wsl: bool = False
     shm_bytes: int | None = None
     #: From the environment and from NCCL's configuration files.
     collective_settings: Mapping[str, str] = empty_mapping()

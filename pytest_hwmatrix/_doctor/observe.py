@@ -12,7 +12,7 @@ from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._probe import sysfs
 from pytest_hwmatrix._probe.packages import is_installed
 from pytest_hwmatrix._process.child import Child, wait_for_any
-from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES, quiet_environment
+from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES, nccl_files, quiet_environment
 from pytest_hwmatrix._smoke.local import smoke_test
 
 
@@ -26,8 +26,9 @@ def observe(inventory: Inventory, timeout: float, progress: Callable[[str], None
         pci_cards=sysfs.pci_cards() if (root / "sys/bus/pci/devices").is_dir() else None,
         nodes={name: len(nodes) for name, nodes in sysfs.device_nodes().items()},
         in_container=_in_container(root),
+        on_wsl=sysfs.is_wsl(),
         shm_bytes=shutil.disk_usage(root / "dev/shm").free if (root / "dev/shm").is_dir() else None,
-        collective_settings=collective_settings(_nccl_files(root) | dict(os.environ)),
+        collective_settings=collective_settings(nccl_files(root) | dict(os.environ)),
         smoke_runs=smoke_runs,
         choices=_ask_libraries(inventory, timeout),
     )
@@ -36,14 +37,6 @@ def observe(inventory: Inventory, timeout: float, progress: Callable[[str], None
 def _in_container(root: Path) -> bool:
     marked = any((root / name).exists() for name in (".dockerenv", "run/.containerenv", ".singularity.d"))
     return marked or "kubepods" in (sysfs.read_text(root / "proc/self/cgroup") or "") or "KUBERNETES_PORT" in os.environ
-
-
-def _nccl_files(root: Path) -> dict[str, str]:
-    own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
-    lines = [
-        line for path in (root / "etc/nccl.conf", Path(own)) for line in (sysfs.read_text(path) or "").splitlines()
-    ]
-    return {name.strip(): value.strip() for name, _, value in (line.partition("=") for line in lines)}
 
 
 def _ask_libraries(inventory: Inventory, timeout: float) -> dict[str, Choice]:

@@ -2,8 +2,17 @@
 
 import re
 
-from pytest_hwmatrix._doctor.model import Finding, Observations, could_not_run, not_applicable, ok, worst_of
+from pytest_hwmatrix._doctor.model import (
+    BUSY_REMEDY,
+    Finding,
+    Observations,
+    could_not_run,
+    not_applicable,
+    ok,
+    worst_of,
+)
 from pytest_hwmatrix._model.backends import BUILT_IN, NVIDIA, spec_of
+from pytest_hwmatrix._model.oldest_torch import OLDEST_TORCH, age_warning
 from pytest_hwmatrix._select.patterns import matches, release_of
 from pytest_hwmatrix._smoke.nccl_log import remedy_for
 from pytest_hwmatrix._vendors.base import vendor_of
@@ -23,6 +32,8 @@ def torch(seen: Observations) -> Finding:
         )
     if inventory.versions.get("torch") is None:
         return Finding("warning", "torch is not installed", "Install the build for this machine, from pytorch.org.")
+    if warning := age_warning(inventory):
+        return Finding("warning", warning, f"Upgrade to torch {OLDEST_TORCH} or later.")
     return ok(f"torch {inventory.versions['torch']}, a {inventory.torch_build} build")
 
 
@@ -64,7 +75,11 @@ def autoload(seen: Observations) -> Finding:
 def backends(seen: Observations) -> Finding:
     general = "Mend what the other checks find, or else reinstall the vendor's driver and package."
     findings = [
-        Finding("failed", f"{name} is broken: {backend.reason}", remedy_for(backend.reason or "") or general)
+        Finding(
+            "failed",
+            f"{name} is {backend.trouble}: {backend.reason}",
+            BUSY_REMEDY if backend.trouble == "busy" else remedy_for(backend.reason or "") or general,
+        )
         for name, backend in seen.inventory.backends.items()
         if backend.status == "broken"
     ]
@@ -77,8 +92,15 @@ def driver_library(seen: Observations) -> Finding:
         remedy = "The driver was upgraded while loaded: reboot, or reload the nvidia kernel modules."
         return Finding("failed", f"NVIDIA's kernel driver and its library differ in version ({source.detail})", remedy)
     if source is not None and source.state == "failed":
-        remedy = "Run `nvidia-smi`. A container that has lost its devices has to be restarted."
-        return Finding("failed", f"NVML does not start: {source.detail}", remedy)
+        cause = (
+            "Under WSL, update the Windows driver."
+            if seen.on_wsl
+            else "A container that has lost its devices has to be restarted."
+        )
+        computes = seen.inventory.backend(NVIDIA).status == "available"
+        return Finding(
+            "warning" if computes else "failed", f"NVML does not start: {source.detail}", f"Run `nvidia-smi`. {cause}"
+        )
     if source is not None and source.state == "ok":
         return ok(f"NVIDIA's driver {seen.inventory.versions.get('driver')} and its library agree")
     return not_applicable("no NVIDIA driver is loaded")

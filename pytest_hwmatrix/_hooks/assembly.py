@@ -1,5 +1,6 @@
 """Builds each part on first use, and hands it what it needs. No part gets to see this object."""
 
+import functools
 import os
 from collections.abc import Generator
 from functools import cached_property
@@ -14,6 +15,7 @@ from pytest_hwmatrix._hooks.devices.leases import Leases
 from pytest_hwmatrix._hooks.devices.placement import Place, Placement
 from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.lifecycle import Lifecycle
+from pytest_hwmatrix._hooks.progress import say
 from pytest_hwmatrix._hooks.reporting.labels import PlainSkips
 from pytest_hwmatrix._hooks.stash import RANK_JOB
 from pytest_hwmatrix._hooks.state import Context, case_of
@@ -44,7 +46,7 @@ def find_inventory(config: pytest.Config, settings: Settings, *, refresh: bool =
         from pytest_hwmatrix._select.machines import load_machine
 
         return load_machine(settings.plan, config.invocation_params.dir)
-    inventory = detect(settings, refresh=refresh or settings.expect is not None)
+    inventory = detect(settings, refresh=refresh or settings.expect is not None, say=functools.partial(say, config))
     if settings.simulate is not None:
         from pytest_hwmatrix._simulate.activate import check_registered
 
@@ -132,10 +134,12 @@ class Assembly:
 
             self._plugin(SimulationLimits())
         self._plugin(self)
+        masked = self._config.stash.get(RANK_JOB, {}).get("masked_inventory")
         return Context(
             self._config,
             self._settings,
             inventory,
+            visible_inventory=decode(Inventory, masked) if masked else inventory,
             in_rank=RANK_JOB in self._config.stash,
             torchrun=claim_torchrun() if self._is_main else None,
             worker=(worker.slot, worker.count) if worker else None,

@@ -9,6 +9,7 @@ import gc
 import importlib
 import inspect
 import itertools
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -200,6 +201,26 @@ def raise_end_of_run_errors(config: pytest.Config) -> None:
     ):
         if config.pluginmanager.has_plugin(plugin):
             _private(f"_pytest.{plugin}.{collect}")(config)
+
+
+def log_handlers(config: pytest.Config) -> tuple[logging.Handler, logging.Handler] | None:
+    """(the one behind a report's sections, that of `log_cli`). None under `-p no:logging`."""
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    return plugin and (_attribute(plugin, "report_handler"), _attribute(plugin, "log_cli_handler"))
+
+
+@contextlib.contextmanager
+def capture_suspended(config: pytest.Config) -> Iterator[None]:
+    """Of standard input too."""
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    if capture is None:
+        yield
+        return
+    _attribute(capture, "suspend_global_capture")(in_=True)
+    try:
+        yield
+    finally:
+        _attribute(capture, "resume_global_capture")()
 
 
 def failure_of(text: str, path: str, line: int, message: str) -> Any:

@@ -15,7 +15,7 @@ from pytest_hwmatrix._hooks.devices import frames
 from pytest_hwmatrix._hooks.devices.leases import Leases
 from pytest_hwmatrix._hooks.devices.placement import Place, Placement
 from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
-from pytest_hwmatrix._hooks.devices.watch import DeviceWatch, FixtureMemory, make_current
+from pytest_hwmatrix._hooks.devices.watch import DeviceWatch, FixtureMemory, give_back_memory, make_current
 from pytest_hwmatrix._hooks.reporting.labels import label
 from pytest_hwmatrix._hooks.stash import RUNNING
 from pytest_hwmatrix._hooks.state import TIMER, Case, Context, case_of, is_refusal, refuse
@@ -76,6 +76,8 @@ class Lifecycle:
         #: `TestCase` classes that asked for their device only when they ran.
         self._placed_late: set[type] = set()
         self._attempt: Attempt | None = None
+        #: The accelerators that tests have had in this process.
+        self._used: set[str] = set()
 
     def expect(self, cases: Sequence[Case]) -> None:
         """Told of all the cases that may run."""
@@ -161,6 +163,7 @@ class Lifecycle:
             make_current(attempt.item, case, self._context.inventory)
             indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
             attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory)
+            self._used.add(case.backend)
 
     def running_case(self, asker: str, reads: str = "device") -> Case:
         """The running test's case, of which the asker `reads` one attribute. A `TestCase` without one gets it now."""
@@ -198,6 +201,7 @@ class Lifecycle:
         __tracebackhide__ = True
         if attempt.replay is None and attempt.case is not None:
             attempt.details |= self._leases.acquire(attempt.item, attempt.case)
+            self.give_back_memory()  # a wider fixture may have gone since the last device test
             self._own_ranks = self._start_own_ranks()
             attempt.replay = self._own_ranks.run(*self._context.config.stash[RUNNING])
         self._replay(attempt, "setup")
@@ -239,7 +243,7 @@ class Lifecycle:
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
         elif attempt.replay is not None:
-            attempt.replay.apply_to(report, error)
+            attempt.replay.apply_to(report, call)
         if error is not None and attempt.case is not None and attempt.is_set_up:
             attempt.failure = error
         label(report, item, attempt.case, attempt.details, self._context)
@@ -263,12 +267,17 @@ class Lifecycle:
         finally:
             self._release(attempt, nextitem)
 
+    def give_back_memory(self) -> None:
+        give_back_memory(self._used)
+
     def _release(self, attempt: Attempt, nextitem: pytest.Item | None) -> None:
         __tracebackhide__ = True
         if attempt.watch is not None:
             self._leases.keep_if_owned(attempt.watch.backend)
             if attempt.watch.fatal_error is not None:
                 self._placement.give_up_on(attempt.watch.backend)
+            elif attempt.case is not None and not attempt.case.is_distributed:  # ranks keep their cards
+                self.give_back_memory()
         errors = []
         if self._own_ranks is not None:
             is_next_theirs = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS

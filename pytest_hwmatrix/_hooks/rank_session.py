@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import pytest
 
@@ -16,7 +16,9 @@ from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.always_on.gate import Gate
 from pytest_hwmatrix._hooks.assembly import Assembly
 from pytest_hwmatrix._hooks.ranks import worker_identity
+from pytest_hwmatrix._hooks.ranks.debugger import Debugger
 from pytest_hwmatrix._hooks.ranks.in_rank import TestInRank, failed_to_start
+from pytest_hwmatrix._hooks.ranks.logs import pass_on_logs
 from pytest_hwmatrix._hooks.ranks.phases import names_in_file
 from pytest_hwmatrix._hooks.stash import OLD_REPORTS_HANDLED, RANK_JOB
 from pytest_hwmatrix._hooks.state import CASE, Case, case_of
@@ -27,12 +29,17 @@ from pytest_hwmatrix._model.rank import Rank
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
 from pytest_hwmatrix._ranks import coverage, leftovers
+from pytest_hwmatrix._ranks.console import label_of
 from pytest_hwmatrix._ranks.results import Phase
+from pytest_hwmatrix._ranks.trail import TrailWriter, trail_path
 from pytest_hwmatrix._select.verdict import Verdict
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._torch.collectives import Observer
 
 # The parent holds every deadline, and the group outlives many tests.
 _GROUP_TIMEOUT = 24 * 3600.0
-# The parent alone distributes, measures, debugs and writes files. Options that don't exist are left out.
+# The parent alone distributes, measures and writes files. Options that don't exist are left out.
 _PARENTS_OPTIONS: dict[str, Any] = {
     "numprocesses": None,
     "dist": "no",
@@ -41,8 +48,6 @@ _PARENTS_OPTIONS: dict[str, Any] = {
     "looponfail": False,
     "cov_source": [],
     "capture": "no",
-    "usepdb": False,
-    "trace": False,
     "debug": None,
     "maxfail": 0,
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "setupshow"), False),
@@ -68,6 +73,9 @@ class RankSession:
     def __init__(self, channel: Channel, job: Json, measuring: Any) -> None:
         self._channel, self._job, self._measuring = channel, job, measuring
         self._group: object = None
+        self._trail = TrailWriter(trail_path(job["folder"], job["rank"]))
+        self._debugger = Debugger(channel, label_of(job["rank"], job["world_size"] or 1))
+        self._observer: Observer | None = None
         self._folders: dict[Path, pytest.Collector | None] = {}
         self._files: set[str] = set()
         self._items: dict[tuple[str, ...], pytest.Item] = {}
@@ -129,14 +137,17 @@ class RankSession:
         """Never returns, so that no plugin gets to write its end-of-run files from a rank."""
         parts = cast(Gate, session.config.pluginmanager.get_plugin("hwmatrix-gate")).assembly
         arm_stack_dumps()
+        pass_on_logs(session.config, self._trail.note)
+        session.config.pluginmanager.register(self._debugger)
         while order := self._channel.receive():
             if order["do"] == "run":
-                self._serve(parts, session, order)
+                with self._debugger.available():
+                    self._serve(parts, session, order)
             else:
-                self._tear_down(session, order)
+                self._tear_down(parts, session, order)
         leave(0)
 
-    def _tear_down(self, session: pytest.Session, order: Json) -> None:
+    def _tear_down(self, parts: Assembly, session: pytest.Session, order: Json) -> None:
         self._keep = self._keep.listchain()[order["keep"] - 1] if self._keep and order["keep"] else None
         error = None
         try:
@@ -145,6 +156,8 @@ class RankSession:
                 compat.raise_end_of_run_errors(session.config)
         except BaseException:  # the parent reports it
             error = traceback.format_exc()
+        if order["do"] != "close":
+            parts.lifecycle.give_back_memory()
         self._save_coverage()
         if order["do"] == "close":
             leftovers.run_exit_handlers()
@@ -160,7 +173,7 @@ class RankSession:
             self._send_phase(failed_to_start(error, str(error) if isinstance(error, _NotFoundError) else None))
         else:
             item.stash[CASE] = self._placed(case_of(item) or parts.cases.assign(item), parts.context.inventory, order)
-            _overrule_skips(item, self._own_marks[item])
+            _overrule_skips(item, self._own_marks[item], sees_fewer=self._job["masked_inventory"] is not None)
             self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
             self._channel.send(event="started")
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -174,22 +187,19 @@ class RankSession:
         job = self._job
         if job["threads"] and "torch" in sys.modules and not self._files:
             sys.modules["torch"].set_num_threads(job["threads"])
-        if job["world_size"] is None or self._group is not None:
+        if job["world_size"] is None or self._observer is not None:
             return
-        from pytest_hwmatrix._torch import group, loading
+        from pytest_hwmatrix._torch import collectives, group, loading
 
-        backend = inventory.backend(job["backend"])
-        loading.ensure_backend(job["backend"], backend.loader)
-        store = group.file_store(os.path.join(job["folder"], "store"), job["world_size"])
-        self._group = group.join_group(
-            job["backend"],
-            job["index"],
-            backend.collective or "",
-            store,
-            job["rank"],
-            job["world_size"],
-            _GROUP_TIMEOUT,
-        )
+        loading.ensure_backend(job["backend"], inventory.backend(job["backend"]).loader)
+        rank, size = job["rank"], job["world_size"]
+        if job["init_group"]:
+            store = group.file_store(os.path.join(job["folder"], "store"), size)
+            self._group = group.join_group(
+                job["backend"], job["index"], job["collective"], store, rank, size, _GROUP_TIMEOUT
+            )
+        self._observer = collectives.Observer(rank, size)
+        self._observer.listener = self._trail.note
 
     def _find(self, session: pytest.Session, order: Json) -> pytest.Item:
         if order["path"] not in self._files:
@@ -211,9 +221,9 @@ class RankSession:
     def _placed(self, case: Case, inventory: Inventory, order: Json) -> Case:
         """On the devices that the parent has chosen."""
         job, backend = self._job, self._job["backend"]
-        devices = [inventory.device_string(backend, index) for index in order["indices"]]
+        devices = [inventory.device_string(backend, index) for index in job["indices"]]
         devices[job["rank"]] = own_device_string(backend, job["index"])
-        case = case._replace(verdict=Verdict(backend, tuple(order["indices"])), devices=tuple(devices))
+        case = case._replace(verdict=Verdict(backend, tuple(job["indices"])), devices=tuple(devices))
         if job["world_size"] is None:
             return case
         rank = Rank(
@@ -221,7 +231,7 @@ class RankSession:
             local_rank=job["rank"],
             world_size=job["world_size"],
             device=devices[job["rank"]],
-            collective=inventory.backend(backend).collective or "",
+            collective=job["collective"],
             shared_path=Path(order["shared_path"]),
         )
         return case._replace(rank=rank)
@@ -229,7 +239,7 @@ class RankSession:
     # Reached through the hook, so that warning filters and assertion rewriting are in force.
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
-        self._is_clean = TestInRank(item, self._keep, self._send_phase).run()
+        self._is_clean = TestInRank(item, self._keep, self._send_phase, self._trail.note).run()
         return True
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -259,10 +269,12 @@ class RankSession:
             self._measuring.save()
 
 
-def _overrule_skips(item: pytest.Item, own_marks: list[pytest.Mark]) -> None:
+def _overrule_skips(item: pytest.Item, own_marks: list[pytest.Mark], *, sees_fewer: bool) -> None:
     """The parent's hooks have let this test run. Here they see only one file, and none of the earlier results."""
-    added_skips = [mark for mark in item.own_markers if mark.name in ("skip", "skipif") and mark not in own_marks]
-    item.own_markers[:] = [mark for mark in item.own_markers if mark not in added_skips]
+    # Behind a mask, a written `skipif` that counts devices would come out otherwise too.
+    kept = [] if sees_fewer else own_marks
+    for node in item.listchain() if sees_fewer else [item]:
+        node.own_markers[:] = [mark for mark in node.own_markers if mark.name not in ("skip", "skipif") or mark in kept]
     compat.ignore_skips_of_setup_hooks(item.config)
 
 

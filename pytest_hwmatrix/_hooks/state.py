@@ -22,6 +22,8 @@ class Context(NamedTuple):
     config: pytest.Config
     settings: Settings
     inventory: Inventory
+    #: What a running test sees: in a rank, only its team's devices. Collection must see what the parent saw.
+    visible_inventory: Inventory
     #: This process is one of the ranks that we have started.
     in_rank: bool
     #: This process's place in a job that torchrun has started.
@@ -77,6 +79,9 @@ class Case(NamedTuple):
     @property
     def dtype(self) -> str:
         return (self.cell and self.cell.dtype) or "float32"
+
+    def collective(self, inventory: Inventory) -> str:
+        return self.needs.collective or inventory.backend(self.backend).collective or ""
 
     @property
     def is_distributed(self) -> bool:

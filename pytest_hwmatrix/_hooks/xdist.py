@@ -1,6 +1,7 @@
 """xdist: giving each worker its slot, and sharing one inventory and one list of tests."""
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pytest
 
 from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.progress import say
 from pytest_hwmatrix._model.codec import Json, decode, encode
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._model.files import locked, write_atomically
@@ -102,7 +104,7 @@ class Worker:
         with locked(self._folder / "inventory.lock", timeout) if self._folder else contextlib.nullcontext():
             if self._folder is not None and (self._folder / _INVENTORY).exists():
                 return _inventory_in(json.loads((self._folder / _INVENTORY).read_bytes()))
-            inventory = detect(settings)
+            inventory = detect(settings, say=functools.partial(say, self._config))
             self._publish(_INVENTORY, encode(inventory))
             return inventory
 

@@ -44,7 +44,7 @@ def card_key(inventory: Inventory, backend: str, device: Device) -> str:
     if inventory.evidence != "real":
         return f"simulated {backend}:{device.index}"
     if identity := device.uuid or device.pci_address:
-        return f"{backend} {identity.lower().removeprefix('gpu-')}"
+        return key_of_identity(backend, identity)
     position = str(device.index)
     for name, mask in masks_in_force(backend, inventory.masks).items():
         entries = _entries(mask)
@@ -52,6 +52,10 @@ def card_key(inventory: Inventory, backend: str, device: Device) -> str:
             position = entries[device.index]
             break
     return f"{backend}:{position}"
+
+
+def key_of_identity(backend: str, uuid_or_address: str) -> str:
+    return f"{backend} {uuid_or_address.lower().removeprefix('gpu-')}"
 
 
 def _entries(mask: str) -> list[str]:

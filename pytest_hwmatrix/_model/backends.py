@@ -8,6 +8,8 @@ from pytest_hwmatrix._model.errors import InputError, did_you_mean
 
 #: Names the backend in every process of a simulated run. One that is not built into torch has none of its quirks then.
 SIMULATION_VARIABLE = "HWMATRIX_SIMULATED_DEVICES"
+#: The mask of such a backend.
+SIMULATED_MASK = "HWMATRIX_SIMULATED_MASK"
 
 
 class BackendSpec(NamedTuple):
@@ -27,6 +29,8 @@ class BackendSpec(NamedTuple):
     #: Those of the masks that give a number of devices, where 0 means all.
     count_masks: tuple[str, ...] = ()
     masks_must_ascend: bool = False
+    #: Its masks list devices, which a process then numbers from 0 in that order. So they can give ranks their cards.
+    masks_ranks: bool = False
     #: What nodes can tell: "count" the cards, show only their "presence", or, being shared with others, "nothing".
     nodes_tell: str = "count"
     #: The vendor's id, which its bridges and network cards have too, and then those of devices or of classes.
@@ -82,6 +86,7 @@ BACKENDS: dict[str, BackendSpec] = {
             "a CUDA build of torch",
             vendor="nvidia",
             masks=("CUDA_VISIBLE_DEVICES",),
+            masks_ranks=True,
             nodes=("nvidia[0-9]*",),
             pci_ids="10de class:03",
             prefixes=("CUDA_", "NVIDIA_"),
@@ -99,6 +104,7 @@ BACKENDS: dict[str, BackendSpec] = {
             "a ROCm build of torch",
             vendor="amd",
             masks=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+            masks_ranks=True,
             nodes=("kfd",),
             nodes_tell="presence",
             pci_ids="1002 class:03 class:12",
@@ -167,6 +173,7 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="huawei",
             masks=("ASCEND_RT_VISIBLE_DEVICES",),
             masks_must_ascend=True,
+            masks_ranks=True,
             nodes=("davinci[0-9]*",),
             pci_ids="19e5 class:12 d801 d802 d803",
             prefixes=("ASCEND_",),
@@ -181,6 +188,7 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_mlu",
             vendor="cambricon",
             masks=("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+            masks_ranks=True,
             nodes=("cambricon_dev*",),
             pci_ids="cabc class:12 class:0b40 0270 0370",
             prefixes=("MLU_", "CN_"),
@@ -195,6 +203,7 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_musa",
             vendor="moore-threads",
             masks=("MUSA_VISIBLE_DEVICES",),
+            masks_ranks=True,
             nodes=("mtgpu.*",),
             pci_ids="1ed5 class:03 class:12 0222 0323 0327 0328",
             prefixes=("MUSA_", "MTHREADS_"),
@@ -255,7 +264,8 @@ def spec_of(name: str) -> BackendSpec:
     if name in BACKENDS and BACKENDS[name].module is None:
         return BACKENDS[name]
     if os.environ.get(SIMULATION_VARIABLE) == name:
-        return BackendSpec(name, f"simulated {name} device", name, "gloo", "--hw-simulate")
+        hardware = f"simulated {name} device"
+        return BackendSpec(name, hardware, name, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,), masks_ranks=True)
     return BACKENDS.get(name) or BackendSpec(name, f"{name} device", name, None, f"the package for {name}")
 
 

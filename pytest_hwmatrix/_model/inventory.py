@@ -28,6 +28,12 @@ class Device:
     #: The position in `Inventory.cards`, joined by UUID or PCI address.
     card: int | None = None
     problem: str | None = None
+    #: The problem is that other processes have filled it, or hold it in exclusive mode.
+    busy: bool = False
+
+    @property
+    def trouble(self) -> str:
+        return "busy" if self.busy else "faulty"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +51,11 @@ class Backend:
     peers: tuple[tuple[int, int], ...] | None = None
     #: The vendor package that registers it: "module", or "module:function" for an entry point.
     loader: str | None = None
+
+    @property
+    def trouble(self) -> str:
+        """The word for the status "broken"."""
+        return "busy" if self.faulty and all(device.busy for device in self.faulty) else "broken"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +124,8 @@ class Inventory:
     torch_build: str | None = None
     #: The GPU architectures that this torch has kernels for.
     torch_archs: tuple[str, ...] = ()
+    #: This torch's collective libraries that belong to no one backend, such as gloo and mpi.
+    host_collectives: tuple[str, ...] = ()
     masks: Mapping[str, str] = empty_mapping()
     sources: Mapping[str, Source] = empty_mapping()
     #: Autoloaded packages that make a plain `import torch` fail, with their errors.

@@ -30,6 +30,8 @@ class Needs:
     #: (backend, reason)
     skips: tuple[tuple[str, str], ...] = ()
     world_size: WorldSize | None = None
+    #: In place of the backend's own library.
+    collective: str | None = None
 
     @property
     def device_count(self) -> int:
@@ -81,7 +83,7 @@ def describe(needs: Needs) -> str:
     parts += [describe_dtype(*dtype) for dtype in needs.dtypes]
     parts += [name + specifier for name, specifier in needs.versions]
     if needs.world_size is not None:
-        parts.append("a collective library")
+        parts.append(needs.collective or "a collective library")
     if needs.skips:
         parts.append(f"not {listed(dict(needs.skips), 'or')}")
     return ", ".join(parts)

@@ -39,3 +39,8 @@ def describe_error(error: BaseException) -> str:
     if error.__cause__ is not None:
         text += f" (caused by {type(error.__cause__).__name__}: {error.__cause__})"
     return one_line(text)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = sorted(set(ranks))
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {listed(numbers)}"

@@ -30,6 +30,7 @@ def assemble(readings: Readings, simulation: Simulation | None = None) -> Invent
         versions=FrozenDict(versions),
         torch_build=build_name(readings),
         torch_archs=readings.torch_archs,
+        host_collectives=readings.host_collectives,
         masks=FrozenDict(readings.masks),
         sources=FrozenDict((name, reading.source) for name, reading in sorted(readings.management.items())),
         import_breakers=FrozenDict(sorted(readings.import_breakers.items())),
@@ -53,6 +54,7 @@ def _as_simulated(found: Inventory, simulation: Simulation) -> Inventory:
         platform=found.platform,
         backends=FrozenDict(backends),
         versions=FrozenDict({**machine.versions, "torch": found.versions["torch"]}),
+        host_collectives=found.host_collectives,
         masks=FrozenDict(),
         import_breakers=found.import_breakers,
     )
@@ -81,7 +83,8 @@ def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
     if good:
         return backend
     if faulty:
-        reason = f"device {faulty[0].index} failed its check: {faulty[0].problem}"
+        worst = min(faulty, key=lambda device: device.busy)
+        reason = f"device {worst.index} {'is in use' if worst.busy else 'failed its check'}: {worst.problem}"
         return dataclasses.replace(backend, status="broken", reason=reason)
     status, reason = explain_no_devices(name, readings, list(own_cards.values()))
     return dataclasses.replace(backend, status=status, reason=reason)
@@ -107,4 +110,6 @@ def _joined(device: Device, cards: dict[int, Card]) -> Device:
         uuid=card.uuid if _bare(card.uuid) == _bare(device.uuid) else device.uuid,
         pci_address=device.pci_address or card.pci_address,
         problem=device.problem or card.problem,
+        # A card on which compute is prohibited gives the same error as one that is held.
+        busy=device.busy and card.problem is None and card.compute_mode != "prohibited",
     )

@@ -19,7 +19,7 @@ _KERNEL_MODULES = [name for spec in BACKENDS.values() for name in spec.kernel_mo
 _INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
-def fingerprint(extra_backends: Iterable[str]) -> str:
+def fingerprint(extra_backends: Iterable[str], modes: object = ()) -> str:
     root = sysfs.system_root()
     variables = sorted(
         item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES) or _VARIABLE_SUFFIX in item[0]
@@ -33,6 +33,7 @@ def fingerprint(extra_backends: Iterable[str]) -> str:
         (sys.executable, sys.version),
         _packages(extra_backends),
         variables,
+        modes,
         sysfs.read_text(root / "proc/driver/nvidia/version"),
         [sysfs.read_text(root / "sys/module" / name / "version") for name in _KERNEL_MODULES],
         _stamp(str(root / "etc/ld.so.cache")),

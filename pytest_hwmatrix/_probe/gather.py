@@ -138,6 +138,7 @@ class _TorchReader:
                 self.readings.built_in = message["build"]["backend"]
                 self.readings.versions = message["build"]["versions"]
                 self.readings.torch_archs = tuple(message["build"]["archs"])
+                self.readings.host_collectives = tuple(message["build"]["host_collectives"])
             case "import-error":
                 self._package_failed(message["error"]).import_error = message["error"]
             case "counted":

@@ -2,13 +2,12 @@
 
 import functools
 import os
-import time
 
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._process.channel import Channel
-from pytest_hwmatrix._process.child import Child, wait_for_any
+from pytest_hwmatrix._process.child import ask
 from pytest_hwmatrix._process.environment import quiet_environment
 
 
@@ -17,16 +16,8 @@ def launch_variables(inventory: Inventory, backend: str, world_size: int, timeou
     if spec_of(backend).launch_hook is None:
         return {}
     job = {"backend": backend, "loader": inventory.backend(backend).loader, "world_size": world_size}
-    child = Child("pytest_hwmatrix._probe.launch_variables:main", job, quiet_environment())
-    deadline = time.monotonic() + timeout
-    try:
-        while not child.ended and time.monotonic() < deadline:
-            wait_for_any([child], deadline)
-            for message in child.poll():
-                return dict(message["variables"])
-        return {}
-    finally:
-        child.stop()
+    answer = ask("pytest_hwmatrix._probe.launch_variables:main", job, quiet_environment(), timeout)
+    return dict(answer["variables"]) if answer else {}
 
 
 def main(channel: Channel, job: Json) -> None:

@@ -28,6 +28,20 @@ def main(channel: Channel, _: None) -> None:
     channel.send(event="done", reading=encode(read()))
 
 
+def modes(channel: Channel, _: None) -> None:
+    """Much quicker than `main`."""
+    cards = []
+    if _fact(lambda: pynvml.nvmlInit() or True):
+        for index in range(_fact(pynvml.nvmlDeviceGetCount) or 0):
+            if (handle := _fact(pynvml.nvmlDeviceGetHandleByIndex, index)) is not None:
+                mig, mode = _fact(pynvml.nvmlDeviceGetMigMode, handle), _fact(pynvml.nvmlDeviceGetComputeMode, handle)
+                uuid = _text(_fact(pynvml.nvmlDeviceGetUUID, handle))
+                cards.append(
+                    Card(vendor="nvidia", uuid=uuid, mig=mig and mig[0] == 1, compute_mode=_COMPUTE_MODES.get(mode))
+                )
+    channel.send(cards=encode(cards))
+
+
 def read() -> ManagementReading:
     try:
         pynvml.nvmlInit()

@@ -56,8 +56,12 @@ def _is_device_type(name: str) -> bool:
 def _read_backend(channel: Channel, backend: str) -> None:
     channel.send(event="counting", backend=backend)
     try:
-        count = devices.device_count(backend)
-        error = None if count else _why_unavailable(backend)
+        count, error = devices.device_count(backend), None
+        # `is_available` hides the runtime's error. And until CUDA starts, its count is NVML's, of whole cards,
+        # although under MIG a process can use one slice.
+        if count != 1:
+            _start(backend)
+            count = devices.device_count(backend)
     except Exception as raised:
         count, error = 0, describe_error(raised)
     channel.send(
@@ -75,12 +79,10 @@ def _read_backend(channel: Channel, backend: str) -> None:
         channel.send(event="peers", backend=backend, pairs=facts.peer_pairs(backend, list(range(count))))
 
 
-def _why_unavailable(backend: str) -> str | None:
-    """`is_available` hides the runtime's error, and `init` shows it."""
+def _start(backend: str) -> None:
     initialise: Any = getattr(devices.device_module(backend), "init", None)
     if backend in BUILT_IN and initialise is not None:
         initialise()
-    return None
 
 
 def _check_devices(channel: Channel, backend: str, indices: list[int]) -> None:
@@ -96,5 +98,5 @@ def _check_devices(channel: Channel, backend: str, indices: list[int]) -> None:
             devices.check_arithmetic(name)  # or a device that died meanwhile would merely lack some dtypes
             device = dataclasses.replace(device, dtypes=FrozenDict(dtypes))
         except Exception as error:
-            device = dataclasses.replace(device, problem=describe_error(error))
+            device = dataclasses.replace(device, problem=describe_error(error), busy=devices.says_busy(error))
         channel.send(event="device", backend=backend, device=encode(device))

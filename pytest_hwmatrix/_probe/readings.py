@@ -73,5 +73,6 @@ class Readings:
     built_in: str | None = None
     versions: Mapping[str, str | None] = field(default_factory=dict)
     torch_archs: tuple[str, ...] = ()
+    host_collectives: tuple[str, ...] = ()
     backends: dict[str, BackendReading] = field(default_factory=dict)
     import_breakers: dict[str, str] = field(default_factory=dict)

@@ -59,3 +59,8 @@ def _read_card(folder: Path) -> Card | None:
         source="pci",
         kernel_driver=os.path.basename(os.readlink(driver)) if driver.is_symlink() else None,
     )
+
+
+def is_wsl() -> bool:
+    """WSL2, where Linux reaches the GPUs through Windows' driver."""
+    return (system_root() / "dev/dxg").exists()

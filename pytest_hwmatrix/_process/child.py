@@ -97,11 +97,11 @@ class Child:
         except ValueError:
             return f"was killed by signal {-self.exit_status}"
 
-    def new_stdout(self) -> str:
-        return self._read_new(STDOUT)
+    def new_stdout(self, *, whole_lines: bool = False) -> str:
+        return self._read_new(STDOUT, whole_lines)
 
-    def new_stderr(self) -> str:
-        return self._read_new(STDERR)
+    def new_stderr(self, *, whole_lines: bool = False) -> str:
+        return self._read_new(STDERR, whole_lines)
 
     def new_stacks(self) -> str:
         """What faulthandler has written, on a crash or after `dump_stacks`."""
@@ -111,6 +111,9 @@ class Child:
         """The end of standard error, as a clause to append to `ending`."""
         lines = self.new_stderr().strip().splitlines()
         return f", saying: {one_line(lines[-1])}" if lines else ""
+
+    def interrupt(self) -> None:
+        self._control.send(do="signal", number=signal.SIGINT)
 
     def stop(self) -> None:
         """End the worker and all that it started, and remove its files."""
@@ -127,15 +130,17 @@ class Child:
         except OSError:
             return 0
 
-    def _read_new(self, name: str) -> str:
+    def _read_new(self, name: str, whole_lines: bool = False) -> str:
         start, end = self._offsets[name], self._size(name)
         if end <= start:
             return ""
-        self._offsets[name] = end
         cut = max(0, end - start - _OUTPUT_LIMIT)
         with (self.folder / name).open("rb") as file:
             file.seek(start + cut)
-            text = file.read(end - start - cut).decode(errors="replace")
+            data = file.read(end - start - cut)
+        if whole_lines:  # a progress bar ends its lines with a return
+            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+        self._offsets[name], text = start + cut + len(data), data.decode(errors="replace")
         return f"[{cut} earlier bytes left out]\n{text}" if cut else text
 
     def _finish_stopping(self, deadline: float) -> None:
@@ -152,6 +157,19 @@ class Child:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._supervisor.wait(1)
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def ask(target: str, payload: Any, environment: Mapping[str, str], timeout: float) -> Message | None:
+    """The first message of a child that is started for just that. None if it dies or takes too long."""
+    child, deadline = Child(target, payload, environment), time.monotonic() + timeout
+    try:
+        while not child.ended and time.monotonic() < deadline:
+            wait_for_any([child], deadline)
+            for message in child.poll():
+                return message
+        return None
+    finally:
+        child.stop()
 
 
 def wait_for_any(children: Iterable[Child], deadline: float) -> None:
@@ -175,7 +193,7 @@ def dump_stacks(children: Sequence[Child]) -> list[str]:
     running = [child for child in children if not child.ended and DUMP_SIGNAL]
     for child in running:
         child.new_stacks()
-        child._control.send(do="dump")
+        child._control.send(do="signal", number=DUMP_SIGNAL)
     deadline = time.monotonic() + _DUMP_TIMEOUT
     sizes: list[int] = []
     while running and time.monotonic() < deadline:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from pathlib import Path
 
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._process.channel import Socket
@@ -25,7 +26,7 @@ def quiet_environment() -> dict[str, str]:
 
 
 def rank_variables(rank: int, world_size: int, port: int) -> dict[str, str]:
-    """What torchrun would set, with all traffic kept on loopback."""
+    """What torchrun would set, with all traffic kept on loopback unless the user has chosen an interface."""
     variables = {
         "RANK": str(rank),
         "WORLD_SIZE": str(world_size),
@@ -35,12 +36,22 @@ def rank_variables(rank: int, world_size: int, port: int) -> dict[str, str]:
         "MASTER_PORT": str(port),
     }
     if sys.platform != "win32":
-        variables |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+        chosen = {name for name, value in (nccl_files() | dict(os.environ)).items() if value}
+        variables |= dict.fromkeys({"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - chosen, _LOOPBACK)
     return variables
 
 
+def nccl_files(root: Path = Path("/")) -> dict[str, str]:
+    """The variables that NCCL's configuration files set. The environment beats them."""
+    lines = []
+    for path in (root / "etc/nccl.conf", Path(os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"))):
+        with contextlib.suppress(OSError):
+            lines += path.read_text(encoding="utf-8", errors="replace").splitlines()
+    return {name.strip(): value.strip() for name, _, value in (line.partition("=") for line in lines)}
+
+
 def spare_port() -> int:
-    """For libraries that insist on MASTER_PORT. Our own rendezvous is a file, so a race for it can't hurt us."""
+    """For code that makes its own group. Our own rendezvous is a file, so a race for the port can't hurt it."""
     with contextlib.closing(Socket()) as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])

@@ -79,9 +79,9 @@ def _spawn_worker(channel: Socket, folder: str) -> tuple[int, Callable[[], int]]
 def _watch(control: Channel, pid: int, owner: int, reaped: threading.Event, orphaned: threading.Event) -> None:
     while True:
         message = control.receive(_OWNER_POLL) or {}
-        if message.get("do") == "dump" and worker.DUMP_SIGNAL and not reaped.is_set():
+        if message.get("do") == "signal" and not reaped.is_set():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, worker.DUMP_SIGNAL)
+                os.kill(pid, message["number"])
         elif message.get("do") == "stop":
             break
         # A fork of the owner can hold the socket open after the owner's death, hence the second test.

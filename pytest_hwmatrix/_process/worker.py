@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Mapping
 from typing import NoReturn
 
 from pytest_hwmatrix._process.channel import Channel, Socket
@@ -29,8 +30,7 @@ def work(connection: Socket, folder: str) -> NoReturn:
         channel = Channel(connection)
         job = channel.receive()
         if job is not None:
-            os.environ.clear()
-            os.environ.update(job["environment"])
+            set_environment(job["environment"])
             os.chdir(job["cwd"])
             module, function = job["target"].split(":")
             target = importlib.import_module(module)  # before the user's folders can shadow anything
@@ -41,6 +41,14 @@ def work(connection: Socket, folder: str) -> NoReturn:
         traceback.print_exc()
     finally:
         leave(status)
+
+
+def set_environment(wanted: Mapping[str, str]) -> None:
+    """Go's runtime reads the array with which the process started. The C library edits that until a name is added."""
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    changed = wanted.items() - os.environ.items()
+    os.environ.update(sorted(changed, key=lambda variable: variable[0] not in os.environ))
 
 
 def leave(status: int) -> NoReturn:

@@ -1,19 +1,22 @@
 """One verdict from the results of all ranks, led by the rank at fault. A pure function."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from pytest_hwmatrix._model.words import LACKS_IT
-from pytest_hwmatrix._process.blame import is_waiting_for_peers, main_thread, tells_of_lost_peer
-from pytest_hwmatrix._ranks.results import PHASES, Phase, RankResult, When
+from pytest_hwmatrix._model.words import LACKS_IT, name_ranks, one_line
+from pytest_hwmatrix._process.blame import main_thread, tells_of_lost_peer
+from pytest_hwmatrix._ranks.results import PHASES, Disagreement, Phase, RankResult, When
 
 _OUR_FRAMES = ("/_pytest/", "/pluggy/", "/pytest_hwmatrix/", "/unittest/", "<string>")
+# In a traceback: each frame's place, and after the last the exception's class.
+_PLACE = re.compile(r"(?m)^\S+\.py:\d+:.*")
 
 
 class Combined(NamedTuple):
     phases: dict[When, Phase]
-    #: The test's body crashed or hung, which an xfail mark may have expected.
+    #: The test's body crashed or hung, or would have, which an xfail mark may have expected.
     crashed: bool = False
 
 
@@ -23,13 +26,18 @@ class _Problem(NamedTuple):
     phase: Phase
 
 
-def combine(ranks: Sequence[RankResult], test_path: str, timeout: float | None = None) -> Combined:
+def combine(
+    ranks: Sequence[RankResult], test_path: str, timeout: float | None = None, disagreement: Disagreement | None = None
+) -> Combined:
     """`timeout` is the limit that ran out, if one did."""
     phases = {when: _passed(when, ranks) for when in PHASES}
     if (doubt := _lack_of_evidence(ranks)) is not None:
         _replace(phases, Phase(when="setup", outcome="failed", message=doubt, text=doubt))
         return Combined(phases)
     problems = _by_blame([problem for rank in ranks for problem in _problems(rank, test_path, timeout)])
+    if disagreement is not None:
+        _replace(phases, _account_of_disagreement(disagreement, problems, ranks))
+        return Combined(phases, crashed=disagreement.when == "call")
     in_body = [problem for problem in problems if problem.phase.when != "teardown"]
     skips = [problem for problem in in_body if problem.kind == "skipped"]
     crashed = False
@@ -42,6 +50,8 @@ def combine(ranks: Sequence[RankResult], test_path: str, timeout: float | None =
         problems = [problem for problem in problems if problem not in skips]
         _replace(phases, min(skips, key=lambda problem: problem.rank.rank).phase)
     elif in_body:
+        # An error in one rank's teardown is reported as that, also beside another rank's expected failure.
+        problems.sort(key=lambda each: not (each in in_body and _is_cause(each)))
         cleanup = [each for each in problems[1:] if each.phase.when == "teardown" and _is_cause(each)]
         lead, told = problems[0], [problem for problem in problems if problem not in cleanup]
         when: When = "setup" if lead.phase.when == "setup" else "call"
@@ -55,7 +65,7 @@ def combine(ranks: Sequence[RankResult], test_path: str, timeout: float | None =
 
 def _lack_of_evidence(ranks: Sequence[RankResult]) -> str | None:
     """A pass needs every phase of every rank. Ranks that did not finish are problems of their own."""
-    doubts = [f"{_name(rank, ranks)} {rank.misreported}" for rank in ranks if rank.finished and rank.misreported]
+    doubts = [f"{_name([rank], ranks)} {rank.misreported}" for rank in ranks if rank.finished and rank.misreported]
     if ranks and not doubts:
         return None
     return (
@@ -67,11 +77,14 @@ def _lack_of_evidence(ranks: Sequence[RankResult]) -> str | None:
 def _passed(when: When, ranks: Sequence[RankResult]) -> Phase:
     reported = [(rank, phase) for rank in ranks for phase in rank.phases if phase.when == when]
     unexpected = [phase for _, phase in reported if phase.outcome in ("xpassed", "strict-xpassed")]
-    cut_short = [rank.unreported_seconds for rank in ranks if not rank.finished and rank.current_phase == when]
+    cut_short = [rank for rank in ranks if not rank.finished and rank.current_phase == when]
+    sections = [(rank, *section) for rank, phase in reported for section in phase.sections]
+    sections += [(rank, "log", "\n".join(rank.log)) for rank in cut_short if rank.log]
+    seconds = [*(rank.unreported_seconds for rank in cut_short), *(phase.duration for _, phase in reported)]
     return dataclasses.replace(
         unexpected[0] if unexpected else Phase(when=when),
-        duration=max([*cut_short, *(phase.duration for _, phase in reported)], default=0.0),
-        sections=[(f"{title}{_tag(rank, ranks)}", text) for rank, phase in reported for title, text in phase.sections],
+        duration=max(seconds, default=0.0),
+        sections=[(f"{title}{_tag(rank, ranks)}", text) for rank, title, text in sections],
         properties=_unique([pair for _, phase in reported for pair in phase.properties]),
         details={
             key: max(phase.details[key] for _, phase in reported if key in phase.details)
@@ -101,7 +114,7 @@ def _problems(rank: RankResult, test_path: str, timeout: float | None) -> list[_
         return found
     when = rank.current_phase
     where = f"in {when}" if rank.started else "before the test began"
-    kind: Literal["died", "stuck", "waiting"] = "waiting" if is_waiting_for_peers(rank.stacks) else "stuck"
+    kind: Literal["died", "stuck", "waiting"] = "waiting" if rank.is_waiting else "stuck"
     state = "waiting in a collective" if kind == "waiting" else "still running"
     if rank.death is not None:
         kind, message = "died", f"{rank.death} {where}, without a result"
@@ -112,7 +125,8 @@ def _problems(rank: RankResult, test_path: str, timeout: float | None) -> list[_
     frames = [frame for frame in main_thread(rank.stacks) if not any(ours in frame[0] for ours in _OUR_FRAMES)]
     path, line, _ = next((frame for frame in frames if frame[0] == test_path), frames[0] if frames else ("", 0, ""))
     stack = [f'  File "{path}", line {line}, in {function}' for path, line, function in reversed(frames)]
-    text = "\n".join(["Stack (most recent call last):", *stack] if stack else [])
+    wait = [rank.wait] if rank.wait and kind == "waiting" else []
+    text = "\n".join([*wait, "Stack (most recent call last):", *stack] if stack else wait)
     phase = Phase(when=when, outcome="failed", message=message, text=text, path=path, line=line, at=rank.died_at)
     return [*found, _Problem(rank, kind, phase)]
 
@@ -131,6 +145,16 @@ def _by_blame(problems: list[_Problem]) -> list[_Problem]:
     return sorted(problems, key=blame)
 
 
+def _account_of_disagreement(found: Disagreement, problems: list[_Problem], ranks: Sequence[RankResult]) -> Phase:
+    """Whatever else happened to the ranks gets a line: it most likely follows from this."""
+    others = [
+        f"{_heading(alike, ranks)}: {one_line(alike[0].phase.message)}"
+        for alike in _grouped([problem for problem in problems if _is_cause(problem)])
+    ]
+    text = "\n\n".join([found.text, "\n".join(["Afterwards:", *others])] if others else [found.text])
+    return Phase(when=found.when, outcome="failed", message=found.message, text=text, path=found.path, line=found.line)
+
+
 def _account_of(problems: list[_Problem], ranks: Sequence[RankResult]) -> Phase:
     """The first problem, with an account of every rank."""
     lead = problems[0]
@@ -138,18 +162,33 @@ def _account_of(problems: list[_Problem], ranks: Sequence[RankResult]) -> Phase:
         return lead.phase
     if len(ranks) == 1 and lead.kind == "failed":
         return lead.phase
-    paragraphs = [_paragraph(problem, lead, ranks) for problem in problems]
+    groups = _grouped(problems)
+    paragraphs = [_paragraph(alike, lead, ranks) for alike in groups]
     silent = [str(rank.rank) for rank in ranks if all(problem.rank is not rank for problem in problems)]
     if silent:
         paragraphs.append(f"Finished without a failure: rank {', '.join(silent)}.")
-    if lead.kind in ("stuck", "waiting"):
+    # Where several ranks hang, and none is ahead of the others, none is to blame more.
+    is_hang = lead.kind in ("stuck", "waiting")
+    peers = problems if is_hang else groups[0]
+    who = _name([each.rank for each in peers if each.phase.message == lead.phase.message], ranks)
+    if is_hang:
         paragraphs.append("If the test only needs longer, raise `timeout` in its marker.")
-    message = f"{_name(lead.rank, ranks)}{':' if lead.kind == 'failed' else ''} {_what_happened(lead)}"
+    message = f"{who}{':' if lead.kind == 'failed' else ''} {_what_happened(lead)}"
     return dataclasses.replace(lead.phase, outcome="failed", message=message, text="\n\n".join(paragraphs))
 
 
-def _name(rank: RankResult, ranks: Sequence[RankResult]) -> str:
-    return f"rank {rank.rank}" if len(ranks) > 1 else "the test's process"
+def _grouped(problems: list[_Problem]) -> list[list[_Problem]]:
+    """Ranks that raised the same kind of exception by the same lines share one traceback."""
+    groups: dict[object, list[_Problem]] = {}
+    for problem in problems:
+        phase = problem.phase
+        way = (phase.when, phase.path, phase.line, tuple(_PLACE.findall(phase.text)), _is_cause(problem))
+        groups.setdefault(way if problem.kind == "failed" and phase.path else id(problem), []).append(problem)
+    return list(groups.values())
+
+
+def _name(some: Sequence[RankResult], ranks: Sequence[RankResult]) -> str:
+    return name_ranks(rank.rank for rank in some) if len(ranks) > 1 else "the test's process"
 
 
 def _what_happened(problem: _Problem) -> str:
@@ -158,14 +197,21 @@ def _what_happened(problem: _Problem) -> str:
     return problem.phase.message
 
 
-def _paragraph(problem: _Problem, lead: _Problem, ranks: Sequence[RankResult]) -> str:
-    phase = problem.phase
-    happened = f"failed in {phase.when}" if problem.kind in ("failed", "xfailed") else _what_happened(problem)
+def _heading(alike: list[_Problem], ranks: Sequence[RankResult]) -> str:
+    phase, some = alike[0].phase, sorted((problem.rank for problem in alike), key=lambda rank: rank.rank)
     place = f" at {phase.path}:{phase.line}" if phase.path else ""
+    return f"{_name(some, ranks)} ({', '.join(dict.fromkeys(rank.device for rank in some))}){place}"
+
+
+def _paragraph(alike: list[_Problem], lead: _Problem, ranks: Sequence[RankResult]) -> str:
+    problem, phase = alike[0], alike[0].phase
+    happened = f"failed in {phase.when}" if problem.kind in ("failed", "xfailed") else _what_happened(problem)
     follows = problem.rank is not lead.rank and not _is_cause(problem) and lead.kind not in (problem.kind, "waiting")
     blocked_by_lead = follows and (problem.kind != "stuck" or _is_cause(lead))
     note = f" [a consequence of rank {lead.rank.rank}]" if blocked_by_lead else ""
-    heading = f"{_name(problem.rank, ranks)} ({problem.rank.device}){place}: {happened}{note}"
     # The traceback of a lost connection is long, and says nothing about the fault.
     body = phase.message if note and problem.kind in ("failed", "xfailed") else phase.text
-    return f"{heading}\n\n{body}".rstrip()
+    if any(each.phase.message != phase.message for each in alike) and not note:
+        body += f"\n\nThat is rank {problem.rank.rank}'s. The others say:"
+        body += "".join(f"\nrank {each.rank.rank}: {each.phase.message}" for each in alike[1:])
+    return f"{_heading(alike, ranks)}: {happened}{note}\n\n{body}".rstrip()

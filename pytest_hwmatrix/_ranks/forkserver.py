@@ -67,4 +67,22 @@ def _preload(modules: list[str]) -> str | None:
 
         if runtime := started_runtime():
             return f"an import started the {runtime} runtime"
-    return "an import started a thread" if threading.active_count() > 1 else None
+    if threading.active_count() > 1:
+        return "an import started a thread"
+    if "torch" in sys.modules and _forks_are_spoilt():
+        return "an import asked a device's runtime about its devices, which a fork does not survive"
+    return None
+
+
+def _forks_are_spoilt() -> bool:
+    from pytest_hwmatrix._torch.devices import spoilt_runtime
+
+    if sys.platform != "linux":
+        return True
+    if (pid := os.fork()) == 0:
+        status = 1
+        try:
+            status = int(spoilt_runtime() is not None)
+        finally:
+            os._exit(status)
+    return os.waitpid(pid, 0)[1] != 0

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
+from pytest_hwmatrix._process.worker import set_environment
+
 # Every subgroup keeps sockets and threads, so ranks that have made this many are replaced.
 _GROUP_LIMIT = 64
 
@@ -31,9 +33,7 @@ class Snapshot:
         self._environment.update(os.environ.items() - before.items())
 
     def restore(self) -> None:
-        for name in os.environ.keys() - self._environment.keys():
-            del os.environ[name]
-        os.environ.update(self._environment.items() - os.environ.items())
+        set_environment(self._environment)
         os.chdir(self._directory)
         if self._restore_torch is not None:
             self.is_restorable = self._restore_torch()

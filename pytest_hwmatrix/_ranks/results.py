@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._process.blame import is_waiting_for_peers
 
 When = Literal["setup", "call", "teardown"]
 PHASES: tuple[When, ...] = ("setup", "call", "teardown")
+NON_PASSES = ("failed", "skipped", "xfailed")
 
 
 @dataclass(kw_only=True)
@@ -49,11 +51,19 @@ class RankResult:
     unreported_seconds: float = 0.0
     #: faulthandler's dump, after a crash or when it was stopped.
     stacks: str = ""
+    #: The call in which it was ahead of other ranks then, as a sentence.
+    wait: str | None = None
+    #: The log records of the phase that it has not reported.
+    log: list[str] = field(default_factory=list)
     stdout: str = ""
     stderr: str = ""
     warnings: list[Json] = field(default_factory=list)
     #: How many operations it has issued on each group. None if this rank must not run another test.
     group_state: dict[str, int | None] | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.wait is not None or is_waiting_for_peers(self.stacks)
 
     @property
     def current_phase(self) -> When:
@@ -77,7 +87,24 @@ class RankResult:
 
     @property
     def non_passes(self) -> list[Phase]:
-        return [phase for phase in self.phases if phase.outcome in ("failed", "skipped", "xfailed")]
+        return [phase for phase in self.phases if phase.outcome in NON_PASSES]
+
+
+class Disagreement(NamedTuple):
+    """Calls of the ranks that can't work together."""
+
+    message: str
+    text: str
+    path: str
+    line: int
+    when: When
+
+
+class TeamResult(NamedTuple):
+    ranks: Sequence[RankResult]
+    #: The limit that ran out, if one did.
+    timeout: float | None = None
+    disagreement: Disagreement | None = None
 
 
 def are_in_step(ranks: Sequence[RankResult]) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from pytest_hwmatrix._process.blame import is_waiting_for_peers
 from pytest_hwmatrix._ranks.results import RankResult
 
 #: How often the ranks that are still running are asked where they are.
@@ -20,8 +19,8 @@ def has_diverged(ranks: Sequence[RankResult]) -> bool:
 
 
 def should_stop(rank: RankResult, ranks: Sequence[RankResult], seconds_since_divergence: float) -> bool:
-    """`rank.stacks` must be fresh. A rank that is cleaning up may take the rest of the test's time."""
-    if is_waiting_for_peers(rank.stacks):
+    """`rank.stacks` and `rank.wait` must be fresh. A rank that is cleaning up may take the rest of the test's time."""
+    if rank.is_waiting:
         return True
     outcomes = {phase.outcome for other in ranks for phase in other.non_passes}
     outcomes |= {"failed" for other in ranks if other.death}

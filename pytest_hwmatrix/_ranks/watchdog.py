@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 
@@ -20,11 +19,14 @@ _SIGNAL = DUMP_SIGNAL or signal.SIGTERM
 
 @contextlib.contextmanager
 def watchdog(
-    should_stop: Callable[[str], bool], on_stop: Callable[[], None], interruption: BaseException, timeout: float
+    should_stop: Callable[[str], bool],
+    on_stop: Callable[[], None],
+    interruption: BaseException,
+    timeout: float,
+    say: Callable[[str], None],
 ) -> Iterator[None]:
     """`should_stop` is given the main thread's stack. Then `interruption` is raised in the main thread."""
     done, main = threading.Event(), threading.get_ident()
-    last_moment = time.monotonic() + timeout + _LAST_CHANCE
 
     def interrupt(*_: object) -> None:
         __tracebackhide__ = True
@@ -36,27 +38,43 @@ def watchdog(
             if done.wait(_POLL):
                 return
         on_stop()
-        while time.monotonic() < last_moment:
+        while not done.is_set():
             if sys.platform == "win32":
                 _thread.interrupt_main(signal.Signals(_SIGNAL))
             else:
                 signal.pthread_kill(main, _SIGNAL)  # unlike interrupt_main, this ends a sleep
-            if done.wait(10 * _POLL):
-                return
-        print(
-            f"hwmatrix: this rank can't be interrupted, and exits.\n{_stack_of(main)}", file=sys.__stderr__, flush=True
-        )
-        os._exit(1)
+            done.wait(10 * _POLL)
 
     previous = signal.signal(_SIGNAL, interrupt)
     thread = threading.Thread(target=watch, name="hwmatrix-watchdog", daemon=True)
-    thread.start()
+    with last_resort(timeout, say):  # running already, since `on_stop` can hang too
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            signal.signal(_SIGNAL, previous or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def last_resort(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
+    """The process exits if it is still inside well after that time."""
+    main = threading.get_ident()
+
+    def give_up() -> None:
+        for line in ["this rank can't be interrupted, and exits.", *_stack_of(main).splitlines()]:
+            say(line)
+        os._exit(1)
+
+    timer = threading.Timer(min(seconds + _LAST_CHANCE, threading.TIMEOUT_MAX), give_up)
+    timer.daemon = True
+    timer.start()
     try:
         yield
     finally:
-        done.set()
-        thread.join()
-        signal.signal(_SIGNAL, previous or signal.SIG_DFL)
+        timer.cancel()
+        timer.join()
 
 
 def _is_in_test(frame: object) -> bool:

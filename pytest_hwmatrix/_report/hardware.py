@@ -3,6 +3,7 @@
 from collections import Counter
 
 from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.oldest_torch import age_warning
 from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._model.words import printable
 
@@ -34,11 +35,14 @@ def troubles(inventory: Inventory) -> list[str]:
     lines = []
     for name, backend in inventory.backends.items():
         if backend.status == "broken":
-            lines.append(f"{name} is broken: {backend.reason}")
+            lines.append(f"{name} is {backend.trouble}: {backend.reason}")
         elif backend.status == "absent" and inventory.cards_of(name) and inventory.evidence == "real":
             lines.append(f"{name} is absent: {backend.reason}")
         elif backend.status == "available":
-            lines += [f"{inventory.device_string(name, bad.index)} is faulty: {bad.problem}" for bad in backend.faulty]
+            lines += [
+                f"{inventory.device_string(name, bad.index)} is {bad.trouble}: {bad.problem}" for bad in backend.faulty
+            ]
+    lines += filter(None, [age_warning(inventory)])
     lines += dict.fromkeys(f"NVLink is broken: {link.problem}" for link in inventory.links if link.problem)
     return lines + [f"{module} breaks `import torch`: {error}" for module, error in inventory.import_breakers.items()]
 
@@ -46,7 +50,7 @@ def troubles(inventory: Inventory) -> list[str]:
 def _describe_backend(inventory: Inventory, name: str) -> str:
     backend = inventory.backend(name)
     if backend.status == "broken":
-        return f"{name} (broken)"
+        return f"{name} ({backend.trouble})"
     if name == "cpu":
         return name
     models = Counter(

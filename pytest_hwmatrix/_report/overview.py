@@ -49,7 +49,7 @@ def overview(inventory: Inventory) -> list[str]:
 
 
 def _device_row(inventory: Inventory, backend: str, device: Device) -> list[object]:
-    remarks = [f"faulty: {device.problem}"] if device.problem else []
+    remarks = [f"{device.trouble}: {device.problem}"] if device.problem else []
     for level, label in ((EMULATED, "emulates"), (UNSUPPORTED, "lacks")):
         names = dict.fromkeys(name.partition("_")[0] for name, support in device.dtypes.items() if support == level)
         remarks += [f"{label} {', '.join(names)}"] if names else []

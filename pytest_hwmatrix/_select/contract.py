@@ -116,7 +116,8 @@ def _why_that_count(term: Term, inventory: Inventory) -> str:
     if len(backend.devices) > term.amount:
         return "the job is on a larger runner than planned, or its device mask is missing."
     if backend.faulty:
-        return f"{inventory.device_string(name, backend.faulty[0].index)} is faulty: {backend.faulty[0].problem}."
+        first = backend.faulty[0]
+        return f"{inventory.device_string(name, first.index)} is {first.trouble}: {first.problem}."
     if masks:
         return f"{describe_masks(masks)} limits what the job sees."
     if len(cards) > len(backend.devices):

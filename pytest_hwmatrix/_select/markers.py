@@ -41,6 +41,8 @@ class Marked:
     world_sizes_listed: bool = False
     timeout: float | None = None
     fresh: bool = False
+    init_group: bool = True
+    check_collectives: bool = True
     isolated: bool = False
     exclusive: bool = False
 
@@ -129,7 +131,14 @@ class _MarkerReader:
             raise InputError("repeated markers intersect, and these have no dtype in common.")
 
     def hw_distributed(
-        self, world_size: object = 2, *, timeout: object = DEFAULT_TIMEOUT, fresh: object = False
+        self,
+        world_size: object = 2,
+        *,
+        timeout: object = DEFAULT_TIMEOUT,
+        fresh: object = False,
+        init_group: object = True,
+        collective: object = None,
+        check_collectives: object = True,
     ) -> None:
         listed = isinstance(world_size, list | tuple)
         given = world_size if isinstance(world_size, list | tuple) else [world_size]
@@ -137,7 +146,11 @@ class _MarkerReader:
         if not sizes:
             raise InputError("the list of world sizes is empty.")
         seconds, renew = _seconds(timeout), _flag("fresh", fresh)
+        joins, checks = _flag("init_group", init_group), _flag("check_collectives", check_collectives)
+        library = _library(collective)
         if not self.marked.world_sizes:  # the closest marker wins
+            self.marked.init_group, self.marked.check_collectives = joins, checks
+            self._set(collective=library)
             self.marked.world_sizes, self.marked.world_sizes_listed = tuple(dict.fromkeys(sizes)), listed
             self.marked.timeout, self.marked.fresh = seconds, renew
 
@@ -191,6 +204,12 @@ def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name}={value!r} is neither True nor False.")
     return value
+
+
+def _library(value: object) -> str | None:
+    if value is not None and not (isinstance(value, str) and normalise(value).isidentifier()):
+        raise InputError(f'collective={value!r} is not the name of one library, such as "gloo".')
+    return value and normalise(value)
 
 
 def _reason(value: object) -> str | None:

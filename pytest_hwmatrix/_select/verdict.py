@@ -53,7 +53,7 @@ def judge(needs: Needs, name: str, inventory: Inventory, *, slot: int = 0, only:
         hint = "" if needs.nvlink or present == ["cpu"] else vendor_of(name).hint_if_absent(needs.allows, present)
         return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{hint}")
     if backend.status == "broken":
-        return Verdict(name, (), "broken", f"needs {wanted}; {name} is broken: {backend.reason}")
+        return Verdict(name, (), "broken", f"needs {wanted}; {name} is {backend.trouble}: {backend.reason}")
     try:
         _check_installation(needs, name, inventory)
         usable = [device for device in backend.devices if only in (None, device.index)]
@@ -76,8 +76,18 @@ def _check_installation(needs: Needs, name: str, inventory: Inventory) -> None:
             raise _Unmet(f"needs {component}{specifier}; found {component} {found}")
     if needs.max_gpus is not None and name != "cpu" and len(backend.devices) > needs.max_gpus:
         raise _Unmet(f"needs at most {count_of(needs.max_gpus, f'{name} device')}; found {len(backend.devices)}")
-    if needs.world_size is not None and backend.collective is None:
+    if needs.collective not in (None, backend.collective):
+        _check_other_library(str(needs.collective), name, inventory)
+    elif needs.world_size is not None and backend.collective is None:
         raise _Unmet(f"needs a collective library; {why_no_collective(name, inventory)}")
+
+
+def _check_other_library(library: str, name: str, inventory: Inventory) -> None:
+    if library in (inventory.backend("cpu").collective, *inventory.host_collectives):
+        return
+    is_anothers = any(other.collective == library for other in inventory.backends.values())
+    found = f"it does not work on {name}" if is_anothers else "this installation of torch lacks it"
+    raise _Unmet(f"needs the collective library {library}; {found}")
 
 
 def why_no_collective(name: str, inventory: Inventory) -> str:
@@ -171,7 +181,7 @@ def _fault_in_the_way(needs: Needs, name: str, inventory: Inventory, only: int |
         return None
     for device in chosen:
         if device.problem:
-            return f"{inventory.device_string(name, device.index)} is faulty: {device.problem}"
+            return f"{inventory.device_string(name, device.index)} is {device.trouble}: {device.problem}"
     return wiring.fault_among(chosen)
 
 

@@ -1,16 +1,18 @@
 """The smoke test on one machine."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 from pytest_hwmatrix._model.backends import NVIDIA
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._probe.sysfs import is_wsl
 from pytest_hwmatrix._select.patterns import matches
 from pytest_hwmatrix._select.verdict import Verdict, judge
 from pytest_hwmatrix._smoke import nccl_log, speed
 from pytest_hwmatrix._smoke.narrow import is_worth_narrowing, narrow
-from pytest_hwmatrix._smoke.results import SmokeRun, explain_failure
+from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, SmokeRun, explain_failure
 from pytest_hwmatrix._smoke.trial import Trial, TrialResult
 
 DEFAULT_TIMEOUT = 120.0
@@ -52,21 +54,23 @@ def unable(inventory: Inventory, backend: str, verdict: Verdict) -> SmokeRun:
         collective=inventory.backend(backend).collective,
         status="failed" if broken else "not-run",
         reason=verdict.reason,
-        remedy="`hwmatrix doctor` looks for the cause." if broken else None,
+        remedy=ASK_THE_DOCTOR if broken else None,
     )
 
 
 def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
     collective = trial.inventory.backend(trial.backend).collective
     reason = explain_failure(outcome.ranks, trial.timeout)
-    remedy = None
+    remedy, alone = None, len(outcome.ranks) == 1
     if reason is not None:
         warning = nccl_log.first_warning(outcome.log)
         reason += f"; NCCL says: {warning}" if warning else ""
         warnings = "\n".join(line for line in outcome.log.splitlines() if "NCCL WARN" in line)
-        remedy = nccl_log.remedy_for(f"{reason}\n{warnings}") or _general_remedy(outcome)
+        if len(trial.inventory.cards_of(trial.backend)) <= 1 and alone and re.search(nccl_log.NO_PEER_QUERY, warnings):
+            why = "NCCL does not start on a GPU that has no peer query, such as a Jetson's. One GPU needs no NCCL"
+            return SmokeRun(backend=trial.backend, collective=collective, status="not-run", reason=why)
+        remedy = _remedy(outcome, f"{warnings}\n{reason}")
     routes = nccl_log.read_routes(outcome.log)
-    alone = len(outcome.ranks) == 1
     library = "NCCL" if collective == "nccl" else collective
     return SmokeRun(
         backend=trial.backend,
@@ -85,17 +89,21 @@ def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
     )
 
 
-def _general_remedy(outcome: TrialResult) -> str:
+def _remedy(outcome: TrialResult, said: str) -> str:
+    if is_wsl() and re.search(r"Cuda failure 999|unknown error", said, re.IGNORECASE):
+        return "Under WSL, healthy cards give this error too: update the Windows driver, and try a newer NCCL."
+    if remedy := nccl_log.remedy_for(said):
+        return remedy
     if all(rank.phase == "start-up" and rank.problem is None for rank in outcome.ranks):
         return "The ranks were still starting: raise the timeout."
-    return "Check the devices named, their links and the kernel log; `hwmatrix doctor` looks at the other layers."
+    return f"Check the devices named, their links and the kernel log. {ASK_THE_DOCTOR}"
 
 
 def _against_wiring(run: SmokeRun, inventory: Inventory, devices: list[Device], log: str) -> SmokeRun:
     expected = speed.expectation(inventory, devices)
     warnings = [
         *(
-            f"{inventory.device_string(run.backend, device.index)} took no part, as it is faulty: {device.problem}"
+            f"{inventory.device_string(run.backend, device.index)} is left out as {device.trouble}: {device.problem}"
             for device in inventory.backend(run.backend).faulty
         ),
         *speed.transport_warnings(inventory, devices, run.routes, nccl_log.read_paths(log)),

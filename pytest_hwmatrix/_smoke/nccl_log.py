@@ -12,16 +12,41 @@ _ROUTE = re.compile(
     r"(?: \[(?:send|receive)\])? via (direct shared memory|(?:P2P|SHM|NET)(?:/[\w/\[\]]+(?: pointer)?)?)(?!\w)"
 )
 _PATH = re.compile(r"NCCL INFO Pattern \d+, .*\btype (\w+)/\w+")
-_WARNING = re.compile(r"NCCL WARN (.+)")
+_WARNING = re.compile(r"(?:(?P<file>[\w/.]+):\d+ (?:\(\w+\) )?)?NCCL WARN (?P<text>.+)")
+NO_PEER_QUERY = r"nvmlDeviceGetP2PStatus\(.*\) failed: Not Supported"
 
+#: The first that matches holds. One message can have several causes, which its errno and its file tell apart.
 _REMEDIES = (
     (
-        r"failed to extend /dev/shm|while creating shared memory segment",
+        r"failed to extend /dev/shm(?!.*error: )|(failed to extend|shared memory segment).*No space left",
         "/dev/shm is too small: start the container with --shm-size=1g --ulimit memlock=-1.",
     ),
     (
-        r"Cuda failure 217|peer access is not supported between these two devices",
-        "Set NCCL_CUMEM_HOST_ENABLE=0. In Docker with NCCL before 2.26.5, also add --cap-add SYS_NICE.",
+        r"shared memory segment.*(Permission denied|Read-only file system)",
+        "/dev/shm can't be written: mount it writable, with mode 1777.",
+    ),
+    (r"shared memory segment.*Too many open files", "Raise the limit on open files, with `ulimit -n`."),
+    (
+        r"while attaching to shared memory segment",
+        "Try NCCL_CUMEM_HOST_ENABLE=0. Also check that nothing clears /dev/shm, as systemd does with RemoveIPC=yes.",
+    ),
+    (
+        r"while creating shared memory segment",
+        "Check that /dev/shm is mounted, writable and not full. NCCL_SHM_DISABLE=1 does without it, slowly.",
+    ),
+    (
+        r"transport/nvls\.cc.*Cuda failure 1 'invalid argument'",
+        "The fabric manager has been restarted since the cards were: reboot, or set NCCL_NVLS_ENABLE=0 meanwhile.",
+    ),
+    (
+        r"transport/p2p\.cc.*(Cuda failure 217|peer access is not supported)",
+        "These cards can't reach each other as peers: set NCCL_P2P_DISABLE=1.",
+    ),
+    (r"Cuda failure 217|peer access is not supported between these two devices", "Set NCCL_CUMEM_HOST_ENABLE=0."),
+    (
+        r"CUDA unknown error",
+        "As after a suspend, reload the module: `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`. "
+        "Check that /dev/nvidia-uvm exists, in a container too.",
     ),
     (
         r"P2P is disabled between NVLINK connected GPUs",
@@ -34,7 +59,7 @@ _REMEDIES = (
     (r"no socket interface found", "Set NCCL_SOCKET_IFNAME to an interface that is up."),
     (
         r"nvmlDeviceGet(HandleByIndex|P2PStatus)\(.*\) failed",
-        "NCCL queries every GPU, even unused ones, and one does not answer: find it with `hwmatrix doctor`.",
+        "NCCL queries every GPU, even unused ones, and one does not answer: find it with `nvidia-smi`.",
     ),
     (
         r"Duplicate GPU detected|Multiple ranks (detected|are) using the same GPU",
@@ -69,7 +94,7 @@ def describe_transport(routes: Sequence[Route], paths: set[str]) -> str:
 def first_warning(log: str) -> str | None:
     """torch's exception is generic; the cause is in this line."""
     match = _WARNING.search(log)
-    return one_line(match[1]) if match else None
+    return match and one_line(match["text"]) + (f" ({match['file']})" if match["file"] else "")
 
 
 def remedy_for(text: str) -> str | None:

@@ -49,7 +49,8 @@ class _Collectives:
         meeting = job["meeting"]
         store = exchange.connect(meeting, job["timeout"]) if job["cluster"] else group.file_store(meeting, size)
         # Later than the parent's deadline, so that the parent is the one to describe a hang.
-        group.join_group(job["backend"], job["index"], job["collective"], store, rank, size, 2 * job["timeout"] + 30)
+        limit = 2 * job["timeout"] + 30
+        group.join_group(job["backend"], job["index"], job["collective"], store, rank, size, limit, bind_device=True)
         yield "all-reduce"
         total = self._on_device(rank)
         dist.all_reduce(total)
@@ -78,11 +79,12 @@ class _Collectives:
         rank, size = self._rank, self._size
         received = self._on_device(size)
         steps = [
-            lambda: dist.send(self._on_device(rank), dst=(rank + 1) % size),
-            lambda: dist.recv(received, src=(rank - 1) % size),
+            dist.P2POp(dist.isend, self._on_device(rank), (rank + 1) % size),
+            dist.P2POp(dist.irecv, received, (rank - 1) % size),
         ]
-        for step in reversed(steps) if rank % 2 else steps:
-            step()
+        # A batch stays on the group's communicator. One for each pair would log all its ranks as 0 and 1.
+        for work in dist.batch_isend_irecv(steps[::-1] if rank % 2 else steps):
+            work.wait()
         _check(received, _data((rank - 1) % size), (rank - 1) % size)
 
     def _time_all_reduce(self) -> Iterator[tuple[int, float]]:

@@ -7,6 +7,7 @@ from pytest_hwmatrix._model.words import count_of, listed
 from pytest_hwmatrix._process.blame import tells_of_lost_peer
 
 SCHEMA = 1
+ASK_THE_DOCTOR = "`hwmatrix doctor` looks at the other layers."
 PHASES = ("start-up", "rendezvous", "all-reduce", "broadcast", "all-gather", "send/receive", "bandwidth", "done")
 
 

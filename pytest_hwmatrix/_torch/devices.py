@@ -1,6 +1,7 @@
 """One way to drive a device, over APIs that differ between vendors."""
 
 import os
+import re
 from typing import Any
 
 import torch
@@ -45,6 +46,12 @@ def started_runtime() -> str | None:
     return next((name for name in real if hasattr(device_module(name), "is_initialized") and is_started(name)), None)
 
 
+def spoilt_runtime() -> str | None:
+    """In a fork: a runtime that its parent has called, if only to count devices. Nothing shows that in the parent."""
+    names = [*BUILT_IN, *filter(None, [private.extension_slot_owner()])]
+    return next((name for name in names if private.is_in_bad_fork(device_module(name))), None)
+
+
 def current_index(backend: str) -> int:
     """0 until the backend has started, since asking would start it."""
     spec = spec_of(backend)
@@ -66,6 +73,11 @@ def synchronize(backend: str, index: int) -> None:
         wait(index)
     elif wait is not None:
         wait()
+
+
+def says_busy(error: Exception) -> bool:
+    """Whether a first, tiny allocation failed for other processes: the card is full, or theirs alone (CUDA's 46)."""
+    return re.search("out of memory|busy or unavailable", str(error), re.IGNORECASE) is not None
 
 
 def check_arithmetic(device: str) -> None:

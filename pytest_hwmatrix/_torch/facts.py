@@ -32,6 +32,7 @@ def build_facts() -> Json:
     return {
         "backend": backend,
         "archs": (attempt(lambda: list(torch.cuda.get_arch_list())) if gpu_build else None) or [],
+        "host_collectives": _host_collectives(),
         "versions": {
             "torch": str(torch.__version__),
             "cuda": getattr(torch.version, "cuda", None),
@@ -39,6 +40,11 @@ def build_facts() -> Json:
             "nccl": nccl,
         },
     }
+
+
+def _host_collectives() -> list[str]:
+    distributed = torch.distributed
+    return list(filter(distributed.is_backend_available, ("gloo", "mpi", "ucc"))) if distributed.is_available() else []
 
 
 def collective_of(backend: str) -> str | None:

@@ -15,19 +15,38 @@ def file_store(path: str, world_size: int) -> Any:
 
 
 def join_group(
-    backend: str, index: int, collective: str, store: Any, rank: int, world_size: int, timeout: float
+    backend: str,
+    index: int,
+    collective: str,
+    store: Any,
+    rank: int,
+    world_size: int,
+    timeout: float,
+    *,
+    bind_device: bool = False,
 ) -> Any:
-    """Returns the default group. One that a conftest file has already made, as under torchrun, is used as it is."""
+    """Returns the default group. One that a conftest file has already made, as under torchrun, is used as it is.
+
+    A group that is bound to its device makes subgroups by splitting, and that hangs unless all ranks take part.
+    """
     spec = spec_of(backend)
     if not spec.group_before_device:
         devices.make_current(backend, index)
     if torch.distributed.is_initialized():
         return torch.distributed.group.WORLD
-    # With a device, NCCL builds its communicator at once, so that its errors come here and not later.
-    bound = {"device_id": torch.device(spec.device_string, index)} if collective == "nccl" else {}
+    device = torch.device(spec.device_string, index) if collective == "nccl" else None
     limit = datetime.timedelta(seconds=timeout)
     store.set_timeout(limit)
     torch.distributed.init_process_group(
-        collective, store=store, rank=rank, world_size=world_size, timeout=limit, **bound
+        collective,
+        store=store,
+        rank=rank,
+        world_size=world_size,
+        timeout=limit,
+        device_id=device if bind_device else None,
     )
+    if device is not None and not bind_device:
+        # NCCL builds its communicator now, so that its errors come here and not in the test.
+        torch.distributed.all_reduce(torch.zeros(1, device=device))
+        devices.synchronize(backend, index)
     return torch.distributed.group.WORLD

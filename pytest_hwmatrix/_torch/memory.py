@@ -23,6 +23,12 @@ def reset_peak(backend: str, indices: Sequence[int]) -> None:
     _each(backend, indices, "reset_peak_memory_stats")
 
 
+def give_back(backend: str) -> None:
+    """torch keeps freed memory for itself, where no other process can have it. Starts no backend."""
+    if is_started(backend) and hasattr(device_module(backend), "empty_cache"):
+        attempt(device_module(backend).empty_cache)
+
+
 def _each(backend: str, indices: Sequence[int], name: str) -> list[int] | None:
     function = getattr(device_module(backend), name, None)
     if function is None:

@@ -2,12 +2,17 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator
+import functools
+import gc
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from pytest_hwmatrix._model.errors import private_attribute
+
+_UNUSED_TAG = (1 << 31) - 7
 
 
 def _private(path: str, owner: Any = torch) -> Any:
@@ -24,20 +29,71 @@ def collectives_issued() -> dict[str, int | None]:
     return counts
 
 
+def intercept_collectives(
+    names: Iterable[str], intercept: Callable[[str, dict[str, Any], Callable[[], Any]], Any]
+) -> Any:
+    """`intercept` gets the operator's name, its arguments, and a way to run it. Keep the result alive."""
+    library = torch.library.Library("c10d", "IMPL")
+    # Every call passes this key, just before its device's kernel.
+    below = _private("_C._dispatch_keyset_full_after")(torch.DispatchKey.BackendSelect)
+
+    def kernel(name: str, operator: Any, defaults: dict[str, Any], keys: Any, *args: Any) -> Any:
+        __tracebackhide__ = True
+        arguments = defaults | dict(zip(defaults, args, strict=False))
+        return intercept(name, arguments, functools.partial(operator.redispatch, keys & below, *args))
+
+    frames = _private("_C._dynamo.eval_frame")
+    skip = _private("_FrameAction.SKIP", frames)
+    _private("set_code_exec_strategy", frames)(kernel.__code__, _private("_FrameExecStrategy", frames)(skip, skip))
+    for name in names:
+        operator = getattr(torch.ops.c10d, name).default
+        defaults = {each.name: each.default_value for each in _private("_schema.arguments", operator)}
+        library.impl(name, functools.partial(kernel, name, operator, defaults), "BackendSelect", with_keyset=True)
+    return library
+
+
+def before_new_group(listen: Callable[[str, list[int]], None]) -> None:
+    """`listen` gets the name and the members of each subgroup that this rank is told of, member or not."""
+    stock = _private("distributed.distributed_c10d._new_process_group_helper")
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        given = signature.bind(*args, **kwargs).arguments
+        if given["global_ranks_in_group"] and given["backend"] != "fake":
+            listen(given["group_name"], list(given["global_ranks_in_group"]))
+        return stock(*args, **kwargs)
+
+    torch.distributed.distributed_c10d._new_process_group_helper = make
+
+
+def members_and_libraries(group: Any) -> tuple[list[int], str]:
+    """Both are empty for a group that was made behind the back of `torch.distributed`."""
+    world = _private("distributed.distributed_c10d._world")
+    return list(world.pg_group_ranks.get(group, ())), world.pg_backend_config.get(group, "")
+
+
+def reduction_of(boxed: Any) -> str:
+    return str(torch.distributed.ReduceOp.RedOpType(_private("op", boxed)()).name)
+
+
 @contextlib.contextmanager
 def group_timeout(group: Any, collective: str, seconds: float) -> Iterator[None]:
     """Other libraries keep the timeout with which their group was made."""
     if collective not in ("gloo", "nccl"):
         yield
         return
-    set_timeout = _private("distributed.distributed_c10d._set_pg_timeout")
+    set_timeout = getattr(group, "set_timeout", None) or functools.partial(
+        _private("distributed.distributed_c10d._set_pg_timeout"), group=group
+    )
     earlier = _private("options._timeout", _private("_get_backend", group)(_private("_device_types", group)[0]))
-    set_timeout(datetime.timedelta(seconds=seconds), group)
+    set_timeout(datetime.timedelta(seconds=seconds))
     try:
         yield
     finally:
         if torch.distributed.is_initialized() and torch.distributed.group.WORLD is group:
-            set_timeout(earlier, group)
+            set_timeout(earlier)
 
 
 def set_global_precision(precision: str) -> None:
@@ -46,10 +102,22 @@ def set_global_precision(precision: str) -> None:
 
 
 def abort_groups() -> None:
-    """Make collectives that are waiting, in any thread, raise."""
+    """Make collectives that are waiting, in any thread, raise. All groups go at once, or NCCL could deadlock."""
+    if not torch.distributed.is_initialized():
+        return
     for group in list(_private("distributed.distributed_c10d._world.pg_names")):
-        with contextlib.suppress(RuntimeError):  # not every library can
-            group.abort()
+        if "cpu:gloo" in members_and_libraries(group)[1] and group.size() > 1:
+            # gloo has no abort, but one receive that times out closes all of a group's connections.
+            gloo = _private("_get_backend", group)(torch.device("cpu"))
+            with contextlib.suppress(RuntimeError):
+                nothing = gloo.recv([torch.empty(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG)
+                nothing.wait(datetime.timedelta(milliseconds=1))
+    _private("distributed.distributed_c10d._abort_process_group")()
+
+
+def is_in_bad_fork(device_module: Any) -> bool:
+    """Only torch's own modules are sure to have this; a vendor's copy of `torch.cuda` mostly does."""
+    return bool(getattr(device_module, "_is_in_bad_fork", bool)())
 
 
 def has_context(device_type: str, index: int) -> bool:
@@ -57,10 +125,18 @@ def has_context(device_type: str, index: int) -> bool:
     return device_type != "cuda" or bool(_private("_C._cuda_hasPrimaryContext")(index))
 
 
-def free_library_workspaces() -> None:
-    """cuBLAS keeps its workspace after the first matrix product, which would look like a leak."""
-    if torch.cuda.is_initialized():
-        _private("_C._cuda_clearCublasWorkspaces")()
+def free_library_workspaces() -> bool:
+    """cuBLAS keeps its workspace after the first matrix product, which would look like a leak.
+
+    False if it has to stay: a captured graph holds its address, and would go on writing there.
+    """
+    if not torch.cuda.is_initialized():
+        return True
+    graph = _private("_C._CUDAGraph")
+    if any(issubclass(type(each), graph) for each in gc.get_objects()):
+        return False
+    _private("_C._cuda_clearCublasWorkspaces")()
+    return True
 
 
 def explicit_default_device() -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
-from pytest_hwmatrix._model.inventory import Card, Device, Source, Status
+from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, Status
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 WIDE = ("float64", "complex128")
@@ -63,6 +63,10 @@ class Vendor:
 
     def count_visible(self, masks: Mapping[str, str], uuids: Sequence[str | None]) -> int | None:
         """How many of these cards the masks leave. None unless the runtime's own rules are known."""
+        return None
+
+    def name_in_masks(self, inventory: Inventory, device: Device) -> str | None:
+        """What selects it whatever the order of the cards, if anything does."""
         return None
 
     def uncounted(self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str]) -> list[Device]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pytest_hwmatrix._model.inventory import Card, Device, Source, Status
+from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, Status
 from pytest_hwmatrix._model.masks import by_index, leaves_a_device
 from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._vendors.base import FP8, Machine, Vendor
@@ -86,6 +86,11 @@ class Nvidia(Vendor):
 
     def count_visible(self, masks: Mapping[str, str], uuids: Sequence[str | None]) -> int:
         return len(cuda_visible(masks.get("CUDA_VISIBLE_DEVICES"), uuids))
+
+    def name_in_masks(self, inventory: Inventory, device: Device) -> str | None:
+        """A MIG slice has its card's address, but a UUID of its own."""
+        card = inventory.card_of(device)
+        return card.uuid if card and card.uuid == device.uuid and not card.mig else None
 
     def uncounted(self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str]) -> list[Device]:
         """Cards that NVML lists and the mask allows."""

@@ -42,8 +42,6 @@ def test_a_gpu_machine_with_many_faults(project, machine):
 
 def test_a_backend_that_the_libraries_pass_over_and_a_failing_collective(project, machine):
     machine.vendor("gcu").patch_torch("bad_collectives", "install", operation="broadcast", fault="corrupt")
-    found = alarms(project.on(machine).hwmatrix("doctor", "--json"))
-    assert (
-        "transformers would train on cpu, though the best working device is gcu:0" in found["choice.training"]["found"]
-    )
+    found = alarms(project.on(machine).hwmatrix("doctor", "--json", ACCELERATE_USE_CPU="true"))
+    assert "accelerate would train on cpu, though the best working device is gcu:0" in found["choice.training"]["found"]
     assert "rank 1 (cpu) got wrong data" in found["collectives.smoke"]["found"]

@@ -1,4 +1,4 @@
-"""For real accelerators, and skipped by our own markers elsewhere: `pytest tests/hardware --hw-smoke`."""
+"""For real accelerators, and skipped by our own markers elsewhere. `tox -e hardware` runs them."""
 
 import os
 import shutil

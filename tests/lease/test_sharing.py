@@ -62,7 +62,7 @@ def test_workers_use_every_card_in_the_mask_and_never_collide(project, machine, 
 
 
 def test_amd_workers_get_a_card_each_and_no_second_mask(project, machine):
-    project.on(machine.cuda(nvidia.pcie(2), hip="7.0")).write(
+    project.on(machine.cuda(nvidia.pcie(4), hip="7.0")).write(
         "test_it.py",
         """
         import os, pytest, torch
@@ -70,8 +70,8 @@ def test_amd_workers_get_a_card_each_and_no_second_mask(project, machine):
         def test_it(hw_device):
             assert [name for name in os.environ if "VISIBLE" in name] == ["ROCR_VISIBLE_DEVICES"]
             index = int(os.environ["PYTEST_XDIST_WORKER"][2:])
-            assert (hw_device, torch.cuda.current_device()) == (f"cuda:{index}", index)
             assert torch.cuda.is_initialized() == (index != 0)
+            assert (hw_device, torch.cuda.current_device()) == (f"cuda:{index}", index)
         """,
     )
     run = project.pytest("-n2", "--dist=each", ROCR_VISIBLE_DEVICES="2,3")

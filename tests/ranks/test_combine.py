@@ -129,3 +129,15 @@ def test_an_exception_keeps_its_name_text_and_known_classes(error):
     assert (type(likeness).__name__, str(likeness)) == (type(error).__name__, str(error))
     assert str(error) in traceback.format_exception_only(likeness)[-1]
     assert isinstance(likeness, OSError if type(error).__name__ == "Local" else type(error))
+
+
+def test_an_expected_failure_stays_one_beside_another_ranks_error_in_teardown():
+    ranks = rank(0, "passed", "passed", "failed"), rank(1, "passed", "xfailed", "failed", at=1)
+    assert outcomes(*ranks) == ["passed", "xfailed", "failed"]
+
+
+def test_ranks_that_hang_with_none_ahead_share_the_blame():
+    stuck = [rank(number, "passed", finished=False) for number in (0, 1)]
+    assert combine(stuck, "t.py", 5).phases["call"].message.startswith("ranks 0 and 1 timed out after 5 s")
+    stuck[0].wait = "Its all_reduce waits for rank 1."
+    assert combine(stuck, "t.py", 5).phases["call"].message.startswith("rank 1 timed out after 5 s")

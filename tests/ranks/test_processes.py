@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -49,3 +50,20 @@ def test_two_runs_at_once_with_a_port_that_is_taken(project):
         variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
         processes = [project.start(*project.pytest_command(), **variables) for _ in range(2)]
         assert [finish(process).status for process in processes] == [0, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's start-up array")
+def test_a_library_that_reads_the_start_up_environment_as_go_does_finds_it(project):
+    project.write(
+        "test_it.py",
+        """
+        import ctypes, itertools, pytest
+        @pytest.mark.hw_isolated
+        def test_it():
+            stack = ctypes.POINTER(ctypes.c_size_t).in_dll(ctypes.CDLL(None), "__libc_stack_end")
+            entries = itertools.takewhile(bool, (stack[at] for at in itertools.count(stack[0] + 2)))
+            assert b"FOR_GO=1" in [ctypes.string_at(entry) for entry in entries]
+        """,
+    )
+    run = project.pytest(FOR_GO="1")
+    assert run.outcomes == {"test_it": "passed"}, run

@@ -66,7 +66,7 @@ ranks = pytest.mark.hw_distributed(world_size=2)
 def test_other_module(wide):
     assert "IN_FIRST_MODULE" not in os.environ
 
-@ranks
+@pytest.mark.hw_distributed(2, check_collectives=False)
 def test_stray(hw_rank):
     if hw_rank.rank == 0:
         dist.all_reduce(torch.full((1,), 100.0), async_op=True)
@@ -196,11 +196,12 @@ def test_ranks_get_their_own_accelerator_and_too_few_is_a_skip(project, machine)
     project.on(machine.vendor("npu", count=3, faults={0: "wrong"})).write(
         "test_it.py",
         """
-        import pytest, torch, torch.distributed as dist
+        import os, pytest, torch, torch.distributed as dist
         @pytest.mark.requires_backend("npu")
         @pytest.mark.hw_distributed(world_size=[2, 3, 4, "all"])
         def test_it(hw_rank, hw_device, hw_devices):
-            assert hw_devices == ("npu:1", "npu:2") and hw_device == hw_rank.device == hw_devices[hw_rank.rank]
+            assert hw_devices == ("npu:0", "npu:1") and hw_device == hw_rank.device == hw_devices[hw_rank.rank]
+            assert os.environ["ASCEND_RT_VISIBLE_DEVICES"] == "1,2"
             value = torch.ones(1, device="npu")
             dist.all_reduce(value)
             assert (value.item(), str(value.device), hw_rank.collective) == (2, hw_device, "hccl")
@@ -270,6 +271,7 @@ def test_subgroups_late_fixtures_and_odd_properties(project):
             record_property("odd", {(1, 2): 3})
             torch.backends.cudnn.enabled = False
 
+        @pytest.mark.hw_distributed(2, check_collectives=False)
         def test_stray(hw_rank, group):
             assert "HAS_GROUP" in os.environ and torch.backends.cudnn.enabled
             if hw_rank.rank == 0:

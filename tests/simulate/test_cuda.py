@@ -56,7 +56,8 @@ def test_ranks_and_the_smoke_test(project):
 def test_the_tests_for_real_cards_pass_but_for_the_driver(project):
     hardware = ["-c", REPOSITORY / "pyproject.toml", "-p", "no:cacheprovider", REPOSITORY / "tests/hardware"]
     run = project.pytest("--hw-simulate=rtx3090x4-bridged", "--hw-backends=cuda", "-k", "not rocm", *hardware)
-    assert list(not_passed(run)) == ["test_the_cards_are_those_of_nvidia_smi[cuda]"], run
+    assert set(not_passed(run).values()) <= {"needs the real driver", "needs nvidia-smi"}, run
+    assert "test_a_device_side_assert_is_contained[cuda]" not in not_passed(run)
     assert run.status == 0
 
 

@@ -43,7 +43,7 @@ def test_a_backend_that_can_not_run_it_is_a_failure_when_asked_for(project):
             "rank 1 (cpu) got wrong data (1 of 262144 values; the first is -1 instead of 103) in all-reduce",
         ),
         ("all_gather", "corrupt", "rank 1 (cpu) got wrong data from rank 0"),
-        ("recv", "corrupt", "in send/receive"),
+        ("batch_isend_irecv", "corrupt", "in send/receive"),
         ("broadcast", "crash", "rank 1 (cpu) was killed by SIGABRT in broadcast"),
         ("all_gather", "hang", "rank 1 (cpu) did not finish all-gather within 15 s; 1 other rank waited"),
     ],
@@ -58,7 +58,7 @@ def test_a_fault_names_the_rank_and_the_phase(project, machine, operation, fault
 
 
 def test_one_gpu_proves_no_transport_and_then_shares_the_gpu(project, machine):
-    found = smoke(project.on(machine.cuda(nvidia.pcie(1), nccl=(2, 30, 7))), "--backend=cuda")
+    found = smoke(project.on(machine.cuda(nvidia.pcie(1), nccl="2.30.7")), "--backend=cuda")
     assert (found["collective"], found["world_size"], found["timings"]) == ("nccl", 1, [])
     assert found["notes"][0] == "NCCL loads; one rank proves no transport"
     assert found["notes"][1].startswith("two ranks on one GPU")

@@ -28,8 +28,13 @@ def install(operation, fault, rank=1, devices=None, cured_by=None):
             os.abort()
         if hit and fault == "raise":
             raise RuntimeError("NCCL error: unhandled system error")
-        real(tensor, *args, **kwargs)
+        works = real(tensor, *args, **kwargs)
+        if operation == "batch_isend_irecv":
+            tensor = [each.tensor for each in tensor if each.op is dist.irecv]
+            while works:
+                works.pop().wait()
         if hit and fault == "corrupt":
             (tensor[0] if isinstance(tensor, list) else tensor)[5] = -1
+        return works
 
     setattr(dist, operation, faulty)

@@ -22,8 +22,8 @@ _NODES = {"cuda": "nvidia{}", "rocm": "kfd", "npu": "davinci{}", "mlu": "cambric
 
 
 class Machine:
-    def __init__(self, folder, nvml_library):
-        self.folder, self._nvml_library = folder, nvml_library
+    def __init__(self, folder, nvml_library, shim):
+        self.folder, self._nvml_library, self._shim = folder, nvml_library, shim
         self.site, self.root = folder / "site", folder / "root"
         for path in (self.site, self.root / "dev", self.root / "sys/bus/pci/devices"):
             path.mkdir(parents=True)
@@ -63,16 +63,18 @@ class Machine:
         }
         return self.cards("cuda", len(gpus), addresses=[gpu.address for gpu in gpus])
 
-    def cuda(self, gpus, faults=None, **options):
+    def cuda(self, gpus, **options):
         """torch's view: `gpus` are those that it counts, in its own order."""
         devices = [
             {"name": gpu.name, "arch": gpu.arch, "memory": gpu.memory, "uuid": gpu.uuid, "address": gpu.address}
-            | {"fault": (faults or {}).get(index), "gcn": "gfx942:sramecc+:xnack-"}
-            for index, gpu in enumerate(gpus)
+            | {"exclusive": gpu.answers.get("ComputeMode") == nvidia.EXCLUSIVE}
+            for gpu in gpus
         ]
         pairs = itertools.combinations(range(len(gpus)), 2)
         options.setdefault("peers", [[i, j] for i, j in pairs if nvidia.are_linked(gpus[i], gpus[j])])
-        return self.patch_torch("gpu_build", "install", devices=devices, **options)
+        (self.folder / "cards").mkdir(exist_ok=True)
+        self.environment["HWMATRIX_SIMULATED_SHIM"] = str(self._shim())
+        return self.patch_torch("cuda_cards", "install", devices=devices, folder=str(self.folder / "cards"), **options)
 
     def patch_torch(self, module, function, **arguments):
         self._patches.append((module, function, arguments))

@@ -52,7 +52,7 @@ def hw_dtype(request: pytest.FixtureRequest) -> Any:
 @pytest.fixture(scope="session")
 def hw_inventory(request: pytest.FixtureRequest) -> "Inventory":
     """The machine's backends, devices, links and versions."""
-    return _context(request).inventory
+    return _context(request).visible_inventory
 
 
 @pytest.fixture(scope="session")
@@ -90,7 +90,9 @@ def hw_expected(request: pytest.FixtureRequest) -> Callable[[Mapping[str, Any]],
         __tracebackhide__ = True
         case = _case(request)
         backend, index = case.backend, case.device_index
-        arch = next(device.arch for device in context.inventory.backend(backend).devices if device.index == index)
+        arch = next(
+            device.arch for device in context.visible_inventory.backend(backend).devices if device.index == index
+        )
         try:
             return pick_expected(entries, backend, arch, context.known_backends)
         except InputError as error:

@@ -60,7 +60,8 @@ class Gate:
 
     def detect(self, refresh: bool) -> "Inventory":
         if not refresh:
-            return self.assembly.context.inventory
+            context = self.assembly.context
+            return context.visible_inventory if RUNNING in self._config.stash else context.inventory
         from pytest_hwmatrix._probe.detect import detect
 
         return detect(self._settings, refresh=True)

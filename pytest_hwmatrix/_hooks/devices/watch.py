@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pytest
@@ -36,12 +36,21 @@ def make_current(item: pytest.Item, case: Case, inventory: Inventory) -> None:
             devices.make_current(case.backend, case.device_index)
 
 
+def give_back_memory(backends: Iterable[str]) -> None:
+    """So that a card whose lease is free has its memory free too."""
+    if "torch" in sys.modules:
+        from pytest_hwmatrix._torch import memory
+
+        for backend in backends:
+            memory.give_back(backend)
+
+
 class DeviceWatch:
     """One test's watch on its devices. It ends with that test."""
 
     def __init__(self, item: pytest.Item, case: Case, indices: Sequence[int], held: FixtureMemory) -> None:
         self._item, self.backend, self._indices = item, case.backend, indices
-        self._held, self._distributed = held, case.is_distributed
+        self._held, self._has_peers = held, case.rank is not None and case.rank.world_size > 1
         #: The error with which the context died.
         self.fatal_error: Exception | None = None
         self._may_wait = True
@@ -63,7 +72,7 @@ class DeviceWatch:
             yield
         except (Exception, pytest.fail.Exception):
             # Waiting for a collective that the others never join would hide the failure. These ranks end anyway.
-            self._may_wait = not self._distributed
+            self._may_wait = not self._has_peers
             self._settle(when)
             raise
         except pytest.skip.Exception:
@@ -156,11 +165,11 @@ class DeviceWatch:
         if (peak := memory.peak(self.backend, self._indices)) is not None:
             details["peak_memory_bytes"] = peak
         # Each step is slower than the last, so it is taken only while something is still left.
-        for release in (getattr(self._item, "funcargs", {}).clear, private.free_library_workspaces, gc.collect):
+        for release in (getattr(self._item, "funcargs", {}).clear, gc.collect):
             if self._growth() <= 0:
                 return
             release()
-        if (leaked := self._growth()) > 0:
+        if self._growth() > 0 and private.free_library_workspaces() and (leaked := self._growth()) > 0:
             details["leaked_bytes"] = leaked
 
 

@@ -1,6 +1,7 @@
 """One test as a rank runs it: its phases are passed on instead of logged, and it leaves no state behind."""
 
 import traceback
+import warnings
 from collections.abc import Callable, Generator
 from os import getpid  # bound now, since a test may mock it
 from typing import Any
@@ -13,7 +14,7 @@ from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.worker import leave
 from pytest_hwmatrix._ranks import exceptions, leftovers
-from pytest_hwmatrix._ranks.results import Phase
+from pytest_hwmatrix._ranks.results import NON_PASSES, Phase
 
 
 def failed_to_start(error: Exception, text: str | None = None) -> Phase:
@@ -26,9 +27,14 @@ class TestInRank:
     """A plugin for the length of one test. Being the last to be registered, it sees each report as it finally is."""
 
     def __init__(
-        self, item: pytest.Item, keep: pytest.Item | pytest.Collector | None, send: Callable[[Phase], None]
+        self,
+        item: pytest.Item,
+        keep: pytest.Item | pytest.Collector | None,
+        send: Callable[[Phase], None],
+        note: Callable[[str, Any], None],
     ) -> None:
-        self._item, self._keep, self._send, self._pid = item, keep, send, getpid()
+        """`note` is for the rank's trail."""
+        self._item, self._keep, self._send, self._note, self._pid = item, keep, send, note, getpid()
         self._snapshot: leftovers.Snapshot | None = None
         self._subtests: list[pytest.TestReport] = []
         self._exception: list[Json] = []
@@ -38,6 +44,8 @@ class TestInRank:
         """Afterwards only the fixtures of `keep` remain. False if it has left state that can't be put back."""
         plugins = self._item.config.pluginmanager
         plugins.register(self)
+        # Our group is bound to no device, so that is nothing the test could mend. pytest resets the filters.
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         try:
             compat.run_phases(self._item, self._keep)
         finally:
@@ -65,6 +73,17 @@ class TestInRank:
         finally:
             self._in_call = False
 
+    # Innermost, so before the device's watch waits for what the test has queued.
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_call")
+    def pytest_runtest_call_ends(self) -> Generator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        except pytest.skip.Exception:
+            self._note("synchronize", None)
+            raise
+        self._note("synchronize", None)
+
     def _guard_state(self) -> None:
         """From the test's first own fixture on, so that what wider fixtures have set stays."""
         if self._snapshot is None:
@@ -87,6 +106,7 @@ class TestInRank:
         if not self._in_call:  # subtests make their reports during the call
             phase = phase_of(report, self._item, self._subtests)
             phase.exception, self._exception, self._subtests = self._exception, [], []
+            self._note("phase", {"when": phase.when, "passed": phase.outcome not in NON_PASSES})
             self._send(phase)
         return report
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _RANK_MODULE = "pytest_hwmatrix._hooks.rank_session"
 # What a rank would otherwise import for itself, each time.
-_TORCH_MODULES = ("torch", "pytest_hwmatrix._torch.group", "pytest_hwmatrix._torch.state")
+_TORCH_MODULES = ("torch", *(f"pytest_hwmatrix._torch.{name}" for name in ("group", "state", "collectives")))
 
 
 class RankLauncher:
@@ -58,14 +58,17 @@ class RankLauncher:
             self._own_folder = self._own_folder or tempfile.mkdtemp(prefix="hwmatrix-")
         return Path(tempfile.mkdtemp(prefix=prefix, dir=base or self._own_folder))
 
-    def start(self, inventory: "Inventory", case: "Case", indices: tuple[int, ...], folder: Path) -> list[Child]:
-        """One child per device index."""
+    def start(self, inventory: "Inventory", case: "Case", world_size: int | None, folder: Path) -> list[Child]:
+        """Without a `world_size`, one process that sees the devices as this one does."""
         from pytest_hwmatrix._model.codec import encode
         from pytest_hwmatrix._probe.launch_variables import launch_variables
         from pytest_hwmatrix._ranks.coverage import settings_for_ranks
+        from pytest_hwmatrix._ranks.masking import mask_for, seen_through
 
-        backend, size = case.backend, len(indices)
-        environment = dict(self._environment)
+        backend, size, leased = case.backend, world_size or 1, case.verdict.devices
+        mask = mask_for(inventory, backend, leased, self._environment) if case.is_distributed else {}
+        indices = tuple(range(len(leased))) if mask else leased
+        environment = self._environment | mask
         workers = compat.worker_count(self._config)
         threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // (size * workers))))
         if case.is_distributed:
@@ -75,15 +78,19 @@ class RankLauncher:
             "argv": sys.argv,
             "options": {"randomly_seed": self._config.getoption("randomly_seed", None)},
             "inventory": encode(inventory),
+            "masked_inventory": encode(seen_through(inventory, backend, leased, mask)) if mask else None,
             "backend": backend,
-            "world_size": size if case.is_distributed else None,
+            "indices": indices,
+            "world_size": world_size,
+            "collective": case.collective(inventory),
+            "init_group": case.is_distributed and case.marked.init_group,
             "folder": str(folder),
             "threads": int(threads) if threads.isdigit() else None,
             "coverage": settings_for_ranks(),
         }
         forker, port = self.forker(inventory), spare_port()
         children = []
-        for rank, index in enumerate(indices):
+        for rank, index in enumerate(indices[:size]):
             variables = binding(backend, index)
             if case.is_distributed:
                 variables |= rank_variables(rank, size, port) | _for_accelerate(backend, index)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.ranks.console import PytestConsole
 from pytest_hwmatrix._hooks.ranks.launcher import RankLauncher
 from pytest_hwmatrix._hooks.ranks.phases import names_in_file
 from pytest_hwmatrix._hooks.ranks.replay import Replay
@@ -14,6 +15,7 @@ from pytest_hwmatrix._hooks.state import CASE, Case, Context, case_of, refuse
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._ranks.coverage import collect_from_ranks
 from pytest_hwmatrix._ranks.team import Team
+from pytest_hwmatrix._ranks.watch import Terms
 
 _IDLE_TEAM_LIMIT = 3
 
@@ -21,7 +23,9 @@ _IDLE_TEAM_LIMIT = 3
 class _TeamKey(NamedTuple):
     backend: str
     indices: tuple[int, ...]
-    distributed: bool
+    #: None for the single process of a test that is not distributed.
+    world_size: int | None
+    collective: str | None
 
 
 class _LiveTeam(NamedTuple):
@@ -51,12 +55,12 @@ class OwnRanks:
         kept[:] = [] if is_single_use else _shared_parents(item.listchain()[:-1], nextitem)
         shared_path = self._launcher.new_folder("shared-") if "hw_rank" in getattr(item, "fixturenames", ()) else folder
         job: dict[str, Any] = {"path": str(item.path), "names": names_in_file(item), "keep": len(kept)}
-        job |= {"indices": case.verdict.devices, "shared_path": str(shared_path)}
-        timeout = case.marked.timeout
-        ranks, expired = team.run(job, timeout, max(timeout or 0, self._context.settings.probe_timeout))
+        timeout, console = case.marked.timeout, PytestConsole(self._context.config)
+        terms = Terms(max(timeout or 0, self._context.settings.probe_timeout), timeout, case.marked.check_collectives)
+        result = team.run(job | {"shared_path": str(shared_path)}, terms, console)
         if is_single_use:
             self._close(key)
-        return Replay(item, ranks, expired, self._launcher.notice)
+        return Replay(item, result, console.refusal or self._launcher.notice)
 
     @property
     def hold_devices(self) -> bool:
@@ -93,13 +97,14 @@ class OwnRanks:
             self._abandon()
 
     def _needs_its_lease(self, key: _TeamKey) -> bool:
-        return key.backend != "cpu" and (key.distributed or self._context.inventory.is_exclusive(key.backend))
+        return key.backend != "cpu" and (
+            key.world_size is not None or self._context.inventory.is_exclusive(key.backend)
+        )
 
     def _start(self, case: Case, key: _TeamKey) -> _LiveTeam:
         inventory, folder = self._context.inventory, self._launcher.new_folder("ranks-")
-        children = self._launcher.start(inventory, case, key.indices, folder)
-        devices = [inventory.device_string(key.backend, index) for index in key.indices]
-        return _LiveTeam(Team(children, devices), folder, [])
+        children = self._launcher.start(inventory, case, key.world_size, folder)
+        return _LiveTeam(Team(children, case.devices[: len(children)], folder), folder, [])
 
     def _close(self, key: _TeamKey, *, quickly: bool = False) -> None:
         live = self._teams.pop(key)
@@ -112,9 +117,8 @@ class OwnRanks:
 
 
 def _key_of(case: Case) -> _TeamKey:
-    size = case.needs.world_size or 1
-    indices = case.verdict.devices if size == "all" else case.verdict.devices[:size]
-    return _TeamKey(case.backend, indices, case.is_distributed)
+    size = len(case.verdict.devices) if case.needs.world_size == "all" else case.needs.world_size
+    return _TeamKey(case.backend, case.verdict.devices, size, case.needs.collective)
 
 
 def _refuse_if_unfit(item: pytest.Item) -> None:
@@ -131,7 +135,8 @@ def _refuse_if_unfit(item: pytest.Item) -> None:
 
 
 def _wants_new_processes(case: Case) -> bool:
-    return case.marked.fresh or case.marked.isolated
+    """A script that makes its own group expects a new process, and a port that nobody has used."""
+    return case.marked.fresh or case.marked.isolated or not case.marked.init_group
 
 
 def _shared_parents(parents: list[Any], nextitem: pytest.Item | None) -> list[Any]:

@@ -8,6 +8,7 @@ from pytest_hwmatrix._ranks.results import Phase
 from pytest_hwmatrix._report.recorder import MEASUREMENTS, ONLY_SKIPS, crash_message, only_skips, skip_reason
 
 _STRICT = "[XPASS(strict)]"
+_OWN_GROUP = "The ranks have a group already. For code that makes its own, pass init_group=False to hw_distributed."
 
 
 def names_in_file(item: pytest.Item) -> list[str]:
@@ -57,6 +58,8 @@ def _plain(pair: tuple[str, object]) -> tuple[str, object]:
 
 def _describe_failure(phase: Phase, report: pytest.TestReport, item: pytest.Item) -> None:
     phase.outcome, phase.message, phase.text = "failed", crash_message(report.longrepr), report.longreprtext
+    if "initialize the default process group twice" in phase.message:
+        phase.message, phase.text = f"{phase.message} {_OWN_GROUP}", f"{phase.text}\n\n{_OWN_GROUP}"
     # The test's own line says more than a line inside the library that raised.
     entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
     places = [place for entry in entries if (place := getattr(entry, "reprfileloc", None))]

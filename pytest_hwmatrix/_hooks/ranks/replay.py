@@ -3,7 +3,6 @@
 import builtins
 import dataclasses
 import json
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,21 +10,21 @@ from typing import Any
 import pytest
 
 from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.ranks.console import show_output
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._ranks import exceptions
 from pytest_hwmatrix._ranks.combine import combine
-from pytest_hwmatrix._ranks.results import Phase, RankResult, When
+from pytest_hwmatrix._ranks.console import label_of
+from pytest_hwmatrix._ranks.results import Phase, RankResult, TeamResult, When
 
 _OUTCOMES: dict[str, Any] = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xfail}
 
 
 class Replay:
-    def __init__(
-        self, item: pytest.Item, ranks: Sequence[RankResult], timeout: float | None = None, notice: str | None = None
-    ) -> None:
-        """`timeout` is the limit that ran out, if one did. `notice` is for the run's summary."""
-        self._item, self._unshown, self._notice = item, ranks, notice
-        self._result = combine(ranks, str(item.path), timeout)
+    def __init__(self, item: pytest.Item, team: TeamResult, notice: str | None = None) -> None:
+        """`notice` is for the run's summary."""
+        self._item, self._unshown, self._notice = item, team.ranks, notice
+        self._result = combine(team.ranks, str(item.path), team.timeout, team.disagreement)
         self._raised: BaseException | None = None
 
     def perform(self, when: When, details: Json) -> None:
@@ -34,7 +33,8 @@ class Replay:
         phase = self._result.phases[when]
         if when != "setup" or phase.outcome != "passed":
             ranks, self._unshown = self._unshown, ()
-            _show_output(ranks)
+            for rank in ranks:
+                show_output(label_of(rank.rank, len(ranks)), rank.stdout, rank.stderr)
             _warn_again(self._item, ranks)
         for title, text in phase.sections:
             self._item.add_report_section(when, title, text)
@@ -47,10 +47,13 @@ class Replay:
             self._raised = _OUTCOMES[phase.outcome].Exception(phase.message, pytrace=False)
             raise self._raised
 
-    def apply_to(self, report: pytest.TestReport, error: BaseException | None) -> None:
+    def apply_to(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
         """Unless something in this process has failed by itself."""
+        error = call.excinfo and call.excinfo.value
         if error is not None and error is not self._raised and not isinstance(error, pytest.skip.Exception):
             return
+        if self._item.config.getoption("usepdb", False):
+            call.excinfo = None  # the ranks have had their prompts, and there is nothing to see here
         phase = self._result.phases[report.when]
         if (
             self._result.crashed
@@ -74,16 +77,6 @@ def _longrepr(phase: Phase) -> Any:
     if phase.outcome == "skipped":
         return phase.path, phase.line, f"Skipped: {phase.message}"
     return phase.message if phase.outcome == "strict-xpassed" else None
-
-
-def _show_output(ranks: Sequence[RankResult]) -> None:
-    """Through our own streams, so that capture and `-s` treat it like any test's output."""
-    for rank in ranks:
-        label = f"[rank {rank.rank}] " if len(ranks) > 1 else ""
-        for stream, text in ((sys.stdout, rank.stdout), (sys.stderr, rank.stderr)):
-            encoding = stream.encoding or "utf-8"
-            lines = "".join(f"{label}{line}\n" for line in text.splitlines())
-            stream.write(lines.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _warn_again(item: pytest.Item, ranks: Sequence[RankResult]) -> None:

@@ -1,30 +1,41 @@
 """Under `torchrun -m pytest`: distributed tests run on the ranks that exist, which agree on every result."""
 
 import contextlib
+import functools
 import gc
 import math
 import os
 import re
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 import torch
 
 from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.progress import say
 from pytest_hwmatrix._hooks.ranks.in_rank import TestInRank, failed_to_start
 from pytest_hwmatrix._hooks.ranks.replay import Replay
-from pytest_hwmatrix._hooks.state import CASE, TIMER, Context, case_of
+from pytest_hwmatrix._hooks.state import CASE, TIMER, Case, Context, case_of
 from pytest_hwmatrix._model.rank import Rank
+from pytest_hwmatrix._process.environment import spare_port
 from pytest_hwmatrix._ranks import leftovers
 from pytest_hwmatrix._ranks.peers import ALLOWANCE, Peers
-from pytest_hwmatrix._ranks.results import Phase, RankResult, are_in_step
+from pytest_hwmatrix._ranks.results import Phase, RankResult, TeamResult, are_in_step
 from pytest_hwmatrix._ranks.stopping import has_diverged
-from pytest_hwmatrix._torch import group, loading, private
+from pytest_hwmatrix._ranks.watchdog import last_resort
+from pytest_hwmatrix._torch import collectives, group, loading, private
 from pytest_hwmatrix._torch.exchange import Exchange
+
+
+class _Venue(NamedTuple):
+    devices: list[str]
+    shared_path: Path
+    #: Free on rank 0's machine.
+    port: int
 
 
 class TorchrunRanks:
@@ -34,8 +45,10 @@ class TorchrunRanks:
         # Ranks also run the suite's other tests, each at its own pace.
         self._wait = context.settings.lock_timeout
         self.exchange = Exchange(self._job, self._wait)
+        self._say = functools.partial(say, context.config, after_dots=True)
         self._group: Any = None
-        self._backend: str | None = None
+        #: The backend and the library of the default group, while there may be one.
+        self._kind: tuple[str, str] | None = None
         #: Otherwise a conftest file has, and the other tests expect it.
         self._made_the_group = False
         #: Of the tests that every rank can run.
@@ -65,70 +78,84 @@ class TorchrunRanks:
         if item.nodeid not in self._position or case.is_smoke or item.config.getoption("setuponly", False):
             return None
         topic = self.exchange.new_topic(f"test/{item.nodeid}")
-        shared_path = self._meet(topic)
-        if isinstance(shared_path, str):
-            return _refusal(item, shared_path)
+        venue = self._meet(topic, case.devices[self._job.local_rank])
+        if isinstance(venue, str):
+            return _refusal(item, venue)
         following = case_of(nextitem) if nextitem and nextitem.nodeid in self._position else None
-        shares_group = following and following.backend == case.backend and not following.marked.fresh
+        shares_group = following and self._kind_of(following) == self._kind_of(case) and _takes_any_group(following)
+        peers = Peers(self.exchange, topic, venue.devices, lambda: _timeout_of(item), case.marked.check_collectives)
         # Fixtures go while their group is still there, where it is known that the next test won't share it.
-        ranks, expired = self._run(item, nextitem if shares_group else None, topic, shared_path)
-        if has_diverged(ranks) or not are_in_step(ranks):
-            self._drop_group()  # which also wakes the ranks that are still waiting for this one
-            self._tear_down_together(item, topic, ranks)
-        elif self._made_the_group and following is None:
+        result = self._run(item, nextitem if shares_group and case.marked.init_group else None, topic, venue, peers)
+        is_in_step = are_in_step(result.ranks) and peers.comparison.is_in_step
+        if has_diverged(result.ranks) or not is_in_step:
+            self._drop_group(abort=True)  # which also wakes the ranks that are still waiting for this one
+            self._tear_down_together(item, topic, result.ranks)
+        elif not case.marked.init_group or (self._made_the_group and following is None):
             self._drop_group()
-        return Replay(item, ranks, expired)
+        return Replay(item, result)
 
-    def _meet(self, topic: str) -> Path | str:
-        """Rank 0's folder for the test, or who is missing. Another machine gets a folder of the same name."""
-        own = str(self._new_folder("shared-")) if self._job.rank == 0 else ""
+    def _kind_of(self, case: Case) -> tuple[str, str]:
+        return case.backend, case.collective(self._context.inventory)
+
+    def _meet(self, topic: str, device: str) -> _Venue | str:
+        """Or who is missing. Another machine gets a folder of the same name as rank 0's."""
+        own = [device, str(self._new_folder("shared-")), spare_port()] if self._job.rank == 0 else [device]
         answers = self.exchange.gather(f"{topic}/ready", own, self._wait)
         if None in answers:
             return _by_rank(["it has left the job, or is stuck" if answer is None else None for answer in answers])
-        os.makedirs(answers[0], exist_ok=True)
-        return Path(answers[0])
+        _, folder, port = answers[0]
+        os.makedirs(folder, exist_ok=True)
+        return _Venue([answer[0] for answer in answers], Path(folder), port)
 
-    def _run(
-        self, item: pytest.Item, keep: pytest.Item | None, topic: str, shared_path: Path
-    ) -> tuple[list[RankResult], float | None]:
-        peers = Peers(self.exchange, topic, item.stash[CASE].devices[self._job.local_rank], lambda: _timeout_of(item))
+    def _run(self, item: pytest.Item, keep: pytest.Item | None, topic: str, venue: _Venue, peers: Peers) -> TeamResult:
         with contextlib.ExitStack() as undo:
             try:
-                self._join(item, topic, shared_path, undo)
+                self._join(item, topic, venue, undo)
+                self._observer.listener = peers.note
             except Exception as error:
                 peers.take(failed_to_start(error))
                 return peers.gather(group_state=None)
+            undo.callback(setattr, self._observer, "listener", None)
             stop = pytest.fail.Exception("stopped, as the test can't pass any more", pytrace=False)
-            with peers.watching(stop, private.abort_groups), compat.leaving_no_trace(item):
-                TestInRank(item, keep, peers.take).run()
-            return peers.gather(leftovers.group_state(self._group))
+            with peers.watching(stop, private.abort_groups, self._say), compat.leaving_no_trace(item):
+                TestInRank(item, keep, peers.take, peers.note).run()
+            return peers.gather({} if self._group is None else leftovers.group_state(self._group))
 
-    def _join(self, item: pytest.Item, topic: str, shared_path: Path, undo: contextlib.ExitStack) -> None:
+    @functools.cached_property
+    def _observer(self) -> collectives.Observer:
+        return collectives.Observer(self._job.rank, self._job.world_size)
+
+    def _join(self, item: pytest.Item, topic: str, venue: _Venue, undo: contextlib.ExitStack) -> None:
         job, case = self._job, item.stash[CASE]
-        backend = self._context.inventory.backend(case.backend)
         rank = Rank(
             rank=job.rank,
             local_rank=job.local_rank,
             world_size=job.world_size,
-            device=case.devices[job.local_rank],
-            collective=backend.collective or "",
-            shared_path=shared_path,
+            device=venue.devices[job.rank],
+            collective=case.collective(self._context.inventory),
+            shared_path=venue.shared_path,
         )
         case = item.stash[CASE] = case._replace(rank=rank)
-        # Nothing but its own timeout can wake gloo. NCCL's would kill the process, but NCCL can be aborted.
-        limit = _timeout_of(item) + (2 if rank.collective == "gloo" else 10 * ALLOWANCE)
-        if self._backend != case.backend or case.marked.fresh:
+        # torchrun has NCCL's watchdog kill the process on an error. torch wants that off where groups are aborted.
+        _set_for_now(undo, TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
+        if self._kind != self._kind_of(case) or not _takes_any_group(case):
             self._drop_group()
-            loading.ensure_backend(case.backend, backend.loader)
-            self._made_the_group = not torch.distributed.is_initialized()
+        loading.ensure_backend(case.backend, self._context.inventory.backend(case.backend).loader)
+        if self._kind is None:
+            self._kind, self._made_the_group = self._kind_of(case), not torch.distributed.is_initialized()
+        if not case.marked.init_group:
+            # The agent's store still has the keys of the groups that earlier tests have made.
+            _set_for_now(undo, MASTER_PORT=str(venue.port), TORCHELASTIC_USE_AGENT_STORE="False")
+            return
+        limit = _timeout_of(item) + ALLOWANCE  # the watchdog comes first, and aborts the group
+        if self._group is None:
             store = torch.distributed.PrefixStore(f"{topic}/group", self.exchange.store)
             self._group = group.join_group(
                 case.backend, case.device_index, rank.collective, store, job.rank, job.world_size, limit
             )
-            self._backend = case.backend
         undo.enter_context(private.group_timeout(self._group, rank.collective, limit))
 
-    def _tear_down_together(self, item: pytest.Item, topic: str, ranks: list[RankResult]) -> None:
+    def _tear_down_together(self, item: pytest.Item, topic: str, ranks: Sequence[RankResult]) -> None:
         """Fixtures may hold subgroups, which have gone with the group. Their errors become this test's."""
         own = ""
         try:
@@ -143,18 +170,30 @@ class TorchrunRanks:
                 message = text.splitlines()[-1]
                 rank.phases[-1] = Phase(when="teardown", outcome="failed", message=message, text=text, at=time.time())
 
-    def _drop_group(self) -> None:
-        if self._group is None:
+    def _drop_group(self, *, abort: bool = False) -> None:
+        if self._kind is None:
             return
-        self._group = self._backend = None
-        private.abort_groups()
-        if torch.distributed.is_initialized():  # the test may have destroyed it
-            torch.distributed.destroy_process_group()
-        gc.collect()  # its connections close with its last reference
+        self._group = self._kind = None
+        with last_resort(0, self._say):
+            if abort:
+                private.abort_groups()
+            elif torch.distributed.is_initialized():  # the test may have destroyed it
+                torch.distributed.destroy_process_group()
+            gc.collect()  # its connections close with its last reference
 
     def _leave(self) -> None:
         self._drop_group()
         self.exchange.leave(self._wait)
+
+
+def _takes_any_group(case: Case) -> bool:
+    return case.marked.init_group and not case.marked.fresh
+
+
+def _set_for_now(undo: contextlib.ExitStack, **variables: str) -> None:
+    patch = undo.enter_context(pytest.MonkeyPatch.context())
+    for name, value in variables.items():
+        patch.setenv(name, value)
 
 
 def _by_rank(reasons: list[str | None]) -> str:
@@ -163,7 +202,7 @@ def _by_rank(reasons: list[str | None]) -> str:
 
 def _refusal(item: pytest.Item, problem: str) -> Replay:
     failure = Phase(when="setup", outcome="failed", message=f"needs every rank of the job; {problem}")
-    return Replay(item, [RankResult(rank=0, device="", phases=[failure], finished=True)])
+    return Replay(item, TeamResult([RankResult(rank=0, device="", phases=[failure], finished=True)]))
 
 
 def _timeout_of(item: pytest.Item) -> float:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from pytest_hwmatrix._simulate.device import nccl, private
 from pytest_hwmatrix._simulate.device.aliases import on_host
 from pytest_hwmatrix._simulate.limits import SimulationLimitError
+from pytest_hwmatrix._torch.private import reduction_of
 
 __tracebackhide__ = True
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
@@ -77,7 +78,7 @@ def _complete(name: str, operator: Any, host: dict[str, Any], group: Any) -> Non
     is_output_here = name != "reduce_" or host["root_rank"] == group.rank()
     if not is_output_here:  # gloo would use the tensor for partial sums
         host["tensors"] = outputs = [tensor.clone() for tensor in outputs]
-    reduction = private.reduction_of(host["reduce_op"]) if "reduce_op" in host else None
+    reduction = reduction_of(host["reduce_op"]) if "reduce_op" in host else None
     if reduction == "PREMUL_SUM":  # torch does not let Python see its factor
         raise SimulationLimitError("ReduceOp.PREMUL_SUM")
     if reduction == "AVG":

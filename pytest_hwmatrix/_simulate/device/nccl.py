@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._torch.private import reduction_of
 
 __tracebackhide__ = True
 _DTYPES = {
@@ -77,7 +78,7 @@ def check(name: str, group: Any, arguments: dict[str, Any], tensors: list[Any]) 
         if tensor.dtype not in _DTYPES and not tensor.is_complex():
             raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
     if "reduce_op" in arguments:
-        _check_reduction(private.reduction_of(arguments["reduce_op"]), tensors[0].dtype)
+        _check_reduction(reduction_of(arguments["reduce_op"]), tensors[0].dtype)
     _check_cards(group, device.index, arguments.get("dst", arguments.get("src")))
 
 

@@ -197,10 +197,6 @@ def finished_work(result: list[Any]) -> Any:
     return _private("_C._distributed_c10d._create_work_from_future")(future)
 
 
-def reduction_of(boxed: Any) -> str:
-    return str(torch.distributed.ReduceOp.RedOpType(boxed.op()).name)
-
-
 def boxed_sum() -> Any:
     return torch.classes.c10d.ReduceOp()
 

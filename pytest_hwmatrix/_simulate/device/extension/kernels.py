@@ -10,7 +10,7 @@ from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.aliases import CPU, aten_operator, on_host
 from pytest_hwmatrix._simulate.device.extension.autocast import register_autocast
 from pytest_hwmatrix._simulate.device.extension.memory import Memory, point_at
-from pytest_hwmatrix._simulate.device.extension.operators import Call
+from pytest_hwmatrix._simulate.device.extension.operators import OperatorCall
 from pytest_hwmatrix._simulate.device.substitutes import KERNELS
 from pytest_hwmatrix._simulate.limits import SimulationLimitError
 
@@ -23,7 +23,7 @@ def register_kernels(memory: Memory) -> list[Any]:
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 
     def run(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return Call(memory, operator).run(args, kwargs)
+        return OperatorCall(memory, operator).run(args, kwargs)
 
     everything.fallback(run, KEY)
     # A generic kernel takes precedence over the fallback. It would be slower, and may need code that we lack.

@@ -1,11 +1,13 @@
 """Device tensors as relabelled host tensors, and the count of their bytes."""
 
+import os
 import weakref
 from os import getpid
 from typing import Any
 
 import torch
 
+from pytest_hwmatrix._model.backends import SIMULATED_MASK
 from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.aliases import CPU
 from pytest_hwmatrix._simulate.limits import SimulationLimitError
@@ -13,16 +15,29 @@ from pytest_hwmatrix._simulate.limits import SimulationLimitError
 
 class Memory:
     def __init__(self, name: str, count: int) -> None:
-        self.name, self.count = name, count
+        self.name, self._all = name, list(range(count))
         self.current = 0
-        self.allocated = [0] * self.count
-        self.peak = [0] * self.count
+        self.allocated = [0] * count
+        self.peak = [0] * count
         self.generators = [torch.Generator() for _ in range(count)]
         #: Those that tests have made for these devices, by address: a kernel is handed another Python object.
         self.own_generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._live: dict[int, Any] = {}
         #: The process that has first used a device.
         self._user: int | None = None
+
+    @property
+    def visible(self) -> list[int]:
+        """Each index's place in the machine. Read anew, since a rank gets its mask after the fork."""
+        mask = os.environ.get(SIMULATED_MASK)
+        return self._all if mask is None else [int(entry) for entry in mask.split(",")]
+
+    @property
+    def count(self) -> int:
+        return len(self.visible)
+
+    def place_of(self, device: Any) -> int:
+        return self.visible[self.index_of(device)]
 
     @property
     def is_in_bad_fork(self) -> bool:

@@ -71,16 +71,16 @@ class DeviceModule(types.ModuleType):
         """Nothing is cached."""
 
     def can_device_access_peer(self, device: Any, peer: Any) -> bool:
-        return tuple(sorted(map(self._memory.index_of, (device, peer)))) in (self._backend.peers or ())
+        return tuple(sorted(map(self._memory.place_of, (device, peer)))) in (self._backend.peers or ())
 
     def get_device_name(self, device: Any = None) -> str | None:
-        return self._backend.devices[self._memory.index_of(device)].name
+        return self._backend.devices[self._memory.place_of(device)].name
 
     def get_device_properties(self, device: Any = None) -> Any:
         return types.SimpleNamespace(name=self.get_device_name(device), total_memory=self.mem_get_info(device)[1])
 
     def mem_get_info(self, device: Any = None) -> tuple[int, int]:
-        total = self._backend.devices[self._memory.index_of(device)].memory_bytes or psutil.virtual_memory().total
+        total = self._backend.devices[self._memory.place_of(device)].memory_bytes or psutil.virtual_memory().total
         return max(0, total - self.memory_allocated(device)), total
 
     def memory_allocated(self, device: Any = None) -> int:

@@ -36,7 +36,7 @@ def _plan(operator: Any) -> _Plan:
     )
 
 
-class Call:
+class OperatorCall:
     """One call of an operator."""
 
     def __init__(self, memory: Memory, operator: Any) -> None:

@@ -1,0 +1,46 @@
+"""The probe uses every card for a moment. It must not take one from another run's test, or call it faulty for that."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pytest_hwmatrix._lease.claims import Claim, card_key, describe_holder, key_of_identity
+from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, default_folder
+from pytest_hwmatrix._model.backends import NVIDIA
+from pytest_hwmatrix._model.inventory import Card, Inventory
+from pytest_hwmatrix._model.masks import masks_in_force
+from pytest_hwmatrix._settings import Settings
+from pytest_hwmatrix._vendors.cuda import cuda_visible
+
+
+def exclusive_cards(cards: Sequence[Card]) -> list[str]:
+    """Of those that the mask leaves."""
+    mask = next(iter(masks_in_force(NVIDIA, os.environ).values()), None)
+    visible = [
+        cards[position] for position in cuda_visible(mask, [card.uuid for card in cards]) if position is not None
+    ]
+    return [key_of_identity(NVIDIA, card.uuid) for card in visible if card.uuid and card.compute_mode == "exclusive"]
+
+
+def busy_cards(inventory: Inventory) -> list[str]:
+    return [
+        card_key(inventory, name, device)
+        for name, backend in inventory.backends.items()
+        for device in backend.faulty
+        if device.busy
+    ]
+
+
+@contextlib.contextmanager
+def leased(cards: Iterable[str], settings: Settings, timeout: float, say: Callable[[str], None]) -> Iterator[None]:
+    """Goes on without the lease if it can't be had: a card that is still in use then shows as busy."""
+    claim = Claim(cards=tuple(cards), exclusive=True, holder=describe_holder("the hardware probe"))
+    with contextlib.ExitStack() as undo:
+        if claim.cards:
+            with contextlib.suppress(LeaseTimeoutError, OSError, NotImplementedError):
+                chosen = settings.lock_dir
+                queue = Queue(Path(chosen) if chosen else default_folder(), follow_link=chosen is not None)
+                undo.callback(queue.close)
+                queue.acquire(claim, timeout, lambda who: say(f"the hardware probe waits for {who}"))
+        yield

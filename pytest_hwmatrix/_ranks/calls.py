@@ -1,0 +1,111 @@
+"""One rank's call of a collective, and whether the calls that meet it fit. Pure functions."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from pytest_hwmatrix._model.words import listed, name_ranks
+from pytest_hwmatrix._ranks.results import When
+
+
+class Call(NamedTuple):
+    operation: str
+    #: torch's name for the group, and its ranks. All ranks here are those of the default group.
+    group: str
+    members: Sequence[int]
+    library: str = ""
+    dtype: str | None = None
+    shapes: Sequence[Sequence[int]] = ()
+    root: int | None = None
+    reduction: str | None = None
+    #: Of a send or a receive. A receive without one takes from anybody.
+    peer: int | None = None
+    tag: int = 0
+    #: Of an all-to-all: the number of elements for each member.
+    sends: Sequence[int] = ()
+    receives: Sequence[int] = ()
+    #: Nothing that this rank issues later can finish before it.
+    blocks: bool = False
+    #: The function of `torch.distributed` that was called, and from where.
+    via: str = ""
+    path: str = ""
+    line: int = 0
+    #: The exception that was on its way.
+    handling: str | None = None
+    number: int = 0
+    when: When = "call"
+    #: Its rank had failed or skipped by then, which explains any mismatch.
+    is_excused: bool = False
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.operation in ("send", "recv")
+
+    def __str__(self) -> str:
+        if self.operation == "new_group":
+            return f"new_group({list(self.members)})"
+        arguments = [
+            self.dtype and f"{self.dtype}{_shapes(self)}",
+            self.sends and f"sends {list(self.sends)}, receives {list(self.receives)}",
+            self.reduction,
+            self.root is not None and f"root {self.root}",
+            self.peer is not None and f"{'to' if self.operation == 'send' else 'from'} rank {self.peer}",
+            self.tag and f"tag {self.tag}",
+        ]
+        text = f"{self.operation}({', '.join(each for each in arguments if isinstance(each, str))})"
+        return f"{text} in {self.via}" if "object" in self.via else text
+
+
+def difference(calls: Mapping[int, Call]) -> str | None:
+    """What is wrong with these calls, by rank, which are to run as one. Not all members need be there yet."""
+    first = next(iter(calls.values()))
+    name = "a send and its recv" if first.is_point_to_point else first.operation
+    if first.operation == "new_group":
+        # A group of one never meets anybody under its name.
+        differ = _differ(calls, lambda call: tuple(call.members)) and any(len(c.members) > 1 for c in calls.values())
+        return f"the ranks' new_group calls differ: {_by_rank(calls, lambda c: list(c.members))}" if differ else None
+    if not first.is_point_to_point and _differ(calls, lambda call: call.operation):
+        return f"the ranks call different collectives: {_by_rank(calls, lambda call: call.operation)}"
+    for field in ("dtype", "root", "reduction"):
+        if len({getattr(call, field) for call in calls.values()}) > 1:
+            return f"the ranks disagree on the {field} of {name}: {_by_rank(calls, operator.attrgetter(field))}"
+    if not _shapes_fit([call.shapes for call in calls.values()]):
+        return f"the ranks disagree on the shape of {name}: {_by_rank(calls, _shapes)}"
+    for (sender, sent), (receiver, received) in itertools.product(calls.items() if first.sends else (), repeat=2):
+        offered = dict(zip(sent.members, sent.sends, strict=False)).get(receiver)
+        expected = dict(zip(received.members, received.receives, strict=False)).get(sender)
+        if offered != expected:
+            return (
+                f"the ranks disagree on the splits of all_to_all: rank {sender} sends {offered} elements "
+                f"to rank {receiver}, which expects {expected}"
+            )
+    return None
+
+
+def _differ(calls: Mapping[int, Call], key: Callable[[Call], Hashable]) -> bool:
+    return len(set(map(key, calls.values()))) > 1
+
+
+def _shapes_fit(lists: Sequence[Sequence[Sequence[int]]]) -> bool:
+    """A flat buffer fits any shape of its size, and sizes of 1 don't count. [2, 3] against [3, 2] gives rubbish."""
+    if len(set(map(len, lists))) > 1:
+        return False
+    for shapes in zip(*lists, strict=True):
+        squeezed = {tuple(size for size in shape if size != 1) for shape in shapes}
+        counts = set(map(math.prod, squeezed))
+        if len(counts) > 1 or (counts != {0} and sum(len(shape) > 1 for shape in squeezed) > 1):
+            return False
+    return True
+
+
+def _shapes(call: Call) -> str:
+    return "+".join(str(list(shape)) for shape in call.shapes)
+
+
+def _by_rank(calls: Mapping[int, Call], describe: Callable[[Call], object]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, call in sorted(calls.items()):
+        ranks.setdefault(str(describe(call)), []).append(rank)
+    return listed(f"{value} on {name_ranks(each)}" for value, each in ranks.items())

@@ -1,0 +1,196 @@
+"""Follows the collectives of one test's ranks: which calls meet, who waits for whom, and what can never finish."""
+
+import collections
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pytest_hwmatrix._model.words import name_ranks
+from pytest_hwmatrix._ranks.calls import Call, difference
+from pytest_hwmatrix._ranks.results import Disagreement, When
+from pytest_hwmatrix._ranks.side_by_side import side_by_side
+
+#: How long ranks that wait for each other have to be silent. A library's buffers may yet let them through.
+STANDSTILL = 2.0
+
+
+@dataclass(eq=False)
+class _Meeting:
+    """The nth call of each member in one sequence, such as a group's collectives."""
+
+    members: frozenset[int]
+    calls: dict[int, Call] = field(default_factory=dict)
+    #: The members whose earlier calls don't hold this one up.
+    arrived: set[int] = field(default_factory=set)
+
+
+class _Step(NamedTuple):
+    #: None where the rank waits for its device, and so for all that it has queued there.
+    meeting: _Meeting | None
+    blocks: bool
+
+
+@dataclass
+class _Progress:
+    #: The last call, until it is sure that the library has taken it.
+    held: list[Any] = field(default_factory=list)
+    #: From the first one that is held up.
+    steps: collections.deque[_Step] = field(default_factory=collections.deque)
+    queued: list[_Meeting] = field(default_factory=list)
+    counts: collections.Counter[Hashable] = field(default_factory=collections.Counter)
+    last: Call | None = None
+    when: When = "setup"
+    has_failed: bool = False
+    has_ended: bool = False
+
+
+class Comparison:
+    def __init__(self, devices: Sequence[str]) -> None:
+        self._devices = devices
+        self._ranks = [_Progress() for _ in devices]
+        self._open: dict[tuple[Hashable, int], _Meeting] = {}
+        self._spoilt: list[tuple[_Meeting, str]] = []
+        #: The (group, rank) pairs with a receive from anybody, whose messages can be counted but not paired.
+        self._takes_any: set[tuple[str, int | None]] = set()
+        self._undelivered: collections.Counter[tuple[str, int | None]] = collections.Counter()
+
+    def take(self, rank: int, events: Sequence[Any], *, is_last: bool = False) -> None:
+        """The (kind, content) pairs of a rank's trail since the last time, if any."""
+        progress = self._ranks[rank]
+        holds_back = bool(events) and events[-1][0] == "call" and not is_last
+        events = [*progress.held, *events]
+        progress.held = [events.pop()] if holds_back else []
+        withdrawn = {content for kind, content in events if kind == "withdrawn"}
+        for kind, content in events:
+            if kind == "call" and content["number"] not in withdrawn:
+                self._add(rank, Call(**content, when=progress.when, is_excused=progress.has_failed))
+            elif kind == "synchronize":
+                progress.steps.append(_Step(None, blocks=True))
+            elif kind == "phase":
+                progress.has_failed = progress.has_failed or not content["passed"]
+                progress.when = "call" if content["when"] == "setup" and content["passed"] else "teardown"
+                progress.has_ended = content["when"] == "teardown"
+        while any([self._advance(each) for each in range(len(self._ranks))]):  # noqa: C419 - all get their turn
+            pass
+
+    @property
+    def is_in_step(self) -> bool:
+        """Nothing is left that the next test's calls would meet."""
+        return not (self._unmet() or self._spoilt or any(self._undelivered.values()))
+
+    def disagreement(self, silence: float = 0.0) -> Disagreement | None:
+        """`silence` is how long no rank has issued anything."""
+        for meeting, problem in self._spoilt:
+            if not any(call.is_excused for call in meeting.calls.values()):
+                return side_by_side(problem, meeting.calls, {}, self._devices)
+        passed = {rank for rank, each in enumerate(self._ranks) if each.has_ended and not each.has_failed}
+        for meeting in self._unmet():
+            gone = (meeting.members & passed) - meeting.calls.keys()
+            if gone and not any(call.is_excused for call in meeting.calls.values()):
+                problem = (
+                    f"{name_ranks(gone)} ended the test without meeting the "
+                    f"{next(iter(meeting.calls.values())).operation} of {name_ranks(meeting.calls)}"
+                )
+                others = {rank: self._ranks[rank].last for rank in gone}
+                return side_by_side(problem, meeting.calls, others, self._devices)
+        if silence >= STANDSTILL and (stuck := self._deadlocked()):
+            calls = {rank: self._awaited(rank)[0].calls[rank] for rank in stuck}
+            problem = "the ranks wait for each other, as their calls differ in order or in group: " + "; ".join(
+                f"rank {rank} in {call.operation} for {name_ranks(self._missing(rank))}" for rank, call in calls.items()
+            )
+            return side_by_side(problem, calls, {}, self._devices)
+        return None
+
+    def wait_of(self, rank: int) -> str | None:
+        """The call in which this rank is ahead of others, if it is. With NCCL, its stack does not show that."""
+        for meeting, _ in self._spoilt:
+            if rank in meeting.calls:
+                return f"Its {meeting.calls[rank]} at {_place(meeting.calls[rank])} does not fit the others' calls."
+        unmet = self._unmet()
+        is_behind = any(rank in meeting.members and rank not in meeting.calls for meeting in unmet)
+        own = [] if is_behind else [meeting for meeting in unmet if rank in meeting.calls]
+        for meeting in self._awaited(rank) or own:
+            call, absent = meeting.calls[rank], (meeting.members - meeting.calls.keys()) or self._missing(rank)
+            return f"Its {call} at {_place(call)} waits for {name_ranks(absent)}."
+        return None
+
+    def _add(self, rank: int, call: Call) -> None:
+        progress = self._ranks[rank]
+        progress.last, members = call, frozenset(call.members)
+        sequence: Hashable = (call.group, members, call.library)
+        if call.operation == "new_group":
+            sequence = call.group
+        elif call.is_point_to_point:
+            sender, receiver = (rank, call.peer) if call.operation == "send" else (call.peer, rank)
+            self._undelivered[call.group, receiver] += 1 if call.operation == "send" else -1
+            if sender is None:
+                self._takes_any.add((call.group, receiver))
+            if (call.group, receiver) in self._takes_any or call.peer in (None, rank):
+                return
+            sequence, members = (sequence, sender, receiver, call.tag), frozenset({rank, call.peer or 0})
+        progress.counts[sequence] += 1
+        key = (sequence, progress.counts[sequence])
+        meeting = self._open.setdefault(key, _Meeting(members))
+        meeting.calls[rank] = call
+        if rank in members and len(members) > 1:
+            progress.steps.append(_Step(meeting, call.blocks))
+        # Those who are no members of a new group should still be told of it, and may be later.
+        expected = range(len(self._ranks)) if call.operation == "new_group" else members
+        if len(meeting.calls) == len(expected):
+            del self._open[key]
+        # Against the first, and in the end all together: with many ranks, all against all each time is too slow.
+        first = next(iter(meeting.calls))
+        is_news = not any(each is meeting for each, _ in self._spoilt)
+        if is_news and (key not in self._open or difference({first: meeting.calls[first], rank: call})):
+            self._spoilt += [(meeting, problem)] if (problem := difference(meeting.calls)) else []
+
+    def _unmet(self) -> list[_Meeting]:
+        return [each for each in self._open.values() if each.members - each.calls.keys() and not self._is_loose(each)]
+
+    def _is_loose(self, meeting: _Meeting) -> bool:
+        """A message to a rank that receives from anybody, or a new group that only others have heard of."""
+        rank, call = next(iter(meeting.calls.items()))
+        receiver = call.peer if call.operation == "send" else rank
+        is_taken = call.is_point_to_point and (call.group, receiver) in self._takes_any
+        return is_taken or len(meeting.members) == 1 or meeting.members.isdisjoint(meeting.calls)
+
+    def _advance(self, rank: int) -> bool:
+        """Plays the rank's calls as far as those of the others allow. True if that has changed anything."""
+        progress, has_moved = self._ranks[rank], False
+        while progress.steps:
+            meeting, blocks = progress.steps[0]
+            if meeting is not None and rank not in meeting.arrived:
+                meeting.arrived.add(rank)
+                has_moved = True
+            if self._awaited(rank):
+                break
+            progress.steps.popleft()
+            # gloo's work does not run on the device, so waiting for the device does not wait for it.
+            if meeting is not None and not blocks and meeting.calls[rank].library not in ("gloo", ""):
+                progress.queued.append(meeting)
+        progress.queued = self._unfinished(progress.queued)
+        return has_moved
+
+    def _unfinished(self, meetings: Iterable[_Meeting]) -> list[_Meeting]:
+        return [each for each in meetings if each.members - each.arrived and not self._is_loose(each)]
+
+    def _awaited(self, rank: int) -> list[_Meeting]:
+        progress = self._ranks[rank]
+        if not progress.steps or not progress.steps[0].blocks:
+            return []
+        meeting = progress.steps[0].meeting
+        return self._unfinished(progress.queued if meeting is None else [meeting])
+
+    def _missing(self, rank: int) -> set[int]:
+        return {other for meeting in self._awaited(rank) for other in meeting.members - meeting.arrived}
+
+    def _deadlocked(self) -> list[int]:
+        """The ranks that wait for one that waits in turn, and so on for ever."""
+        stuck = {rank for rank, each in enumerate(self._ranks) if not each.has_failed and self._missing(rank)}
+        while free := {rank for rank in stuck if self._missing(rank).isdisjoint(stuck)}:
+            stuck -= free
+        return sorted(stuck)
+
+
+def _place(call: Call) -> str:
+    return f"{call.path}:{call.line}"

@@ -1,0 +1,41 @@
+"""`tox -e hardware [-- FOLDER]`: runs all that needs real cards, and leaves one folder to attach to a bug report."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def main(folder="hardware-report"):
+    if missing := [name for name in ("torch", "pytest_hwmatrix") if importlib.util.find_spec(name) is None]:
+        sys.exit(
+            f"This needs torch and the plugin in {sys.executable}, which lacks {' and '.join(missing)}. "
+            "Run `pip install . tox` where your torch is, or set PYTHON_WITH_TORCH to that interpreter."
+        )
+    out = Path(folder).resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    reports = [f"--hw-report={out / name}" for name in ("report.json", "report.html")]
+    # The other tests' conftest file needs packages that a GPU machine may not have.
+    tests = [HERE, f"--confcutdir={HERE}", "-Wdefault", "-pno:cacheprovider", "-ra", *reports]
+    steps = {
+        "inventory.json": ["pytest_hwmatrix", "show", "--json", "--refresh"],
+        "doctor.txt": ["pytest_hwmatrix", "doctor"],
+        "smoke.json": ["pytest_hwmatrix", "smoke", "--json"],
+        "tests.txt": ["pytest", *tests],
+    }
+    failed = []
+    for name, command in steps.items():
+        print(f"writing {out / name} ...", flush=True)
+        with (out / name).open("wb") as file:
+            errors = None if name.endswith(".json") else subprocess.STDOUT
+            if subprocess.run([sys.executable, "-m", *command], stdout=file, stderr=errors).returncode:
+                failed.append(name)
+    print((out / "tests.txt").read_text(errors="replace").strip().rpartition("\n")[2])
+    print(f"See {', '.join(failed)} for what failed." if failed else "Nothing failed.", f"The folder is {out}.")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

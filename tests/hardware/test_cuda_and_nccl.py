@@ -1,0 +1,28 @@
+"""The cases that the test double runs, on real cards."""
+
+import os
+
+import pytest
+
+import cuda_cases
+from harness import Project
+
+pytestmark = [pytest.mark.requires_backend("cuda"), pytest.mark.hw_exclusive]
+
+
+@pytest.fixture
+def cards(tmp_path, hw_inventory):
+    if hw_inventory.evidence != "real":
+        pytest.skip("needs the real driver")
+    return Project(
+        tmp_path / "project", {name: value for name, value in os.environ.items() if name != "HWMATRIX_REPORT"}
+    )
+
+
+class TestOneCard(cuda_cases.OnOneCard):
+    pass
+
+
+@pytest.mark.min_gpus(2)
+class TestTwoCards(cuda_cases.OnTwoCards):
+    pass

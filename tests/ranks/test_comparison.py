@@ -1,0 +1,121 @@
+"""Which collectives meet, fit and wait, as pure decisions."""
+
+import itertools
+
+import pytest
+
+from pytest_hwmatrix._ranks.calls import Call, difference
+from pytest_hwmatrix._ranks.comparison import STANDSTILL, Comparison
+
+NUMBERS = itertools.count()
+PASSES, FAILS = (["phase", {"when": "call", "passed": passed}] for passed in (True, False))
+ENDS = ["phase", {"when": "teardown", "passed": True}]
+SYNCHRONIZES = ["synchronize", None]
+
+
+def call(operation="all_reduce", group="0", members=(0, 1), blocks=True, library="nccl", **fields):
+    fields |= {"operation": operation, "group": group, "members": members, "blocks": blocks, "library": library}
+    return ["call", fields | {"number": next(NUMBERS)}]
+
+
+def compare(*trails):
+    comparison = Comparison(["cpu"] * len(trails))
+    for rank, trail in enumerate(trails):
+        comparison.take(rank, trail, is_last=True)
+    return comparison
+
+
+def verdict(*trails, silence=STANDSTILL):
+    found = compare(*trails).disagreement(silence)
+    return found and found.message
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "problem"),
+    [
+        ({"operation": "barrier"}, {}, "different collectives: barrier on rank 0 and all_reduce on rank 1"),
+        ({"dtype": "float16"}, {"dtype": "bfloat16"}, "dtype of all_reduce: float16 on rank 0 and bfloat16 on rank 1"),
+        ({"root": 0}, {"root": 1}, "root of all_reduce: 0 on rank 0 and 1 on rank 1"),
+        ({"reduction": "SUM"}, {"reduction": "MAX"}, "reduction of all_reduce: SUM on rank 0 and MAX on rank 1"),
+        ({"shapes": [[5, 3]]}, {"shapes": [[4, 3]]}, "shape of all_reduce: [5, 3] on rank 0 and [4, 3] on rank 1"),
+        ({"shapes": [[2, 3]]}, {"shapes": [[3, 2]]}, "shape"),
+        ({"shapes": [[2]]}, {"shapes": [[2], [3]]}, "shape"),
+        ({"sends": [1, 2], "receives": [1, 3]}, {"sends": [3, 4], "receives": [1, 4]}, "sends 2 elements to rank 1"),
+        ({"sends": [1, 2], "receives": [1, 3]}, {"sends": [3, 4], "receives": [2, 4]}, None),
+        ({"shapes": [[2, 3]]}, {"shapes": [[6]]}, None),
+        ({"shapes": [[]]}, {"shapes": [[1]]}, None),
+        ({"shapes": [[0, 2]]}, {"shapes": [[0, 3]]}, None),
+    ],
+)
+def test_what_differs_is_named(one, other, problem):
+    found = difference({rank: Call(**call(**fields)[1]) for rank, fields in enumerate((one, other))})
+    assert found is None if problem is None else problem in found
+
+
+def test_a_mismatch_needs_no_third_rank_and_no_wait():
+    three = {"members": (0, 1, 2)}
+    assert "dtype" in verdict([call(dtype="int32", **three)], [], [call(dtype="float32", **three)], silence=0)
+
+
+def test_a_rank_that_is_merely_slow_is_no_disagreement_but_is_the_one_behind():
+    comparison = compare([call()], [])
+    assert comparison.disagreement(silence=1000) is None
+    assert "waits for rank 1" in comparison.wait_of(0)
+    assert comparison.wait_of(1) is None
+    assert not comparison.is_in_step
+
+
+def test_nobody_is_behind_in_a_tie():
+    comparison = compare([call()], [call()])
+    assert (comparison.wait_of(0), comparison.wait_of(1), comparison.is_in_step) == (None, None, True)
+
+
+def test_a_rank_that_ends_without_the_call_disagrees_unless_it_has_failed():
+    assert verdict([call()], [PASSES, ENDS]) == "rank 1 ended the test without meeting the all_reduce of rank 0"
+    assert verdict([call()], [FAILS, ENDS]) is None
+    assert verdict([call()], [FAILS, call("barrier")]) is None
+    assert compare([call()], [FAILS, call("barrier")]).wait_of(0) is not None
+
+
+def test_groups_in_opposite_order_deadlock_only_if_the_calls_block():
+    def crossed(**how):
+        return [call(group="1", **how), call(group="2", **how)], [call(group="2", **how), call(group="1", **how)]
+
+    assert "differ in order" in verdict(*crossed())
+    assert verdict(*crossed(), silence=0) is None
+    assert verdict(*crossed(blocks=False)) is None
+
+
+def test_waiting_for_the_device_waits_for_nccls_sends_and_not_for_gloos():
+    def both_send(library):
+        return [[call("send", peer=1 - rank, blocks=False, library=library), SYNCHRONIZES] for rank in (0, 1)]
+
+    assert "rank 0 in send for rank 1" in verdict(*both_send("nccl"))
+    assert verdict(*both_send("gloo")) is None
+
+
+def test_messages_pair_by_peer_and_tag_and_a_receive_from_anybody_is_only_counted():
+    sends = [call("send", peer=1, tag=tag, blocks=False, shapes=[[tag]]) for tag in (1, 2)]
+    assert verdict(sends, [call("recv", peer=0, tag=tag, shapes=[[tag]]) for tag in (2, 1)]) is None
+    assert "a send and its recv" in verdict(sends, [call("recv", peer=0, tag=1, shapes=[[2]])])
+    assert verdict([*sends, ENDS], [call("recv"), call("recv"), ENDS]) is None
+    assert compare(sends, [call("recv"), call("recv")]).is_in_step
+    assert not compare(sends, [call("recv")]).is_in_step
+
+
+def test_new_groups_must_agree_where_they_share_a_name():
+    def new(name, *members):
+        return call("new_group", group=name, members=members)
+
+    assert "new_group calls differ" in verdict([new("1", 0, 1)], [new("1", 0, 1)], [new("1", 2, 3)], [])
+    assert verdict([new("1", 0, 1), ENDS], [new("1", 0, 1), ENDS], [ENDS]) is None
+    assert verdict([new("1", 0), ENDS], [new("1", 1), ENDS]) is None
+    assert "without meeting the new_group" in verdict([new("1", 0, 1)], [ENDS])
+
+
+def test_a_call_whose_arguments_were_refused_meets_nothing():
+    comparison, refused = Comparison(["cpu", "cpu"]), call(dtype="int16")
+    comparison.take(0, [refused])
+    comparison.take(1, [call(dtype="int32"), PASSES])
+    comparison.take(0, [["withdrawn", refused[1]["number"]], call(dtype="int32"), PASSES])
+    assert (comparison.disagreement(), comparison.is_in_step) == (None, True)
