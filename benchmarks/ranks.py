@@ -39,6 +39,12 @@ class Test(common_distributed.MultiProcContinuousTest):
 for n in range({count}):
     setattr(Test, f"test_{{n}}", lambda self: all_reduce())
 """,
+    "empty": """
+@pytest.mark.requires_backend("cpu")
+@pytest.mark.hw_distributed(world_size=2)
+@pytest.mark.parametrize("n", range({count}))
+def test_it(n): pass
+""",
     "plain": """
 @pytest.mark.parametrize("n", range({count}))
 def test_it(n): pass
@@ -60,12 +66,12 @@ def test_it(n, hw_rank):
 def measure(space: Workspace) -> list[Row]:
     def runner(name: str, count: int, *options: str):
         space.write(f"test_{name}_{count}.py", BODY + RUNNERS[name].format(count=count))
-        return space.pytest(f"test_{name}_{count}.py", *options, plugin=name in ("ours", "memory"))
+        return space.pytest(f"test_{name}_{count}.py", *options, plugin=name in ("ours", "empty", "memory"))
 
     ours_100, accelerate = medians(5, runner("ours", 100), runner("accelerate", 100))
     ours_20, continuous, plain_20 = medians(3, runner("ours", 20), runner("continuous", 20), runner("plain", 20))
-    ours_1020, plain_1020 = medians(3, runner("ours", 1020), runner("plain", 1020))
-    ours_each, plain_each = ours_1020 - ours_20, plain_1020 - plain_20  # for 1,000 tests, and so in ms for one
+    totals = medians(3, *(runner(name, count) for name in ("empty", "plain") for count in (20, 1020)))
+    ours_each, plain_each = totals[1] - totals[0], totals[3] - totals[2]  # for 1,000 tests, and so in ms for one
     early, late = (
         int(line.split()[-1]) / 1e6 for line in runner("memory", 1000, "-s")().splitlines() if "resident" in line
     )
@@ -74,7 +80,7 @@ def measure(space: Workspace) -> list[Row]:
         ratio("MultiProcContinuousTest / ours, 20 tests", continuous, ours_20, at_least=2.5),
         ratio("20 two-rank tests / 20 plain ones that import torch", ours_20, plain_20),
         Row(
-            "one more test on warm ranks, beyond a plain one",
+            "one more empty test on warm ranks, beyond a plain one",
             ours_each - plain_each,
             " ms",
             f"{ours_each:.2f} ms - {plain_each:.2f} ms",

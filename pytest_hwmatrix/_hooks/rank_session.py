@@ -175,7 +175,7 @@ class RankSession:
             item.stash[CASE] = self._placed(case_of(item) or parts.cases.assign(item), parts.context.inventory, order)
             _overrule_skips(item, self._own_marks[item], sees_fewer=self._job["masked_inventory"] is not None)
             self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
-            self._channel.send(event="started")
+            self._trail.note("started")
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         usable = self._is_clean and not lifecycle.has_lost_a_context
         self._save_coverage()
@@ -244,7 +244,7 @@ class RankSession:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
-        self._channel.send(event="timeout", seconds=settings.timeout)
+        self._trail.note("timeout", settings.timeout)
         return True
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
@@ -262,7 +262,7 @@ class RankSession:
     def _send_phase(self, phase: Phase) -> None:
         if phase.outcome != "passed":
             self._save_coverage()  # this rank may be stopped before it finishes
-        self._channel.send(event="phase", phase=vars(phase))
+        self._trail.note("result", vars(phase))
 
     def _save_coverage(self) -> None:
         if self._measuring is not None:

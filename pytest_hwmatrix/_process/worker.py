@@ -45,10 +45,10 @@ def work(connection: Socket, folder: str) -> NoReturn:
 
 def set_environment(wanted: Mapping[str, str]) -> None:
     """Go's runtime reads the array with which the process started. The C library edits that until a name is added."""
-    for name in os.environ.keys() - wanted.keys():
+    found = dict(os.environ)
+    for name in found.keys() - wanted.keys():
         del os.environ[name]
-    changed = wanted.items() - os.environ.items()
-    os.environ.update(sorted(changed, key=lambda variable: variable[0] not in os.environ))
+    os.environ.update(sorted(wanted.items() - found.items(), key=lambda variable: variable[0] not in found))
 
 
 def leave(status: int) -> NoReturn:

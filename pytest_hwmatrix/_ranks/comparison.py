@@ -57,6 +57,8 @@ class Comparison:
     def take(self, rank: int, events: Sequence[Any], *, is_last: bool = False) -> None:
         """The (kind, content) pairs of a rank's trail since the last time, if any."""
         progress = self._ranks[rank]
+        if not (events or progress.held):
+            return
         holds_back = bool(events) and events[-1][0] == "call" and not is_last
         events = [*progress.held, *events]
         progress.held = [events.pop()] if holds_back else []

@@ -10,6 +10,7 @@ from pytest_hwmatrix._process.child import Child, stop_all, wait_for_any
 from pytest_hwmatrix._ranks.console import Console
 from pytest_hwmatrix._ranks.results import TeamResult, are_in_step
 from pytest_hwmatrix._ranks.stopping import has_diverged
+from pytest_hwmatrix._ranks.trail import TrailReader, trail_path
 from pytest_hwmatrix._ranks.watch import Terms, Watch
 
 _TEARDOWN_TIMEOUT = 60.0
@@ -20,7 +21,8 @@ _TEARDOWN_TIMEOUT_AFTER_FAULT = 3.0
 class Team:
     def __init__(self, children: Sequence[Child], devices: Sequence[str], folder: Path) -> None:
         self._children = list(children)
-        self._devices, self._folder = list(devices), folder
+        self._devices = list(devices)
+        self._trails = [TrailReader(trail_path(folder, rank)) for rank in range(len(children))]
         self._idle = list(children)
         #: False after anything that could make the next test's result wrong.
         self.is_reusable = True
@@ -34,7 +36,9 @@ class Team:
 
     def run(self, job: Json, terms: Terms, console: Console) -> TeamResult:
         self.is_reusable, self._in_step, self._idle = False, False, []
-        watch = Watch(self._children, self._devices, self._folder, terms, console)
+        for trail in self._trails:
+            trail.restart()
+        watch = Watch(self._children, self._devices, self._trails, terms, console)
         for child in self._children:
             child.channel.send(do="run", **job)
         result = watch.run()
@@ -59,6 +63,8 @@ class Team:
         finally:
             self.is_reusable, self._idle = False, []
             stop_all(self._children)
+            for trail in self._trails:
+                trail.close()
 
     def _order(self, order: Json) -> list[str]:
         waiting = list(self._idle)

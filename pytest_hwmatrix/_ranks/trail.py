@@ -1,10 +1,12 @@
-"""A file in which a rank notes its collectives and log records as they happen, so that they outlive its crash."""
+"""A file in which a rank notes what happens. That outlives its crash, and unlike a message it wakes nobody."""
 
 import io
 from pathlib import Path
 from typing import Any
 
 from pytest_hwmatrix._process.channel import from_json, to_json
+
+_SIZE_LIMIT = 1 << 20
 
 
 def trail_path(folder: str | Path, rank: int) -> Path:
@@ -21,16 +23,19 @@ class TrailWriter:
 
 
 class TrailReader:
-    """For one test. The rank must be idle when it is made."""
-
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
-        io.FileIO(path, "w").close()
+        self._file, self._partial = io.FileIO(path, "a+"), b""
+
+    def restart(self) -> None:
+        """Forgets what has been noted since the last test. The rank must be idle."""
+        self._partial = b""
+        if self._file.seek(0, io.SEEK_END) > _SIZE_LIMIT:
+            self._file.truncate(self._file.seek(0))
 
     def read(self) -> list[Any]:
         """The new (kind, content) pairs."""
-        with io.FileIO(self._path) as file:
-            file.seek(self._offset)
-            whole = file.readall().rpartition(b"\n")[0]
-        self._offset += len(whole) + bool(whole)
-        return [from_json(line) for line in whole.decode().splitlines()]
+        *lines, self._partial = (self._partial + self._file.readall()).split(b"\n")
+        return [from_json(line.decode()) for line in lines]
+
+    def close(self) -> None:
+        self._file.close()

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from pytest_hwmatrix._process.channel import Message
@@ -12,7 +11,7 @@ from pytest_hwmatrix._ranks.comparison import Comparison
 from pytest_hwmatrix._ranks.console import Console, NoTerminalError, label_of
 from pytest_hwmatrix._ranks.results import Disagreement, Phase, RankResult, TeamResult
 from pytest_hwmatrix._ranks.stopping import CHECK_INTERVAL, has_diverged, should_stop
-from pytest_hwmatrix._ranks.trail import TrailReader, trail_path
+from pytest_hwmatrix._ranks.trail import TrailReader
 
 #: How often the ranks' files are read.
 _TICK = 0.2
@@ -31,11 +30,16 @@ class Terms(NamedTuple):
 
 class Watch:
     def __init__(
-        self, children: Sequence[Child], devices: Sequence[str], folder: Path, terms: Terms, console: Console
+        self,
+        children: Sequence[Child],
+        devices: Sequence[str],
+        trails: Sequence[TrailReader],
+        terms: Terms,
+        console: Console,
     ) -> None:
         self._children, self._terms, self._console = children, terms, console
         self._ranks = [RankResult(rank=rank, device=device) for rank, device in enumerate(devices)]
-        self._trails = [TrailReader(trail_path(folder, rank.rank)) for rank in self._ranks]
+        self._trails = trails
         self.comparison = Comparison(devices)
         #: The time spent in debuggers, which the clock of `_now` leaves out.
         self._paused = 0.0
@@ -49,7 +53,8 @@ class Watch:
 
     def run(self) -> TeamResult:
         timeout, disagreement = self._follow()
-        self._read_trails(is_last=True)
+        for rank in self._ranks:
+            self._read_trail(rank, is_last=True)
         for child, rank in zip(self._children, self._ranks, strict=True):
             rank.stdout += child.new_stdout()
             rank.stderr += child.new_stderr()
@@ -67,7 +72,6 @@ class Watch:
             now = self._now()
             if now >= next_tick:
                 next_tick = now + _TICK
-                self._read_trails()
                 if self._console.is_live:
                     self._show_output()
                 if disagreement := self._disagreement(now - self._last_call):
@@ -108,9 +112,10 @@ class Watch:
     def _wait(self, seconds: float) -> None:
         wait_for_any([self._children[rank.rank] for rank in self._running()], time.monotonic() + seconds)
         for child, rank in zip(self._children, self._ranks, strict=True):
-            for message in child.poll():
+            messages = child.poll()
+            self._read_trail(rank)  # which by now has all that came before these
+            for message in messages:
                 self._take(rank, message)
-                self._heard[rank.rank] = self._now()
             if rank.death is None:
                 rank.unreported_seconds = self._now() - self._heard[rank.rank]
             if child.ended and not rank.finished and rank.death is None:
@@ -121,12 +126,6 @@ class Watch:
 
     def _take(self, rank: RankResult, message: Message) -> None:
         match message["event"]:
-            case "started":
-                rank.started = True
-            case "timeout":
-                self._limit("pytest-timeout", message["seconds"])
-            case "phase":
-                rank.phases.append(Phase(**message["phase"]))
             case "finished":
                 rank.finished, rank.warnings, rank.group_state = True, message["warnings"], message["group_state"]
             case "wants terminal":
@@ -140,20 +139,25 @@ class Watch:
 
     # Files
 
-    def _read_trails(self, *, is_last: bool = False) -> None:
-        for trail, rank in zip(self._trails, self._ranks, strict=True):
-            events = trail.read()
-            for kind, content in events:
-                if kind == "log":
+    def _read_trail(self, rank: RankResult, *, is_last: bool = False) -> None:
+        events = self._trails[rank.rank].read()
+        for kind, content in events:
+            match kind:
+                case "started":
+                    rank.started, self._heard[rank.rank] = True, self._now()
+                case "timeout":
+                    self._limit("pytest-timeout", content)
+                case "result":
+                    rank.phases.append(Phase(**content))
+                    rank.log, self._heard[rank.rank] = [], self._now()
+                case "log":
                     rank.log.append(content)
-                elif kind == "live log":
+                case "live log":
                     self._console.show_log(self._label(rank.rank), content)
-                elif kind == "phase":
-                    rank.log.clear()
-                else:
+                case _:
                     self._last_call = self._now()
-            del rank.log[:-_LOG_LIMIT]
-            self.comparison.take(rank.rank, events, is_last=is_last)
+        del rank.log[:-_LOG_LIMIT]
+        self.comparison.take(rank.rank, events, is_last=is_last)
 
     def _show_output(self) -> None:
         for child, rank in zip(self._children, self._ranks, strict=True):
@@ -185,7 +189,6 @@ class Watch:
 
     def _lend(self, rank: int, terminal: str) -> None:
         child = self._children[rank]
-        self._read_trails()
         self._show_output()
         self._returned = None
         child.channel.send(terminal=terminal)

@@ -10,7 +10,8 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -137,12 +138,16 @@ def _amounts(arguments: dict[str, Any], size: int) -> Json:
     return amounts
 
 
+def _frames() -> Iterator[tuple[FrameType, int]]:
+    yield from traceback.walk_stack(sys._getframe(1))
+    # A thread of torch's own works for the main one.
+    yield from traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+
+
 def _origin() -> Json:
     """The nearest line of the project's own code, and the function of torch's that was called."""
-    own = list(traceback.walk_stack(sys._getframe()))
-    main = sys._current_frames()[threading.main_thread().ident or 0]  # a thread of torch's works for that one
     via, outside = "", None
-    for frame, line in itertools.chain(own, traceback.walk_stack(main)):
+    for frame, line in _frames():
         path = frame.f_code.co_filename
         if path.startswith(_TORCH):
             via = frame.f_code.co_name if path.endswith("distributed_c10d.py") else via
