@@ -28,14 +28,26 @@ class Settings(NamedTuple):
     lock_dir: str | None = None
     lock_timeout: float = 1800.0
     start_method: str = "auto"
+    default_backend: str | None = None
+    device_param: tuple[str, ...] = ()
+    on_untouched: str = "report"
+    known: str | None = None
     tolerances: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     extra_backends: tuple[str, ...] = ()
 
     @property
+    def runner_name(self) -> str:
+        import socket
+
+        planned = self.plan and os.path.splitext(os.path.basename(self.plan))[0]
+        return self.runner or planned or socket.gethostname()
+
+    @property
     def needs_inventory(self) -> bool:
         """Whether or not any test uses the plugin."""
-        return bool(self.expect or self.smoke or self.report or self.plan or self.simulate or self.only)
+        covers_all_tests = self.report or self.only or self.default_backend or self.device_param or self.known
+        return bool(self.expect or self.smoke or self.plan or self.simulate or covers_all_tests)
 
 
 def _lines(value: Any) -> tuple[str, ...]:
@@ -139,18 +151,29 @@ OPTIONS = (
         "auto|spawn",
         "spawn starts every rank as a fresh interpreter; auto forks where that is safe",
     ),
+    Option(
+        "default_backend", lambda value: _text(value).lower(), "B", "run the tests that use none of our markers on B"
+    ),
+    Option("device_param", _words, "NAME", "a parameter of the suite's own that names a case's device", repeats=True),
+    Option(
+        "on_untouched",
+        _one_of("report", "fail"),
+        "report|fail",
+        "what a passing accelerator case gets if it never used its device (default: report)",
+    ),
+    Option("known", _text, "FILE", "the list of known failures"),
     Option("tolerances", _lines, "LINES", "lines of 'BACKEND DTYPE rtol=R atol=A'", ini_only=True),
     Option("preload", _words, "LIST", "modules that ranks import once", ini_only=True),
     Option("extra_backends", _names, "LIST", "backend names beyond the built-in table", ini_only=True),
 )
 
-_FOLDERS = ("cache_dir", "lock_dir")
+_PATHS = ("cache_dir", "lock_dir", "known")
 
 
 def resolve(
     flags: Mapping[str, Any], environment: Mapping[str, str], ini: Mapping[str, Any], ini_folder: str = ""
 ) -> Settings:
-    """`flags` and `ini` are keyed by ini name. Folders are made absolute, as tests may change directory."""
+    """`flags` and `ini` are keyed by ini name. Paths are made absolute, as tests may change directory."""
     values = {}
     for option in OPTIONS:
         sources = (
@@ -165,7 +188,7 @@ def resolve(
                 value = option.parse(raw)
             except InputError as error:
                 raise InputError(f"{label} {error}; got {raw!r}.") from None
-            if option.name in _FOLDERS and value:
+            if option.name in _PATHS and value:
                 value = os.path.abspath(os.path.join(base, os.path.expanduser(value)))
             if value != "":
                 values[option.name] = value

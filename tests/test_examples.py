@@ -1,8 +1,11 @@
 """Every example, run as its reader would run it."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -25,6 +28,19 @@ def test_quickstart(project):
     run = example(project, "quickstart").pytest(*STRICT, "--hw-simulate=npu:2")
     assert (run.status, run.row("cpu (simulated)")[0], run.row("npu (simulated)")[0]) == (0, 1, 3), run
     assert "smoke test, cpu: gloo on 2 ranks passed" in run.stdout
+
+
+@needs("torch")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a shell")
+def test_a_vendors_routine(project):
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    script = REPOSITORY / "conftest_examples/adopt/routine.sh"
+    output = subprocess.check_output([script], env=project.environment | {"PATH": path}, text=True, timeout=300)
+    assert re.findall(r"exit status (\d)", output) == ["1", "0", "1", "0"], output
+    assert re.search(r"3  tinyvision.py:12 \[npu\]", output)
+    assert "[npu, simulated]\nfail   test_tinyvision.py::test_shade[2]\n" in output
+    assert "passed without using their device (1):\n  test_tinyvision.py::test_output_size[npu]" in output
+    assert "known.txt: 0 added, 3 removed" in output
 
 
 @needs("torch", "accelerate")

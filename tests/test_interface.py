@@ -19,12 +19,13 @@ requires_arch requires_dtype requires_versions skip_backend xfail_backend hw_dty
 hw_exclusive"""
 FIXTURES = "hw_device hw_devices hw_inventory hw_dtype hw_assert_close hw_expected hw_accelerate hw_rank"
 FLAGS = """backends each-device only expect smoke report runner plan simulate on-broken refresh probe-timeout cache-dir
-tests-per-device lock-dir lock-timeout start-method"""
+tests-per-device lock-dir lock-timeout start-method default-backend device-param on-untouched known"""
 COMMANDS = {
     "show": "--json --refresh",
     "smoke": "--backend --ranks --timeout --json",
     "doctor": "--expect --json",
     "merge": "--out --strict --allow --write-allow --require-runners --require-backends",
+    "known": "--check",
     "machines": "--help",
 }
 

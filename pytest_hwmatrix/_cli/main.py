@@ -84,6 +84,11 @@ def _parser() -> argparse.ArgumentParser:
         help="fail on a test that could run on one, and never did",
     )
 
+    known = command("known", "bring a known-failures file up to date with run reports")
+    known.add_argument("file", metavar="FILE", type=Path, help="it is made if need be")
+    known.add_argument("reports", metavar="REPORT", nargs="+", type=Path, help="a JSON report, or a folder of them")
+    known.add_argument("--check", action="store_true", help="write nothing, and exit with 1 if it would have")
+
     command("machines", "list the machine descriptions for --hw-plan")
     return parser
 

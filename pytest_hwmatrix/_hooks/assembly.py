@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Generator
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import pytest
@@ -16,18 +17,21 @@ from pytest_hwmatrix._hooks.devices.placement import Place, Placement
 from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.lifecycle import Lifecycle
 from pytest_hwmatrix._hooks.progress import say
-from pytest_hwmatrix._hooks.reporting.labels import PlainSkips
+from pytest_hwmatrix._hooks.reporting.labels import PlainTests
 from pytest_hwmatrix._hooks.stash import RANK_JOB
 from pytest_hwmatrix._hooks.state import Context, case_of
 from pytest_hwmatrix._hooks.usage import Usage
 from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.contract import Contract
 from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._probe.detect import detect
 from pytest_hwmatrix._process.torchrun import claim_torchrun
+from pytest_hwmatrix._select.matrix import Cell
 from pytest_hwmatrix._settings import Settings
 
 if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.collection.known import KnownFailures
     from pytest_hwmatrix._hooks.ranks.launcher import RankLauncher
     from pytest_hwmatrix._hooks.ranks.own import OwnRanks
     from pytest_hwmatrix._hooks.ranks.torchrun import TorchrunRanks
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.smoke import Smoke
     from pytest_hwmatrix._hooks.xdist import Worker
     from pytest_hwmatrix._select.contract import Term
+    from pytest_hwmatrix._select.known import KnownFile
 
 _Plugin = TypeVar("_Plugin")
 
@@ -60,6 +65,7 @@ class Assembly:
         self._config, self._settings, self._usage, self._is_main = config, settings, usage, is_main
         #: No test may run: the contract is broken, or this is a plan.
         self.is_halted = settings.plan is not None or bool(self._worker and self._worker.is_halted)
+        self._uncollected: list[str] = []
 
     def has(self, part: str) -> bool:
         return part in vars(self)
@@ -74,10 +80,23 @@ class Assembly:
 
             terms = parse_contract(self._settings.expect)
         context = self.context
+        if self._settings.known is not None:
+            self._known_file  # noqa: B018 - a bad line is refused before any test is collected
         if self._is_main:
             self.reporter.begin()
+        if self._is_main and (name := self._settings.default_backend) is not None:
+            self._require(name, context)
         if terms:
             self._enforce(terms, context)
+
+    def _require(self, name: str, context: Context) -> None:
+        """Skipping a whole suite for want of its default backend would be green."""
+        verdict = context.matrix.judge(Needs(), Cell(name))
+        if verdict.reason is not None:
+            self.reporter.halt(
+                f"--hw-default-backend={name} {verdict.reason}. Run `hwmatrix doctor`, or name another backend."
+            )
+            self.is_halted = True
 
     def _enforce(self, terms: "list[Term]", context: Context) -> None:
         from pytest_hwmatrix._select import contract
@@ -93,9 +112,15 @@ class Assembly:
         self.reporter.take_contract(Contract(self._settings.expect or "", backends, tuple(breaches)), runs)
         self.is_halted = self.is_halted or bool(breaches)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._uncollected.append(report.nodeid)
+
     # A wrapper, to come before xdist sends the ids to its controller.
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None]:
+        if (self._settings.known or self._settings.device_param) and not self.context.in_rank:
+            self._publish_findings(session.items)
         if self._settings.report or self._settings.plan:
             if self._worker is not None:
                 self._worker.publish_manifest(lambda: self.selection.manifest(session.items))
@@ -107,10 +132,23 @@ class Assembly:
             self._prepare_to_run(session.items)
         return (yield)
 
+    def _publish_findings(self, items: list[pytest.Item]) -> None:
+        collected = list(dict.fromkeys([*items, *self.selection.listed]))
+        findings = {
+            "notices": self.cases.parameters.notices(),
+            "known": self._known.apply(collected, set(items), self._uncollected) if self._settings.known else None,
+        }
+        if self._worker is not None:
+            self._worker.publish_findings(findings)
+        else:
+            self.reporter.take_findings(findings)
+
     def _prepare_to_run(self, items: list[pytest.Item]) -> None:
         cases = list({id(case): case for case in map(case_of, items) if case}.values())
         if cases:
             self.lifecycle.expect(cases)
+        if self._settings.known:
+            self._plugin(self._known)  # after the lifecycle, whose reports it judges
         if self.context.torchrun is not None and any(case.is_distributed for case in cases):
             self._torchrun_ranks.agree_on_order(items)
         if any(self._placement.of(case) is Place.OWN_RANKS for case in cases):
@@ -128,7 +166,7 @@ class Assembly:
         if self._is_main:
             self.reporter.take_inventory(inventory)
         if self._settings.report:
-            self._plugin(PlainSkips())
+            self._plugin(PlainTests())
         if self._settings.simulate:
             from pytest_hwmatrix._hooks.limits import SimulationLimits
 
@@ -178,6 +216,18 @@ class Assembly:
         from pytest_hwmatrix._hooks.ranks.launcher import RankLauncher
 
         return RankLauncher(self._config, self._settings)
+
+    @cached_property
+    def _known_file(self) -> "KnownFile":
+        from pytest_hwmatrix._select.known import KnownFile
+
+        return KnownFile.read(Path(self._settings.known or ""), (*self.context.known_backends, "sim"))
+
+    @cached_property
+    def _known(self) -> "KnownFailures":
+        from pytest_hwmatrix._hooks.collection.known import KnownFailures
+
+        return KnownFailures(self.context, self.cases, self._known_file)
 
     @cached_property
     def _placement(self) -> Placement:

@@ -156,6 +156,11 @@ def fixtures_in_use(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:
                 break
 
 
+def pieces_of_id(item: pytest.Item) -> list[str]:
+    """One for each time that the test was parametrized."""
+    return list(_attribute(item, "callspec._idlist"))
+
+
 def run_phases(item: pytest.Item, keep: pytest.Item | pytest.Collector | None) -> None:
     """Without logging them. Afterwards, only the fixtures of `keep` and its parents remain."""
     _private("_pytest.runner.runtestprotocol")(item, log=False, nextitem=keep)

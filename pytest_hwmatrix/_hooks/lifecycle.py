@@ -16,11 +16,12 @@ from pytest_hwmatrix._hooks.devices.leases import Leases
 from pytest_hwmatrix._hooks.devices.placement import Place, Placement
 from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.devices.watch import DeviceWatch, FixtureMemory, give_back_memory, make_current
-from pytest_hwmatrix._hooks.reporting.labels import label
+from pytest_hwmatrix._hooks.reporting.labels import label, place_of
 from pytest_hwmatrix._hooks.stash import RUNNING
 from pytest_hwmatrix._hooks.state import TIMER, Case, Context, case_of, is_refusal, refuse
 from pytest_hwmatrix._hooks.usage import is_test_case
 from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.words import listed
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.ranks.own import OwnRanks
@@ -228,9 +229,27 @@ class Lifecycle:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        watch = self._attempt_of(item).watch
-        with watch.settling("call") if watch else contextlib.nullcontext():
-            return (yield)
+        attempt = self._attempt_of(item)
+        if attempt.watch is None:
+            yield
+        else:
+            try:
+                yield from attempt.watch.settling("call")
+            finally:
+                attempt.watch.note_use(attempt.details)
+        if attempt.details.get("touched") is False and attempt.case is not None:
+            self._judge_untouched(attempt, attempt.case)
+
+    def _judge_untouched(self, attempt: Attempt, case: Case) -> None:
+        """A test that is on its backend only by default never promised to use it. One rank's word is not enough."""
+        __tracebackhide__ = True
+        is_rank = self._context.in_rank or (case.is_distributed and attempt.replay is None)
+        if self._context.settings.on_untouched == "fail" and case.origin != "default" and not is_rank:
+            pytest.fail(
+                f"It passed on {case.backend} without allocating anything on {listed(case.devices)}. "
+                "Move its tensors there, or drop --hw-on-untouched=fail.",
+                pytrace=False,
+            )
 
     # Outermost, so that nothing judges a refusal or the ranks' outcome a second time.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -242,8 +261,11 @@ class Lifecycle:
         if error is not None and is_refusal(error):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
+            attempt.details["refused"] = True
         elif attempt.replay is not None:
             attempt.replay.apply_to(report, call)
+        if error is not None and attempt.case is not None and report.failed and not attempt.details.get("where"):
+            attempt.details["where"] = place_of(error, item.config)
         if error is not None and attempt.case is not None and attempt.is_set_up:
             attempt.failure = error
         label(report, item, attempt.case, attempt.details, self._context)
@@ -262,8 +284,7 @@ class Lifecycle:
             frames.clear(attempt.failure)
             attempt.failure = None
         try:
-            with attempt.watch.ending(attempt.details) if attempt.watch else contextlib.nullcontext():
-                return (yield)
+            return (yield from attempt.watch.ending(attempt.details)) if attempt.watch else (yield)
         finally:
             self._release(attempt, nextitem)
 
@@ -276,13 +297,13 @@ class Lifecycle:
             self._leases.keep_if_owned(attempt.watch.backend)
             if attempt.watch.fatal_error is not None:
                 self._placement.give_up_on(attempt.watch.backend)
-            elif attempt.case is not None and not attempt.case.is_distributed:  # ranks keep their cards
+            elif attempt.watch.may_have_freed and attempt.case and not attempt.case.is_distributed:  # ranks keep cards
                 self.give_back_memory()
         errors = []
         if self._own_ranks is not None:
             is_next_theirs = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS
             errors = self._own_ranks.dismiss_idle(nextitem, lambda: is_next_theirs and not self._leases.is_contended())
         if self._own_ranks is None or not self._own_ranks.hold_devices:
-            self._leases.release()
+            self._leases.release(following=case_of(nextitem))
         if errors:
             refuse("Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))

@@ -26,12 +26,14 @@ from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.rank import Rank
+from pytest_hwmatrix._model.words import count_of
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
 from pytest_hwmatrix._ranks import coverage, leftovers
 from pytest_hwmatrix._ranks.console import label_of
 from pytest_hwmatrix._ranks.results import Phase
 from pytest_hwmatrix._ranks.trail import TrailWriter, trail_path
+from pytest_hwmatrix._report.recorder import skip_reason
 from pytest_hwmatrix._select.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -130,7 +132,9 @@ class RankSession:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self._collection_errors.append(report.longreprtext)
+            self._collection_errors.append(
+                f"a rank skipped the module: {skip_reason(report.longrepr)}" if report.skipped else report.longreprtext
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
@@ -174,6 +178,8 @@ class RankSession:
         else:
             item.stash[CASE] = self._placed(case_of(item) or parts.cases.assign(item), parts.context.inventory, order)
             _overrule_skips(item, self._own_marks[item], sees_fewer=self._job["masked_inventory"] is not None)
+            if order["known_xfail"]:
+                item.add_marker(pytest.mark.xfail(**order["known_xfail"]), append=False)
             self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
             self._trail.note("started")
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -211,11 +217,16 @@ class RankSession:
                 session.perform_collect([order["path"]])
         item = self._items.get((order["path"], *order["names"]))
         if item is None:
-            raise _NotFoundError(
-                "\n".join(self._collection_errors)
-                or f"a rank did not find {'::'.join(order['names'])} in {order['path']}. Each rank collects the file "
+            problem = "\n".join(self._collection_errors) or (
+                f"a rank did not find {'::'.join(order['names'])} in {order['path']}. Each rank collects the file "
                 "anew, so parameters that are drawn at random need a fixed seed, or fixed ids."
             )
+            if self._job["masked_inventory"]:
+                problem += (
+                    f"\nA rank sees only its test's {count_of(len(self._job['indices']), 'device')}. In place of "
+                    "counting devices on import, use min_gpus(N), or pytest_hwmatrix.detect() for the whole machine."
+                )
+            raise _NotFoundError(problem)
         return item
 
     def _placed(self, case: Case, inventory: Inventory, order: Json) -> Case:

@@ -1,6 +1,6 @@
 """What the parts share: the context of a run, and each test's case. Both are frozen."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import pytest
 
@@ -45,6 +45,10 @@ class Context(NamedTuple):
         return case_of(running[0]) if running else None
 
 
+#: What has given a test its backend. A "plain" test has none, and has a case only to run in another process.
+Origin = Literal["markers", "parameter", "default", "plain"]
+
+
 class Case(NamedTuple):
     """A test on one backend."""
 
@@ -62,6 +66,7 @@ class Case(NamedTuple):
     #: In a rank of a distributed test.
     rank: "Rank | None" = None
     is_smoke: bool = False
+    origin: Origin = "markers"
 
     @property
     def backend(self) -> str:
@@ -91,6 +96,8 @@ class Case(NamedTuple):
 CASE = pytest.StashKey[Case]()
 #: pytest-timeout's settings for the test.
 TIMER = pytest.StashKey[Any]()
+#: The arguments of the xfail mark that the known-failures file has added.
+KNOWN_XFAIL = pytest.StashKey[Json]()
 #: What a smoke item has found.
 SMOKE_RUN = pytest.StashKey[Json]()
 

@@ -21,13 +21,15 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._model.inventory import Inventory
 
 _KEY = "hwmatrix"
-_INVENTORY, _MANIFEST = "inventory.json", "manifest.json"
+_INVENTORY, _MANIFEST, _FINDINGS = "inventory.json", "manifest.json", "findings.json"
 
 
 class Listener(Protocol):
     def take_inventory(self, inventory: "Inventory") -> None: ...
 
     def take_manifest(self, manifest: Json) -> None: ...
+
+    def take_findings(self, findings: Json) -> None: ...
 
     def show_header(self) -> None: ...
 
@@ -63,7 +65,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self) -> None:
-        for name in {_INVENTORY, _MANIFEST} - self._taken:
+        for name in {_INVENTORY, _MANIFEST, _FINDINGS} - self._taken:
             if self._folder is not None and (self._folder / name).exists():
                 self._take(name, (self._folder / name).read_bytes())
         if self._taken or self._inventory is not None:
@@ -78,6 +80,8 @@ class Controller:
     def _take(self, name: str, document: str | bytes) -> None:
         if name == _MANIFEST and name not in self._taken:
             self._listener().take_manifest(json.loads(document))
+        elif name == _FINDINGS:
+            self._listener().take_findings(json.loads(document))
         elif name not in self._taken:
             self._listener().take_inventory(_inventory_in(json.loads(document)))
         self._taken.add(name)
@@ -111,6 +115,9 @@ class Worker:
     def publish_manifest(self, build: Callable[[], Json]) -> None:
         if self._folder is None or not (self._folder / _MANIFEST).exists():
             self._publish(_MANIFEST, build())
+
+    def publish_findings(self, findings: Json) -> None:
+        self._publish(_FINDINGS, findings)
 
     def _publish(self, name: str, document: Json) -> None:
         """By file where possible, since a worker that is interrupted sends no output."""

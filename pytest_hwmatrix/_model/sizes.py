@@ -1,6 +1,7 @@
 """Memory sizes as people write them."""
 
 import re
+from typing import NamedTuple
 
 from pytest_hwmatrix._model.errors import InputError
 
@@ -24,3 +25,13 @@ def format_size(size: int) -> str:
         if size >= scale:
             return f"{size * 10 // scale / 10:.1f} {unit}"
     return f"{size} B"
+
+
+class MemoryReading(NamedTuple):
+    """In bytes. None where the backend can't tell."""
+
+    current: int | None = 0
+    #: On the fullest device, since the last reset.
+    peak: int | None = 0
+    #: All that has ever been allocated, so any use of the device changes it.
+    total: int | None = 0

@@ -1,5 +1,6 @@
 """Telling a rank that is at fault from one that merely suffers from another's fault."""
 
+import linecache
 import re
 
 _LOST_PEER = re.compile(
@@ -9,6 +10,7 @@ _LOST_PEER = re.compile(
     re.IGNORECASE,
 )
 _FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+),? in (?P<function>\S+)')
+_IDLE = 0.05
 _WAITING_PLACES = ("/torch/distributed/", "/torch/nn/parallel/", "/pytest_hwmatrix/_torch/private.py")
 
 
@@ -20,6 +22,15 @@ def main_thread(stacks: str) -> list[tuple[str, int, str]]:
     """(path, line, function), innermost first, from faulthandler's dump. It lists the main thread last."""
     last = re.split(r"(?m)^(?:Current thread|Thread) 0x", stacks)[-1]
     return [(frame["path"], int(frame["line"]), frame["function"]) for frame in _FRAME.finditer(last)]
+
+
+def is_asleep_in_torch(stacks: str, cpu_share: float) -> bool:
+    """In a wait that no call of ours can see: a work's own, a functional collective's or that of DDP's backward."""
+    frames = [frame for frame in main_thread(stacks) if "/pytest_hwmatrix/" not in frame[0].replace("\\", "/")]
+    if not frames or cpu_share > _IDLE:
+        return False
+    path, line, _ = frames[0]
+    return "/torch/" in path.replace("\\", "/") or "wait(" in linecache.getline(path, line)
 
 
 def is_waiting_for_peers(stacks: str) -> bool:

@@ -112,6 +112,13 @@ class Child:
         lines = self.new_stderr().strip().splitlines()
         return f", saying: {one_line(lines[-1])}" if lines else ""
 
+    def cpu_seconds(self) -> float:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            return 0.0 if self.pid is None else float(sum(psutil.Process(self.pid).cpu_times()[:2]))
+        return 0.0
+
     def interrupt(self) -> None:
         self._control.send(do="signal", number=signal.SIGINT)
 

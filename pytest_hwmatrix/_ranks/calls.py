@@ -28,6 +28,8 @@ class Call(NamedTuple):
     receives: Sequence[int] = ()
     #: Nothing that this rank issues later can finish before it.
     blocks: bool = False
+    #: Another thread's calls neither wait for the main one's, nor hold them up.
+    is_main: bool = True
     #: The function of `torch.distributed` that was called, and from where.
     via: str = ""
     path: str = ""

@@ -16,7 +16,7 @@ _PLACE = re.compile(r"(?m)^\S+\.py:\d+:.*")
 
 class Combined(NamedTuple):
     phases: dict[When, Phase]
-    #: The test's body crashed or hung, or would have, which an xfail mark may have expected.
+    #: The test's setup or body crashed or hung, or would have, which an xfail mark may have expected.
     crashed: bool = False
 
 
@@ -37,7 +37,7 @@ def combine(
     problems = _by_blame([problem for rank in ranks for problem in _problems(rank, test_path, timeout)])
     if disagreement is not None:
         _replace(phases, _account_of_disagreement(disagreement, problems, ranks))
-        return Combined(phases, crashed=disagreement.when == "call")
+        return Combined(phases, crashed=disagreement.when != "teardown")
     in_body = [problem for problem in problems if problem.phase.when != "teardown"]
     skips = [problem for problem in in_body if problem.kind == "skipped"]
     crashed = False
@@ -56,7 +56,11 @@ def combine(
         lead, told = problems[0], [problem for problem in problems if problem not in cleanup]
         when: When = "setup" if lead.phase.when == "setup" else "call"
         _replace(phases, dataclasses.replace(_account_of(told, ranks), when=when))
-        crashed = lead.kind in ("died", "stuck", "waiting") and lead.phase.when == "call"
+        crashed = (
+            lead.kind in ("died", "stuck", "waiting")
+            and lead.phase.when != "teardown"
+            and all(rank.started for rank in ranks)
+        )
         problems = cleanup
     if problems:
         _replace(phases, _account_of(problems, ranks))
@@ -125,7 +129,7 @@ def _problems(rank: RankResult, test_path: str, timeout: float | None) -> list[_
     frames = [frame for frame in main_thread(rank.stacks) if not any(ours in frame[0] for ours in _OUR_FRAMES)]
     path, line, _ = next((frame for frame in frames if frame[0] == test_path), frames[0] if frames else ("", 0, ""))
     stack = [f'  File "{path}", line {line}, in {function}' for path, line, function in reversed(frames)]
-    wait = [rank.wait] if rank.wait and kind == "waiting" else []
+    wait = [rank.wait] if rank.wait and kind != "died" else []
     text = "\n".join([*wait, "Stack (most recent call last):", *stack] if stack else wait)
     phase = Phase(when=when, outcome="failed", message=message, text=text, path=path, line=line, at=rank.died_at)
     return [*found, _Problem(rank, kind, phase)]

@@ -42,6 +42,8 @@ class _Progress:
     when: When = "setup"
     has_failed: bool = False
     has_ended: bool = False
+    #: It has been seen asleep in torch since its last call, so it waits for one of its asynchronous ones.
+    is_asleep: bool = False
 
 
 class Comparison:
@@ -68,6 +70,8 @@ class Comparison:
                 self._add(rank, Call(**content, when=progress.when, is_excused=progress.has_failed))
             elif kind == "synchronize":
                 progress.steps.append(_Step(None, blocks=True))
+            elif kind == "asleep":
+                progress.is_asleep = content
             elif kind == "phase":
                 progress.has_failed = progress.has_failed or not content["passed"]
                 progress.when = "call" if content["when"] == "setup" and content["passed"] else "teardown"
@@ -96,29 +100,35 @@ class Comparison:
                 others = {rank: self._ranks[rank].last for rank in gone}
                 return side_by_side(problem, meeting.calls, others, self._devices)
         if silence >= STANDSTILL and (stuck := self._deadlocked()):
-            calls = {rank: self._awaited(rank)[0].calls[rank] for rank in stuck}
+            calls = {rank: self._waits(rank)[0].calls[rank] for rank in stuck}
             problem = "the ranks wait for each other, as their calls differ in order or in group: " + "; ".join(
                 f"rank {rank} in {call.operation} for {name_ranks(self._missing(rank))}" for rank, call in calls.items()
             )
             return side_by_side(problem, calls, {}, self._devices)
         return None
 
+    def has_unmet_calls(self, rank: int) -> bool:
+        return bool(self._unmet_of(rank))
+
+    def is_ahead(self, rank: int) -> bool:
+        """Whether it waits for the others, and not they for it. With NCCL, its stack does not show that."""
+        is_behind = any(rank in meeting.members and rank not in meeting.calls for meeting in self._unmet())
+        is_spoilt = any(rank in meeting.calls for meeting, _ in self._spoilt)
+        return is_spoilt or bool(self._waits(rank)) or (self.has_unmet_calls(rank) and not is_behind)
+
     def wait_of(self, rank: int) -> str | None:
-        """The call in which this rank is ahead of others, if it is. With NCCL, its stack does not show that."""
+        """Its first call that has not gone through, as a sentence."""
         for meeting, _ in self._spoilt:
             if rank in meeting.calls:
                 return f"Its {meeting.calls[rank]} at {_place(meeting.calls[rank])} does not fit the others' calls."
-        unmet = self._unmet()
-        is_behind = any(rank in meeting.members and rank not in meeting.calls for meeting in unmet)
-        own = [] if is_behind else [meeting for meeting in unmet if rank in meeting.calls]
-        for meeting in self._awaited(rank) or own:
-            call, absent = meeting.calls[rank], (meeting.members - meeting.calls.keys()) or self._missing(rank)
-            return f"Its {call} at {_place(call)} waits for {name_ranks(absent)}."
+        for meeting in self._awaited(rank) or self._unmet_of(rank):
+            call = meeting.calls[rank]
+            return f"Its {call} at {_place(call)} waits for {name_ranks(meeting.members - meeting.arrived)}."
         return None
 
     def _add(self, rank: int, call: Call) -> None:
         progress = self._ranks[rank]
-        progress.last, members = call, frozenset(call.members)
+        progress.last, progress.is_asleep, members = call, False, frozenset(call.members)
         sequence: Hashable = (call.group, members, call.library)
         if call.operation == "new_group":
             sequence = call.group
@@ -134,7 +144,9 @@ class Comparison:
         key = (sequence, progress.counts[sequence])
         meeting = self._open.setdefault(key, _Meeting(members))
         meeting.calls[rank] = call
-        if rank in members and len(members) > 1:
+        if not call.is_main:
+            meeting.arrived.add(rank)
+        elif rank in members and len(members) > 1:
             progress.steps.append(_Step(meeting, call.blocks))
         # Those who are no members of a new group should still be told of it, and may be later.
         expected = range(len(self._ranks)) if call.operation == "new_group" else members
@@ -183,13 +195,25 @@ class Comparison:
         meeting = progress.steps[0].meeting
         return self._unfinished(progress.queued if meeting is None else [meeting])
 
+    def _waits(self, rank: int) -> list[_Meeting]:
+        return self._awaited(rank) or (self._unmet_of(rank) if self._ranks[rank].is_asleep else [])
+
+    def _unmet_of(self, rank: int) -> list[_Meeting]:
+        return [meeting for meeting in self._unmet() if rank in meeting.calls and rank in meeting.members]
+
     def _missing(self, rank: int) -> set[int]:
-        return {other for meeting in self._awaited(rank) for other in meeting.members - meeting.arrived}
+        return {other for meeting in self._waits(rank) for other in meeting.members - meeting.arrived}
 
     def _deadlocked(self) -> list[int]:
         """The ranks that wait for one that waits in turn, and so on for ever."""
         stuck = {rank for rank, each in enumerate(self._ranks) if not each.has_failed and self._missing(rank)}
-        while free := {rank for rank in stuck if self._missing(rank).isdisjoint(stuck)}:
+
+        def is_stuck(rank: int) -> bool:
+            """Of its asynchronous calls, a rank may be waiting for any one."""
+            hopeless = [not stuck.isdisjoint(each.members - each.arrived) for each in self._waits(rank)]
+            return any(hopeless) if self._awaited(rank) else all(hopeless)
+
+        while free := {rank for rank in stuck if not is_stuck(rank)}:
             stuck -= free
         return sorted(stuck)
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._ranks.comparison import Comparison
+from pytest_hwmatrix._process.blame import is_asleep_in_torch
+from pytest_hwmatrix._ranks.comparison import STANDSTILL, Comparison
 from pytest_hwmatrix._ranks.results import Disagreement, Phase, RankResult, TeamResult
 from pytest_hwmatrix._ranks.stopping import CHECK_INTERVAL, has_diverged, should_stop
 from pytest_hwmatrix._ranks.watchdog import watchdog
@@ -26,6 +27,7 @@ class Peers:
         self._exchange, self._topic, self._timeout, self._checks = exchange, topic, timeout, checks
         self._own = RankResult(rank=exchange.job.rank, device=devices[exchange.job.rank])
         self._start = self._last_call = self._last_swap = time.monotonic()
+        self._cpu_seconds = (self._start, time.process_time())
         self._diverged_at: float | None = None
         self._expired: float | None = None
         self._disagreement: Disagreement | None = None
@@ -83,7 +85,9 @@ class Peers:
             self._last_swap = now
             self._post_trail()
             self._read_trails()
-            own.wait, self._disagreement = self.comparison.wait_of(own.rank), self._compare(now - self._last_call)
+            self._note_sleep(stack, now)
+            own.is_ahead, own.wait = self.comparison.is_ahead(own.rank), self.comparison.wait_of(own.rank)
+            self._disagreement = self._compare(now - self._last_call)
         if self._disagreement is not None:
             return True
         if now - self._start >= self._timeout():
@@ -98,6 +102,13 @@ class Peers:
         self._diverged_at = self._diverged_at or now
         return now - self._diverged_at >= CHECK_INTERVAL and should_stop(own, ranks, now - self._diverged_at)
 
+    def _note_sleep(self, stack: str, now: float) -> None:
+        then, earlier = self._cpu_seconds
+        if now - then >= STANDSTILL:
+            self._cpu_seconds = (now, time.process_time())
+            if then > self._last_call and self.comparison.has_unmet_calls(self._own.rank):
+                self.note("asleep", is_asleep_in_torch(stack, (self._cpu_seconds[1] - earlier) / (now - then)))
+
     def _compare(self, silence: float) -> Disagreement | None:
         return self.comparison.disagreement(silence) if self._checks else None
 
@@ -111,7 +122,9 @@ class Peers:
             events = []
             while part := self._exchange.peek(f"{self._topic}/trail/{rank}/{self._read[rank]}"):
                 events += part
-                self._read[rank], self._last_call = self._read[rank] + 1, time.monotonic()
+                self._read[rank] += 1
+            if any(kind != "asleep" for kind, _ in events):
+                self._last_call = time.monotonic()
             self.comparison.take(rank, events, is_last=is_last)
 
 

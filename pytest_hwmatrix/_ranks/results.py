@@ -25,6 +25,8 @@ class Phase:
     text: str = ""
     path: str = ""
     line: int = 0
+    #: The last frame in the project's own code, where there was a traceback.
+    where: str | None = None
     duration: float = 0.0
     #: When it ended, on the wall clock.
     at: float = 0.0
@@ -51,7 +53,8 @@ class RankResult:
     unreported_seconds: float = 0.0
     #: faulthandler's dump, after a crash or when it was stopped.
     stacks: str = ""
-    #: The call in which it was ahead of other ranks then, as a sentence.
+    #: Then: whether it was ahead of the others in its collectives, and its first open call as a sentence.
+    is_ahead: bool = False
     wait: str | None = None
     #: The log records of the phase that it has not reported.
     log: list[str] = field(default_factory=list)
@@ -63,7 +66,7 @@ class RankResult:
 
     @property
     def is_waiting(self) -> bool:
-        return self.wait is not None or is_waiting_for_peers(self.stacks)
+        return self.is_ahead or is_waiting_for_peers(self.stacks)
 
     @property
     def current_phase(self) -> When:

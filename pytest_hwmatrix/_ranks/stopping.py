@@ -19,7 +19,7 @@ def has_diverged(ranks: Sequence[RankResult]) -> bool:
 
 
 def should_stop(rank: RankResult, ranks: Sequence[RankResult], seconds_since_divergence: float) -> bool:
-    """`rank.stacks` and `rank.wait` must be fresh. A rank that is cleaning up may take the rest of the test's time."""
+    """What `rank` waits for must be fresh. A rank that is cleaning up may take the rest of the test's time."""
     if rank.is_waiting:
         return True
     outcomes = {phase.outcome for other in ranks for phase in other.non_passes}

@@ -5,9 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_hwmatrix._process.blame import is_asleep_in_torch
 from pytest_hwmatrix._process.channel import Message
 from pytest_hwmatrix._process.child import Child, dump_stacks, wait_for_any
-from pytest_hwmatrix._ranks.comparison import Comparison
+from pytest_hwmatrix._ranks.comparison import STANDSTILL, Comparison
 from pytest_hwmatrix._ranks.console import Console, NoTerminalError, label_of
 from pytest_hwmatrix._ranks.results import Disagreement, Phase, RankResult, TeamResult
 from pytest_hwmatrix._ranks.stopping import CHECK_INTERVAL, has_diverged, should_stop
@@ -47,6 +48,8 @@ class Watch:
         self._heard, self._last_call = [self._now()] * len(devices), self._now()
         #: (deadline, the limit that it stands for), by who set it.
         self._deadlines = {"start-up": (self._now() + terms.start_up, terms.start_up)}
+        #: When the ranks' use of the CPU was last read, and what it was.
+        self._cpu_seconds: tuple[float, list[float]] = (-math.inf, [])
         #: The ranks that want the terminal, and the last word of one that has had it.
         self._debugging: list[int] = []
         self._returned: Message | None = None
@@ -58,7 +61,8 @@ class Watch:
         for child, rank in zip(self._children, self._ranks, strict=True):
             rank.stdout += child.new_stdout()
             rank.stderr += child.new_stderr()
-            rank.wait = None if rank.finished else self.comparison.wait_of(rank.rank)
+            if not rank.finished:
+                rank.is_ahead, rank.wait = self.comparison.is_ahead(rank.rank), self.comparison.wait_of(rank.rank)
         return TeamResult(self._ranks, timeout, disagreement or self._disagreement(silence=0))
 
     def _follow(self) -> tuple[float | None, Disagreement | None]:
@@ -74,6 +78,7 @@ class Watch:
                 next_tick = now + _TICK
                 if self._console.is_live:
                     self._show_output()
+                self._look_for_sleepers(running)
                 if disagreement := self._disagreement(now - self._last_call):
                     return None, disagreement
             if now >= min(deadline, next_check):
@@ -104,8 +109,23 @@ class Watch:
 
     def _look_at(self, running: list[RankResult]) -> None:
         for rank, stacks in zip(running, dump_stacks([self._children[rank.rank] for rank in running]), strict=True):
-            rank.stacks, rank.wait = stacks, self.comparison.wait_of(rank.rank)
+            rank.stacks, rank.is_ahead = stacks, self.comparison.is_ahead(rank.rank)
         self._wait(0)
+
+    def _look_for_sleepers(self, running: list[RankResult]) -> None:
+        """Two ranks with unmet calls may be at work meanwhile, or may each be waiting for the other."""
+        then, earlier = self._cpu_seconds
+        if self._now() - self._last_call < CHECK_INTERVAL or self._now() - then < STANDSTILL:
+            return
+        suspects = [rank for rank in running if self.comparison.has_unmet_calls(rank.rank)]
+        if len(suspects) < 2 or not self._terms.checks_collectives:
+            return
+        self._cpu_seconds = now, used = self._now(), [child.cpu_seconds() for child in self._children]
+        if then > self._last_call:
+            self._look_at(suspects)
+            for rank in suspects:
+                share = (used[rank.rank] - earlier[rank.rank]) / (now - then)
+                self.comparison.take(rank.rank, [("asleep", is_asleep_in_torch(rank.stacks, share))])
 
     # Messages
 

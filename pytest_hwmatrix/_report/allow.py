@@ -1,6 +1,5 @@
 """The allow file: tests that are known not to run, one per line. People edit it."""
 
-import fnmatch
 import json
 import re
 from collections.abc import Collection
@@ -9,9 +8,9 @@ from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.documents import read_text
+from pytest_hwmatrix._model.ids import IdIndex, content_of, lines_of, read_id, write_id
 
 _GAP = re.compile(r"gap\s+(\w+)\s+(\S.*)")
-_COMMENT = re.compile(r"\s+#")
 _HEADING = """\
 # Tests that `hwmatrix merge --allow` accepts. Remove a line once its test runs.
 #   TEST               may run nowhere
@@ -31,39 +30,28 @@ class _Entry:
 
 class AllowList:
     def __init__(self, text: str = "") -> None:
-        self._lines = re.split(r"\r\n|\r|\n", text)
+        self._lines = lines_of(text)
         self._entries = []
         for number, line in enumerate(self._lines, start=1):
-            # Files that were joined have a byte-order mark in the middle.
-            if (content := line.replace("\ufeff", "").strip()) and not content.startswith("#"):
+            if content := content_of(line):
                 gap = _GAP.fullmatch(content)
                 self._entries.append(_Entry(number, gap[2] if gap else content, gap[1].lower() if gap else None))
-        self._exact: dict[str, list[_Entry]] = {}
-        self._patterns: list[tuple[_Entry, re.Pattern[str]]] = []
+        self._index: IdIndex[_Entry] = IdIndex(())
 
     @classmethod
     def read(cls, path: Path) -> "AllowList":
         return cls(read_text(path))
 
     def resolve(self, tests: Collection[str]) -> None:
-        """A test's id may itself hold ` #` or `*`, so the known ids decide how a line is read."""
         known = set(tests) if self._entries else set()
-        for entry in self._entries:
-            cuts = [entry.test[: comment.start()] for comment in _COMMENT.finditer(entry.test)]
-            readings = [entry.test, *reversed(cuts)]
-            quoted = _unquoted(entry.test)
-            entry.test = quoted or next((reading for reading in readings if reading in known), readings[-1])
-            if "*" in entry.test and entry.test not in known and quoted is None:
-                self._patterns.append((entry, _compiled(entry.test)))
-            else:
-                self._exact.setdefault(entry.test, []).append(entry)
+        ids = [read_id(entry.test, known) for entry in self._entries]
+        for entry, written in zip(self._entries, ids, strict=True):
+            entry.test = written.test
+        self._index = IdIndex(zip(ids, self._entries, strict=True))
 
     def accepts(self, test: str, backend: str | None) -> bool:
         """`backend` names a gap. A test that may run nowhere may also have gaps."""
-        # `file.py::*` also covers the file itself, where it was skipped whole.
-        patterns = [entry for entry, pattern in self._patterns if pattern.match(test) or entry.test == f"{test}::*"]
-        named = [*self._exact.get(test, ()), *patterns]
-        fitting = [entry for entry in named if entry.backend in (None, backend)]
+        fitting = [entry for entry in self._index.find(test) if entry.backend in (None, backend)]
         for entry in fitting:
             entry.used = True
         return bool(fitting)
@@ -86,18 +74,5 @@ class AllowList:
         return "".join([f"{kept}\n" if kept else _HEADING, *(f"{line}\n" for line in added)])
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """Only `*` is special: the brackets in an id are no character classes."""
-    return re.compile(fnmatch.translate(re.sub(r"[\[?]", r"[\g<0>]", pattern)))
-
-
 def _written(test: str) -> str:
-    plain = test.isprintable() and test == test.strip() and test[:1] not in ('"', "#", "") and not _GAP.fullmatch(test)
-    return test if plain else json.dumps(test)
-
-
-def _unquoted(text: str) -> str | None:
-    try:
-        return str(json.JSONDecoder().raw_decode(text)[0]) if text.startswith('"') else None
-    except ValueError:
-        return None
+    return json.dumps(test) if _GAP.fullmatch(test) else write_id(test)

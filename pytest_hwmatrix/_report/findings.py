@@ -105,6 +105,10 @@ def sections(fleet: Json) -> list[Section]:
             ],
         ),
         (
+            "Passed without using their device",
+            [f"{each['test']} on {column_label(each)}" for each in fleet["untouched"]],
+        ),
+        (
             "No longer needed in the allow file",
             [f"line {entry['line']}: {entry['test']}" for entry in fleet["unneeded_allowances"]],
         ),

@@ -67,6 +67,12 @@ def build_fleet(
         "gaps": gaps,
         "failures": failures,
         "divergent": _divergent(merged, failures),
+        "untouched": [
+            {"test": test, "backend": backend, "evidence": evidence}
+            for backend, evidence in keys
+            for test, touched in sorted(merged.columns[backend, evidence].touched.items())
+            if not touched
+        ],
         "best_added_runner": _best_added_runner(merged, never_ran, gaps),
         "required_backends": list(require_backends),
         "unlisted": sorted(name for name in merged.unlisted - set(cells_of) if not name.endswith(".py")),

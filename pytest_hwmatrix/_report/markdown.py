@@ -44,6 +44,7 @@ def run_markdown(run: Json) -> str:
         *_list("Smoke test", [one_line(brief(decode(SmokeRun, smoke)).replace("\n", ";")) for smoke in run["smoke"]]),
         *_list("Failures", [f"{result['nodeid']}: {result['reason']}" for result in failed]),
         *(["### Skips", _table(["backend", "tests", "reason"], skips)] if skips else []),
+        *_list("Passed without using their device", [result["nodeid"] for result in tally.untouched(results)]),
         *_list(
             "Left device memory behind",
             [f"{each['nodeid']}: {format_size(each['leaked_bytes'])}" for each in tally.leaks(results)],

@@ -5,7 +5,7 @@ import gc
 import hashlib
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, read_heading
 #: (severity, position of the runner, reason, category)
 WorstResult = tuple[int, int, str | None, str | None]
 _RAN = frozenset(SEVERITY[outcome] for outcome in RAN)
-_FAILED = SEVERITY["error"]
+_FAILED, _PASSED = SEVERITY["error"], SEVERITY["passed"]
 
 
 @dataclass(kw_only=True)
@@ -54,6 +54,8 @@ class Column:
     #: The worst outcome of each test.
     cells: dict[str, WorstResult] = field(default_factory=dict)
     ran: set[str] = field(default_factory=set)
+    #: Of the passes whose use of the device is known: whether any used it.
+    touched: dict[str, bool] = field(default_factory=dict)
 
 
 class Merged:
@@ -113,19 +115,27 @@ class Merged:
                     self.collectors.add(test)
             if severity in _RAN:
                 column.ran.add(test)
+                if (touched := result.get("touched")) is not None and severity == _PASSED:
+                    column.touched[test] = bool(touched) or column.touched.get(test, False)
             if test not in needs and (index := result.get("requirements")) is not None:
                 needs[test] = heading.requirements[index]
 
 
 def merge_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Merged:
-    """A folder stands for the .json files under it, less this merge's `outputs` and earlier fleets."""
-    merged, digests = Merged(), set()
+    merged = Merged()
+    merged.duplicates = read_reports(paths, merged.add, outputs)
+    return merged
+
+
+def read_reports(paths: Sequence[Path], take: Callable[[Json], None], outputs: Collection[Path] = ()) -> list[Path]:
+    """A folder stands for the .json files under it, less `outputs` and fleets. Returns the repeated files."""
+    digests, duplicates, taken = set(), [], 0
     with _without_collector():
         for path, named in _report_files(paths, set(map(os.path.realpath, outputs))):
             data = read_bytes(path)
             digest = hashlib.sha1(data, usedforsecurity=False).digest()
             if digest in digests:
-                merged.duplicates.append(path)
+                duplicates.append(path)
                 continue
             digests.add(digest)
             document = parse_document(data, path, KIND, SCHEMA)
@@ -133,13 +143,14 @@ def merge_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Merged
                 if document.get("complete") is False:
                     document = recover(journal_of(path), document.get("run_id")) or document
                 if named or "never_ran" not in document:
-                    merged.add(document)
+                    take(document)
+                    taken += 1
             except InputError as error:
                 raise InputError(f"{path} is not {KIND}: {error}.") from None
             del data, document
-    if not merged.runners:
+    if not taken:
         raise InputError(f"no report was found in {', '.join(map(str, paths))}. Each should be {KIND}.")
-    return merged
+    return duplicates
 
 
 def is_run_report(path: Path) -> bool:

@@ -12,9 +12,12 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 SMOKE_PREFIX = "hwmatrix::smoke["
-MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost")
+MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost", "touched")
 #: The detail by which a rank, whose subtests are not logged, says that all of them were skipped.
 ONLY_SKIPS = "only_skips"
+_KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused"})
+#: How pytest's message starts for a test that passes against a strict xfail, and ours for a known skip.
+STRICT_PASS, KNOWN_SKIP = "[XPASS(strict)]", "listed as skip in "
 _NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
 
@@ -28,7 +31,16 @@ def new_result(nodeid: str, test: str, backend: str | None) -> Json:
         "category": None,
         "reason": None,
         "duration": 0.0,
+        "touched": None,
+        "known": None,
+        "where": None,
     }
+
+
+def counts_for(result: Json) -> str:
+    """The backend for which a contract counts a test that has run."""
+    stayed_on_cpu = result.get("by_default") and result["touched"] is False
+    return "cpu" if stayed_on_cpu else result["backend"] or "cpu"
 
 
 def is_smoke(result: Json) -> bool:
@@ -41,7 +53,8 @@ def skip_reason(longrepr: Any) -> str:
 
 def category_of(longrepr: Any) -> str:
     """Of a skip that no verdict has made."""
-    return "insufficient" if skip_reason(longrepr).endswith(LACKS_IT) else "other"
+    reason = skip_reason(longrepr)
+    return "insufficient" if reason.endswith(LACKS_IT) else "excluded" if reason.startswith(KNOWN_SKIP) else "other"
 
 
 def crash_message(longrepr: Any) -> str:
@@ -123,10 +136,10 @@ class Recorder:
         return self.results
 
     def _take_notices(self, reports: list[Any]) -> Json:
-        """Returns the latest details."""
+        """Returns the details of them all."""
         details: Json = {}
         for report in reports:
-            details = getattr(report, "hwmatrix", details)
+            details.update(getattr(report, "hwmatrix", ()))
         if "notice" in details:
             self.notices[details["notice"]] = None
         return details
@@ -148,7 +161,13 @@ class Recorder:
             result.update(
                 outcome=outcome, reason=reason and _short(reason), category=category, duration=round(seconds, 6)
             )
-            result.update((key, details[key]) for key in MEASUREMENTS if key in details)
+            result.update({key: details[key] for key in details.keys() & _KEPT})
+            if outcome in ("failed", "error"):
+                result["where"] = details.get("where")
+                if all(report.when == "teardown" for report in reports if report.failed):
+                    result["only_teardown"] = True
+            elif outcome == "skipped":
+                result["touched"] = None
         self._on_result(result)
 
 

@@ -51,3 +51,23 @@ def leaks(results: Iterable[Json]) -> list[Json]:
     return sorted(
         (result for result in results if result.get("leaked_bytes")), key=lambda result: -result["leaked_bytes"]
     )
+
+
+def untouched(results: Iterable[Json]) -> list[Json]:
+    return [result for result in results if result.get("touched") is False and result["outcome"] == "passed"]
+
+
+def failures_by_place(results: Iterable[Json]) -> list[tuple[int, str, str]]:
+    """(count, place and backends, the commonest message), the most failures first."""
+    groups: dict[str, list[Json]] = {}
+    for result in results:
+        if result.get("where") and result["outcome"] in ("failed", "error"):
+            groups.setdefault(result["where"], []).append(result)
+    return [
+        (
+            len(alike),
+            f"{place} [{', '.join(sorted(set(map(row_of, alike)), key=row_order))}]",
+            Counter(result["reason"] for result in alike).most_common(1)[0][0],
+        )
+        for place, alike in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
+    ]

@@ -1,10 +1,11 @@
 """Tables and lists for a terminal, and the summary at the end of a pytest run."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.sizes import format_size
-from pytest_hwmatrix._model.words import printable
+from pytest_hwmatrix._model.words import count_of, one_line, printable
 from pytest_hwmatrix._report import tally
 
 _LIST_LIMIT = 20
@@ -36,9 +37,13 @@ def summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[st
     planned = evidence == "planned"
     ours = [result for result in results if planned or tally.row_of(result) != tally.PLAIN]
     headings, rows = tally.table((result for result in ours if result["outcome"] != "deselected"), evidence)
-    if not rows:
-        return []
     limit = None if verbose else _LIST_LIMIT
+    places = tally.failures_by_place(results)
+    # A single failure has just been shown.
+    failures = [f"{count:>4}  {place}  {one_line(message, 120)}" for count, place, message in places]
+    by_line = section("failures by line", failures, limit) if sum(count for count, _, _ in places) > 1 else []
+    if not rows:
+        return by_line
     lines = counts(headings, rows)
     titles = {"skipped": "skipped", "error": "errors"} if planned else {"skipped": "skipped"}
     for outcome, title in titles.items():
@@ -46,6 +51,8 @@ def summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[st
         lines += section(title, [f"{count:>4}  [{row}] {reason}" for row, count, reason in grouped], limit)
     if planned and verbose:
         lines += section("would run", [result["nodeid"] for result in ours if result["outcome"] == "would-run"], None)
+    unused = [result["nodeid"] for result in tally.untouched(ours)]
+    lines += by_line + section(f"passed without using their device ({len(unused)})", unused, limit)
     leaks = [f"{format_size(result['leaked_bytes']):>9}  {result['nodeid']}" for result in tally.leaks(ours)]
     lines += section("left device memory behind", leaks, limit)
     lost = [
@@ -54,3 +61,14 @@ def summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[st
         if result.get("context_lost")
     ]
     return lines + section("killed the device's context", lost, limit)
+
+
+def known_summary(known: Json, results: Sequence[Json], *, verbose: bool) -> list[str]:
+    kinds = Counter(result["known"] for result in results if result["known"])
+    tests = f", for {count_of(kinds.total(), 'test')} ({', '.join(f'{count} {kind}' for kind, count in kinds.items())})"
+    used = f"{known['used']} of {known['entries']} entries in {known['name']} used"
+    return [
+        "",
+        printable(f"known failures: {used}{tests if kinds else ''}"),
+        *section("entries that match no test", known["stale"], None if verbose else _LIST_LIMIT),
+    ]

@@ -37,7 +37,8 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
     """`folder` is where a recording's path starts. Raises `InputError`."""
     request = str(settings.simulate)
     if os.environ.get(_REQUEST_VARIABLE) == request and os.path.isdir(os.environ[FOLDER_VARIABLE]):
-        yield  # a parent process has done it all
+        _put_on_path(request, os.environ[FOLDER_VARIABLE])  # xdist gives its workers the path from before that
+        yield  # a parent process has done the rest
         return
     simulation = parse_simulation(request, folder)
     _refuse_clashes(request, simulation)
@@ -63,13 +64,18 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
         for name, value in variables.items():
             undo.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
-        sys.path.append(site)
-        if "torch" in sys.modules:
-            try:
-                autoload()
-            except RuntimeError as error:
-                raise InputError(f"--hw-simulate={request}: {error} {_ALTERNATIVE}") from None
+        _put_on_path(request, site)
         yield
+
+
+def _put_on_path(request: str, site: str) -> None:
+    if site not in sys.path:
+        sys.path.append(site)
+    if "torch" in sys.modules:
+        try:
+            autoload()
+        except RuntimeError as error:
+            raise InputError(f"--hw-simulate={request}: {error} {_ALTERNATIVE}") from None
 
 
 def check_registered(request: str, inventory: Inventory) -> None:

@@ -41,10 +41,12 @@ _OPERATORS = {
     "alltoall_": ("all_to_all", "input_tensors", None),
     "alltoall_base_": ("all_to_all", "input", None),
     "barrier": ("barrier", "tensor", None),
+    "monitored_barrier_": ("monitored_barrier", "tensor", None),
     "send": ("send", "tensors", None),
     "recv_": ("recv", "tensors", None),
     "recv_any_source_": ("recv", "tensors", None),
 }
+_unbox = dist.ProcessGroup.unbox
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), _OURS, "<")
@@ -80,29 +82,29 @@ class Observer:
         finally:
             self._thread.is_issuing = False
 
-    def _note_group(self, name: str, members: list[int]) -> None:
+    def _note_group(self, name: str, members: list[int], libraries: str) -> None:
         if self.listener is not None and self._is_our_world():
-            call = {"operation": "new_group", "group": name, "members": sorted(members), **_origin()}
-            self.listener("call", call | {"number": next(self._numbers), "blocks": dist.get_backend() == "gloo"})
+            call = {"operation": "new_group", "group": name, "members": members, **_origin()}
+            self.listener("call", call | {"number": next(self._numbers), "blocks": "gloo" in libraries})
 
     def _is_our_world(self) -> bool:
         """A test that makes its own default group may number the ranks in any way."""
-        return bool(dist.is_initialized()) and (dist.get_rank(), dist.get_world_size()) == self._place
+        world = private.default_group()  # tests mock `get_rank` and its like
+        return world is not None and (world.rank(), world.size()) == self._place
 
 
 def _describe(operator: str, arguments: dict[str, Any]) -> Json | None:
     operation, own_name, parts_name = _OPERATORS[operator]
-    group, own = dist.ProcessGroup.unbox(arguments["process_group"]), arguments[own_name]
+    group, own = _unbox(arguments["process_group"]), arguments[own_name]
     tensors = own if isinstance(own, list) else [own]
     members, libraries = private.members_and_libraries(group)
     library = _library_for(libraries, tensors[0].device.type) if tensors else None
     if len(members) < 2 or library in (None, "fake"):
         return None
     call = {"operation": operation, "group": group.group_name, "members": members, "library": library, **_origin()}
-    # The autograd engine's threads, and those of a checkpoint, hold up nobody's next call.
-    is_synchronous = call["via"].startswith(operation) if "tag" in arguments else not arguments.get("async_op", True)
-    call["blocks"] = is_synchronous and threading.current_thread() is threading.main_thread()
-    if operation == "barrier":
+    is_synchronous = call["via"].startswith(operation) if "tag" in arguments else not arguments.get("async_op")
+    call["blocks"] = is_synchronous
+    if operation.endswith("barrier"):
         return call
     parts = arguments[parts_name][0] if parts_name and len(tensors) == 1 else []
     if len({part.numel() for part in parts}) > 1:  # NCCL takes uneven ones, if all ranks know them
@@ -114,6 +116,8 @@ def _describe(operator: str, arguments: dict[str, Any]) -> Json | None:
     for field, name in (("root", "root_rank"), ("peer", "dst"), ("peer", "src")):
         if 0 <= arguments.get(name, -1) < len(members):
             call[field] = members[arguments[name]]
+    if operator == "recv_any_source_" and len(members) == 2:
+        call["peer"] = members[1 - group.rank()]
     if "reduce_op" in arguments:
         call["reduction"] = private.reduction_of(arguments["reduce_op"])
     return call | {"tag": 0 if library == "nccl" else arguments.get("tag", 0)}  # NCCL matches by order alone
@@ -158,4 +162,5 @@ def _origin() -> Json:
             outside = outside or (path, line)
     path, line = outside or ("", 0)
     error = sys.exc_info()[1]
-    return {"via": via, "path": path, "line": line, "handling": error and describe_error(error)}
+    is_main = threading.current_thread() is threading.main_thread()
+    return {"via": via, "path": path, "line": line, "is_main": is_main, "handling": error and describe_error(error)}

@@ -52,8 +52,8 @@ def intercept_collectives(
     return library
 
 
-def before_new_group(listen: Callable[[str, list[int]], None]) -> None:
-    """`listen` gets the name and the members of each subgroup that this rank is told of, member or not."""
+def before_new_group(listen: Callable[[str, list[int], str], None]) -> None:
+    """`listen` gets the name, members and libraries of each subgroup that this rank is told of, member or not."""
     stock = _private("distributed.distributed_c10d._new_process_group_helper")
     signature = inspect.signature(stock)
 
@@ -62,10 +62,14 @@ def before_new_group(listen: Callable[[str, list[int]], None]) -> None:
         __tracebackhide__ = True
         given = signature.bind(*args, **kwargs).arguments
         if given["global_ranks_in_group"] and given["backend"] != "fake":
-            listen(given["group_name"], list(given["global_ranks_in_group"]))
+            listen(given["group_name"], list(given["global_ranks_in_group"]), str(given["backend"]))
         return stock(*args, **kwargs)
 
     torch.distributed.distributed_c10d._new_process_group_helper = make
+
+
+def default_group() -> Any:
+    return _private("distributed.distributed_c10d._world.default_pg")
 
 
 def members_and_libraries(group: Any) -> tuple[list[int], str]:

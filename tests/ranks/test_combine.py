@@ -139,5 +139,5 @@ def test_an_expected_failure_stays_one_beside_another_ranks_error_in_teardown():
 def test_ranks_that_hang_with_none_ahead_share_the_blame():
     stuck = [rank(number, "passed", finished=False) for number in (0, 1)]
     assert combine(stuck, "t.py", 5).phases["call"].message.startswith("ranks 0 and 1 timed out after 5 s")
-    stuck[0].wait = "Its all_reduce waits for rank 1."
+    stuck[0].is_ahead = True
     assert combine(stuck, "t.py", 5).phases["call"].message.startswith("rank 1 timed out after 5 s")

@@ -119,3 +119,15 @@ def test_a_call_whose_arguments_were_refused_meets_nothing():
     comparison.take(1, [call(dtype="int32"), PASSES])
     comparison.take(0, [["withdrawn", refused[1]["number"]], call(dtype="int32"), PASSES])
     assert (comparison.disagreement(), comparison.is_in_step) == (None, True)
+
+
+def test_unmet_asynchronous_calls_are_a_deadlock_once_their_ranks_are_asleep():
+    receives = [call("recv", peer=1 - rank, blocks=False, library="gloo") for rank in (0, 1)]
+    asleep = ["asleep", True]
+    assert verdict([receives[0], asleep], [receives[1]]) is None
+    assert "rank 0 in recv for rank 1" in verdict([receives[0], asleep], [receives[1], asleep])
+
+
+def test_another_thread_is_not_held_up_by_the_main_one():
+    served = [call("barrier"), call("recv", peer=1, is_main=False)]
+    assert verdict(served, [call("send", peer=0), call("barrier")]) is None

@@ -38,6 +38,18 @@ def test_ddp():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     dist.barrier() if me else model(torch.ones(2)).sum().backward()
 @ranks()
+def test_waits():
+    dist.irecv(torch.ones(1), 1 - me).wait()
+    dist.send(torch.ones(1), 1 - me)
+@ranks()
+def test_ddp_on_a_subgroup():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=dist.new_group())
+    dist.barrier() if me else model(torch.ones(2)).sum().backward()
+@ranks()
+def test_mocked(monkeypatch):
+    monkeypatch.setattr(dist, "get_world_size", lambda: 8)
+    dist.monitored_barrier() if me else dist.all_reduce(torch.ones(1))
+@ranks()
 def test_finally():
     try:
         assert me == 0, "as planned"
@@ -105,6 +117,10 @@ def test_a_slow_rank_and_a_refused_call():
             dist.group.WORLD.broadcast(torch.ones(1), 9)
         time.sleep(3)
     dist.barrier()
+    early = dist.irecv(torch.ones(1), me ^ 1)
+    time.sleep(6)
+    dist.send(torch.ones(1), me ^ 1)
+    early.wait()
 @ranks(4)
 def test_ddp_with_uneven_inputs():
     model = nn.parallel.DistributedDataParallel(net(), find_unused_parameters=True)
@@ -166,6 +182,9 @@ def options(new_project):
         ("missing", "rank 0 ended the test without meeting the all_reduce of rank 1"),
         ("send", "rank 1 ended the test without meeting the send of rank 0"),
         ("ddp", "the ranks call different collectives: all_reduce on rank 0 and barrier on rank 1"),
+        ("waits", "the ranks wait for each other"),
+        ("ddp_on_a_subgroup", "the ranks wait for each other"),
+        ("mocked", "the ranks call different collectives: all_reduce on rank 0 and monitored_barrier on rank 1"),
         ("subgroups", "the ranks' new_group calls differ: [0, 1] on rank"),
     ],
 )
@@ -217,9 +236,9 @@ def test_under_torchrun_too(project):
     project.write("test_it.py", PRELUDE + MISMATCHES + OPTIONS)
     # As after torch 2.13, where this call is deprecated.
     project.write("conftest.py", "import torch\ndel torch.distributed.distributed_c10d._set_pg_timeout")
-    selection = "same_width or test_order or missing or script or inherits"
+    selection = "same_width or test_order or waits or missing or script or inherits"
     for run in torchrun(project, lambda node: project.pytest_command("-q", "-k", selection)):
-        assert "4 failed, 3 passed" in run.stdout, run
+        assert "5 failed, 3 passed" in run.stdout, run
         assert "the dtype of all_reduce: float32 on rank 0 and int32 on rank 1" in run.stdout
         assert "the ranks wait for each other" in run.stdout
         assert "rank 0 ended the test without meeting" in run.stdout

@@ -38,6 +38,7 @@ def xpu():
 def mps():
     vars(torch.backends.mps).update(is_built=lambda: True, is_available=lambda: True, get_name=lambda: "Apple M2")
     vars(torch.mps).update(is_available=lambda: True, recommended_max_memory=lambda: 10 << 30)
+    torch.mps.synchronize = lambda: None
     _keep_on_cpu("mps", lacks_float64=True)
 
 

@@ -45,7 +45,9 @@ class Gate:
         in_rank = RANK_JOB in config.stash
         self._is_main = not in_rank and compat.worker_input(config) is None
         # Contracts, reports and selection are the parent's business.
-        for_rank = settings._replace(expect=None, report=(), smoke=False, plan=None, only=None, refresh=False)
+        for_rank = settings._replace(
+            expect=None, report=(), smoke=False, plan=None, only=None, known=None, refresh=False
+        )
         self._settings = for_rank if in_rank else settings
 
     @functools.cached_property
@@ -103,6 +105,8 @@ class Gate:
     # A wrapper, so that the backend comes first in the id.
     @pytest.hookimpl(wrapper=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
+        if self._settings.device_param:
+            self.assembly.cases.parameters.watch(metafunc)
         if self._usage.has_cases(metafunc.definition):
             self.assembly.cases.parametrize(metafunc)
         return (yield)

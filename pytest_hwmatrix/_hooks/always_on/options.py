@@ -12,7 +12,7 @@ from pytest_hwmatrix._model.errors import IncompatibleError, InputError
 from pytest_hwmatrix._settings import OPTIONS, Settings, resolve
 
 _SIMULATING = pytest.StashKey[bool]()
-_PATH_FLAGS = ("--hw-report", "--hw-plan", "--hw-simulate", "--hw-cache-dir", "--hw-lock-dir")
+_PATH_FLAGS = ("--hw-report", "--hw-plan", "--hw-simulate", "--hw-cache-dir", "--hw-lock-dir", "--hw-known")
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -46,10 +46,11 @@ def check_names(settings: Settings, on_this_machine: Callable[[], Collection[str
     """Looks at the machine only for a backend that is not listed anywhere, since a suite may use no marker."""
     from pytest_hwmatrix._model.backends import BACKENDS, check_name
 
-    named = [*settings.backends, *(line.split()[0].lower() for line in settings.tolerances)]
+    backends = [*settings.backends, *filter(None, [settings.default_backend])]
+    named = [*backends, *(line.split()[0].lower() for line in settings.tolerances)]
     listed = {*BACKENDS, *settings.extra_backends, "*"}
     known = settings.extra_backends if listed.issuperset(named) else on_this_machine()
-    for name in settings.backends:
+    for name in backends:
         check_name(name, known)
     if settings.tolerances:
         from pytest_hwmatrix._select.numerics import parse_tolerances

@@ -1,25 +1,32 @@
 """Gives each collected test its case: a backend, devices, and the verdict on them."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pytest
 
-from pytest_hwmatrix._hooks.state import CASE, Case, Context
+from pytest_hwmatrix._hooks.collection.adoption import DeviceParameters
+from pytest_hwmatrix._hooks.state import CASE, Case, Context, Origin, case_of
 from pytest_hwmatrix._hooks.usage import Usage, is_test_case, our_fixtures
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._select.markers import Marked, read_markers
+from pytest_hwmatrix._select.markers import DEFAULT_TIMEOUT, Marked, read_markers
 from pytest_hwmatrix._select.matrix import Cell, cell_id, needs_of, place_label
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._vocabulary import MATRIX_FIXTURES, MATRIX_MARKERS
 
 # The name under which a case's cell is parametrized. pytest drops it from the test's fixtures afterwards.
 _CELL = "_hwmatrix_cell"
+# The id of a case less its own device parameter.
+_OWN_ID = pytest.StashKey[str]()
+_UNMARKED = Marked()
 
 
 def test_id(item: pytest.Item) -> str:
     """The node id less its backend, and less the group that xdist may have appended."""
+    if _OWN_ID in item.stash:
+        return item.stash[_OWN_ID]
     nodeid = item.nodeid
     if item.parent is not None and nodeid.startswith(plain := f"{item.parent.nodeid}::{item.name}"):
         nodeid = plain
@@ -41,7 +48,9 @@ class Cases:
         self._context, self._usage, self._matrix = context, usage, context.matrix
         # Keyed by the marks' identities, which the values keep alive. Most tests share theirs with others.
         self._marked: dict[tuple[int, ...], tuple[Marked | InputError, Sequence[pytest.Mark]]] = {}
-        self._cases: dict[tuple[int, Cell | None], Case] = {}
+        self._cases: dict[tuple[int, Cell | None, Origin], Case] = {}
+        self.parameters = DeviceParameters(context)
+        self._default = context.settings.default_backend
         self._verdicts: dict[tuple[Needs, Cell | None], list[Verdict]] = {}
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
@@ -53,11 +62,32 @@ class Cases:
         metafunc.parametrize(_CELL, cells, ids=[cell_id(marked, cell) for cell in cells])
 
     def assign_where_needed(self, items: Iterable[pytest.Item]) -> None:
-        for item in filter(self._usage.needs_backend, items):
+        for item in items:
+            uses_us = self._usage.needs_backend(item)
+            if (name := self.parameters.name_in(item)) and _cell_of(item) is None:
+                self._adopt_by_parameter(item, name, uses_us)
+            elif uses_us:
+                self.assign(item)
+            elif self._default is not None:
+                item.stash[CASE] = self._shared(_UNMARKED, Cell(self._default), "default")
+                self.mark(item)
+
+    def _adopt_by_parameter(self, item: pytest.Item, name: str, uses_us: bool) -> None:
+        if (cell := self.parameters.cell_of(item, name)) is not None:
+            item.stash[_OWN_ID] = self.parameters.id_without(item, name)
+            item.stash[CASE] = self._case_for(item, cell, "parameter")
+            self.mark(item)
+        elif uses_us:
             self.assign(item)
 
+    def isolate(self, item: pytest.Item) -> None:
+        """As if it were marked `hw_isolated`."""
+        case = case_of(item) or Case(_UNMARKED, Needs(), Verdict("cpu", (0,)), devices=("cpu",), origin="plain")
+        marked = dataclasses.replace(case.marked, isolated=True, timeout=case.marked.timeout or DEFAULT_TIMEOUT)
+        item.stash[CASE] = case._replace(marked=marked)
+
     def assign(self, item: pytest.Item) -> Case:
-        item.stash[CASE] = self._case_for(item)
+        item.stash[CASE] = self._case_for(item, _cell_of(item), "markers")
         self.mark(item)
         return item.stash[CASE]
 
@@ -70,14 +100,19 @@ class Cases:
             if case.devices and case.backend in backends:
                 item.add_marker(pytest.mark.xfail(**arguments))
 
-    def _case_for(self, item: pytest.Item) -> Case:
-        marked, cell = self._read(self._usage.marks(item)), _cell_of(item)
+    def _case_for(self, item: pytest.Item, cell: Cell | None, origin: Origin) -> Case:
+        marked = self._read(self._usage.marks(item))
         mistake = str(marked) if isinstance(marked, InputError) else _misuse(item, marked, cell)
         if mistake is not None or isinstance(marked, InputError):
             return Case(Marked(), Needs(), Verdict(cell and cell.backend), cell, mistake=f"{item.nodeid}: {mistake}")
-        key = (id(marked), cell)
+        if cell is None and self._default is not None and _asks_for_no_hardware(marked):
+            return self._shared(marked, Cell(self._default), "default")
+        return self._shared(marked, cell, origin)
+
+    def _shared(self, marked: Marked, cell: Cell | None, origin: Origin) -> Case:
+        key = (id(marked), cell, origin)
         if key not in self._cases:
-            self._cases[key] = self._judged(marked, cell)
+            self._cases[key] = self._judged(marked, cell, origin)
         return self._cases[key]
 
     def _read(self, marks: Sequence[pytest.Mark]) -> Marked | InputError:
@@ -89,7 +124,7 @@ class Cases:
                 self._marked[key] = (error, marks)
         return self._marked[key][0]
 
-    def _judged(self, marked: Marked, cell: Cell | None) -> Case:
+    def _judged(self, marked: Marked, cell: Cell | None, origin: Origin) -> Case:
         needs = needs_of(marked, cell)
         slot, slots = self._context.worker or (0, 1)
         if (needs, cell) not in self._verdicts:
@@ -97,12 +132,19 @@ class Cases:
         verdicts = self._verdicts[needs, cell]
         verdict = verdicts[slot % slots]
         devices = tuple(self._matrix.inventory.device_string(verdict.backend or "", index) for index in verdict.devices)
-        return Case(marked, needs, verdict, cell, devices, placements=tuple(each.devices for each in verdicts))
+        return Case(
+            marked, needs, verdict, cell, devices, placements=tuple(each.devices for each in verdicts), origin=origin
+        )
 
     def _judge(self, needs: Needs, cell: Cell | None, slot: int) -> Verdict:
         if self._context.torchrun is not None:
             return self._matrix.judge_under_torchrun(needs, cell, self._context.torchrun)
         return self._matrix.judge(needs, cell, slot)
+
+
+def _asks_for_no_hardware(marked: Marked) -> bool:
+    """Its markers, such as `xfail_backend`, only say what to do with the backend that it gets."""
+    return dataclasses.replace(marked.needs, skips=()) == Needs() and not marked.world_sizes
 
 
 def _misuse(item: pytest.Item, marked: Marked, cell: Cell | None) -> str | None:

@@ -8,7 +8,7 @@ from pytest_hwmatrix._hooks.collection.cases import test_id
 from pytest_hwmatrix._hooks.state import Case, Context, case_of
 from pytest_hwmatrix._model.codec import Json, encode
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._report.recorder import new_result
+from pytest_hwmatrix._report.recorder import category_of, new_result
 
 
 def build_manifest(context: Context, collected: Sequence[pytest.Item], selected: Sequence[pytest.Item]) -> Json:
@@ -17,6 +17,7 @@ def build_manifest(context: Context, collected: Sequence[pytest.Item], selected:
     results = []
     for item in dict.fromkeys([*selected, *collected]):
         case = case_of(item)
+        case = None if case is None or case.origin == "plain" else case
         result = new_result(item.nodeid, test_id(item), case.verdict.backend if case else None)
         if case is not None and case.mistake is None:
             result["requirements"] = requirements.setdefault(case.needs, len(requirements))
@@ -44,7 +45,7 @@ def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
     if verdict is not None and verdict.reason is not None:
         return {"outcome": "skipped", "category": verdict.category, "reason": verdict.reason}
     if (reason := _unconditional_skip(item)) is not None:
-        return {"outcome": "skipped", "category": "other", "reason": reason}
+        return {"outcome": "skipped", "category": category_of(reason), "reason": reason}
     conditional = item.get_closest_marker("skipif") is not None
     return {
         "outcome": "would-run",

@@ -17,13 +17,14 @@ class Selection:
         self, context: Context, cases: Cases, smoke_items: Callable[[pytest.Session], list[pytest.Item]] | None
     ) -> None:
         self._context, self._cases, self._smoke_items = context, cases, smoke_items
-        self._listed: list[pytest.Item] = []
+        #: With the deselected ones, where anything needs those.
+        self.listed: list[pytest.Item] = []
 
     def arrange(self, session: pytest.Session, collected: list[pytest.Item], selected: list[pytest.Item]) -> None:
         settings = self._context.settings
-        lists_all = settings.report or settings.plan
-        self._listed = list(dict.fromkeys([*collected, *selected])) if lists_all else list(selected)
-        self._cases.assign_where_needed(self._listed)
+        lists_all = settings.report or settings.plan or settings.device_param or settings.known
+        self.listed = list(dict.fromkeys([*collected, *selected])) if lists_all else list(selected)
+        self._cases.assign_where_needed(self.listed)
         if settings.only is not None and (dropped := [item for item in selected if not self._is_wanted(item)]):
             selected[:] = filter(self._is_wanted, selected)
             self._context.config.hook.pytest_deselected(items=dropped)
@@ -32,12 +33,12 @@ class Selection:
             smoke = self._smoke_items(session)
             for item in smoke:
                 self._cases.mark(item)
-            selected[:0] = self._listed[:0] = smoke
+            selected[:0] = self.listed[:0] = smoke
 
     def manifest(self, selected: Sequence[pytest.Item]) -> Json:
         from pytest_hwmatrix._hooks.collection.manifest import build_manifest
 
-        return build_manifest(self._context, self._listed, selected)
+        return build_manifest(self._context, self.listed, selected)
 
     def _is_wanted(self, item: pytest.Item) -> bool:
         """By `--hw-only`, which leaves to a cheaper runner what that can do."""

@@ -1,6 +1,7 @@
 """Which cards a test claims, and what it is told when it can't have them."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._lease.claims import Claim
     from pytest_hwmatrix._lease.queue import Queue
 
+_LOOK_FOR_WAITERS = 0.02
+
 
 class Leases:
     def __init__(self, context: Context) -> None:
@@ -25,6 +28,9 @@ class Leases:
         self._is_unusable = False
         #: CPU tests queue only in a suite where one of them is `hw_exclusive`.
         self._covers_cpu = False
+        #: The case whose lease may outlast its test, and when we last looked for others that want the card.
+        self._held_for: Case | None = None
+        self._checked = 0.0
 
     def expect(self, cases: Sequence[Case]) -> None:
         self._covers_cpu = any(case.backend == "cpu" and case.devices and case.marked.exclusive for case in cases)
@@ -41,13 +47,16 @@ class Leases:
 
     def acquire(self, item: pytest.Item, case: Case) -> Json:
         """Returns details for the test's report. A rank has its parent's lease, or its whole job's cards."""
+        if case is self._held_for:
+            return {}
         context = self._context
         is_rank = context.in_rank or (case.is_distributed and context.torchrun is not None)
         if is_rank or self._is_unusable or (case.backend == "cpu" and not self._covers_cpu):
             return {}
         from pytest_hwmatrix._lease.claims import Claim, card_key, describe_holder
 
-        holder = describe_holder(item.nodeid)
+        is_adopted = case.origin in ("default", "parameter") and not (case.marked.exclusive or case.marked.isolated)
+        holder = describe_holder(f"{item.nodeid} or a later test" if is_adopted else item.nodeid)
         if case.backend == "cpu":
             return self._wait_for(item, Claim(cards=("cpu",), exclusive=case.marked.exclusive, holder=holder))
         inventory, indices = context.inventory, self.indices_of(item, case)
@@ -59,14 +68,24 @@ class Leases:
             limit=context.settings.tests_per_device,
             holder=holder,
         )
-        return self._wait_for(item, claim)
+        details = self._wait_for(item, claim)
+        self._held_for, self._checked = case if is_adopted and not claim.exclusive else None, time.monotonic()
+        return details
 
     def keep_if_owned(self, backend: str) -> None:
         """A device that belongs to this process until it exits keeps its lease as long."""
-        if self._queue is not None and self._context.inventory.is_exclusive(backend):
+        if self._queue is not None and self._held_for is None and self._context.inventory.is_exclusive(backend):
             self._queue.keep()
 
-    def release(self) -> None:
+    def release(self, following: Case | None) -> None:
+        """Adopted tests are many and often tiny, so one keeps its share for the next until somebody waits."""
+        if following is not None and following is self._held_for:
+            if time.monotonic() - self._checked < _LOOK_FOR_WAITERS:
+                return
+            self._checked = time.monotonic()
+            if not self.is_contended():
+                return
+        self._held_for = None
         if self._queue is not None:
             self._queue.release()
 

@@ -1,12 +1,14 @@
-"""Pins a device's faults and its memory on the test that caused them."""
+"""Pins a device's faults, its memory and its use on the test that caused them."""
 
 import contextlib
+import functools
 import gc
+import importlib
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import pytest
 
@@ -16,6 +18,7 @@ from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import members_of
 from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.sizes import MemoryReading
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._vocabulary import MATRIX_FIXTURES
 
@@ -29,9 +32,8 @@ def make_current(item: pytest.Item, case: Case, inventory: Inventory) -> None:
     autoloads = loader is None or (":" in loader and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1")
     names_a_device = not MATRIX_FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))
     if "torch" in sys.modules or case.device_index != 0 or (names_a_device and not autoloads):
-        from pytest_hwmatrix._torch import devices, loading
-
-        loading.ensure_backend(case.backend, loader)
+        devices = _torch_side("devices")
+        _torch_side("loading").ensure_backend(case.backend, loader)
         if devices.current_index(case.backend) != case.device_index:
             devices.make_current(case.backend, case.device_index)
 
@@ -39,10 +41,8 @@ def make_current(item: pytest.Item, case: Case, inventory: Inventory) -> None:
 def give_back_memory(backends: Iterable[str]) -> None:
     """So that a card whose lease is free has its memory free too."""
     if "torch" in sys.modules:
-        from pytest_hwmatrix._torch import memory
-
         for backend in backends:
-            memory.give_back(backend)
+            _torch_side("memory").give_back(backend)
 
 
 class DeviceWatch:
@@ -54,15 +54,24 @@ class DeviceWatch:
         #: The error with which the context died.
         self.fatal_error: Exception | None = None
         self._may_wait = True
-        self._baseline = self._loose_bytes()
-        if "torch" in sys.modules:
-            from pytest_hwmatrix._torch import memory
+        #: Something was allocated or freed, so the allocator may hold memory that nothing needs.
+        self.may_have_freed = False
+        reading = self._read()
+        self._baseline = self._loose_bytes(reading)
+        #: What the allocator's total would be had the test itself allocated nothing.
+        self._total_if_unused = reading.total
+        self._first_reading = reading
+        if reading.peak != reading.current and reading.peak is not None:
+            _torch_side("memory").reset_peak(self.backend, indices)
 
-            memory.reset_peak(self.backend, indices)
+    def note_use(self, details: Json) -> None:
+        """After the test's call. What wider fixtures and our own checks have allocated does not count."""
+        total = self._read().total
+        if total is not None and self._total_if_unused is not None:
+            details["touched"] = total != self._total_if_unused
 
-    @contextlib.contextmanager
-    def settling(self, when: str) -> Iterator[None]:
-        """Waits for the device after a phase, so that an asynchronous error is this test's."""
+    def settling(self, when: str) -> Generator[None]:
+        """For a hook's wrapper. Waits for the device after a phase, so that an asynchronous error is this test's."""
         __tracebackhide__ = True
         if self.fatal_error is not None:
             with self._ignoring_repeats():
@@ -82,13 +91,11 @@ class DeviceWatch:
         if (error := self._settle(when)) is not None:
             raise error
 
-    @contextlib.contextmanager
-    def ending(self, details: Json) -> Iterator[None]:
+    def ending(self, details: Json) -> Generator[None]:
         """Around the test's teardown. Adds what it has measured to `details`."""
         __tracebackhide__ = True
         try:
-            with self.settling("teardown"):
-                yield
+            yield from self.settling("teardown")
         finally:
             if self.fatal_error is not None:
                 details["context_lost"] = True
@@ -101,10 +108,23 @@ class DeviceWatch:
     @contextlib.contextmanager
     def accounting_for(self, fixture: pytest.FixtureDef[Any]) -> Iterator[None]:
         __tracebackhide__ = True
-        before = self._loose_bytes() if fixture.scope != "function" else None
-        yield
-        if before is not None and (after := self._loose_bytes()) is not None and after > before:
+        if fixture.scope == "function":
+            yield
+            return
+        before = self._loose_bytes(self._read())
+        with self._leaving_out_others():
+            yield
+        if before is not None and (after := self._loose_bytes(self._read())) is not None and after > before:
             self._held[fixture] = (self.backend, self._indices, after - before)
+
+    @contextlib.contextmanager
+    def _leaving_out_others(self) -> Iterator[None]:
+        """What is allocated inside is no use of the device by this test."""
+        __tracebackhide__ = True
+        before, unused = self._read().total, self._total_if_unused
+        yield
+        after = self._read().total
+        self._total_if_unused = None if before is None or after is None or unused is None else unused + after - before
 
     @contextlib.contextmanager
     def _ignoring_repeats(self) -> Iterator[None]:
@@ -121,8 +141,7 @@ class DeviceWatch:
         __tracebackhide__ = True
         if not self._may_wait or "torch" not in sys.modules:
             return None
-        from pytest_hwmatrix._torch import devices
-
+        devices = _torch_side("devices")
         touched = [index for index in self._indices if devices.is_touched(self.backend, index)]
         try:
             for index in touched:
@@ -137,40 +156,48 @@ class DeviceWatch:
         return None
 
     def _still_works(self, index: int) -> bool:
-        from pytest_hwmatrix._torch import devices
-
+        devices = _torch_side("devices")
         try:
-            devices.synchronize(self.backend, index)
-            devices.check_arithmetic(own_device_string(self.backend, index))
+            with self._leaving_out_others():
+                devices.synchronize(self.backend, index)
+                devices.check_arithmetic(own_device_string(self.backend, index))
         except Exception:
             return False
         return True
 
-    def _loose_bytes(self) -> int | None:
+    def _read(self) -> MemoryReading:
         if "torch" not in sys.modules:
-            return 0
-        from pytest_hwmatrix._torch import memory
+            return MemoryReading()
+        return cast(MemoryReading, _torch_side("memory").read(self.backend, self._indices))
 
-        total = memory.allocated(self.backend, self._indices)
+    def _loose_bytes(self, reading: MemoryReading) -> int | None:
         held = [size for backend, on, size in self._held.values() if backend == self.backend and on[0] in self._indices]
-        return None if total is None else total - sum(held)
+        return None if reading.current is None else reading.current - sum(held)
 
-    def _growth(self) -> int:
-        now = self._loose_bytes()
+    def _growth(self, reading: MemoryReading) -> int:
+        now = self._loose_bytes(reading)
         return 0 if now is None or self._baseline is None else now - self._baseline
 
     def _measure(self, details: Json) -> None:
-        from pytest_hwmatrix._torch import memory, private
-
-        if (peak := memory.peak(self.backend, self._indices)) is not None:
-            details["peak_memory_bytes"] = peak
+        reading, first = self._read(), self._first_reading
+        self.may_have_freed = reading.total is None or (reading.total, reading.current) != (first.total, first.current)
+        if reading.peak is not None:
+            details["peak_memory_bytes"] = reading.peak
         # Each step is slower than the last, so it is taken only while something is still left.
         for release in (getattr(self._item, "funcargs", {}).clear, gc.collect):
-            if self._growth() <= 0:
+            if self._growth(reading) <= 0:
                 return
             release()
-        if self._growth() > 0 and private.free_library_workspaces() and (leaked := self._growth()) > 0:
+            reading = self._read()
+        can_tell = self._growth(reading) > 0 and _torch_side("private").free_library_workspaces()
+        if can_tell and (leaked := self._growth(self._read())) > 0:
             details["leaked_bytes"] = leaked
+
+
+@functools.cache
+def _torch_side(name: str) -> Any:
+    """These import torch, so they are loaded only once a test has. An import statement is too slow for every test."""
+    return importlib.import_module(f"pytest_hwmatrix._torch.{name}")
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

@@ -33,7 +33,7 @@ class Debugger:
             __tracebackhide__ = True
             with self._turn:
                 is_ours = not self._has_terminal and os.getpid() == self._pid
-                with self._terminal(debugger) if is_ours else contextlib.nullcontext():
+                with self._on_terminal(self._borrow(), debugger) if is_ours else contextlib.nullcontext():
                     stock(debugger, *arguments)
 
         pdb.Pdb.interaction = interaction  # type: ignore[assignment,method-assign]
@@ -47,22 +47,25 @@ class Debugger:
         self._failure = report.longreprtext
         try:
             return (yield)
-        except _RefusedError:  # the test has its failure already, and the parent adds why there was no prompt
+        except pytest.fail.Exception:  # the test has its failure already, and the parent adds why there was no prompt
             return []
         finally:
             self._failure = None
 
-    @contextlib.contextmanager
-    def _terminal(self, debugger: pdb.Pdb) -> Iterator[None]:
+    def _borrow(self) -> str:
         __tracebackhide__ = True
         flush_output()
         self._channel.send(event="wants terminal")
         answer = self._channel.receive() or {"refusal": "pytest has gone"}
         if "refusal" in answer:
-            raise _RefusedError(answer["refusal"], pytrace=False)
+            pytest.fail(answer["refusal"])
+        return str(answer["terminal"])
+
+    @contextlib.contextmanager
+    def _on_terminal(self, path: str, debugger: pdb.Pdb) -> Iterator[None]:
         self._has_terminal = True
         try:
-            with _standard_streams_on(answer["terminal"]):
+            with _standard_streams_on(path):
                 debugger.prompt = self._label + debugger.prompt.removeprefix(self._label)
                 if self._failure is not None:
                     print(f"{self._label}failed:\n{self._failure}\n")
@@ -71,10 +74,6 @@ class Debugger:
             self._has_terminal = False
             steps = self._failure is None and getattr(debugger, "stoplineno", -1) != -1  # bdb's sign for `continue`
             self._channel.send(event="returns terminal", steps=steps, quits=getattr(debugger, "quitting", False))
-
-
-class _RefusedError(pytest.fail.Exception):  # type: ignore[misc,name-defined]
-    pass
 
 
 @contextlib.contextmanager

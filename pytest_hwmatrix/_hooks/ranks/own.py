@@ -11,7 +11,7 @@ from pytest_hwmatrix._hooks.ranks.console import PytestConsole
 from pytest_hwmatrix._hooks.ranks.launcher import RankLauncher
 from pytest_hwmatrix._hooks.ranks.phases import names_in_file
 from pytest_hwmatrix._hooks.ranks.replay import Replay
-from pytest_hwmatrix._hooks.state import CASE, Case, Context, case_of, refuse
+from pytest_hwmatrix._hooks.state import CASE, KNOWN_XFAIL, Case, Context, case_of, refuse
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._ranks.coverage import collect_from_ranks
 from pytest_hwmatrix._ranks.team import Team
@@ -55,6 +55,7 @@ class OwnRanks:
         kept[:] = [] if is_single_use else _shared_parents(item.listchain()[:-1], nextitem)
         shared_path = self._launcher.new_folder("shared-") if "hw_rank" in getattr(item, "fixturenames", ()) else folder
         job: dict[str, Any] = {"path": str(item.path), "names": names_in_file(item), "keep": len(kept)}
+        job["known_xfail"] = item.stash.get(KNOWN_XFAIL, None)
         timeout, console = case.marked.timeout, PytestConsole(self._context.config)
         terms = Terms(max(timeout or 0, self._context.settings.probe_timeout), timeout, case.marked.check_collectives)
         result = team.run(job | {"shared_path": str(shared_path)}, terms, console)

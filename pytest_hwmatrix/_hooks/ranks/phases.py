@@ -5,9 +5,15 @@ from time import time  # bound now, since the test's mocks are in force while it
 import pytest
 
 from pytest_hwmatrix._ranks.results import Phase
-from pytest_hwmatrix._report.recorder import MEASUREMENTS, ONLY_SKIPS, crash_message, only_skips, skip_reason
+from pytest_hwmatrix._report.recorder import (
+    MEASUREMENTS,
+    ONLY_SKIPS,
+    STRICT_PASS,
+    crash_message,
+    only_skips,
+    skip_reason,
+)
 
-_STRICT = "[XPASS(strict)]"
 _OWN_GROUP = "The ranks have a group already. For code that makes its own, pass init_group=False to hw_distributed."
 
 
@@ -33,18 +39,20 @@ def phase_of(report: pytest.TestReport, item: pytest.Item, subtests: list[pytest
         properties=[_plain(pair) for pair in report.user_properties] if report.when == "teardown" else [],
         details={key: details[key] for key in MEASUREMENTS if key in details},
     )
+    phase.where = details.get("where")
     if reason := only_skips(subtests):
         phase.details[ONLY_SKIPS] = reason
     if failed_subtests and not report.failed:
         _describe_failure(phase, failed_subtests[0], item)
         phase.text = "\n\n".join(f"{subtest.head_line}\n{subtest.longreprtext}" for subtest in failed_subtests)
     elif hasattr(report, "wasxfail"):
+        has_failed = report.skipped or any(each.skipped and hasattr(each, "wasxfail") for each in subtests)
         _describe_failure(phase, report, item)
-        phase.outcome, phase.message = "xfailed" if report.skipped else "xpassed", report.wasxfail
+        phase.outcome, phase.message = "xfailed" if has_failed else "xpassed", report.wasxfail
     elif report.skipped:
         phase.outcome, phase.message = "skipped", skip_reason(report.longrepr)
         phase.path, phase.line = report.longrepr[:2] if isinstance(report.longrepr, tuple) else ("", 0)
-    elif report.failed and report.longreprtext.startswith(_STRICT):
+    elif report.failed and report.longreprtext.startswith(STRICT_PASS):
         phase.outcome, phase.message = "strict-xpassed", report.longreprtext
     elif report.failed:
         _describe_failure(phase, report, item)

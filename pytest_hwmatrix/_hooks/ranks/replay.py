@@ -12,6 +12,7 @@ import pytest
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.ranks.console import show_output
 from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.places import last_own_place
 from pytest_hwmatrix._ranks import exceptions
 from pytest_hwmatrix._ranks.combine import combine
 from pytest_hwmatrix._ranks.console import label_of
@@ -40,6 +41,8 @@ class Replay:
             self._item.add_report_section(when, title, text)
         self._item.user_properties.extend((name, value) for name, value in phase.properties)
         details.update(phase.details, **({"notice": self._notice} if self._notice else {}))
+        if phase.outcome == "failed" and not details.get("where"):
+            details["where"] = phase.where or last_own_place([(phase.path, phase.line)], self._item.config.rootpath)
         if phase.outcome == "failed" and phase.exception:
             self._raised = exceptions.rebuild(phase.exception)
             raise self._raised
@@ -57,7 +60,7 @@ class Replay:
         phase = self._result.phases[report.when]
         if (
             self._result.crashed
-            and report.when == "call"
+            and (report.when != "teardown" and phase.outcome == "failed")
             and (reason := compat.expected_failure(self._item)) is not None
         ):
             phase = dataclasses.replace(phase, outcome="xfailed", message=reason)

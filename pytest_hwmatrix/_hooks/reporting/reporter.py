@@ -1,10 +1,8 @@
 """The header, the summary, the report files and the exit status. Never in a worker or a rank."""
 
 import os
-import socket
 import time
 from collections.abc import Generator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -18,7 +16,7 @@ from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._process.torchrun import claim_torchrun
 from pytest_hwmatrix._report import terminal
 from pytest_hwmatrix._report.hardware import header_lines
-from pytest_hwmatrix._report.recorder import RAN, Recorder, is_smoke
+from pytest_hwmatrix._report.recorder import RAN, Recorder, counts_for, is_smoke
 from pytest_hwmatrix._settings import Settings
 
 if TYPE_CHECKING:
@@ -44,6 +42,9 @@ class Reporter:
         self._inventory: Inventory | None = None
         self._contract: Contract | None = None
         self._smoke_runs: list[SmokeRun] = []
+        #: Why no test may run, other than for the contract.
+        self._halt: str | None = None
+        self._known: Json | None = None
         paths = [config.invocation_params.dir / os.path.expanduser(path) for path in settings.report]
         self._paths = [path for path in paths if not is_live_report(path)]
         if (job := claim_torchrun()) is not None and job.rank != 0:
@@ -63,6 +64,14 @@ class Reporter:
         self._recorder.take_manifest(manifest)
         if self._files is not None:
             self._files.journal.update(results=self._recorder.results, requirements=self._recorder.requirements)
+
+    def take_findings(self, findings: Json) -> None:
+        """Of collection."""
+        self._recorder.notices |= dict.fromkeys(findings["notices"])
+        self._known = findings["known"]
+
+    def halt(self, reason: str) -> None:
+        self._halt = reason
 
     def take_contract(self, contract: Contract, smoke_runs: "list[SmokeRun]") -> None:
         self._contract, self._smoke_runs = contract, smoke_runs
@@ -138,15 +147,18 @@ class Reporter:
                 "",
                 *(f"smoke test, {text.describe(run) if verbose else text.brief(run)}" for run in self._smoke_runs),
             ]
+        if self._known is not None:
+            lines += terminal.known_summary(self._known, self._results, verbose=verbose)
         lines += [printable(f"note: {notice}") for notice in self._recorder.notices]
-        breaches = self._contract.breaches if self._contract else ()
+        breaches = [f"--hw-expect is not met: {each}" for each in (self._contract.breaches if self._contract else ())]
+        breaches += filter(None, [self._halt])
         if not (lines or breaches or self._closing_lines):
             return
         terminalreporter.write_sep("=", "hwmatrix" if evidence == "real" else f"hwmatrix ({evidence})")
         for line in [*self.pytest_report_collectionfinish(), *lines, *self._closing_lines]:
             terminalreporter.write_line(line)
         for breach in breaches:
-            terminalreporter.write_line(printable(f"--hw-expect is not met: {breach}"), red=True, bold=True)
+            terminalreporter.write_line(printable(breach), red=True, bold=True)
 
     @property
     def _mode(self) -> str:
@@ -178,16 +190,19 @@ class Reporter:
         smoke_items = sum(is_smoke(result) for result in self._results)
         if self._settings.smoke and session.exitstatus == _Exit.OK and self._mode == "run":
             session.exitstatus = _Exit.OK if session.testscollected > smoke_items else _Exit.NO_TESTS_COLLECTED
-        if self._contract is not None and not self._contract.breaches and self._mode == "run":
-            used = {result["backend"] or "cpu" for result in tests if result["outcome"] in RAN}
-            cause = "its tests were skipped or deselected, or none uses hw_device or one of our markers."
+        if self._contract is not None and not (self._contract.breaches or self._halt) and self._mode == "run":
+            used = {counts_for(result) for result in tests if result["outcome"] in RAN}
+            cause = (
+                "its tests were skipped or deselected, never used it, or have none of our markers and fixtures. "
+                "For an unmarked suite, pass --hw-default-backend or --hw-device-param."
+            )
             idle = [
                 Breach(name, f"that no test ran on {name}", cause)
                 for name in self._contract.backends
                 if name not in used
             ]
             self._contract = self._contract._replace(breaches=tuple(idle))
-        if self._contract is not None and self._contract.breaches:
+        if self._halt is not None or (self._contract is not None and self._contract.breaches):
             session.exitstatus = _Exit.TESTS_FAILED
 
     def _why_incomplete(self, session: pytest.Session) -> str | None:
@@ -195,6 +210,7 @@ class Reporter:
         causes = [
             self._recorder.incomplete_reason,
             self._interruption,
+            self._halt,
             None if self._recorder.has_manifest else "collection did not finish",
             "pytest was given bad arguments" if session.exitstatus == _Exit.USAGE_ERROR else None,
         ]
@@ -220,9 +236,7 @@ class Reporter:
         assert self._inventory is not None
         return build_run(
             run_id=self._run_id,
-            runner=self._settings.runner
-            or (self._settings.plan and Path(self._settings.plan).stem)
-            or socket.gethostname(),
+            runner=self._settings.runner_name,
             mode=self._mode,
             why_incomplete=why_incomplete,
             inventory=self._inventory,

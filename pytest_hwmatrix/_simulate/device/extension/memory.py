@@ -19,6 +19,7 @@ class Memory:
         self.current = 0
         self.allocated = [0] * count
         self.peak = [0] * count
+        self.total = [0] * count
         self.generators = [torch.Generator() for _ in range(count)]
         #: Those that tests have made for these devices, by address: a kernel is handed another Python object.
         self.own_generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -84,6 +85,7 @@ class Memory:
 
         self._live[key] = weakref.ref(storage, freed)
         self.allocated[index] += size
+        self.total[index] += size
         self.peak[index] = max(self.peak[index], self.allocated[index])
 
 

@@ -92,9 +92,14 @@ class DeviceModule(types.ModuleType):
     def reset_peak_memory_stats(self, device: Any = None) -> None:
         self._memory.peak[self._memory.index_of(device)] = self.memory_allocated(device)
 
+    def memory_stats_as_nested_dict(self, device: Any = None) -> dict[str, Any]:
+        memory, index = self._memory, self._memory.index_of(device)
+        counts = {"current": memory.allocated[index], "peak": memory.peak[index], "allocated": memory.total[index]}
+        return {"allocated_bytes": {"all": counts}, "reserved_bytes": {"all": counts}}
+
     def memory_stats(self, device: Any = None) -> dict[str, Any]:
-        counts = {"current": self.memory_allocated(device), "peak": self.max_memory_allocated(device)}
-        return {f"{kind}_bytes.all.{when}": counts[when] for kind in ("allocated", "reserved") for when in counts}
+        nested = self.memory_stats_as_nested_dict(device)
+        return {f"{kind}.all.{when}": count for kind in nested for when, count in nested[kind]["all"].items()}
 
     def manual_seed(self, seed: int) -> None:
         self._generator(None).manual_seed(seed)

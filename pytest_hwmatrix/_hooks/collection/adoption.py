@@ -1,0 +1,87 @@
+"""Tests that use none of our names: which backend their own parameter, or `--hw-default-backend`, puts them on."""
+
+import collections
+import re
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.state import Context
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.words import count_of, one_line
+from pytest_hwmatrix._select.matrix import Cell
+
+_DEVICE = re.compile(r"([a-z_]+)(?::([0-9]{1,4}))?")
+
+
+class DeviceParameters:
+    """For `--hw-device-param`."""
+
+    def __init__(self, context: Context) -> None:
+        self._names, self._inventory = context.settings.device_param, context.inventory
+        self._known = {*BACKENDS, *context.known_backends}
+        #: By function: the names in each call of `parametrize`, which are one piece of the id.
+        self._groups: dict[str, list[list[str]]] = {}
+        self._seen: set[str] = set()
+        self._strange: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    def watch(self, metafunc: pytest.Metafunc) -> None:
+        if not any(name in metafunc.fixturenames for name in self._names):
+            return
+        groups = self._groups[metafunc.definition.nodeid] = []
+        stock: Callable[..., None] = metafunc.parametrize
+
+        def parametrize(argnames: Any, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            groups.append(argnames.replace(",", " ").split() if isinstance(argnames, str) else list(argnames))
+            stock(argnames, *args, **kwargs)
+
+        vars(metafunc)["parametrize"] = parametrize
+
+    def name_in(self, item: pytest.Item) -> str | None:
+        params = getattr(getattr(item, "callspec", None), "params", ())
+        return next((name for name in self._names if name in params), None)
+
+    def cell_of(self, item: Any, name: str) -> Cell | None:
+        """None, with a notice, for a value that is no device."""
+        self._seen.add(name)
+        value = item.callspec.params[name]
+        is_readable = isinstance(value, str) or (type(value).__module__, type(value).__name__) == ("torch", "device")
+        kind, index = match.groups() if is_readable and (match := _DEVICE.fullmatch(str(value))) else ("", None)
+        if kind not in self._known:
+            if type(value).__name__ != "NotSetType":  # pytest's stand-in for an empty list of values
+                self._strange[name, one_line(repr(value), 60)] += 1
+            return None
+        # ROCm's devices are called cuda too.
+        inventory = self._inventory
+        backend = next((each for each in inventory.present() if inventory.backend(each).device_string == kind), kind)
+        return Cell(backend, int(index) if index and spec_of(backend).indexed else None)
+
+    def id_without(self, item: Any, name: str) -> str:
+        """The id that the same case has on every device."""
+        function = f"{item.parent.nodeid}::{item.originalname}"
+        groups, pieces = self._groups.get(function, []), compat.pieces_of_id(item)
+        device = re.escape(str(item.callspec.params[name]))
+        if len(groups) != len(pieces):  # some are hidden
+            groups, pieces = [[name, "others"]], ["-".join(pieces)]
+        kept = [
+            re.sub(rf"-({device}|{name}[0-9]+)(?=-|$)", "", f"-{piece}", count=1)[1:] if name in group else piece
+            for group, piece in zip(groups, pieces, strict=True)
+            if group != [name]
+        ]
+        return f"{function}[{'-'.join(kept)}]" if kept else function
+
+    def notices(self) -> list[str]:
+        return [
+            *(
+                f"--hw-device-param={name}: no collected test has a parameter or a parametrized fixture of that name."
+                for name in self._names
+                if name not in self._seen
+            ),
+            *(
+                f"--hw-device-param={name}: {value} is no known device, so {count_of(count, 'case')} had none."
+                for (name, value), count in self._strange.items()
+            ),
+        ]

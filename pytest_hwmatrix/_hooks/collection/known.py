@@ -1,0 +1,126 @@
+"""`--hw-known`: gives each test the entry that applies to it, and fails those that should have failed."""
+
+import os
+from collections.abc import Generator, Sequence, Set
+from pathlib import Path
+
+import pytest
+
+from pytest_hwmatrix._hooks.collection.cases import Cases, test_id
+from pytest_hwmatrix._hooks.reporting.labels import add_details
+from pytest_hwmatrix._hooks.state import KNOWN_XFAIL, Context, case_of
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._report.recorder import KNOWN_SKIP, SMOKE_PREFIX, STRICT_PASS, is_subtest
+from pytest_hwmatrix._select.conditions import Situation
+from pytest_hwmatrix._select.known import STRICT_KINDS, KnownEntry, KnownFile, KnownIndex
+
+_NARROWING_OPTIONS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "pyargs")
+
+
+class KnownFailures:
+    def __init__(self, context: Context, cases: Cases, file: KnownFile) -> None:
+        self._context, self._cases, self._file = context, cases, file
+        self._name = os.path.basename(context.settings.known or "")
+        self._situations: dict[tuple[str, tuple[int, ...]], Situation] = {}
+        self._entry_of: dict[pytest.Item, KnownEntry] = {}
+        #: Of the running test: whether it is in its call, and whether a subtest has failed as expected.
+        self._in_call = self._has_failed_subtest = False
+
+    def apply(self, collected: Sequence[pytest.Item], selected: Set[pytest.Item], uncollected: Sequence[str]) -> Json:
+        """`uncollected` are the modules that were skipped whole or failed. Returns what the summary says."""
+        ids = {item: test_id(item) for item in collected if not item.nodeid.startswith(SMOKE_PREFIX)}
+        entries = self._file.entries({*ids.values(), *(item.nodeid for item in ids)})
+        index = KnownIndex(entries)
+        matched: set[int] = set()
+        for item, test in ids.items():
+            if found := index.matching(test, item.nodeid, self._situation_of(item)):
+                matched.update(entry.line for entry in found)
+                if item in selected:
+                    self._mark(item, found[-1])
+        situations = self._situations.values()
+        in_force = {
+            each for each in {entry.section for entry in entries} if any(index.holds(each, at) for at in situations)
+        }
+        whole, unseen = tuple(self._whole_paths()), tuple(uncollected)
+        stale = [
+            f"line {entry.line}: {entry.kind} {entry.id.test}"
+            for entry in entries
+            if entry.line not in matched and entry.section in in_force
+            if entry.id.test.startswith(whole) and not entry.id.test.startswith(unseen)
+        ]
+        used = {entry.line for entry in self._entry_of.values()}
+        return {"name": self._name, "entries": len(entries), "used": len(used), "stale": stale}
+
+    def _situation_of(self, item: pytest.Item) -> Situation:
+        case, inventory = case_of(item), self._context.inventory
+        backend, indices = key = (case.backend or "cpu", case.verdict.devices[:1]) if case else ("cpu", ())
+        if key not in self._situations:
+            archs = tuple(device.arch for device in inventory.backend(backend).devices if device.index in indices)
+            runner = self._context.settings.runner_name
+            self._situations[key] = Situation(
+                backend, archs, inventory.versions, runner, inventory.evidence == "simulated"
+            )
+        return self._situations[key]
+
+    def _mark(self, item: pytest.Item, entry: KnownEntry) -> None:
+        case = case_of(item)
+        if case is not None and not case.devices:  # it is skipped, or has an error that no entry excuses
+            return
+        self._entry_of[item] = entry
+        place = f"{self._name}:{entry.line}" + (f": {entry.id.comment.lstrip('# ')}" if entry.id.comment else "")
+        if entry.kind == "skip":
+            item.add_marker(pytest.mark.skip(reason=KNOWN_SKIP + place))
+            return
+        # pytest's own strictness would fail a test for each of its subtests that passes.
+        item.stash[KNOWN_XFAIL] = {"reason": f"listed as {entry.kind} in {place}", "strict": False}
+        item.add_marker(pytest.mark.xfail(**item.stash[KNOWN_XFAIL]), append=False)
+        if entry.kind == "crash":
+            self._cases.isolate(item)
+
+    def _whole_paths(self) -> list[str]:
+        """What the ids start with of which all were collected, so that an entry for none of them is stale."""
+        config = self._context.config
+        if self._context.settings.only or any(config.getoption(name, None) for name in _NARROWING_OPTIONS):
+            return []
+        if config.args_source is not pytest.Config.ArgsSource.ARGS and config.invocation_params.dir == config.rootpath:
+            return [""]
+        paths = [Path(os.path.abspath(config.invocation_params.dir / each)) for each in config.args if "::" not in each]
+        return [
+            ""
+            if path == config.rootpath
+            else path.relative_to(config.rootpath).as_posix() + ("/" if path.is_dir() else "::")
+            for path in paths
+            if path.is_relative_to(config.rootpath)
+        ]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        __tracebackhide__ = True
+        self._in_call, self._has_failed_subtest = True, False
+        try:
+            return (yield)
+        finally:
+            self._in_call = False
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._in_call and is_subtest(report) and report.skipped and hasattr(report, "wasxfail"):
+            self._has_failed_subtest = True
+
+    # Outermost, to see the outcome of a test that has run elsewhere.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if (entry := self._entry_of.get(item)) is None:
+            return report
+        add_details(report, known=entry.kind)
+        if report.passed and hasattr(report, "wasxfail") and not self._in_call:
+            if self._has_failed_subtest:
+                report.outcome = "skipped"
+            elif entry.kind in STRICT_KINDS:
+                advice = "Remove the entry, or let `hwmatrix known` do it."
+                report.outcome, report.longrepr = (
+                    "failed",
+                    f"{STRICT_PASS} It passes, but is {report.wasxfail}. {advice}",
+                )
+                del report.wasxfail
+        return report

@@ -1,0 +1,96 @@
+"""Test ids as people write them in the allow file and the known-failures file, with comments and wildcards."""
+
+import collections
+import itertools
+import json
+import re
+from collections.abc import Container, Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+_COMMENT = re.compile(r"(?<=\s)#")
+_MOST_HASHES = 50
+#: Patterns are filed under this many characters of their text.
+_KEY_LENGTH = 10
+
+
+class WrittenId(NamedTuple):
+    test: str
+    is_pattern: bool
+    #: From its `#` on.
+    comment: str
+
+
+def lines_of(text: str) -> list[str]:
+    return re.split(r"\r\n|\r|\n", text)
+
+
+def content_of(line: str) -> str:
+    """Empty for a comment. Files that were joined have a byte-order mark in the middle."""
+    content = line.replace("\ufeff", "").strip()
+    return "" if content.startswith("#") else content
+
+
+def read_id(text: str, known: Container[str]) -> WrittenId:
+    """A test's id may itself hold ` #` or `*`, so the known ids decide how a line is read."""
+    if text.startswith('"'):
+        try:
+            test, end = json.JSONDecoder().raw_decode(text)
+            return WrittenId(test, False, text[end:].strip())
+        except ValueError:
+            pass  # then the quote is part of the id
+    if "#" not in text:
+        return WrittenId(text, "*" in text and text not in known, "")
+    cuts = [comment.start() for comment in itertools.islice(_COMMENT.finditer(text), _MOST_HASHES)]
+    cut = next((at for at in [len(text), *reversed(cuts)] if text[:at].rstrip() in known), min(cuts, default=len(text)))
+    test = text[:cut].rstrip()
+    return WrittenId(test, "*" in test and test not in known, text[cut:])
+
+
+def write_id(test: str) -> str:
+    is_plain = test.isprintable() and test == test.strip() and test[:1] not in ('"', "#", "")
+    return test if is_plain else json.dumps(test)
+
+
+class IdIndex(Generic[T]):
+    """Finds the entries that name a test, without trying every pattern."""
+
+    def __init__(self, entries: Iterable[tuple[WrittenId, T]]) -> None:
+        self._exact: dict[str, list[T]] = {}
+        patterns = []
+        for written, entry in entries:
+            if not written.is_pattern:
+                self._exact.setdefault(written.test, []).append(entry)
+                continue
+            pieces = written.test.split("*")
+            patterns.append((pieces, set(_keys_of(pieces)), entry))
+            if len(pieces) == 2 and written.test.endswith("::*"):  # also the file itself, where it was skipped whole
+                self._exact.setdefault(written.test.removesuffix("::*"), []).append(entry)
+        uses = collections.Counter(key for _, keys, _ in patterns for key in keys)
+        self._patterns: dict[str, list[tuple[list[str], T]]] = {}
+        for pieces, keys, entry in patterns:
+            rarest = min(keys, key=lambda key: (uses[key], -len(key)), default="")
+            self._patterns.setdefault(rarest, []).append((pieces, entry))
+        self._lengths = set(map(len, self._patterns))
+
+    def find(self, test: str) -> list[T]:
+        keys = {test[at : at + length] for length in self._lengths for at in range(len(test) - length + 1)}
+        candidates = (candidate for key in keys & self._patterns.keys() for candidate in self._patterns[key])
+        return [*self._exact.get(test, ()), *(entry for pieces, entry in candidates if _matches(pieces, test))]
+
+
+def _keys_of(pieces: list[str]) -> Iterator[str]:
+    for piece in pieces:
+        for end in range(len(piece), 0, -_KEY_LENGTH // 2):
+            yield piece[max(0, end - _KEY_LENGTH) :][:_KEY_LENGTH]
+
+
+def _matches(pieces: list[str], test: str) -> bool:
+    """Not by `fnmatch`: compiling thousands of patterns takes longer than their tests."""
+    first, *middle, last = pieces
+    position, end = len(first), len(test) - len(last)
+    for piece in middle:
+        if (position := test.find(piece, position, end)) < 0:
+            return False
+        position += len(piece)
+    return position <= end and test.startswith(first) and test.endswith(last)

@@ -1,0 +1,202 @@
+"""Brings a known-failures file up to date with run reports. Only the lines that have to change are touched."""
+
+import bisect
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pytest_hwmatrix._model.codec import Json, decode
+from pytest_hwmatrix._model.ids import write_id
+from pytest_hwmatrix._report.recorder import SMOKE_PREFIX, STRICT_PASS, Outcome
+from pytest_hwmatrix._report.run import read_heading
+from pytest_hwmatrix._select.conditions import SIMULATED, Section, Situation, parse_section
+from pytest_hwmatrix._select.known import STRICT_KINDS, KnownEntry, KnownFile, KnownIndex
+
+# What the journal, xdist and our ranks say of a test that took its process down, or never ended.
+_CRASH = re.compile(
+    r"pytest was killed or crashed|worker '.*' crashed|"
+    r"(the test's process|ranks? \d).* (without a result|timed out after)"
+)
+_PREFACE = [
+    "# Known failures, for `pytest --hw-known`. `hwmatrix known` adds and removes entries, and keeps comments.",
+    "# Under a [condition], each line is fail, flaky, crash or skip, and a test. * stands for any text.",
+]
+State = Literal["passed", "fail", "crash", "flaky", "as expected", "unknown"]
+
+
+@dataclass(kw_only=True)
+class _ReportedResult:
+    nodeid: str
+    test: str
+    backend: str | None
+    outcome: Outcome
+    reason: str | None = None
+    known: str | None = None
+    collector: bool = False
+    refused: bool = False
+    context_lost: bool = False
+    only_teardown: bool = False
+
+
+class Sighting(NamedTuple):
+    test: str
+    nodeid: str
+    situation: Situation
+    #: Of a failure: the kind of entry that would cover it.
+    state: State
+
+
+def sightings_in(document: Json) -> list[Sighting]:
+    """Raises `InputError`. Skips are left out, as they say nothing."""
+    heading, situations, found = read_heading(document), {}, []
+    inventory = heading.inventory
+    for result in decode(tuple[_ReportedResult, ...], document["results"], "results") if heading.mode == "run" else ():
+        backend = result.backend or "cpu"
+        if backend not in situations:
+            archs = tuple(device.arch for device in inventory.backend(backend).devices) if inventory else ()
+            versions = inventory.versions if inventory else {}
+            situations[backend] = Situation(backend, archs, versions, heading.runner, heading.evidence != "real")
+        if not (result.collector or result.nodeid.startswith(SMOKE_PREFIX)) and (state := _state_of(result)):
+            found.append(Sighting(result.test, result.nodeid, situations[backend], state))
+    return found
+
+
+def _state_of(result: _ReportedResult) -> State | None:
+    reason = result.reason or ""
+    if result.outcome in ("passed", "xpassed") or (result.known and reason.startswith(STRICT_PASS)):
+        return "passed"
+    if result.outcome == "xfailed" or (result.outcome == "skipped" and reason.startswith("xfailed in ")):
+        return "as expected"
+    if result.outcome == "skipped":
+        return None
+    if result.outcome not in ("failed", "error") or result.refused:
+        return "unknown"
+    if result.only_teardown or reason.startswith(STRICT_PASS):  # its body passes, so a strict entry can't hold
+        return "flaky"
+    return "crash" if result.context_lost or _CRASH.match(reason) else "fail"
+
+
+class Update(NamedTuple):
+    lines: list[str]
+    added: list[str]
+    removed: list[KnownEntry]
+    #: Entries that stay, although some of their tests pass.
+    too_wide: list[KnownEntry]
+
+
+def update(file: KnownFile, sightings: Sequence[Sighting]) -> Update:
+    entries = file.entries({name for each in sightings for name in (each.test, each.nodeid)})
+    index = KnownIndex(entries)
+    # One shard's word on a test beats another's silence.
+    answered = {(each.test, each.situation.backend) for each in sightings if each.state != "unknown"}
+    sightings = [
+        each for each in sightings if each.state != "unknown" or (each.test, each.situation.backend) not in answered
+    ]
+    matches = [index.matching(each.test, each.nodeid, each.situation) for each in sightings]
+    removed, too_wide = _settled(sightings, matches)
+    editor, added = _Editor(file, entries), []
+    for entry in removed:
+        editor.remove(entry)
+    for (test, heading), (kind, beaten) in sorted(_new_entries(sightings, matches).items()):
+        editor.add(heading, kind, test, beaten)
+        added.append(f"[{heading}] {kind} {test}")
+    return Update(editor.lines(), added, removed, too_wide)
+
+
+def _settled(
+    sightings: Sequence[Sighting], matches: list[list[KnownEntry]]
+) -> tuple[list[KnownEntry], list[KnownEntry]]:
+    """(those to remove, those that are too wide). It takes the former out of `matches`."""
+    removed: set[KnownEntry] = set()
+    while True:
+        states: dict[KnownEntry, set[State]] = {}
+        for sighting, found in zip(sightings, matches, strict=True):
+            while found and found[-1] in removed:
+                found.pop()
+            if found and found[-1].kind in STRICT_KINDS and _may_change(found[-1].section, sighting):
+                states.setdefault(found[-1], set()).add(sighting.state)
+        # An entry that goes may uncover an earlier one.
+        if not (fixed := {entry for entry, seen in states.items() if seen == {"passed"}}):
+            return sorted(removed), sorted(
+                entry for entry, seen in states.items() if "passed" in seen and seen - {"passed", "unknown"}
+            )
+        removed |= fixed
+
+
+def _may_change(section: Section, sighting: Sighting) -> bool:
+    return SIMULATED in section or not sighting.situation.is_simulated
+
+
+def _new_entries(
+    sightings: Sequence[Sighting], matches: list[list[KnownEntry]]
+) -> dict[tuple[str, str], tuple[str, KnownEntry | None]]:
+    """By (test, heading): the kind, and the entry that it has to win against."""
+    passes: dict[tuple[str, str, bool], set[str]] = {}
+    for each in sightings:
+        if each.state == "passed":
+            passes.setdefault((each.test, each.situation.backend, each.situation.is_simulated), set()).add(
+                each.situation.runner
+            )
+    new: dict[tuple[str, str], tuple[str, KnownEntry | None]] = {}
+    for (test, _, situation, state), found in zip(sightings, matches, strict=True):
+        covering = found[-1] if found else None
+        is_covered = covering is not None and (state != "crash" or covering.kind in ("crash", "skip"))
+        if state not in ("fail", "crash", "flaky") or is_covered:
+            continue
+        terms = [situation.backend, *(["simulated"] if situation.is_simulated else [])]
+        # An entry for the whole backend would fail the run wherever the test passes.
+        passing = passes.get((test, situation.backend, situation.is_simulated), set())
+        if passing and situation.runner not in passing and re.fullmatch(r"[\w.@/+:-]{1,200}", situation.runner):
+            terms.append(f"runner={situation.runner}")
+        elif passing and state == "fail":
+            state = "flaky"
+        key = (test, ", ".join(terms))
+        if new.get(key, ("",))[0] != "crash":
+            new[key] = (state, covering)
+    return new
+
+
+class _Editor:
+    def __init__(self, file: KnownFile, entries: Sequence[KnownEntry]) -> None:
+        has_text = any(line.strip() for line in file.lines)
+        #: What stands in place of each line, and so after it.
+        self._blocks = (
+            [[line] for line in file.lines[: -1 if file.lines[-1] == "" else None]] if has_text else [_PREFACE]
+        )
+        self._last_heading = {section: line for line, section in file.headings.items()}
+        #: For each heading's line: its entries. A new one goes where their order puts it.
+        self._entries_under: dict[int, list[KnownEntry]] = {line: [] for line in file.headings}
+        starts = list(file.headings)
+        for entry in entries:
+            if position := bisect.bisect(starts, entry.line):
+                self._entries_under[starts[position - 1]].append(entry)
+        self._sections: dict[str, Section] = {}
+        self._new_sections: dict[str, list[str]] = {}
+
+    def remove(self, entry: KnownEntry) -> None:
+        self._blocks[entry.line - 1] = [entry.id.comment] if entry.id.comment else []
+
+    def add(self, heading: str, kind: str, test: str, beaten: KnownEntry | None) -> None:
+        """Call it in the order of the tests."""
+        # In a later run that does not collect this test, these would read as a wildcard or a comment.
+        text = f"{kind:<6} {json.dumps(test) if '*' in test or '#' in test else write_id(test)}"
+        section = self._sections.get(heading) or self._sections.setdefault(heading, parse_section(heading, None))
+        if beaten is not None and (beaten.section, beaten.id.test, beaten.id.is_pattern) == (section, test, False):
+            self._blocks[beaten.line - 1][0] = f"{text}  {beaten.id.comment}".rstrip()
+            return
+        line = self._last_heading.get(section, 0)
+        neighbours = self._entries_under.get(line, [])
+        if position := bisect.bisect(neighbours, test, key=lambda entry: entry.id.test):
+            line = neighbours[position - 1].line
+        if line and (beaten is None or beaten.line <= line):
+            self._blocks[line - 1].append(text)
+        else:
+            self._new_sections.setdefault(heading, []).append(text)
+
+    def lines(self) -> list[str]:
+        lines = [line for block in self._blocks for line in block]
+        for heading, entries in sorted(self._new_sections.items()):
+            lines += [*([""] if lines and lines[-1].strip() else []), f"[{heading}]", *entries]
+        return lines
