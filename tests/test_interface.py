@@ -11,6 +11,7 @@ import pytest_hwmatrix
 from harness import REPOSITORY, needs, validate
 from pytest_hwmatrix._cli.main import main
 from pytest_hwmatrix._model.codec import encode
+from pytest_hwmatrix._select.known import KnownFile
 from pytest_hwmatrix._select.machines import load_machine
 
 FORMATS = Path(__file__).parent / "formats"
@@ -83,6 +84,18 @@ def test_an_inventory_of_schema_1_opens_whole():
     assert without_new_fields(encode(load_machine("inventory-1.json", FORMATS)), document) == document | {
         "evidence": "planned"
     }
+
+
+def test_a_known_failures_file_opens_whole():
+    entries = KnownFile.read(FORMATS / "known-1.txt", ()).entries(())
+    assert [(each.kind, each.id.test.partition("::")[2], each.id.is_pattern, len(each.section)) for each in entries] == [
+        ("flaky", "test_everywhere", False, 0),
+        ("fail", "test_fft[*]", True, 1),
+        ("crash", "test_odd[*]", False, 1),
+        ("flaky", "test_long", False, 2),
+        ("skip", "*", True, 5),
+        ("fail", "test_last", False, 0),
+    ]
 
 
 def test_a_report_and_an_allow_file_of_schema_1_open_whole(tmp_path):

@@ -182,3 +182,10 @@ def test_dynamo_without_inductor():
         0,
         0,
     ]
+
+
+def test_the_factors_of_an_svd_have_the_strides_that_compiled_graphs_expect():
+    matrix = torch.randn(3, 3, device="cuda")
+    left, values, right = torch.linalg.svd(matrix)
+    assert (left.stride(), right.stride()) == ((1, 3), (3, 1))
+    torch.testing.assert_close(left * values @ right, matrix)

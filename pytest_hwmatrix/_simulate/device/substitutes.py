@@ -55,6 +55,13 @@ def _dropout(values: Any, probability: float, train: bool | None) -> Any:
     return values * mask * (0.0 if probability == 1 else 1 / (1 - probability)), mask.bool()
 
 
+def _svd(matrix: Any, full_matrices: bool = False, compute_uv: bool = True, *, driver: str | None = None) -> Any:
+    """CUDA's last factor is row-major, and compiled graphs count on that."""
+    factors = torch.ops.aten._linalg_svd(matrix.cpu(), full_matrices, compute_uv)
+    left, values, right = (factor.to(matrix.device) for factor in factors)
+    return left, values, right.contiguous() if matrix.is_cuda else right
+
+
 def _into_dtype(product: Any, *arguments: Any, **options: Any) -> Any:
     *factors, dtype = arguments
     return product(*(factor.to(dtype) for factor in factors), **options)
@@ -122,6 +129,7 @@ def _input_gradient(
 
 KERNELS: dict[str, Any] = {
     "native_dropout": _dropout,
+    "_linalg_svd": _svd,
     "_fused_dropout": lambda values, kept, generator=None: _dropout(values, 1 - kept, True),
     "_masked_scale": lambda values, mask, scale: values * mask * scale,
     **{

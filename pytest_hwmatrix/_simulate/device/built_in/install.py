@@ -18,7 +18,7 @@ _IN_THE_SHIM = ("empty.memory_format", "empty_strided", "copy_", "is_pinned")
 # Composites that would look for cuDNN, or for Metal.
 _CONVOLUTIONS = ("convolution", "convolution_backward", "_convolution")
 # MPSFallback.mm runs these on the CPU without being asked.
-_MPS_FALLBACKS = ("embedding_renorm_", "_linalg_svd", "_linalg_svd.U", "_slow_conv2d_forward")
+_MPS_FALLBACKS = ("embedding_renorm_", "_linalg_svd.U", "_slow_conv2d_forward")
 _COMPOSITE = {"CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd"}
 
 
