@@ -4,6 +4,7 @@ Every pytest run in the environment imports this module, so it stays light.
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -53,6 +54,16 @@ class Settings(NamedTuple):
 def _lines(value: Any) -> tuple[str, ...]:
     entries = value if isinstance(value, list) else [value]
     return tuple(line.strip() for entry in entries for line in str(entry).splitlines() if line.strip())
+
+
+def output_paths(value: Any) -> tuple[str, ...]:
+    """A comma after a format's extension ends a path. Any other belongs to it."""
+    return _lines([re.sub(r"(?i)(\.json|\.md|\.html) *,", "\\1\n", line) for line in _lines(value)])
+
+
+def _without_notes(value: Any) -> Any:
+    """An ini file keeps a comment that follows a value."""
+    return re.sub(r"(?m)(?<=\s)#(?: .*)?$", "", value) if isinstance(value, str) else value
 
 
 def _text(value: Any) -> str:
@@ -134,7 +145,7 @@ OPTIONS = (
         "expect", _text, "TERMS", "the runner's contract, such as 'cuda>=2,nvlink,memory>=40GB,smoke'", repeats=True
     ),
     Option("smoke", _switch, None, "add the collective smoke test"),
-    Option("report", _lines, "PATH", "write a .json, .md or .html report; may be repeated", repeats=True),
+    Option("report", output_paths, "PATH", "write a .json, .md or .html report; may be repeated", repeats=True),
     Option("runner", _text, "NAME", "this runner's name in reports (default: the host name)"),
     Option("plan", _text, "MACHINE", "judge every test against a recorded machine, and run none"),
     Option("simulate", _text, "MACHINE", "run on simulated devices, such as cuda:2, npu:2 or h100x8"),
@@ -179,7 +190,7 @@ def resolve(
         sources = (
             (option.flag, flags.get(option.ini), ""),
             (option.variable, None if option.ini_only else environment.get(option.variable) or None, ""),
-            (option.ini, None if ini.get(option.ini) in ("", []) else ini.get(option.ini), ini_folder),
+            (option.ini, None if ini.get(option.ini) in ("", []) else _without_notes(ini.get(option.ini)), ini_folder),
         )
         for label, raw, base in sources:
             if raw is None:
@@ -198,7 +209,7 @@ def resolve(
 
 def report_paths(flags: Mapping[str, Any], environment: Mapping[str, str], ini: Any) -> tuple[str, ...]:
     """The one setting that is wanted even if the others are bad."""
-    return _lines(flags.get("hw_report") or environment.get("HWMATRIX_REPORT") or ini or [])
+    return output_paths(flags.get("hw_report") or environment.get("HWMATRIX_REPORT") or _without_notes(ini) or [])
 
 
 def from_environment() -> Settings:

@@ -79,8 +79,14 @@ def test_fleet_with_the_commands_of_its_ci_files(project, new_machine):
         re.search(r"hwmatrix (merge.*\n.*)", project.read(name))[1] for name in ("github-actions.yml", "gitlab-ci.yml")
     ]
     assert [project.hwmatrix(*shlex.split(command)).status for command in commands] == [0, 0]
+    shutil.copytree(project.folder / "reports", project.folder / "baseline")
+    commands += [
+        re.search(r"hwmatrix (diff.*)", project.read(name))[1] for name in ("github-actions.yml", "gitlab-ci.yml")
+    ]
+    assert [project.hwmatrix(*shlex.split(command)).status for command in commands[2:]] == [0, 0]
     (project.folder / "reports/ascend.json").unlink()
-    assert project.hwmatrix(*shlex.split(commands[0])).status == 1
+    assert [project.hwmatrix(*shlex.split(command)).status for command in commands] == [1] * 4
+    assert "ascend has no new report" in project.read("changes.md")
 
 
 @needs("torch")

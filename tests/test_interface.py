@@ -27,6 +27,7 @@ COMMANDS = {
     "doctor": "--expect --json",
     "merge": "--out --strict --allow --write-allow --require-runners --require-backends",
     "known": "--check",
+    "diff": "--known --out --json",
     "machines": "--help",
 }
 
@@ -88,7 +89,9 @@ def test_an_inventory_of_schema_1_opens_whole():
 
 def test_a_known_failures_file_opens_whole():
     entries = KnownFile.read(FORMATS / "known-1.txt", ()).entries(())
-    assert [(each.kind, each.id.test.partition("::")[2], each.id.is_pattern, len(each.section)) for each in entries] == [
+    assert [
+        (each.kind, each.id.test.partition("::")[2], each.id.is_pattern, len(each.section)) for each in entries
+    ] == [
         ("flaky", "test_everywhere", False, 0),
         ("fail", "test_fft[*]", True, 1),
         ("crash", "test_odd[*]", False, 1),

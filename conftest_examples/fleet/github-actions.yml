@@ -53,3 +53,30 @@ jobs:
         with:
           name: fleet
           path: fleet.html
+
+  diff:
+    needs: test
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    permissions: { actions: read }
+    env:
+      GH_TOKEN: ${{ github.token }}
+      GH_REPO: ${{ github.repository }}
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: report-*
+          path: reports
+      # The main branch's last run. There is none the first time, or once its artifacts have expired.
+      - id: baseline
+        continue-on-error: true
+        run: |
+          last=$(gh run list --workflow "$GITHUB_WORKFLOW" --branch main --event push --status completed \
+            --limit 1 --json databaseId --jq '.[0].databaseId')
+          test -n "$last" && gh run download "$last" --pattern 'report-*' --dir baseline
+      - if: ${{ steps.baseline.outcome == 'success' }}
+        run: |
+          pip install "$PLUGIN"
+          hwmatrix diff baseline reports --out changes.md
+      - if: ${{ !cancelled() && steps.baseline.outcome == 'success' }}
+        run: cat changes.md >> "$GITHUB_STEP_SUMMARY"

@@ -30,4 +30,19 @@ merge:
       --require-runners cpu,gpu,ascend --require-backends cuda,npu --out fleet.html
   artifacts:
     when: always
-    paths: [fleet.html]
+    paths: [fleet.html, reports/]
+
+diff:
+  stage: merge
+  when: always
+  image: python:3.12
+  script:
+    - pip install "$HWMATRIX_REQUIREMENT"
+    # The reports of the main branch's last successful pipeline. There are none the first time.
+    - last="$CI_API_V4_URL/projects/$CI_PROJECT_ID/jobs/artifacts/$CI_DEFAULT_BRANCH/download?job=merge"
+    - curl --fail --location --output last.zip "$last&job_token=$CI_JOB_TOKEN" || exit 0
+    - python -m zipfile -e last.zip baseline
+    - hwmatrix diff baseline reports --out changes.html
+  artifacts:
+    when: always
+    paths: [changes.html]

@@ -7,8 +7,8 @@ from pytest_hwmatrix._model.documents import read_bytes, read_text
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._report.known_update import Sighting, sightings_in, update
-from pytest_hwmatrix._report.merge import read_reports
 from pytest_hwmatrix._report.output import check_writable, write_text
+from pytest_hwmatrix._report.reading import read_reports
 from pytest_hwmatrix._report.terminal import section
 from pytest_hwmatrix._select.known import KnownFile
 from pytest_hwmatrix._settings import Settings

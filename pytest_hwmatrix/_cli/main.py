@@ -12,7 +12,7 @@ from typing import Any
 
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.words import printable
-from pytest_hwmatrix._settings import from_environment, positive_count, seconds
+from pytest_hwmatrix._settings import from_environment, output_paths, positive_count, seconds
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,6 +51,11 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument("--json", action="store_true", help="print a JSON document, and nothing else")
         return added
 
+    def outputs(of: argparse.ArgumentParser) -> None:
+        of.add_argument(
+            "--out", metavar="PATH", action="extend", default=[], type=_paths, help="write .json, .md or .html"
+        )
+
     show = command("show", "list the backends, devices, links and versions", json=True)
     show.add_argument("--refresh", action="store_true", help="probe again instead of using the cache")
 
@@ -66,9 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
     merge = command("merge", "build the fleet's matrix from run reports")
     merge.add_argument("reports", metavar="REPORT", nargs="+", type=Path, help="a JSON report, or a folder of them")
-    merge.add_argument(
-        "--out", metavar="PATH", action="append", default=[], type=Path, help="write .json, .md or .html"
-    )
+    outputs(merge)
     merge.add_argument("--strict", action="store_true", help="also fail on a never-run test, a failure or a cut report")
     merge.add_argument("--allow", metavar="FILE", type=Path, help="accept the never-run tests and gaps listed here")
     merge.add_argument("--write-allow", metavar="FILE", type=Path, help="write or update such a list")
@@ -84,6 +87,14 @@ def _parser() -> argparse.ArgumentParser:
         help="fail on a test that could run on one, and never did",
     )
 
+    diff = command("diff", "show what newly fails, and what has stopped running", json=True)
+    diff.add_argument("old", metavar="OLD", type=Path, help="a JSON report, or a folder of them")
+    diff.add_argument("new", metavar="NEW", type=Path, help="likewise")
+    diff.add_argument(
+        "--known", metavar="FILE", type=Path, help="leave out the failures and skips that are listed here"
+    )
+    outputs(diff)
+
     known = command("known", "bring a known-failures file up to date with run reports")
     known.add_argument("file", metavar="FILE", type=Path, help="it is made if need be")
     known.add_argument("reports", metavar="REPORT", nargs="+", type=Path, help="a JSON report, or a folder of them")
@@ -91,6 +102,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command("machines", "list the machine descriptions for --hw-plan")
     return parser
+
+
+def _paths(text: str) -> list[Path]:
+    return list(map(Path, output_paths(text)))
 
 
 def _names(text: str) -> list[str]:

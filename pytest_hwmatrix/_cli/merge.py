@@ -4,13 +4,12 @@ from argparse import Namespace
 
 from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._report import findings
 from pytest_hwmatrix._report.allow import AllowList
 from pytest_hwmatrix._report.fleet import build_fleet, problems
-from pytest_hwmatrix._report.merge import is_run_report, merge_files
-from pytest_hwmatrix._report.output import check_writable, write_fleet, write_text
+from pytest_hwmatrix._report.merge import merge_files
+from pytest_hwmatrix._report.output import check_output, write_fleet, write_text
 from pytest_hwmatrix._report.terminal import counts, grid, section
 from pytest_hwmatrix._settings import Settings
 
@@ -18,13 +17,10 @@ _LIST_LIMIT = 30
 
 
 def run(options: Namespace, settings: Settings) -> int:
-    for path in filter(None, [*options.out, options.write_allow]):
-        if is_run_report(path):
-            raise InputError(f"{path} is a run report, and would be overwritten. Choose another path.")
     for path in options.out:
-        check_writable(path)
+        check_output(path)
     if options.write_allow:
-        check_writable(options.write_allow, formats=None)
+        check_output(options.write_allow, formats=None)
     allow = AllowList.read(options.allow) if options.allow else None
     merged = merge_files(options.reports, options.out)
     backends = list(dict.fromkeys(map(normalise, options.require_backends)))
@@ -32,7 +28,7 @@ def run(options: Namespace, settings: Settings) -> int:
         check_name(name, [*(backend for backend, _ in merged.columns if backend), *settings.extra_backends])
     fleet = build_fleet(merged, require_runners=options.require_runners, require_backends=backends, allow=allow)
     for path in options.out:
-        write_fleet(fleet, path)
+        write_fleet(fleet, merged, path)
     if options.write_allow:
         earlier = AllowList.read(options.write_allow) if options.write_allow.is_file() else AllowList()
         write_text(options.write_allow, earlier.updated(fleet))
@@ -46,6 +42,7 @@ def _summary(fleet: Json) -> list[str]:
     backend_headings, backends = findings.backend_table(fleet)
     lines = [
         findings.headline(fleet),
+        *filter(None, [printable(findings.origin(fleet))]),
         "",
         *grid(runners, runner_headings),
         "",

@@ -10,6 +10,7 @@ from pytest_hwmatrix._model.errors import InputError
 
 #: A report of 20,000 tests takes about 5 MiB.
 SIZE_LIMIT = 256 << 20
+_SMALL = 8 << 20
 
 
 def read_bytes(path: Path) -> bytes:
@@ -43,6 +44,9 @@ def _not_text(path: Path) -> InputError:
 
 def parse_document(data: bytes, path: Path, kind: str, newest_schema: int) -> Json:
     """`kind` says what the file should be, and how to make one."""
+    # Parsing a huge file of tiny values would take minutes and gigabytes. Our documents have one per 12 bytes at most.
+    if len(data) > _SMALL and sum(map(data.count, b"[{,")) > len(data) / 6:
+        raise InputError(f"{path} is not {kind}: it is a mass of tiny values.")
     try:
         document = json.loads(data)
     except UnicodeError:
@@ -53,6 +57,8 @@ def parse_document(data: bytes, path: Path, kind: str, newest_schema: int) -> Js
         if isinstance(error, json.JSONDecodeError) and not error.doc.strip():
             raise InputError(f"{path} is empty; it should be {kind}.") from None
         raise InputError(f"{path} is cut short or is not JSON ({error}); it should be {kind}.") from None
+    if isinstance(document, dict) and isinstance(document.get("schema"), str | float):
+        raise InputError(f'{path} has "schema": {json.dumps(document["schema"])[:20]}, which should be a whole number.')
     if not isinstance(document, dict) or type(document.get("schema")) is not int or document["schema"] < 1:
         raise InputError(f"{path} is not {kind}.")
     if document["schema"] > newest_schema:

@@ -11,6 +11,11 @@ _SIZE = re.compile(r"\s*([0-9]{1,20})(?:\.([0-9]{1,12}))?\s*(?:([kmgt])(i?))?b\s
 def parse_size(text: object) -> int:
     """Bytes in `"24GB"` (powers of 1000) or `"24GiB"` (powers of 1024)."""
     match = _SIZE.fullmatch(text) if isinstance(text, str) else None
+    if match is None and isinstance(text, str) and _SIZE.fullmatch(f"{text.strip()}b") and text.strip()[-1].isalpha():
+        stem = text.strip().upper().removesuffix("I")
+        raise InputError(
+            f"{text!r} could be either of two sizes. Write {stem}B for powers of 1000, or {stem}iB for 1024."
+        )
     if match is None:
         raise InputError(f"{text!r} is not a size; give a unit, as in '24GB' (10^9) or '24GiB' (2^30).")
     whole, fraction, prefix, binary = match.groups(default="")

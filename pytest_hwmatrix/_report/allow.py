@@ -20,7 +20,7 @@ _HEADING = """\
 
 
 @dataclass
-class _Entry:
+class _Allowance:
     line: int
     #: With its comment, until `AllowList.resolve` knows where the id ends.
     test: str
@@ -35,8 +35,8 @@ class AllowList:
         for number, line in enumerate(self._lines, start=1):
             if content := content_of(line):
                 gap = _GAP.fullmatch(content)
-                self._entries.append(_Entry(number, gap[2] if gap else content, gap[1].lower() if gap else None))
-        self._index: IdIndex[_Entry] = IdIndex(())
+                self._entries.append(_Allowance(number, gap[2] if gap else content, gap[1].lower() if gap else None))
+        self._index: IdIndex[_Allowance] = IdIndex(())
 
     @classmethod
     def read(cls, path: Path) -> "AllowList":

@@ -1,19 +1,53 @@
 """A fleet's findings as titled lists of plain text, which the terminal, Markdown and HTML all show."""
 
+import contextlib
+import datetime
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import count_of, listed
 
 Section = tuple[str, list[str]]
+#: Reports that are further apart than this are unlikely to be of one run.
+_ONE_RUN = datetime.timedelta(hours=12)
 _COUNTED = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "would-run", "not-run", "deselected")
 
 
 def headline(fleet: Json) -> str:
     total, never = len(fleet["matrix"]), len(fleet["never_ran"])
     runners = count_of(len(fleet["runners"]), "runner")
-    return f"{count_of(total, 'test')}, {runners}: {total - never} ran on real hardware, {never} ran nowhere."
+    failing = len({failure["test"] for failure in fleet["failures"]})
+    alarm = f"{count_of(failing, 'test')} {'fails' if failing == 1 else 'fail'}. " if failing else ""
+    return f"{alarm}{count_of(total, 'test')}, {runners}: {total - never} ran on real hardware, {never} ran nowhere."
+
+
+def origin(fleet: Json) -> str:
+    """When the tests ran, and at which commit."""
+    dates = _period([date for runner in fleet["runners"] for date in runner["dates"]])
+    commits = listed(commit[:10] for commit in fleet["commits"])
+    return ", ".join(filter(None, [dates, commits and f"commit {commits}"]))
+
+
+def _moments(dates: Iterable[str]) -> list[datetime.datetime]:
+    moments = []
+    for date in dates:
+        with contextlib.suppress(ValueError, OverflowError):
+            moments.append(
+                datetime.datetime.fromisoformat(date.replace("Z", "+00:00")).astimezone(datetime.timezone.utc)
+            )
+    return sorted(moments)
+
+
+def _period(dates: Iterable[str]) -> str:
+    moments = _moments(dates)
+    ends = [moments[0], moments[-1]] if moments and moments[-1] - moments[0] > _ONE_RUN else moments[-1:]
+    return " to ".join(f"{moment:%Y-%m-%d %H:%M} UTC" for moment in ends)
+
+
+def some_of(tests: Sequence[str], shown: int = 3) -> str:
+    rest = f" and {len(tests) - shown} more" if len(tests) > shown else ""
+    return ", ".join(tests[:shown]) + rest
 
 
 def column_label(column: Json) -> str:
@@ -37,10 +71,16 @@ def backend_table(fleet: Json) -> tuple[list[str], list[list[object]]]:
 
 def runner_table(fleet: Json) -> tuple[list[str], list[list[object]]]:
     rows = [
-        [runner["name"], runner_state(runner), sum(runner["counts"].values()), runner["hardware"]]
+        [
+            runner["name"],
+            runner_state(runner),
+            _period(runner["dates"]),
+            sum(runner["counts"].values()),
+            runner["hardware"],
+        ]
         for runner in fleet["runners"]
     ]
-    return ["runner", "evidence", "results", "hardware"], rows
+    return ["runner", "evidence", "date", "results", "hardware"], rows
 
 
 def runner_state(runner: Json) -> str:
@@ -63,10 +103,22 @@ def warnings(fleet: Json) -> Iterator[str]:
     if len(fleet["commits"]) > 1:
         owners = (f"{commit[:10]} ({listed(_runners_at(commit, fleet))})" for commit in fleet["commits"])
         yield f"The reports come from different commits, so their tests may differ: {listed(owners)}."
+    yield from _dates_apart([runner for runner in fleet["runners"] if "run" in runner["modes"]])
     for folder in fleet["unlisted"]:
         yield f"The --collect-only run skipped the folder {folder}, so files that no job collects may be missed."
     for path in fleet["duplicates"]:
         yield f"{path} repeats another report, and was counted once."
+
+
+def _dates_apart(runners: list[Json]) -> Iterator[str]:
+    dated = [(runner["name"], moment) for runner in runners for moment in _moments(runner["dates"])]
+    newest = max((moment for _, moment in dated), default=None)
+    if newest and (older := {name: moment for name, moment in reversed(dated) if newest - moment > _ONE_RUN}):
+        which = some_of([f"{name} ({moment:%Y-%m-%d %H:%M})" for name, moment in sorted(older.items())])
+        yield (
+            f"Some reports are far older than the last ({newest:%Y-%m-%d %H:%M}), and were blended with it: {which}. "
+            "To compare two runs, use `hwmatrix diff`."
+        )
 
 
 def _runners_at(commit: str, fleet: Json) -> list[str]:
@@ -85,33 +137,55 @@ def sections(fleet: Json) -> list[Section]:
     open_never, open_gaps = ([entry for entry in fleet[key] if not entry["allowed"]] for key in ("never_ran", "gaps"))
     allowed = len(fleet["never_ran"]) + len(fleet["gaps"]) - len(open_never) - len(open_gaps)
     found = [
-        ("Ran nowhere", [f"{entry['test']}: needs {entry['needs']} ({entry['reason']})" for entry in open_never]),
+        ("Failures", [(each["test"], _failure(each)) for each in fleet["failures"]]),
+        ("Pass here and fail there", [(each["test"], _divergence(each)) for each in fleet["divergent"]]),
+        ("Ran nowhere", [(entry["test"], f": {lack(entry)}") for entry in open_never]),
         *(
-            (f"Never ran on {backend}", [gap["test"] for gap in open_gaps if gap["backend"] == backend])
+            (
+                f"Never ran on {backend}",
+                [(gap["test"], f": {gap['reason']}") for gap in open_gaps if gap["backend"] == backend],
+            )
             for backend in dict.fromkeys(gap["backend"] for gap in open_gaps)
         ),
         (
-            "Pass on one backend and fail on another",
-            [
-                f"{each['test']}: passes on {listed(each['passed'])}; fails on {listed(each['failed'])}"
-                for each in fleet["divergent"]
-            ],
-        ),
-        (
-            "Failures",
-            [
-                f"{each['test']} on {each['runner']}, {column_label(each)}: {each['reason']}"
-                for each in fleet["failures"]
-            ],
-        ),
-        (
             "Passed without using their device",
-            [f"{each['test']} on {column_label(each)}" for each in fleet["untouched"]],
-        ),
-        (
-            "No longer needed in the allow file",
-            [f"line {entry['line']}: {entry['test']}" for entry in fleet["unneeded_allowances"]],
+            [(each["test"], f" on {column_label(each)}") for each in fleet["untouched"]],
         ),
     ]
-    counted = [(f"{title} ({len(lines)})", lines) for title, lines in found if lines]
+    counted = [(f"{title} ({len(entries)})", _grouped(entries)) for title, entries in found if entries]
+    if unneeded := [f"line {entry['line']}: {entry['test']}" for entry in fleet["unneeded_allowances"]]:
+        counted.append((f"No longer needed in the allow file ({len(unneeded)})", unneeded))
     return counted + ([("Allowed", [f"the allow file accepts {allowed} more"])] if allowed else [])
+
+
+def _grouped(entries: list[tuple[str, str]]) -> list[str]:
+    """(test, what follows its name). Tests with the same story share a line, and the largest group comes first."""
+    groups: dict[str, list[str]] = {}
+    for test, story in entries:
+        groups.setdefault(story, []).append(test)
+    return [
+        tests[0] + story if len(tests) == 1 else f"{len(tests)} tests{story} ({some_of(tests)})"
+        for story, tests in sorted(groups.items(), key=lambda group: -len(group[1]))
+    ]
+
+
+def _failure(failure: Json) -> str:
+    place = f", at {failure['where']}" if failure["where"] else ""
+    return f" on {listed(failure['runners'])}, {column_label(failure)}{place}: {failure['reason']}"
+
+
+def _divergence(entry: Json) -> str:
+    def places(side: str) -> str:
+        runners: dict[str, list[str]] = {}
+        for each in entry[side]:
+            runners.setdefault(" ".join(filter(None, [each["backend"] or "no backend", each["arch"]])), []).append(
+                each["runner"]
+            )
+        return listed(f"{hardware} ({some_of(names)})" for hardware, names in runners.items())
+
+    return f": passes on {places('passed_on')}; fails on {places('failed_on')}"
+
+
+def lack(entry: Json) -> str:
+    is_known = not entry["needs"].startswith(("unknown (", "no particular"))
+    return f"needs {entry['needs']} ({entry['reason']})" if is_known else str(entry["reason"])

@@ -1,24 +1,21 @@
-"""What a merged matrix means: tests that ran nowhere, gaps, failures, and the runner worth adding."""
+"""What a merged matrix means: tests that ran nowhere, gaps, failures, and tests that diverge."""
 
 import functools
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs, describe
+from pytest_hwmatrix._report.added_runner import best_added_runner
 from pytest_hwmatrix._report.allow import AllowList
 from pytest_hwmatrix._report.hardware import describe_machine, troubles
-from pytest_hwmatrix._report.merge import Merged, Runner, WorstResult
-from pytest_hwmatrix._report.recorder import OUTCOMES, SEVERITY
+from pytest_hwmatrix._report.merge import PASSED, SKIPPED, Entry, Lane, Merged, Runner
+from pytest_hwmatrix._report.recorder import OUTCOMES
 from pytest_hwmatrix._report.tally import row_order
-from pytest_hwmatrix._select.machines import shipped_machines
-from pytest_hwmatrix._select.verdict import judge
 
 SCHEMA = 1
-_FAILED, _PASSED, _SKIPPED = SEVERITY["error"], SEVERITY["passed"], SEVERITY["skipped"]
+Cell = tuple[Entry, Lane]
 
 
 def build_fleet(
@@ -32,7 +29,6 @@ def build_fleet(
     keys = sorted(
         merged.columns, key=lambda key: (key[1] != "real", key[1], key[0] is not None, row_order(key[0] or ""))
     )
-    keys = [key for key in keys if merged.columns[key].cells]
     columns = [merged.columns[key] for key in keys]
     tests = _tests(merged)
     allow.resolve(tests)
@@ -45,7 +41,11 @@ def build_fleet(
         if test not in ran
     ]
     gaps: list[Json] = [
-        {"test": test, "backend": backend}
+        {
+            "test": test,
+            "backend": backend,
+            "reason": _why_not([real[backend].cells.get(test)] if backend in real else []),
+        }
         for backend in require_backends
         for test in tests
         if (backend not in real or test not in real[backend].ran) and _could_run(merged, test, backend)
@@ -70,15 +70,15 @@ def build_fleet(
         "untouched": [
             {"test": test, "backend": backend, "evidence": evidence}
             for backend, evidence in keys
-            for test, touched in sorted(merged.columns[backend, evidence].touched.items())
-            if not touched
+            for test in sorted(merged.columns[backend, evidence].cells)
+            if merged.columns[backend, evidence].cells[test][0].is_idle_pass
         ],
-        "best_added_runner": _best_added_runner(merged, never_ran, gaps),
+        "best_added_runner": best_added_runner(merged, never_ran, gaps),
         "required_backends": list(require_backends),
         "unlisted": sorted(name for name in merged.unlisted - set(cells_of) if not name.endswith(".py")),
         "unneeded_allowances": allow.unneeded(require_backends),
         "columns": [{"backend": backend, "evidence": evidence} for backend, evidence in keys],
-        "matrix": {test: [cell and _cell_json(cell, merged) for cell in cells] for test, cells in cells_of.items()},
+        "matrix": {test: [cell and _cell_json(cell) for cell in cells] for test, cells in cells_of.items()},
     }
 
 
@@ -110,28 +110,38 @@ def _tests(merged: Merged) -> list[str]:
     return sorted(tests)
 
 
-def _cell_json(cell: WorstResult, merged: Merged) -> Json:
-    return {"outcome": OUTCOMES[cell[0]], "runner": merged.runners[cell[1]].name, "reason": cell[2]}
+def _cell_json(cell: Cell) -> Json:
+    entry, lane = cell
+    return {"outcome": entry.outcome, "runner": lane.runner.name, "reason": entry.reason}
 
 
-def _why_not(cells: Iterable[WorstResult | None]) -> str:
-    severity, _, reason, _ = max(filter(None, cells), key=lambda cell: (cell[0], cell[3] == "insufficient"))
-    if severity in (_SKIPPED, _FAILED) or (OUTCOMES[severity] == "failed" and reason):
-        return f"{OUTCOMES[severity]}: {reason or 'no reason given'}"
+def _why_not(cells: Iterable[Cell | None]) -> str:
+    def weight(cell: Cell) -> tuple[bool, int, bool]:
+        """A test's own skip comes before a plan's guess."""
+        entry, lane = cell
+        is_own_skip = entry.category == "other" and lane.runner.evidence != "planned"
+        return is_own_skip or entry.severity >= PASSED, entry.severity, entry.category == "insufficient"
+
+    best = max(filter(None, cells), key=weight, default=None)
+    if best is None:
+        return "no runner has a case for it"
+    entry = best[0]
+    if entry.outcome in ("skipped", "error") or (entry.has_failed and entry.reason):
+        return f"{entry.outcome}: {entry.reason or 'no reason given'}"
     return {
         "deselected": "deselected on every runner",
         "not-run": "collected, but no runner ran it",
-        "would-run": "it would run on a planned machine",
-    }.get(OUTCOMES[severity], "it ran only in a simulation")
+        "would-run": ", ".join(filter(None, ["it would run on a planned machine", entry.reason])),
+    }.get(entry.outcome, "it ran only in a simulation")
 
 
 _describe = functools.cache(describe)
 
 
-def _needs_text(needs: Needs | None, cells: Iterable[WorstResult | None]) -> str:
+def _needs_text(needs: Needs | None, cells: Iterable[Cell | None]) -> str:
     if needs is not None:
         return _describe(needs)
-    reasons = [cell[2] for cell in cells if cell and cell[2] and cell[0] == _SKIPPED]
+    reasons = [entry.reason for entry, _ in filter(None, cells) if entry.reason and entry.severity == SKIPPED]
     stated = [reason.removeprefix("needs ").partition("; ")[0] for reason in reasons if reason.startswith("needs ")]
     return next(iter(stated), f"unknown ({reasons[0]})" if reasons else "no particular hardware")
 
@@ -141,7 +151,7 @@ def _could_run(merged: Merged, test: str, backend: str) -> bool:
     if needs is not None:
         return _is_possible_on(needs, backend)
     cells = (column.cells.get(test) for (name, _), column in merged.columns.items() if name == backend)
-    return any(cell and cell[3] != "excluded" for cell in cells)
+    return any(cell and cell[0].category != "excluded" for cell in cells)
 
 
 @functools.cache
@@ -163,99 +173,57 @@ def _is_possible_on(needs: Needs, backend: str) -> bool:
 
 def _failures(merged: Merged, keys: list[tuple[str | None, str]]) -> list[Json]:
     found = [
-        {"test": test, "backend": backend, "evidence": evidence, **_cell_json(cell, merged)}
-        for backend, evidence in keys
-        for test, cell in merged.columns[backend, evidence].cells.items()
-        if cell[0] >= _FAILED and evidence != "planned"
+        {
+            "test": test,
+            "backend": backend,
+            "evidence": evidence,
+            **_cell_json(cell),
+            "runners": list(dict.fromkeys(lane.runner.name for lane in column.lanes if test in lane.nodeids)),
+            "where": cell[0].where,
+        }
+        for (backend, evidence), column in ((key, merged.columns[key]) for key in keys)
+        for test, cell in column.cells.items()
+        if cell[0].has_failed and evidence != "planned"
     ]
     found += [
-        {"test": test, "backend": None, "evidence": "real", "outcome": "failed", "runner": runner, "reason": reason}
+        {"test": test, "backend": None, "evidence": "real", "outcome": "failed", "reason": reason, "where": None}
+        | {"runner": runner, "runners": [runner]}
         for test, runner, reason in merged.smoke_failures
     ]
     return sorted(found, key=lambda failure: str(failure["test"]))
 
 
 def _divergent(merged: Merged, failures: list[Json]) -> list[Json]:
-    failed_on: dict[str, list[str]] = {}
-    for failure in failures:
-        if failure["backend"] and failure["evidence"] == "real":
-            failed_on.setdefault(failure["test"], []).append(failure["backend"])
-    real = [
-        (backend, column) for (backend, evidence), column in merged.columns.items() if backend and evidence == "real"
-    ]
-    entries = [
-        {
-            "test": test,
-            "passed": [backend for backend, column in real if column.cells.get(test, (None,))[0] == _PASSED],
-            "failed": backends,
-        }
-        for test, backends in failed_on.items()
-    ]
-    return [entry for entry in entries if entry["passed"]]
+    """Between backends, and between the runners or architectures of one."""
+    real, found = [lane for lane in merged.lanes if lane.runner.evidence == "real"], []
+    for test in dict.fromkeys(failure["test"] for failure in failures):
+        passed = [lane for lane in real if test in lane.entries and lane.entries[test].severity == PASSED]
+        failed = [lane for lane in real if test in lane.nodeids]
+        if passed and failed:
+            found.append({"test": test, **_side("passed", passed), **_side("failed", failed)})
+    return found
+
+
+def _side(name: str, lanes: list[Lane]) -> Json:
+    return {
+        name: list(dict.fromkeys(lane.backend or "no backend" for lane in lanes)),
+        f"{name}_on": [{"runner": lane.runner.name, "backend": lane.backend, "arch": lane.arch} for lane in lanes],
+    }
 
 
 def _describe_runner(runner: Runner) -> Json:
     inventories = [heading.inventory for heading in runner.headings if heading.inventory]
-    incomplete = [heading.incomplete_reason or "no reason given" for heading in runner.headings if not heading.complete]
     return {
         "name": runner.name,
         "evidence": runner.evidence,
         "modes": sorted({heading.mode for heading in runner.headings}),
         "reports": len(runner.headings),
-        "complete": not incomplete,
-        "incomplete_reason": next(iter(incomplete), None),
+        "complete": runner.incomplete_reason is None,
+        "incomplete_reason": runner.incomplete_reason,
+        "dates": sorted({heading.created for heading in runner.headings if heading.created}),
         "commits": sorted({heading.commit for heading in runner.headings if heading.commit}),
         "hardware": " / ".join(dict.fromkeys(map(describe_machine, inventories))) or "unknown",
         "troubles": list(dict.fromkeys(line for inventory in inventories for line in troubles(inventory))),
         "breaches": [line for heading in runner.headings if heading.contract for line in heading.contract.breaches],
         "counts": {outcome: count for outcome, count in zip(OUTCOMES, runner.counts, strict=True) if count},
     }
-
-
-def _best_added_runner(merged: Merged, never_ran: list[Json], gaps: list[Json]) -> Json | None:
-    """Among the shipped machines and the plans that were merged. A tie goes to the smaller machine."""
-    fleet = [
-        heading.inventory
-        for runner in merged.runners
-        for heading in runner.headings
-        if heading.inventory and runner.ran_tests
-    ]
-    lacking: dict[str, set[str | None]] = {}
-    for entry in (*never_ran, *gaps):
-        cells = [cell for column in merged.columns.values() if (cell := column.cells.get(entry["test"]))]
-        # No hardware helps a test that its own skip mark keeps from running.
-        if entry["test"] in merged.needs and not all(cell[3] == "other" for cell in cells):
-            lacking.setdefault(entry["test"], set()).add(entry.get("backend"))
-    wishes = Counter((merged.needs[test], frozenset(backends)) for test, backends in lacking.items())
-
-    def runs_on(needs: Needs, backend: str | None, machine: Inventory) -> bool:
-        return any(judge(needs, name, machine).devices for name in ([backend] if backend else machine.present()))
-
-    # A test that a present runner could run lacks a job, not hardware.
-    unmet = {
-        (needs, backends): [backend for backend in backends if not any(runs_on(needs, backend, each) for each in fleet)]
-        for needs, backends in wishes
-    }
-    candidates = dict(shipped_machines())
-    for runner in merged.runners:
-        if runner.evidence == "planned" and (inventory := runner.headings[0].inventory):
-            candidates[runner.name] = inventory
-    scores = {
-        name: sum(
-            count for wish, count in wishes.items() if any(runs_on(wish[0], each, machine) for each in unmet[wish])
-        )
-        for name, machine in candidates.items()
-    }
-    best = min(candidates, key=lambda name: (-scores[name], _size(candidates[name])))
-    if not scores[best]:
-        return None
-    return {
-        "machine": best,
-        "description": describe_machine(candidates[best]).rpartition("; ")[0],
-        "unlocks": scores[best],
-    }
-
-
-def _size(machine: Inventory) -> tuple[int, int]:
-    devices = [device for name, backend in machine.backends.items() if name != "cpu" for device in backend.devices]
-    return len(devices), sum(device.memory_bytes or 0 for device in devices)

@@ -1,56 +1,114 @@
-"""One self-contained page, rendered from a fleet's JSON. A single run is a fleet of one."""
+"""Self-contained pages: a fleet's, of which a single run is the smallest, and a diff's."""
 
 import base64
 import hashlib
+import html
 import json
+import re
 from importlib import resources
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import printable
-from pytest_hwmatrix._report import findings
+from pytest_hwmatrix._report import changes, findings
+from pytest_hwmatrix._report.merge import Entry, Merged
+
+_SCRIPTS = ("results.js", "address.js", "matrix.js", "page.js")
+_TESTS_PER_CAUSE = 1000
 
 
-def fleet_html(fleet: Json) -> str:
-    folder = resources.files(__package__) / "page"
-    page, style, script = ((folder / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", "page.js"))
+def fleet_html(fleet: Json, merged: Merged) -> str:
+    script = "\n".join(map(_source, _SCRIPTS))
     # With no `<` in it, the data can't end its element. The script only ever writes it as text.
-    data = json.dumps(_page_data(fleet), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(_page_data(fleet, merged), separators=(",", ":")).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    for name, value in (("DIGEST", digest), ("STYLE", style), ("SCRIPT", script), ("DATA", data)):
-        page = page.replace(f"@{name}@", value, 1)
-    return page
+    return _filled("page.html", DIGEST=digest, SCRIPT=script, DATA=data)
 
 
-def _page_data(fleet: Json) -> Json:
-    """Most cells are alike, so each test refers to a table of the distinct ones."""
-    cells: dict[tuple[str, ...], int] = {}
-    never_ran = {entry["test"]: entry for entry in fleet["never_ran"]}
-    gaps: dict[str, list[str]] = {}
-    for gap in fleet["gaps"]:
-        gaps.setdefault(gap["test"], []).append(gap["backend"])
+def changes_html(diff: Json) -> str:
+    def tag(name: str, text: str) -> str:
+        return f"<{name}>{html.escape(printable(text))}</{name}>"
 
-    def number(cell: Json | None) -> int:
-        return (
-            -1
-            if cell is None
-            else cells.setdefault((cell["outcome"], cell["runner"], cell["reason"] or ""), len(cells))
-        )
+    parts = [tag("p", changes.headline(diff))]
+    for title, groups in changes.sections(diff):
+        parts.append(tag("h2", title))
+        for group in groups:
+            rest = len(group.tests) - _TESTS_PER_CAUSE
+            tests = [*group.tests[:_TESTS_PER_CAUSE], *([f"and {rest} more, in the JSON report"] if rest > 0 else [])]
+            items = "".join(tag("li", test) for test in tests)
+            opening = "<details open>" if len(tests) < 6 else "<details>"
+            cause = (
+                f"{opening}{tag('summary', group.cause)}<ul>{items}</ul></details>" if tests else tag("p", group.cause)
+            )
+            parts.append(f"<article>{cause}{''.join(tag('p', each) for each in group.suspects)}</article>")
+    return _filled("changes.html", BODY="\n".join(parts))
 
-    def remark(test: str) -> str:
-        entry = never_ran.get(test)
-        nowhere = entry and f"Ran nowhere{' (allowed)' if entry['allowed'] else ''}. Needs {entry['needs']}."
-        return " ".join(filter(None, [nowhere, f"Never ran on {', '.join(gaps[test])}." if test in gaps else None]))
 
-    tests = [
-        [printable(test), list(map(number, row)), int(test in never_ran), int(test in gaps), remark(test)]
-        for test, row in fleet["matrix"].items()
-    ]
+def _source(name: str) -> str:
+    return (resources.files(__package__) / "page" / name).read_text(encoding="utf-8")
+
+
+def _filled(template: str, **values: str) -> str:
+    values["STYLE"] = _source("page.css")
+    return re.sub(r"@([A-Z]+)@", lambda match: values[match[1]], _source(template))
+
+
+def _natural(text: str) -> str:
+    """Sorts test_2 before test_10."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), text)
+
+
+def _page_data(fleet: Json, merged: Merged) -> Json:
+    """Most results, and most tests' rows of them, are alike. So each refers to a table of the distinct ones."""
+    columns = [(column["backend"], column["evidence"]) for column in fleet["columns"]]
+    lanes = [lane for key in columns for lane in merged.columns[key].lanes]
+    tests = sorted(fleet["matrix"], key=_natural)
+    entries: dict[Entry | None, int] = {None: 0}
+    numbers = [[entries.setdefault(lane.entries.get(test), len(entries)) for test in tests] for lane in lanes]
+    rows: dict[tuple[int, ...], int] = {}
+    remarks = _remarks(fleet)
+    runners = [runner | {"state": findings.runner_state(runner)} for runner in fleet["runners"]]
     return {
         "headline": findings.headline(fleet),
-        "warnings": list(findings.warnings(fleet)),
+        "origin": findings.origin(fleet),
+        "warnings": [
+            *findings.warnings(fleet),
+            *(f"{test} fails on {runner}: {reason}" for test, runner, reason in merged.smoke_failures),
+        ],
         "advice": findings.advice(fleet),
-        "runners": [runner | {"state": findings.runner_state(runner)} for runner in fleet["runners"]],
-        "columns": list(map(findings.column_label, fleet["columns"])),
-        "cells": list(cells),
-        "tests": tests,
+        "runners": sorted(runners, key=lambda runner: _natural(runner["name"])),
+        "lanes": [
+            {
+                "backend": findings.column_label({"backend": lane.backend, "evidence": lane.runner.evidence}),
+                "runner": lane.runner.name,
+                "arch": lane.arch,
+            }
+            for lane in lanes
+        ],
+        "results": [
+            entry and {"outcome": entry.outcome, "message": entry.reason or "", "where": entry.where}
+            for entry in entries
+        ],
+        "tests": [
+            [printable(test), rows.setdefault(row, len(rows)), *([remarks[test]] if test in remarks else [])]
+            for test, row in zip(tests, zip(*numbers, strict=True), strict=True)
+        ],
+        "rows": list(rows),
     }
+
+
+def _remarks(fleet: Json) -> dict[str, dict[str, str]]:
+    """By test, and then by the view that shows it."""
+    said = [
+        *((each, "divergent", "It passes here and fails there.") for each in fleet["divergent"]),
+        *(
+            (each, "never", f"It ran nowhere{' (allowed)' if each['allowed'] else ''}: {findings.lack(each)}.")
+            for each in fleet["never_ran"]
+        ),
+        *((each, "gap", f"It never ran on {each['backend']}: {each['reason']}.") for each in fleet["gaps"]),
+        *((each, "untouched", f"It passed on {each['backend']} without using it.") for each in fleet["untouched"]),
+    ]
+    remarks: dict[str, dict[str, str]] = {}
+    for entry, view, text in said:
+        own = remarks.setdefault(entry["test"], {})
+        own[view] = f"{own[view]} {text}" if view in own else text
+    return remarks

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.ids import write_id
 from pytest_hwmatrix._report.recorder import SMOKE_PREFIX, STRICT_PASS, Outcome
-from pytest_hwmatrix._report.run import read_heading
+from pytest_hwmatrix._report.run import read_heading, situation_of
 from pytest_hwmatrix._select.conditions import SIMULATED, Section, Situation, parse_section
 from pytest_hwmatrix._select.known import STRICT_KINDS, KnownEntry, KnownFile, KnownIndex
 
@@ -51,13 +51,10 @@ class Sighting(NamedTuple):
 def sightings_in(document: Json) -> list[Sighting]:
     """Raises `InputError`. Skips are left out, as they say nothing."""
     heading, situations, found = read_heading(document), {}, []
-    inventory = heading.inventory
     for result in decode(tuple[_ReportedResult, ...], document["results"], "results") if heading.mode == "run" else ():
         backend = result.backend or "cpu"
         if backend not in situations:
-            archs = tuple(device.arch for device in inventory.backend(backend).devices) if inventory else ()
-            versions = inventory.versions if inventory else {}
-            situations[backend] = Situation(backend, archs, versions, heading.runner, heading.evidence != "real")
+            situations[backend] = situation_of(heading, backend)
         if not (result.collector or result.nodeid.startswith(SMOKE_PREFIX)) and (state := _state_of(result)):
             found.append(Sighting(result.test, result.nodeid, situations[backend], state))
     return found

@@ -7,13 +7,15 @@ from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._model.words import one_line, printable
-from pytest_hwmatrix._report import findings, tally
+from pytest_hwmatrix._report import changes, findings, tally
 from pytest_hwmatrix._report.hardware import describe_machine, troubles
 from pytest_hwmatrix._smoke.results import SmokeRun
 from pytest_hwmatrix._smoke.text import brief
 
 # GitHub refuses a summary of more than 1 MiB.
 _LIST_LIMIT = 100
+# And a comment of more than 65,536 characters.
+_CAUSES, _EXAMPLES = 6, 3
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # Also what would become a link, a mention, an emoji or a formula.
 _SPECIAL = re.compile(
@@ -55,13 +57,26 @@ def run_markdown(run: Json) -> str:
 def fleet_markdown(fleet: Json) -> str:
     return _document(
         "## hwmatrix: the fleet",
-        _text(findings.headline(fleet)),
+        _text(f"{findings.headline(fleet)} {findings.origin(fleet)}"),
         *(f"> **{_text(warning)}**" for warning in findings.warnings(fleet)),
         _table(*findings.runner_table(fleet)),
         _table(*findings.backend_table(fleet)),
         _text(findings.advice(fleet) or ""),
         *(block for title, lines in findings.sections(fleet) for block in _list(title, lines)),
     )
+
+
+def changes_markdown(diff: Json) -> str:
+    """Short enough for a comment on a pull request."""
+    blocks = []
+    for title, groups in changes.sections(diff):
+        lines = [
+            f"- {_text(group.cause)}" + "".join(f"\n  - {_text(line)}" for line in group.details(_EXAMPLES))
+            for group in groups[:_CAUSES]
+        ]
+        rest = f"\n\nAnd {len(groups) - _CAUSES} more, in the JSON and HTML reports." if len(groups) > _CAUSES else ""
+        blocks += [f"### {_text(title)}", "\n".join(lines) + rest]
+    return _document("## hwmatrix: what changed", _text(changes.headline(diff)), *blocks)
 
 
 def _text(value: object) -> str:

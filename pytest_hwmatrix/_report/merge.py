@@ -1,26 +1,60 @@
-"""Folds run reports into the test-by-backend matrix, one report at a time, so that memory stays small."""
+"""Folds run reports into results by runner and backend, one report at a time, so that memory stays small."""
 
-import contextlib
-import gc
-import hashlib
-import os
+import functools
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_hwmatrix._model.codec import Json, decode
-from pytest_hwmatrix._model.documents import parse_document, read_bytes
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._report.journal import journal_of, recover
+from pytest_hwmatrix._report.reading import read_reports
 from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY, SMOKE_PREFIX, Outcome
-from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, read_heading
+from pytest_hwmatrix._report.run import Heading, read_heading
 
-#: (severity, position of the runner, reason, category)
-WorstResult = tuple[int, int, str | None, str | None]
+FAILED, PASSED, SKIPPED = SEVERITY["error"], SEVERITY["passed"], SEVERITY["skipped"]
 _RAN = frozenset(SEVERITY[outcome] for outcome in RAN)
-_FAILED, _PASSED = SEVERITY["error"], SEVERITY["passed"]
+
+
+class Entry(NamedTuple):
+    """What a test gave in one place. Most are alike, and are then one object."""
+
+    severity: int
+    reason: str | None
+    category: str | None
+    where: str | None
+    touched: bool | None
+
+    @property
+    def outcome(self) -> str:
+        return OUTCOMES[self.severity]
+
+    @property
+    def has_run(self) -> bool:
+        return self.severity in _RAN
+
+    @property
+    def has_failed(self) -> bool:
+        return self.severity >= FAILED
+
+    @property
+    def is_idle_pass(self) -> bool:
+        return self.severity == PASSED and self.touched is False
+
+    def beats(self, other: "Entry") -> bool:
+        """Of two skips, "found 4 of 8" says more than that another runner has no such hardware at all."""
+        if self.severity != other.severity:
+            return self.severity > other.severity
+        return (other.category, self.category) == ("absent", "insufficient") or bool(self.touched and not other.touched)
+
+
+@functools.cache
+def _entry(outcome: str, reason: str | None, category: str | None, where: str | None, touched: bool | None) -> Entry:
+    if not all(isinstance(text, str | None) for text in (reason, category, where)):
+        raise TypeError(reason)
+    return Entry(SEVERITY[outcome], reason, category, where, None if touched is None else bool(touched))
 
 
 @dataclass(kw_only=True)
@@ -30,10 +64,12 @@ class _Result:
     outcome: Outcome
     reason: str | None = None
     category: str | None = None
+    where: str | None = None
+    touched: bool | None = None
     requirements: int | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Runner:
     """All the reports with one name and one kind of evidence, such as a runner's shards."""
 
@@ -46,23 +82,52 @@ class Runner:
     def ran_tests(self) -> bool:
         return self.evidence == "real" and any(self.counts) and any(heading.mode == "run" for heading in self.headings)
 
+    @property
+    def incomplete_reason(self) -> str | None:
+        return next((each.incomplete_reason or "no reason given" for each in self.headings if not each.complete), None)
+
+
+@dataclass(eq=False)
+class Lane:
+    """One runner's results on one backend and architecture."""
+
+    runner: Runner
+    backend: str | None
+    arch: str | None
+    #: The worst of each test.
+    entries: dict[str, Entry] = field(default_factory=dict)
+    #: The tests that have run, although their worst result is an error.
+    also_ran: set[str] = field(default_factory=set)
+    #: pytest's own id, of the tests that have failed.
+    nodeids: dict[str, str] = field(default_factory=dict)
+
+    def has_run(self, test: str) -> bool:
+        return test in self.entries and (self.entries[test].has_run or test in self.also_ran)
+
 
 @dataclass
 class Column:
     """What is known of one backend, on one kind of evidence."""
 
-    #: The worst outcome of each test.
-    cells: dict[str, WorstResult] = field(default_factory=dict)
+    lanes: list[Lane] = field(default_factory=list)
+    #: The worst of each test, and the lane that has it.
+    cells: dict[str, tuple[Entry, Lane]] = field(default_factory=dict)
     ran: set[str] = field(default_factory=set)
-    #: Of the passes whose use of the device is known: whether any used it.
-    touched: dict[str, bool] = field(default_factory=dict)
+
+    def add(self, lane: Lane) -> None:
+        self.lanes.append(lane)
+        cells = self.cells
+        for test, entry in lane.entries.items():
+            worst = cells.get(test)
+            if worst is None or (entry is not worst[0] and entry.beats(worst[0])):
+                cells[test] = (entry, lane)
+        self.ran.update(lane.also_ran, [test for test, entry in lane.entries.items() if entry[0] in _RAN])
 
 
 class Merged:
     def __init__(self) -> None:
         self.runners: list[Runner] = []
-        #: By (backend, evidence).
-        self.columns: dict[tuple[str | None, str], Column] = {}
+        self._lanes: dict[tuple[Runner, str | None, str | None], Lane] = {}
         self.needs: dict[str, Needs] = {}
         #: Modules and folders that were skipped whole or could not be collected.
         self.collectors: set[str] = set()
@@ -72,114 +137,64 @@ class Merged:
         self.smoke_failures: list[tuple[str, str, str | None]] = []
         self.duplicates: list[Path] = []
 
+    @property
+    def lanes(self) -> list[Lane]:
+        return [lane for lane in self._lanes.values() if lane.entries]
+
+    @functools.cached_property
+    def columns(self) -> dict[tuple[str | None, str], Column]:
+        """By (backend, evidence). Ask once all reports are in."""
+        columns: dict[tuple[str | None, str], Column] = {}
+        for lane in self.lanes:
+            columns.setdefault((lane.backend, lane.runner.evidence), Column()).add(lane)
+        return columns
+
     def add(self, document: Json) -> None:
         heading = read_heading(document)
         key = (heading.runner, heading.evidence)
-        position = next(
-            (at for at, each in enumerate(self.runners) if (each.name, each.evidence) == key), len(self.runners)
-        )
-        if position == len(self.runners):
-            self.runners.append(Runner(*key))
-        self.runners[position].headings.append(heading)
+        runner = next((each for each in self.runners if (each.name, each.evidence) == key), None)
+        if runner is None:
+            self.runners.append(runner := Runner(*key))
+        runner.headings.append(heading)
         try:
-            self._add_results(document["results"], heading, position)
-            if heading.mode == "collect-only":
-                self.unlisted.update(result["test"] for result in document["results"] if result.get("collector"))
+            self._add_results(document["results"], heading, runner)
         except (KeyError, TypeError, IndexError, AttributeError):
             decode(tuple[_Result, ...], document["results"], "results")  # slow, but it names the field
             raise InputError("a result refers to requirements that it does not list") from None
 
-    def _add_results(self, results: list[Json], heading: Heading, position: int) -> None:
+    def _add_results(self, results: list[Json], heading: Heading, runner: Runner) -> None:
         """This loop sets the speed of a merge, so it checks a field only where it keeps one."""
-        counts, needs = self.runners[position].counts, self.needs
-        columns: dict[str | None, Column] = {}
+        counts, needs, intern = runner.counts, self.needs, sys.intern
+        lanes: dict[str | None, Lane] = {}
         for result in results:
-            test, backend, severity = result["test"], result["backend"], SEVERITY[result["outcome"]]
-            counts[severity] += 1
-            column = columns.get(backend)
-            if column is None:
-                if not isinstance(backend, str | None):
-                    raise TypeError(result)
-                column = columns[backend] = self.columns.setdefault((backend, heading.evidence), Column())
-            cell = column.cells.get(test)
-            # Of two skips, "found 4 of 8" says more than that another runner has no such hardware at all.
-            if cell is None or severity > cell[0] or (cell[3] == "absent" and result.get("category") == "insufficient"):
-                reason, category = result.get("reason"), result.get("category")
-                if not (type(test) is str and isinstance(reason, str | None) and isinstance(category, str | None)):
-                    raise TypeError(result)
-                if test.startswith(SMOKE_PREFIX):
-                    self.smoke_failures += [(test, heading.runner, reason)] if severity >= _FAILED else []
-                    continue
-                column.cells[test] = (severity, position, reason, category)
-                if result.get("collector"):
-                    self.collectors.add(test)
-            if severity in _RAN:
-                column.ran.add(test)
-                if (touched := result.get("touched")) is not None and severity == _PASSED:
-                    column.touched[test] = bool(touched) or column.touched.get(test, False)
-            if test not in needs and (index := result.get("requirements")) is not None:
+            test, backend, get = intern(result["test"]), result["backend"], result.get
+            entry = _entry(result["outcome"], get("reason"), get("category"), get("where"), get("touched"))
+            counts[entry[0]] += 1
+            if test.startswith(SMOKE_PREFIX):
+                self.smoke_failures += [(test, runner.name, entry.reason)] if entry.has_failed else []
+                continue
+            lane = lanes.get(backend) or lanes.setdefault(backend, self._lane(runner, backend, heading))
+            earlier = lane.entries.setdefault(test, entry)
+            if earlier is not entry:
+                lane.entries[test] = entry if entry.beats(earlier) else earlier
+                lane.also_ran.update([test] if entry.has_run or earlier.has_run else [])
+            if entry[0] >= FAILED:
+                lane.nodeids[test] = str(get("nodeid", test))
+            if result.get("collector"):
+                self.collectors.add(test)
+                self.unlisted.update([test] if heading.mode == "collect-only" else [])
+            if test not in needs and (index := get("requirements")) is not None:
                 needs[test] = heading.requirements[index]
+
+    def _lane(self, runner: Runner, backend: str | None, heading: Heading) -> Lane:
+        if not isinstance(backend, str | None):
+            raise TypeError(backend)
+        devices = heading.inventory.backend(backend).devices if heading.inventory and backend else ()
+        arch = "/".join(sorted({device.arch for device in devices if device.arch})) or None
+        return self._lanes.setdefault((runner, backend, arch), Lane(runner, backend, arch))
 
 
 def merge_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Merged:
     merged = Merged()
     merged.duplicates = read_reports(paths, merged.add, outputs)
     return merged
-
-
-def read_reports(paths: Sequence[Path], take: Callable[[Json], None], outputs: Collection[Path] = ()) -> list[Path]:
-    """A folder stands for the .json files under it, less `outputs` and fleets. Returns the repeated files."""
-    digests, duplicates, taken = set(), [], 0
-    with _without_collector():
-        for path, named in _report_files(paths, set(map(os.path.realpath, outputs))):
-            data = read_bytes(path)
-            digest = hashlib.sha1(data, usedforsecurity=False).digest()
-            if digest in digests:
-                duplicates.append(path)
-                continue
-            digests.add(digest)
-            document = parse_document(data, path, KIND, SCHEMA)
-            try:
-                if document.get("complete") is False:
-                    document = recover(journal_of(path), document.get("run_id")) or document
-                if named or "never_ran" not in document:
-                    take(document)
-                    taken += 1
-            except InputError as error:
-                raise InputError(f"{path} is not {KIND}: {error}.") from None
-            del data, document
-    if not taken:
-        raise InputError(f"no report was found in {', '.join(map(str, paths))}. Each should be {KIND}.")
-    return duplicates
-
-
-def is_run_report(path: Path) -> bool:
-    try:
-        return os.path.isfile(path) and "results" in parse_document(read_bytes(path), path, KIND, sys.maxsize)
-    except InputError:
-        return False
-
-
-def _report_files(paths: Sequence[Path], outputs: Collection[str]) -> Iterator[tuple[Path, bool]]:
-    for path in paths:
-        if os.path.isdir(path):
-            found = (
-                file
-                for file in sorted(path.rglob("*.json"))
-                if not os.path.isdir(file) and os.path.realpath(file) not in outputs
-            )
-            yield from ((file, False) for file in found)
-        else:
-            yield path, True
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """JSON has no cycles, and collecting would scan the growing matrix over and over."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

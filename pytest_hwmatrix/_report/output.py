@@ -4,11 +4,15 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import write_atomically
 from pytest_hwmatrix._vocabulary import REPORT_FORMATS
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._report.merge import Merged
 
 
 def check_writable(path: Path, formats: tuple[str, ...] | None = REPORT_FORMATS) -> None:
@@ -25,6 +29,15 @@ def check_writable(path: Path, formats: tuple[str, ...] | None = REPORT_FORMATS)
         raise unwritable(path, error) from None
 
 
+def check_output(path: Path, formats: tuple[str, ...] | None = REPORT_FORMATS) -> None:
+    """For the commands, which read run reports."""
+    from pytest_hwmatrix._report.reading import is_run_report
+
+    if is_run_report(path):
+        raise InputError(f"{path} is a run report, and would be overwritten. Choose another path.")
+    check_writable(path, formats)
+
+
 def write_run(run: Json, path: Path) -> None:
     if path.suffix.lower() == ".html":
         from pytest_hwmatrix._report.fleet import build_fleet
@@ -32,7 +45,7 @@ def write_run(run: Json, path: Path) -> None:
 
         merged = Merged()
         merged.add(run)
-        write_fleet(build_fleet(merged), path)
+        write_fleet(build_fleet(merged), merged, path)
     elif path.suffix.lower() == ".md":
         from pytest_hwmatrix._report.markdown import run_markdown
 
@@ -41,11 +54,11 @@ def write_run(run: Json, path: Path) -> None:
         write_text(path, json.dumps(run) + "\n")
 
 
-def write_fleet(fleet: Json, path: Path) -> None:
+def write_fleet(fleet: Json, merged: "Merged", path: Path) -> None:
     if path.suffix.lower() == ".html":
         from pytest_hwmatrix._report.html import fleet_html
 
-        write_text(path, fleet_html(fleet))
+        write_text(path, fleet_html(fleet, merged))
     elif path.suffix.lower() == ".md":
         from pytest_hwmatrix._report.markdown import fleet_markdown
 

@@ -14,6 +14,7 @@ from pytest_hwmatrix._model.contract import Contract
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Evidence, Inventory
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._select.conditions import Situation
 
 SCHEMA = 1
 KIND = "a run report from --hw-report=PATH.json"
@@ -79,6 +80,7 @@ class Heading:
     mode: Literal["run", "collect-only", "plan"] = "run"
     incomplete_reason: str | None = None
     commit: str | None = None
+    created: str | None = None
     contract: _RecordedContract | None = None
     collective_settings: Mapping[str, str] = empty_mapping()
     inventory: Inventory | None = None
@@ -92,3 +94,10 @@ def read_heading(document: Json) -> Heading:
     if heading.inventory is not None and heading.inventory.evidence != heading.evidence:
         raise InputError(f"it says {heading.evidence} evidence, but its inventory is {heading.inventory.evidence}")
     return heading
+
+
+def situation_of(heading: Heading, backend: str | None) -> Situation:
+    """A report does not say which of a backend's devices a test had."""
+    inventory, name = heading.inventory, backend or "cpu"
+    archs = tuple(device.arch for device in inventory.backend(name).devices) if inventory else ()
+    return Situation(name, archs, inventory.versions if inventory else {}, heading.runner, heading.evidence != "real")

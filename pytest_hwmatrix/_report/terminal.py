@@ -1,5 +1,6 @@
 """Tables and lists for a terminal, and the summary at the end of a pytest run."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -11,29 +12,34 @@ from pytest_hwmatrix._report import tally
 _LIST_LIMIT = 20
 
 
+def _inert(line: str) -> str:
+    """CI systems obey a line that starts with `::`, and `##[` anywhere."""
+    return re.sub(r"^(\s*)::", r"\1\\::", line).replace("##[", "##\\[").replace("##vso[", "##vso\\[")
+
+
 def grid(rows: Iterable[Sequence[object]], headings: Sequence[str]) -> list[str]:
     from tabulate import tabulate
 
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    return [line.rstrip() for line in tabulate(cells, headings, disable_numparse=True).splitlines()]
+    return [_inert(line.rstrip()) for line in tabulate(cells, headings, disable_numparse=True).splitlines()]
 
 
 def counts(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     """A label and numbers in each row. Importing tabulate for this would be a third of a warm run's overhead."""
     cells = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return ["  ".join([label.ljust(first), *map(str.rjust, numbers, widths)]) for label, *numbers in cells]
+    return [_inert("  ".join([label.ljust(first), *map(str.rjust, numbers, widths)])) for label, *numbers in cells]
 
 
 def section(title: str, lines: Sequence[str], limit: int | None = _LIST_LIMIT, more: str = "-v shows all") -> list[str]:
     if not lines:
         return []
     rest = [f"  ... and {len(lines) - limit} more ({more})"] if limit is not None and len(lines) > limit else []
-    return ["", f"{title}:", *(f"  {printable(line)}" for line in lines[:limit]), *rest]
+    return ["", _inert(printable(f"{title}:")), *(_inert(f"  {printable(line)}") for line in lines[:limit]), *rest]
 
 
 def summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[str]:
-    """Plain tests are pytest's own to report, except in a plan, where it runs nothing."""
+    """Plain tests have no row, except in a plan. Their skips are listed, as an old `skipif` hides gaps too."""
     planned = evidence == "planned"
     ours = [result for result in results if planned or tally.row_of(result) != tally.PLAIN]
     headings, rows = tally.table((result for result in ours if result["outcome"] != "deselected"), evidence)
@@ -47,7 +53,7 @@ def summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[st
     lines = counts(headings, rows)
     titles = {"skipped": "skipped", "error": "errors"} if planned else {"skipped": "skipped"}
     for outcome, title in titles.items():
-        grouped = tally.reasons(ours, [outcome])
+        grouped = tally.reasons(results, [outcome])
         lines += section(title, [f"{count:>4}  [{row}] {reason}" for row, count, reason in grouped], limit)
     if planned and verbose:
         lines += section("would run", [result["nodeid"] for result in ours if result["outcome"] == "would-run"], None)

@@ -48,6 +48,10 @@ def _parse_term(written: str) -> Term:
         return Term(written, subject, amount=2 if subject == "nvlink" else 1)
     if subject not in (None, "memory", "smoke") and re.fullmatch("[0-9]{1,6}", amount or ""):
         count = int(amount or 0)
+        if (comparison, count) == (">=", 0):
+            raise InputError(
+                f"--hw-expect: {written!r} holds on every machine. Drop it, or ask for {subject}>=1 or more."
+            )
         if (comparison == ">=" and count >= 2) if subject == "nvlink" else (count > 0 or comparison == "=="):
             return Term(written, str(subject), str(comparison), count)
     raise InputError(f"--hw-expect has no term {written!r}. {_FORMS}")

@@ -73,3 +73,27 @@ def test_flags_apply_to_detect_in_a_conftest(project, option, found):
     project.write("conftest.py", "import pytest_hwmatrix\nopen('found', 'w').write(pytest_hwmatrix.detect().evidence)")
     project.pytest(option, "-s")
     assert (project.read("found"), (project.folder / "mine").exists()) == (found, found == "real")
+
+
+def test_two_reports_in_one_value_a_note_in_the_ini_file_and_plain_skips_beside_the_table(project):
+    project.write("pytest.ini", "[pytest]\nhw_backends = cpu  # for now\nhw_runner = box#1  # the small one")
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+        def test_it(hw_device): pass
+        @pytest.mark.skipif(True, reason="the old way")
+        def test_old(): pass
+        """,
+    )
+    run = project.pytest("--hw-report=a,b.json, c.md")
+    assert (project.read_json("a,b.json")["runner"], project.read("c.md")[:2]) == ("box#1", "##"), run
+    assert "1  [plain tests] the old way" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("terms", "cause"),
+    [("memory>=80G", "Write 80GB for powers of 1000, or 80GiB"), ("cuda>=0", "holds on every machine")],
+)
+def test_a_term_that_is_nearly_right_has_its_cause_named(project, terms, cause):
+    assert cause in project.pytest(f"--hw-expect={terms}").stderr

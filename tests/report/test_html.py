@@ -14,6 +14,7 @@ from reports import report
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = [needs("playwright"), pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")]
 NASTY = "x.py::</script><img src=x onerror=\"document.title='owned'\">@DATA@"
+WITH_DTYPE, FAILING = "tests/test_1.py::test_ops[float32-3]", "tests/test_7.py::test_777"
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +39,12 @@ def path(tmp_path_factory):
             (NASTY, None, "skipped", Needs(nvlink=8), {"reason": NASTY}),
         )
     )
-    merged.add(
-        report("gpu", (tests[777], "cuda", "failed", {"reason": "wrong by 0.5"}), machine="h100x8", complete=False)
-    )
+    failure = {"reason": "wrong by 0.5", "where": "src/ops.py:41"}
+    passes = [(test, "cuda", "passed") for test in (tests[777], tests[778], WITH_DTYPE)]
+    merged.add(report("a100", *passes, machine="a100x8", commit="0123456789ab", created="2026-03-02T10:00:00+00:00"))
+    merged.add(report("gpu", (tests[777], "cuda", "failed", failure), machine="h100x8", complete=False))
     path = tmp_path_factory.mktemp("html") / "fleet.html"
-    path.write_text(fleet_html(build_fleet(merged)), encoding="utf-8")
+    path.write_text(fleet_html(build_fleet(merged), merged), encoding="utf-8")
     return path
 
 
@@ -59,37 +61,123 @@ def page(browser, path):
 
 
 def rows(page):
-    return page.locator("tbody th").all_inner_texts()
+    return page.locator("tbody th button").evaluate_all("buttons => buttons.map(each => each.firstChild.data)")
 
 
-def test_it_opens_on_files_with_a_card_per_runner(page):
-    assert page.locator("#headline").inner_text().startswith("20001 tests, 2 runners")
-    assert "8 x NVIDIA H100" in page.locator("#runners article").nth(1).inner_text()
+def choose(page, **values):
+    for name, value in values.items():
+        page.select_option(f"[name={name}]", value)
+
+
+def view(page):
+    controls = page.locator("#controls [name]").evaluate_all("controls => controls.map(each => each.value)")
+    return controls, rows(page), page.locator("#detail h2:visible").all_inner_texts()
+
+
+def test_it_opens_on_the_failure_with_its_message_and_sorts_the_rest_naturally(page):
+    assert page.locator("#headline").inner_text().startswith("1 test fails. 20002 tests, 3 runners")
+    assert page.locator("#origin").inner_text() == "2026-03-02 10:00 UTC, commit 0123456789"
     assert "incomplete" in page.locator("#warnings").inner_text()
-    assert len(rows(page)) == 200
-    page.click("#more")
-    assert rows(page)[-1] == "x.py1 never ran"
-    page.get_by_role("button", name="tests/test_7.py").click()
-    assert len(rows(page)) == 100
+    assert "8 x NVIDIA H100" in page.locator("#runners").inner_text()
+    assert rows(page)[:12] == [FAILING, *(f"tests/test_0.py::test_{n}" for n in range(11))]
+    first = page.locator("tbody tr").first.inner_text()
+    assert ("src/ops.py:41: wrong by 0.5" in first, "failed 1/2" in first) == (True, True)
+    legend = page.locator("#legend").inner_text()
+    assert ("x failed as expected" in legend, "No backend holds plain tests" in legend) == (True, True)
 
 
-def test_filters_search_and_the_reason_on_a_click(page):
-    page.check("#by-test")
-    page.check("#only-failed")
-    assert rows(page) == ["tests/test_7.py::test_777"]
-    page.get_by_role("button", name="✗ failed").click()
-    assert "cuda: failed on gpu. wrong by 0.5" in page.locator("#detail").inner_text()
-    page.uncheck("#only-failed")
-    page.fill("#search", "TEST_19999")
-    assert rows(page) == ["tests/test_199.py::test_19999"]
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("FAILED cuda", [FAILING]),
+        ("failed cpu", []),
+        ("0.5 wrong", [FAILING]),
+        ("a100 test_77", [FAILING, "tests/test_7.py::test_778"]),
+        ("tests/test_0.py::test_7[cpu]", ["tests/test_0.py::test_7"]),
+        ("FAILED tests/test_1.py::test_ops[cuda-float32-3] - AssertionError: no", [WITH_DTYPE]),
+    ],
+)
+def test_search(page, query, found):
+    page.fill("[name=q]", query)
+    assert rows(page) == found
+
+
+def test_filters_and_columns(page):
+    choose(page, show="divergent", columns="runners")
+    assert (rows(page), page.locator("thead th").all_inner_texts()) == ([FAILING], ["test", "a100", "gpu", NASTY])
+    choose(page, show="", runner="a100", outcome="passed")
+    assert len(rows(page)) == 3
+    choose(page, backend="cpu")
+    assert rows(page) == []
+
+
+def test_a_file_is_a_filter_of_its_own_and_an_exact_one(page):
+    page.fill("[name=q]", "99")
+    choose(page, rows="files")
+    page.get_by_role("button", name="tests/test_1.py", exact=True).click()
+    assert (page.input_value("[name=q]"), rows(page)) == ("99", ["tests/test_1.py::test_199"])
+    page.click("#file")
+    assert len(rows(page)) > 1
+
+
+def test_a_link_a_reload_back_and_forward_give_the_same_view(page, browser):
+    views = [view(page)]
+    for step in (
+        lambda: page.locator("[name=q]").press_sequentially("cuda"),
+        lambda: page.get_by_role("button", name="✗ failed").click(),
+        lambda: choose(
+            page,
+            backend="cuda",
+        ),
+        lambda: choose(page, outcome="skipped"),
+    ):
+        step()
+        views.append(view(page))
+    assert [panel for _, _, panel in views] == [[], [], [FAILING], [FAILING], []]
+    for earlier in reversed(views[:-1]):
+        page.go_back()
+        assert view(page) == earlier
+    page.go_forward(), page.go_forward()
+    other = browser.new_page()
+    other.goto(page.url)
+    assert view(other) == view(page) == views[2]
+    other.reload()
+    assert view(other) == views[2]
+    assert "failed on cuda 9.0 (gpu), at src/ops.py:41" in other.locator("#detail").inner_text()
+    other.close()
+
+
+def test_a_link_to_a_test_far_down_shows_its_row(page):
+    page.evaluate("location.hash = 'test=tests/test_150.py::test_15050&backend=gone'")
+    assert page.locator("tr.open").inner_text().startswith("tests/test_150.py::test_15050")
+    assert page.locator("#earlier").is_visible()
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_arrow_keys_move_through_the_matrix_and_focus_is_never_behind_the_panel(page, width):
+    page.set_viewport_size({"width": width, "height": 700})
+    page.locator("tbody th button").first.focus()
+    for key in ("ArrowRight", "ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    assert page.locator(":focus").get_attribute("title") == "cuda: failed 1/2"
+    for _ in range(105):
+        page.keyboard.press("ArrowDown")
+        top, bottom, panel = page.evaluate(
+            "[document.activeElement, document.getElementById('detail')].flatMap("
+            "each => [each.getBoundingClientRect().top, each.getBoundingClientRect().bottom]).slice(0, 3)"
+        )
+        assert 0 <= top < bottom <= panel
+    assert page.locator("tr:focus-within").get_attribute("data-test") == "tests/test_1.py::test_104"
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.keyboard.press("Escape")
+    assert page.locator("#detail").is_hidden()
 
 
 def test_names_stay_text(page):
-    page.check("#by-test")
-    page.check("#only-never")
+    choose(page, show="never")
     page.locator("tbody th button").click()
     assert page.locator("#detail h2").inner_text() == NASTY
-    assert "Needs 8 cuda devices joined by NVLink" in page.locator("#detail").inner_text()
+    assert "needs 8 cuda devices joined by NVLink" in page.locator("#detail").inner_text()
     assert page.locator("img").count() == 0
 
 

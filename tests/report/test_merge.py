@@ -116,7 +116,8 @@ def test_gaps_are_tests_that_could_run_on_a_backend(merge):
 def test_the_worst_outcome_per_backend_is_kept_and_disagreement_is_shown(merge):
     each_device = report("npu", ("t::a", "npu", "failed", {"reason": "wrong"}), ("t::a", "npu", "passed"))
     status, fleet, output = merge(CPU, each_device)
-    assert (status, fleet["divergent"]) == (0, [{"test": "t::a", "passed": ["cpu"], "failed": ["npu"]}])
+    (divergence,) = fleet["divergent"]
+    assert (status, divergence["test"], divergence["passed"], divergence["failed"]) == (0, "t::a", ["cpu"], ["npu"])
     assert "t::a on npu, npu: wrong" in output
     assert merge(each_device, "--strict")[0] == 1
 
@@ -219,8 +220,9 @@ def test_names_stay_text(merge):
     _, fleet, output = merge(report(nasty, (nasty, None, "skipped", {"reason": nasty})))
     markdown = fleet_markdown(fleet)
     assert "\x1b" not in output + markdown
-    assert markdown.count(r"&lt;img src=x&gt;\|\[a\](http\://b) \\x1b\[2J\`\*x\*\`") == 4
-    assert "<img" not in fleet_html(fleet)
+    assert markdown.count(r"&lt;img src=x&gt;\|\[a\](http\://b) \\x1b\[2J\`\*x\*\`") == 3
+    assert main(["merge", "0.json", "--out=fleet.html"]) == 0
+    assert "<img" not in Path("fleet.html").read_text(encoding="utf-8")
 
 
 ROWS = st.tuples(st.sampled_from("abcd"), st.sampled_from([None, "cpu", "npu"]), st.sampled_from(OUTCOMES))
@@ -276,7 +278,7 @@ def test_any_one_damaged_field_is_read_or_refused(data, value):
         merged.add(document)
         fleet = build_fleet(merged, require_backends=["cuda"])
         assert fleet_markdown(fleet).startswith("## ")
-        assert fleet_html(fleet).startswith("<!doctype")
+        assert fleet_html(fleet, merged).startswith("<!doctype")
 
 
 def test_no_output_may_overwrite_a_report_in_a_folder(merge):
@@ -312,3 +314,77 @@ def test_no_runner_is_advised_for_a_test_that_skips_itself(merge):
 def test_paths_that_the_system_refuses(merge):
     os.symlink("loop.json", "loop.json")
     assert [merge(name)[0] for name in ("loop.json", "x" * 300)] == [2, 2]
+
+
+def test_a_plan_makes_no_claim_about_a_test_that_skips_itself(merge):
+    own = {"category": "other", "reason": "not today"}
+    real = report("cpu", ("t::plain", None, "skipped", own), ("t::big", "cuda", "skipped", EIGHT, own))
+    rows = ("t::plain", None, "would-run"), ("t::big", "cuda", "would-run", EIGHT)
+    _, fleet, output = merge(real, report("plan", *rows, machine="h100x8", evidence="planned", mode="plan"))
+    assert ([each["reason"] for each in fleet["never_ran"]], fleet["best_added_runner"]) == (
+        ["skipped: not today"] * 2,
+        None,
+    )
+    assert "t::plain: skipped: not today" in output
+
+
+def test_tests_with_one_need_or_one_failure_are_one_entry(merge):
+    failure = {"reason": "wrong", "where": "ops.py:3"}
+    rows = [
+        row for n in range(40) for row in ((f"t::a{n}", None, "skipped", EIGHT), (f"t::b{n}", "cpu", "failed", failure))
+    ]
+    _, fleet, output = merge(report("cpu", *rows))
+    assert (len(fleet["never_ran"]), len(fleet["failures"])) == (40, 40)
+    assert "Failures (40):\n  40 tests on cpu, cpu, at ops.py:3: wrong (t::b0, t::b1, t::b10 and 37 more)\n\n" in output
+    assert output.count("needs 8 cuda devices") == 1
+
+
+@pytest.mark.parametrize("names", [("a100", "h100", "h100-b"), ("pool", "pool", "h100-b")])
+def test_a_result_belongs_to_its_runner_and_architecture(merge, names):
+    machines, outcomes = ("a100x8", "h100x8", "h100x8"), ("passed", "failed", "failed")
+    reports = [
+        report(name, ("t::a", "cuda", outcome), machine=machine)
+        for name, machine, outcome in zip(names, machines, outcomes, strict=True)
+    ]
+    _, fleet, output = merge(*reports)
+    assert fleet["failures"][0]["runners"] == list(names[1:])
+    assert f"t::a: passes on cuda 8.0 ({names[0]}); fails on cuda 9.0 ({names[1]}, h100-b)" in output
+
+
+def test_reports_of_different_days_get_a_warning_and_dates_are_shown(merge):
+    today = GPU | {"created": "2026-03-02T10:00:00+00:00"}
+    output = merge(CPU | {"created": "2026-03-01T09:00:00+00:00"}, today)[2]
+    assert ("cpu (2026-03-01 09:00)" in output, "`hwmatrix diff`" in output) == (True, True)
+    output = merge(CPU | {"created": "2026-03-02T08:00:00+00:00"}, today)[2]
+    assert ("2026-03-02 08:00 UTC" in output, "diff" in output) == (True, False)
+
+
+def test_a_gap_has_its_reason(merge):
+    output = merge(CPU, report("gpu", ("t::a", "cuda", "skipped", {"reason": "too small"})), "--require-backends=cuda")[
+        2
+    ]
+    assert "t::a: skipped: too small" in output
+
+
+def test_the_users_own_plan_is_advised_before_a_shipped_machine(merge):
+    plan = report("mine", ("t::big", "cuda", "would-run", EIGHT), machine="h100x8", evidence="planned", mode="plan")
+    assert merge(CPU, plan)[1]["best_added_runner"]["machine"] == "mine"
+
+
+def test_a_pipe_in_a_folder_a_mass_of_values_and_a_quoted_schema_are_refused_by_name(merge):
+    assert "a mass of tiny values" in merge(b'{"a": [' + b"[]," * (4 << 20) + b"[]]}")[2]
+    assert '"schema": "1", which should be a whole number' in merge(CPU | {"schema": "1"})[2]
+    Path("folder").mkdir()
+    os.mkfifo("folder/x.json")
+    assert merge("folder")[::2] == (2, "hwmatrix: folder/x.json is not a file. Take it out of the folder.\n")
+
+
+def test_an_allow_line_of_many_spaces_is_read(merge):
+    Path("allow.txt").write_text("t::big" + " " * 1_000_000 + "# why\nx" + " " * 1_000_000 + "y")
+    assert merge(CPU, "--strict", "--allow=allow.txt")[0] == 0
+
+
+def test_no_name_becomes_a_command_for_a_ci_system(merge):
+    output = merge(report("::error::R", ("::warning::T ##[error]", None, "failed")))[2]
+    assert not [line for line in output.splitlines() if line.lstrip().startswith("::") or "##[" in line]
+    assert "error::R" in output

@@ -1,33 +1,7 @@
-"use strict";
+// The page: its heading, its controls and its panel, all drawn from the state in the address.
 
-// Every outcome has a symbol and a word, so that nothing depends on colour. Worst first.
-const OUTCOMES = {
-  failed: ["✗", "bad"], error: ["!", "bad"], xpassed: ["X", "odd"], xfailed: ["x", "odd"], passed: ["✓", "good"],
-  "would-run": ["→", "plan"], skipped: ["–", "idle"], "not-run": ["∅", "idle"], deselected: ["/", "idle"],
-};
-// Rows are drawn a page at a time, which keeps 20,000 tests quick.
-const PAGE = 200;
-
-const byId = (id) => document.getElementById(id);
-
-function element(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
-
-function readTests(data) {
-  return data.tests.map(([id, numbers, never, gap, remark]) => {
-    const cells = numbers.map((number) => data.cells[number]);
-    const reasons = cells.map((cell) => (cell ? cell[2] : ""));
-    return {
-      id, cells, never, gap, remark,
-      file: id.split("::")[0],
-      failed: cells.some((cell) => cell && OUTCOMES[cell[0]][1] === "bad"),
-      words: [id, remark, ...reasons].join("\n").toLowerCase(),
-    };
-  });
-}
+// Up to this many tests, the first view lists them. Beyond, it lists files, unless something has failed.
+const FEW_TESTS = 200;
 
 function runnerCard(runner) {
   const counts = Object.keys(OUTCOMES).filter((outcome) => runner.counts[outcome]);
@@ -40,115 +14,117 @@ function runnerCard(runner) {
   );
 }
 
-function showDetail(title, lines) {
-  const close = element("button", { type: "button", onclick: () => (byId("detail").hidden = true) }, "Close");
-  byId("detail").replaceChildren(close, element("h2", {}, title), ...lines.map((line) => element("p", {}, line)));
-  byId("detail").hidden = false;
-}
-
-function describeCell(column, [outcome, runner, reason]) {
-  return `${column}: ${outcome} on ${runner}${reason ? `. ${reason}` : ""}`;
-}
-
-function row(label, badge, onclick, cells) {
-  const button = element("button", { type: "button", onclick }, label);
-  if (badge) button.append(element("span", { className: "badge" }, badge));
-  return element("tr", {}, element("th", { scope: "row" }, button), ...cells.map((cell) => element("td", {}, cell || "")));
-}
-
-function testRow(test, columns) {
-  const lines = test.cells.map((cell, at) => cell && describeCell(columns[at], cell));
-  const explain = (chosen) => () => showDetail(test.id, [...chosen, test.remark].filter(Boolean));
-  const cells = test.cells.map((cell, at) => {
-    if (!cell) return null;
-    const [symbol, className] = OUTCOMES[cell[0]];
-    return element("button", { type: "button", className, onclick: explain([lines[at]]) }, `${symbol} ${cell[0]}`);
-  });
-  return row(test.id, test.never ? "never ran" : test.gap ? "gap" : "", explain(lines), cells);
-}
-
-function tally(values) {
-  const counts = new Map();
-  for (const value of values) counts.set(value, (counts.get(value) || 0) + 1);
-  return counts;
-}
-
-function fileCell(file, tests, column, at) {
-  const cells = tests.map((test) => test.cells[at]).filter(Boolean);
-  if (!cells.length) return null;
-  const counts = tally(cells.map((cell) => cell[0]));
-  const present = Object.keys(OUTCOMES).filter((outcome) => counts.has(outcome));
-  const bad = OUTCOMES[present[0]][1] === "bad";
-  const explain = () => {
-    const reasons = [...tally(cells.map((cell) => describeCell(column, cell)))].sort((one, other) => other[1] - one[1]);
-    showDetail(file, reasons.slice(0, PAGE).map(([line, count]) => `${count} × ${line}`));
-  };
-  const button = element(
-    "button",
-    {
-      type: "button", onclick: explain,
-      className: !bad && counts.has("passed") ? "good" : OUTCOMES[present[0]][1],
-      title: present.map((outcome) => `${counts.get(outcome)} ${outcome}`).join(", "),
-    },
-    present.map((outcome) => `${OUTCOMES[outcome][0]}${counts.get(outcome)}`).join(" "),
-  );
-  button.style.setProperty("--share", `${(100 * (counts.get("passed") || 0)) / cells.length}%`);
-  return button;
-}
-
-function start() {
-  const data = JSON.parse(byId("data").textContent);
-  const tests = readTests(data);
-  let pending = [];
-
-  function drawPage() {
-    document.querySelector("tbody").append(...pending.splice(0, PAGE).map((draw) => draw()));
-    byId("more").hidden = !pending.length;
-    byId("more").textContent = `Show more (${pending.length} left)`;
+class Page {
+  constructor(data) {
+    this.results = new Results(data);
+    this.matrix = new Matrix(this.results, (part) => this.change(part));
+    this.controls = byId("controls").elements;
+    this.drawHeading(data);
+    this.listen();
+    this.draw(readAddress(), { reveal: true });
   }
 
-  function fileRows(shown) {
-    const files = new Map();
-    for (const test of shown) (files.get(test.file) || files.set(test.file, []).get(test.file)).push(test);
-    return [...files].map(([file, members]) => () => {
-      const never = members.filter((test) => test.never).length;
-      const open = () => {
-        byId("search").value = file;
-        byId("by-test").checked = true;
-        draw();
-      };
-      return row(file, never ? `${never} never ran` : "", open, data.columns.map((column, at) => fileCell(file, members, column, at)));
+  drawHeading(data) {
+    for (const id of ["headline", "origin", "advice"]) byId(id).textContent = data[id] || "";
+    byId("headline").classList.toggle("alarm", Boolean(this.results.tests[0]?.fails));
+    byId("warnings").append(...data.warnings.map((warning) => element("li", {}, warning)));
+    byId("runners").append(...data.runners.map(runnerCard));
+    byId("fleet").open = data.runners.length <= 4 && innerWidth > 700;
+    byId("glyphs").textContent = Object.values(OUTCOMES).map((each) => `${each.symbol} ${each.meaning}`).join("  ·  ");
+    const choices = {
+      backend: data.lanes.map((lane) => lane.backend),
+      runner: data.runners.map((runner) => runner.name),
+      outcome: Object.keys(OUTCOMES),
+    };
+    for (const [name, values] of Object.entries(choices)) {
+      this.controls[name].append(...[...new Set(values)].map((value) => new Option(value, value)));
+    }
+  }
+
+  listen() {
+    byId("controls").addEventListener("submit", (event) => event.preventDefault());
+    byId("controls").addEventListener("input", ({ target }) => this.change({ [target.name]: target.value }));
+    byId("file").onclick = () => this.change({ file: "", rows: "" });
+    addEventListener("popstate", () => {
+      this.isTyping = false;
+      this.draw(readAddress(), { reveal: true });
     });
+    addEventListener("keydown", (event) => event.key === "Escape" && this.state.test && this.close());
+    // The style sheet keeps that much room free, so that nothing with the focus lies behind the panel.
+    addEventListener("focusin", ({ target }) => target.scrollIntoView({ block: "nearest", inline: "nearest" }));
+    addEventListener("resize", () => this.leaveRoomForPanel());
   }
 
-  function draw() {
-    const query = byId("search").value.trim().toLowerCase();
-    const wanted = ["never", "failed", "gap"].filter((flag) => byId(flag === "gap" ? "only-gaps" : `only-${flag}`).checked);
-    const shown = tests.filter((test) => test.words.includes(query) && (!wanted.length || wanted.some((flag) => test[flag])));
-    const byFile = byId("by-file").checked;
-    pending = byFile ? fileRows(shown) : shown.map((test) => () => testRow(test, data.columns));
-    const headings = [byFile ? "file" : "test", ...data.columns].map((name) => element("th", { scope: "col" }, name));
-    document.querySelector("thead").replaceChildren(element("tr", {}, ...headings));
-    document.querySelector("tbody").replaceChildren();
-    byId("count").textContent = `${shown.length} of ${tests.length} tests`;
-    drawPage();
+  // A search is one step in the history, and not one for each letter.
+  change(part) {
+    const replace = "q" in part && this.isTyping;
+    this.isTyping = "q" in part;
+    this.draw({ ...this.state, ...part }, { reveal: false });
+    writeAddress(this.state, { replace });
   }
 
-  byId("headline").textContent = data.headline;
-  byId("advice").textContent = data.advice || "";
-  byId("warnings").append(...data.warnings.map((warning) => element("li", {}, warning)));
-  byId("runners").append(...data.runners.map(runnerCard));
-  byId("legend").textContent = Object.entries(OUTCOMES).map(([outcome, [symbol]]) => `${symbol} ${outcome}`).join("  ·  ");
-  byId("gaps-filter").hidden = !tests.some((test) => test.gap);
-  byId("by-test").checked = tests.length <= PAGE;
-  byId("by-file").checked = tests.length > PAGE;
-  byId("controls").addEventListener("input", draw);
-  byId("controls").addEventListener("submit", (event) => event.preventDefault());
-  byId("more").addEventListener("click", drawPage);
-  document.addEventListener("keydown", (event) => {
-    if (event.key === "Escape") byId("detail").hidden = true;
-  });
-  draw();
+  close() {
+    const hadFocus = byId("detail").contains(document.activeElement);
+    this.change({ test: "" });
+    if (hadFocus) this.matrix.tabStop?.focus();
+  }
+
+  draw(wanted, { reveal }) {
+    const state = { ...wanted };
+    // A link may name what this report does not have.
+    for (const select of byId("controls").querySelectorAll("select")) {
+      if (![...select.options].some((option) => option.value === state[select.name])) state[select.name] = "";
+    }
+    const { tests } = this.results;
+    const isOverview = tests.length > FEW_TESTS && !tests[0].fails && !(state.q || state.show || state.file || state.test);
+    const view = { ...state, rows: state.rows || (isOverview ? "files" : "tests") };
+    const selection = JSON.stringify({ ...view, test: "" });
+    if (selection !== this.selection || (reveal && state.test && !this.matrix.mark(state.test))) {
+      this.selection = selection;
+      this.shown = this.results.select(view);
+      this.matrix.show(this.shown, view);
+    }
+    const open = view.rows === "tests" ? this.shown.find((test) => test.id === state.test) : null;
+    this.state = { ...state, test: open?.id || "" };
+    this.drawControls(view);
+    this.drawPanel(open);
+    const row = this.matrix.mark(this.state.test);
+    if (row && (reveal || row.contains(document.activeElement))) row.scrollIntoView({ block: "nearest" });
+  }
+
+  drawControls(view) {
+    for (const control of this.controls) {
+      if (control.name && control.value !== view[control.name]) control.value = view[control.name];
+    }
+    Object.assign(byId("file"), { hidden: !view.file, textContent: `${view.file} ✕`, title: "Show all files" });
+    byId("count").textContent = `${this.shown.length} of ${this.results.tests.length} tests`;
+  }
+
+  drawPanel(test) {
+    const panel = byId("detail");
+    panel.hidden = !test;
+    if (test) {
+      const found = groupBy(this.results.of(test, this.results.lanesFor({})), ([result]) => result);
+      const paragraphs = [...found].map(([result, pairs]) => {
+        const byBackend = groupBy(pairs.map(([, lane]) => lane), (lane) => [lane.backend, lane.arch].filter(Boolean).join(" "));
+        const places = [...byBackend].map(([backend, lanes]) => `${backend} (${lanes.map((lane) => lane.runner).join(", ")})`);
+        const heading = `${result.symbol} ${result.outcome} on ${places.join(", ")}${result.where ? `, at ${result.where}` : ""}`;
+        return element("p", {}, element("b", {}, heading), result.message && element("span", { className: "message" }, result.message));
+      });
+      panel.replaceChildren(
+        element("button", { type: "button", onclick: () => this.close() }, "Close"),
+        element("h2", {}, test.id),
+        ...paragraphs,
+        ...Object.values(test.remarks).map((remark) => element("p", { className: "faint" }, remark)),
+      );
+    }
+    this.leaveRoomForPanel();
+  }
+
+  leaveRoomForPanel() {
+    const height = byId("detail").hidden ? 0 : byId("detail").offsetHeight;
+    document.documentElement.style.scrollPaddingBottom = `${height + 8}px`;
+  }
 }
 
-document.addEventListener("DOMContentLoaded", start);
+addEventListener("DOMContentLoaded", () => new Page(JSON.parse(byId("data").textContent)));

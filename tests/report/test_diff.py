@@ -1,0 +1,186 @@
+"""`hwmatrix diff`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import validate
+from pytest_hwmatrix._cli.main import main
+from pytest_hwmatrix._report.diff import build_diff
+from pytest_hwmatrix._report.merge import Merged
+from pytest_hwmatrix._report.recorder import OUTCOMES, RAN
+from reports import report
+
+LISTS = ("newly_failing", "stopped_running", "fixed", "removed")
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+@pytest.fixture
+def diff(tmp_path, monkeypatch, capsys):
+    """Returns the exit status, and the tests in each list that has any."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(old, new, *options):
+        run.count = getattr(run, "count", 0) + 1
+        folders = [Path(f"{side}{run.count}") for side in ("old", "new")]
+        for folder, reports in zip(folders, (old, new), strict=True):
+            folder.mkdir()
+            for number, each in enumerate(reports):
+                (folder / f"{number}.json").write_text(json.dumps(each))
+        status = main(["diff", *map(str, folders), "--out=d.json,d.md", "--out=d.html", *options])
+        run.output, run.json = capsys.readouterr().out, json.loads(Path("d.json").read_text())
+        validate(run.json, "diff")
+        return status, {name: [each["test"] for each in run.json[name]] for name in LISTS if run.json[name]}
+
+    return run
+
+
+def gpu(runner="gpu", backend="cuda", machine="a100x8", fields=None, **outcomes):
+    rows = [(test, backend, *(each if isinstance(each, tuple) else [each])) for test, each in outcomes.items()]
+    return report(runner, *rows, machine=machine, **fields or {})
+
+
+def test_each_kind_of_change_and_what_changed_beside_it(diff):
+    old = gpu(
+        breaks="passed",
+        mended="failed",
+        still="failed",
+        quiet="passed",
+        left="passed",
+        gone="passed",
+        fields={"commit": "a"},
+    )
+    broken = ("failed", {"reason": "wrong", "where": "ops.py:3"})
+    new = gpu(
+        breaks=broken,
+        added=broken,
+        mended="passed",
+        still="failed",
+        quiet=("skipped", {"reason": "needs 8"}),
+        left="deselected",
+        machine="rtx4090x2",
+        fields={"commit": "b"},
+    )
+    new["inventory"] |= {
+        "versions": new["inventory"]["versions"] | {"torch": "2.14"},
+        "masks": {"CUDA_VISIBLE_DEVICES": "0,1"},
+    }
+    assert diff([old], [new]) == (
+        1,
+        {
+            "newly_failing": ["added", "breaks"],
+            "stopped_running": ["left", "quiet"],
+            "fixed": ["mended"],
+            "removed": ["gone"],
+        },
+    )
+    changed = {each["what"]: (each["old"], each["new"]) for each in diff.json["environment"]}
+    assert changed.keys() == {"torch", "cuda devices", "cuda cards", "CUDA_VISIBLE_DEVICES", "commit"}
+    assert changed["cuda devices"] == ("8", "2")
+    assert (
+        "Newly failing:\n  2 tests on cuda (gpu): ops.py:3: wrong\n      added, breaks\n      changed on gpu: torch"
+        in diff.output
+    )
+    assert "1 test on cuda (gpu): skipped: needs 8" in diff.output
+
+
+def test_fixes_and_removals_alone_are_no_failure_and_json_is_all_that_is_printed(diff):
+    assert diff([gpu(a="failed", b="passed")], [gpu(a="passed")], "--json") == (0, {"fixed": ["a"], "removed": ["b"]})
+    assert json.loads(diff.output) == diff.json
+
+
+def test_a_change_on_one_runner_of_a_backend_shows_and_trading_tests_between_shards_does_not(diff):
+    old = [gpu("one", a="failed", b="passed", c="passed"), gpu("two", a="passed", b="passed", c="deselected")]
+    new = [gpu("one", a="failed", b="passed", c="deselected"), gpu("two", a="failed", b="skipped", c="passed")]
+    assert diff(old, new) == (1, {"newly_failing": ["a"], "stopped_running": ["b"]})
+    assert diff.json["newly_failing"][0]["runners"] == ["two"]
+
+
+def test_a_runner_with_a_new_host_name_is_the_same_runner(diff):
+    cpu = report("cpu", ("a", "cpu", "passed"))
+    assert diff([cpu, gpu("host-1", a="failed", b="passed")], [cpu, gpu("host-2", a="failed")]) == (
+        0,
+        {"removed": ["b"]},
+    )
+
+
+def test_a_backend_that_has_gone_and_a_module_that_is_skipped_whole_have_stopped_running(diff):
+    old = report("box", ("t.py::a", "npu", "passed"), ("t.py::a", "cpu", "passed"), ("u.py::b", None, "passed"))
+    new = report(
+        "box", ("t.py::a", "cpu", "passed"), ("u.py", None, "skipped", {"collector": True, "reason": "no triton"})
+    )
+    assert diff([old], [new]) == (1, {"stopped_running": ["t.py::a", "u.py::b"]})
+    assert [each["reason"][:18] for each in diff.json["stopped_running"]] == [
+        "unreported: no run",
+        "skipped: no triton",
+    ]
+
+
+def test_adopting_a_suite_stops_nothing(diff):
+    assert diff([gpu(backend=None, a="passed")], [gpu(a="passed")]) == (0, {})
+
+
+@pytest.mark.parametrize("how", ["missing", "incomplete", "shard"])
+def test_a_missing_or_incomplete_report_reads_as_that_once(diff, how):
+    tests, cpu = [f"t{n}" for n in range(2000)], report("cpu", ("t0", "cpu", "passed"))
+    other_shard = gpu(x="passed")
+    cut = gpu(fields={"complete": False, "incomplete_reason": "Ctrl-C"}, **dict.fromkeys(tests, "not-run"))
+    new = {"missing": [], "incomplete": [cut, other_shard], "shard": [other_shard]}[how]
+    assert diff([cpu, gpu(**dict.fromkeys(tests, "passed")), other_shard], [cpu, *new]) == (1, {})
+    assert [(each["runner"], each["tests"] >= 2000) for each in diff.json["missing_reports"]] == [("gpu", True)]
+    assert len(diff.output.splitlines()) < 6
+
+
+def test_simulated_and_planned_results_hide_nothing(diff):
+    simulated = gpu("laptop", a="passed", b="passed", c="passed", fields={"evidence": "simulated"})
+    plan = gpu("plan", a="would-run", fields={"evidence": "planned", "mode": "plan"})
+    old = [gpu(a="passed", b="passed", c="failed"), gpu("laptop", b="failed", fields={"evidence": "simulated"})]
+    assert diff(old, [gpu(a="skipped", b="failed", c="failed"), simulated, plan]) == (
+        1,
+        {"newly_failing": ["b"], "stopped_running": ["a"], "fixed": ["b"]},
+    )
+    assert diff.json["fixed"][0]["evidence"] == "simulated"
+
+
+def test_known_failures_are_left_out(diff):
+    Path("known.txt").write_text("[cuda>=8]\nfail a\nskip b\nflaky d\n[npu]\nfail c")
+    old, new = gpu(a="passed", b="passed", c="passed", d="failed"), gpu(a="failed", b="skipped", c="failed", d="passed")
+    assert diff([old], [new], "--known=known.txt") == (1, {"newly_failing": ["c"]})
+    assert diff.json["known"] == 2
+
+
+def test_markdown_fits_a_comment_and_names_stay_text(diff):
+    nasty = "<img src=x>|@all"
+    failures = {f"{nasty * 50}{n}": ("failed", {"reason": f"{n} {nasty * 100}"}) for n in range(500)}
+    diff([gpu(nasty, a="passed")], [gpu(nasty, a="passed", **failures)])
+    markdown, page = Path("d.md").read_text(), Path("d.html").read_text(encoding="utf-8")
+    assert len(markdown) < 65_536
+    assert ("And 494 more" in markdown, "<img" in markdown + page, "|@all" in markdown) == (True, False, False)
+    assert page.count("<article>") == 500
+
+
+def test_it_reads_the_reports_of_every_release(capsys):
+    assert main(["diff", str(FORMATS / "run-1.json"), str(FORMATS / "run-1.json")]) == 0
+    assert capsys.readouterr().out == "No test has changed.\n"
+    assert main(["diff", str(FORMATS / "run-1.json"), str(FORMATS / "killed-1")]) == 1
+
+
+RESULTS = st.dictionaries(st.sampled_from("abcde"), st.sampled_from([each for each in OUTCOMES if each != "would-run"]))
+
+
+@given(RESULTS, RESULTS)
+def test_one_runner_against_brute_force(old, new):
+    sides = Merged(), Merged()
+    for merged, outcomes in zip(sides, (old, new), strict=True):
+        merged.add(gpu(**outcomes))
+    found = {name: {each["test"] for each in entries} for name, entries in build_diff(*sides).items() if name in LISTS}
+    bad = ("failed", "error")
+    assert found == {
+        "newly_failing": {test for test in new if new[test] in bad and old.get(test) not in bad},
+        "fixed": {test for test in new if new[test] in ("passed", "xpassed") and old.get(test) in (*bad, "xfailed")},
+        "stopped_running": {test for test in new if old.get(test) in RAN and new[test] not in (*RAN, "error")},
+        "removed": old.keys() - new.keys(),
+    }
