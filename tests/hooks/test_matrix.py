@@ -224,7 +224,7 @@ def test_a_package_that_does_not_autoload_is_imported_for_its_tests(project, mac
 
 def test_nvlink_hands_out_a_pair_that_is_linked_among_the_visible(project, machine):
     gpus = nvidia.bridged_pairs()
-    project.on(machine.nvml(gpus).cuda([gpus[0], gpus[1], gpus[3]])).write(
+    project.on(machine.nvml(gpus).cuda(gpus)).write(
         "test_it.py",
         """
         import pytest

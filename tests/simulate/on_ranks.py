@@ -58,13 +58,15 @@ def test_point_to_point(hw_rank):
 def test_what_nccl_refuses(hw_rank):
     ones = torch.ones(2, 2, device=hw_rank.device)
     assert (dist.get_backend(), dist.is_nccl_available()) == ("nccl", True)
+    dist.all_reduce(ones.to(1 - ones.device.index))  # a group that is bound to no card makes another communicator
+    bound = dist.new_group(device_id=ones.device)
     for words, call in {
         "device type cpu": lambda: dist.all_reduce(ones.cpu()),
         "contiguous": lambda: dist.all_reduce(ones.T),
         "not supported for NCCL": lambda: dist.all_reduce(ones.short()),
         "BAND": lambda: dist.all_reduce(ones.int(), dist.ReduceOp.BAND),
         "recvAnysource": lambda: dist.recv(ones),
-        "not on device passed": lambda: dist.all_reduce(ones.to(1 - ones.device.index)),
+        "not on device passed": lambda: dist.all_reduce(ones.to(1 - ones.device.index), group=bound),
     }.items():
         with pytest.raises((RuntimeError, ValueError, TypeError), match=words):
             call()

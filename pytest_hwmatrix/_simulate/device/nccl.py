@@ -95,11 +95,12 @@ def _check_cards(group: Any, index: int, peer: int | None) -> None:
     if (index, peer) in known or (index, None) in known or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
         return
     store, card = group.get_group_store(), f"{_card_of[0](index)} of {socket.gethostname()}"
-    store.set(f"hwmatrix/card/{group.rank()}", card)
+    folder = f"hwmatrix/card/{sum(each is None for _, each in known)}"  # each communicator has its own cards
+    store.set(f"{folder}/{group.rank()}", card)
     known.append((index, peer))
     for rank in range(group.size()) if peer is None else [peer]:
         # A send does not wait for its peer here, or two that are queued together could never start.
-        key = f"hwmatrix/card/{rank}"
+        key = f"{folder}/{rank}"
         if rank != group.rank() and (peer is None or store.check([key])) and store.get(key).decode() == card:
             known.pop()
             raise dist.DistBackendError(
