@@ -1,5 +1,6 @@
 """What differs between vendors, as one table."""
 
+import functools
 import os
 from collections.abc import Collection
 from typing import NamedTuple
@@ -264,9 +265,14 @@ def spec_of(name: str) -> BackendSpec:
     if name in BACKENDS and BACKENDS[name].module is None:
         return BACKENDS[name]
     if os.environ.get(SIMULATION_VARIABLE) == name:
-        hardware = f"simulated {name} device"
-        return BackendSpec(name, hardware, name, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,), masks_ranks=True)
+        return _simulated(name)
     return BACKENDS.get(name) or BackendSpec(name, f"{name} device", name, None, f"the package for {name}")
+
+
+@functools.cache
+def _simulated(name: str) -> BackendSpec:
+    hardware = f"simulated {name} device"
+    return BackendSpec(name, hardware, name, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,), masks_ranks=True)
 
 
 def own_device_string(name: str, index: int) -> str:

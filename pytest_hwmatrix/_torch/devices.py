@@ -1,5 +1,6 @@
 """One way to drive a device, over APIs that differ between vendors."""
 
+import functools
 import os
 import re
 from typing import Any
@@ -11,7 +12,13 @@ from pytest_hwmatrix._torch import private
 
 
 def device_module(backend: str) -> Any:
-    return getattr(torch, spec_of(backend).device_string, None)
+    return getattr(torch, _device_type(backend), None)
+
+
+@functools.cache
+def _device_type(backend: str) -> str:
+    """Asked a dozen times for each test."""
+    return spec_of(backend).device_string
 
 
 def _api(backend: str) -> Any:
@@ -36,7 +43,7 @@ def is_started(backend: str) -> bool:
 
 
 def is_touched(backend: str, index: int) -> bool:
-    return is_started(backend) and private.has_context(spec_of(backend).device_string, index)
+    return is_started(backend) and private.has_context(_device_type(backend), index)
 
 
 def started_runtime() -> str | None:
