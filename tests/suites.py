@@ -45,9 +45,10 @@ def first_try(name):
     return not os.path.exists(path) and not open(path, "w").close()
 
 def kill_the_context():
+    import torch
     def synchronize(index=None):
         raise RuntimeError("device-side assert triggered")
-    sys.modules["torch"].sim.synchronize = synchronize
+    torch.sim.synchronize = synchronize
 
 def fail_if(condition, text="as planned"):
     if condition:

@@ -36,7 +36,8 @@ def read_id(text: str, known: Container[str]) -> WrittenId:
     if text.startswith('"'):
         try:
             test, end = json.JSONDecoder().raw_decode(text)
-            return WrittenId(test, False, text[end:].strip())
+            rest = text[end:].strip()
+            return WrittenId(test, False, rest if rest[:1] in ("#", "") else f"# {rest}")
         except ValueError:
             pass  # then the quote is part of the id
     if "#" not in text:

@@ -1,15 +1,16 @@
 """What has changed between two fleets. Real and simulated results are compared apart, and plans not at all."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._report.merge import PASSED, Entry, Lane, Merged, Runner
-from pytest_hwmatrix._report.recorder import STRICT_PASS
+from pytest_hwmatrix._report.recorder import KNOWN_SKIP, STRICT_PASS, tells_of_crash
 from pytest_hwmatrix._report.run import situation_of
 from pytest_hwmatrix._report.runner_changes import environment_changes, successors
 from pytest_hwmatrix._select.conditions import Situation
-from pytest_hwmatrix._select.known import KnownFile, KnownIndex
+from pytest_hwmatrix._select.known import KINDS, KnownFile, KnownIndex
 
 SCHEMA = 1
 _Column = tuple[str | None, str]
@@ -31,8 +32,18 @@ class _Diff:
         self._successor = successors(
             *([each for each in side.runners if each.evidence != "planned"] for side in (old, new))
         )
-        self._collected = set().union(*(lane.entries for lanes in self._after.values() for lane in lanes))
-        self._known = known and KnownIndex(known.entries(self._collected))
+        #: Each old lane's present self.
+        self._heir = {old: new for column in self._before for old, new in self._paired(column)}
+        self._collected: dict[str, set[str]] = {"real": set(), "simulated": set()}
+        #: By runner: the modules and folders that it now skips whole.
+        self._skipped_whole: dict[Runner, dict[str, Entry]] = {}
+        for lane in (lane for lanes in self._after.values() for lane in lanes):
+            self._collected[lane.runner.evidence].update(lane.entries)
+            skipped = {name: lane.entries[name] for name in new.collectors & lane.entries.keys()}
+            self._skipped_whole.setdefault(lane.runner, {}).update(
+                item for item in skipped.items() if not item[1].has_failed
+            )
+        self._known = known and KnownIndex(known.entries(set().union(*self._collected.values())))
         self._situations: dict[Lane, Situation] = {}
         self._found: dict[str, list[Json]] = {"newly_failing": [], "fixed": [], "stopped_running": []}
         self._removed: set[str] = set()
@@ -58,111 +69,96 @@ class _Diff:
             "known": self._excused,
         }
 
+    def _paired(self, column: _Column) -> Iterator[tuple[Lane, Lane]]:
+        """One name may stand for machines of several architectures, and a machine may get new cards."""
+        before, after = list(self._before[column]), list(self._after.get(column, ()))
+        for needs_same_arch in (True, False):
+            for old, new in itertools.product(list(before), list(after)):
+                fits = new.runner is self._successor.get(old.runner) and (new.arch == old.arch or not needs_same_arch)
+                if fits and old in before and new in after:
+                    before.remove(old)
+                    after.remove(new)
+                    yield old, new
+
     def _changed(self, column: _Column) -> set[str]:
-        """Those that any runner has another result for. Equal entries are one object."""
-        before, after = self._before.get(column, []), self._after.get(column, [])
-        tests: set[str] = set()
-        unpaired = dict.fromkeys(after)
-        for old in before:
-            new = next((lane for lane in unpaired if lane.runner is self._successor.get(old.runner)), None)
-            entries = {} if new is None else new.entries
+        """Those that fail, or that any runner has another result for. Equal entries are one object."""
+        tests: set[str] = set().union(*(lane.nodeids for lane in self._after.get(column, ())))
+        for old in self._before.get(column, ()):
+            entries = self._heir[old].entries if old in self._heir else {}
             tests.update([test for test, entry in old.entries.items() if entries.get(test) is not entry])
-            if new is not None:
-                del unpaired[new]
-                tests.update(new.nodeids.keys() - old.entries.keys())
-        return tests.union(*(lane.nodeids for lane in unpaired))
+        return tests
 
     def _compare(self, test: str, column: _Column) -> None:
-        before, after = (
-            {lane: lane.entries[test] for lane in side.get(column, ()) if test in lane.entries}
-            for side in (self._before, self._after)
-        )
+        before, after = (_entries(test, side.get(column, ())) for side in (self._before, self._after))
         subject = {"test": test, "backend": column[0], "evidence": column[1]}
-        # Each runner's earlier result, under its present self.
-        earlier = {self._successor.get(lane.runner): entry for lane, entry in before.items()}
-        failed_before = any(entry.has_failed for entry in before.values())
+        earlier = {self._heir[lane]: entry for lane, entry in before.items() if lane in self._heir}
+        history = before or _entries(test, _twins(column, self._before))
+        failed_before = any(entry.has_failed for entry in history.values())
         failing = {lane: entry for lane, entry in after.items() if entry.has_failed and not self._is_mended(entry)}
-        fresh = {
-            lane: entry
-            for lane, entry in failing.items()
-            if not failed_before
-            or (lane.runner in earlier and earlier[lane.runner].has_run and not earlier[lane.runner].has_failed)
-        }
-        if unexcused := {lane: entry for lane, entry in fresh.items() if self._kind(test, lane) is None}:
+        was_fine = {lane for lane, entry in earlier.items() if entry.has_run and not entry.has_failed}
+        fresh = {lane: entry for lane, entry in failing.items() if not failed_before or lane in was_fine}
+        if unexcused := {lane: entry for lane, entry in fresh.items() if not self._is_known(test, lane, entry)}:
             first = next(iter(unexcused.values()))
             details = {"runners": _names(unexcused), "message": first.reason or "", "where": first.where}
             self._found["newly_failing"].append(subject | details)
         self._excused += bool(fresh and not unexcused)
-        if failing:
-            return
-        passing = [
-            lane for lane, entry in after.items() if entry.outcome in ("passed", "xpassed") or self._is_mended(entry)
-        ]
         was_wrong = failed_before or any(entry.outcome == "xfailed" for entry in before.values())
+        is_right = not failing and all(entry.outcome != "xfailed" for entry in after.values())
         # That it still passes where it always did says nothing of a runner that has gone.
-        news = [lane for lane in passing if lane.runner not in earlier or earlier[lane.runner].severity != PASSED]
-        is_right = all(entry.outcome != "xfailed" for entry in after.values())
-        if was_wrong and is_right and any(self._kind(test, lane) != "flaky" for lane in news):
+        newly_passing = [
+            lane
+            for lane, entry in after.items()
+            if entry.outcome in ("passed", "xpassed") or self._is_mended(entry)
+            if lane not in earlier or earlier[lane].severity != PASSED
+        ]
+        if was_wrong and is_right and any(self._kind(test, lane) != "flaky" for lane in newly_passing):
             self._found["fixed"].append(subject)
-        self._check_that_it_runs(subject, before, after)
+        self._check_that_it_runs(subject, column, before, after)
 
-    def _check_that_it_runs(self, subject: Json, before: dict[Lane, Entry], after: dict[Lane, Entry]) -> None:
-        test, ran = subject["test"], [lane for lane in before if lane.has_run(subject["test"])]
-        collector = None if test in self._collected else self._collector_over(test)
-        if test not in self._collected and collector is None and any(not self._gaps[lane.runner] for lane in before):
-            self._removed.update({test} - self._old.collectors)
-            return
-        successors = {self._successor.get(lane.runner) for lane in ran}
-        skips = {
-            lane: entry for lane, entry in after.items() if entry.outcome == "skipped" and lane.runner in successors
-        }
-        if not skips and (not ran or self._runs_elsewhere(subject, after)):  # shards trade tests, and that is no change
-            return
-        if not skips and (cut_short := {lane.runner for lane in ran if self._gaps[lane.runner]}):
-            self._unaccounted.update(cut_short)
-        elif skips and all(self._kind(test, lane) == "skip" for lane in skips):
-            self._excused += 1
-        else:
-            entry = max(
-                [*skips.values()] or [*after.values(), *filter(None, [collector])],
-                key=lambda each: each.severity,
-                default=None,
-            )
-            runners = _names(skips) or sorted({runner.name for runner in successors if runner})
-            self._found["stopped_running"].append(
-                subject | {"reason": _reason(entry, subject["backend"]), "runners": runners}
-            )
+    def _check_that_it_runs(
+        self, subject: Json, column: _Column, before: dict[Lane, Entry], after: dict[Lane, Entry]
+    ) -> None:
+        test = subject["test"]
+        ran = [lane for lane in before if lane.has_run(test)]
+        if skips := {lane: skip for lane in ran if (skip := self._skip_since(test, lane))}:
+            if all(self._is_known_skip(test, lane, skip) for lane, skip in skips.items()):
+                self._excused += 1
+            else:
+                self._stop(subject, list(skips), next(iter(skips.values())))
+        elif test not in self._collected[column[1]] and any(not self._gaps[lane.runner] for lane in ran or before):
+            if not any(self._skip_since(test, lane) for lane in before):
+                self._removed.update({test} - self._old.collectors)
+        elif ran and not self._goes_on(test, column, after):
+            if cut_short := {lane.runner for lane in ran if self._gaps[lane.runner]}:
+                self._unaccounted.update(cut_short)
+            else:
+                self._stop(subject, ran, max(after.values(), key=lambda entry: entry.severity, default=None))
 
-    def _runs_elsewhere(self, subject: Json, after: dict[Lane, Entry]) -> bool:
-        """A test that has gained or lost its backend, as by adoption, has not stopped."""
-        backend, lanes = subject["backend"], list(after)
-        if not lanes and backend in (None, "cpu"):
-            others = [
-                column for column in self._after if column[1] == subject["evidence"] and None in (backend, column[0])
-            ]
-            lanes = [lane for column in others for lane in self._after[column]]
-        return any(lane.has_run(subject["test"]) for lane in lanes)
+    def _skip_since(self, test: str, old: Lane) -> Entry | None:
+        """The skip that the same runner now has for the test, or for its module or folder."""
+        if old in self._heir and (entry := self._heir[old].entries.get(test)) is not None:
+            return entry if entry.outcome == "skipped" else None
+        whole = self._skipped_whole.get(self._successor.get(old.runner, old.runner), {})
+        return next((entry for name, entry in whole.items() if test.startswith((f"{name}::", f"{name}/"))), None)
 
-    def _collector_over(self, test: str) -> Entry | None:
-        """Of a module or a folder that is now skipped whole, or can't be collected."""
-        for name in self._new.collectors:
-            if test.startswith((f"{name}::", f"{name}/")) or name == ".":
-                return next(lane.entries[name] for lane in self._new.lanes if name in lane.entries)
-        return None
+    def _goes_on(self, test: str, column: _Column, after: dict[Lane, Entry]) -> bool:
+        """Shards may trade tests, and an error is reported as a failure."""
+        found = after or _entries(test, _twins(column, self._after))
+        return any(lane.has_run(test) or entry.has_failed for lane, entry in found.items())
+
+    def _stop(self, subject: Json, lanes: list[Lane], entry: Entry | None) -> None:
+        runners = sorted({self._successor.get(lane.runner, lane.runner).name for lane in lanes})
+        self._found["stopped_running"].append(
+            subject | {"reason": _reason(entry, subject["backend"]), "runners": runners}
+        )
 
     def _compare_smoke_tests(self) -> None:
-        earlier = {test for test, _, _ in self._old.smoke_failures}
+        earlier = {(test, self._successor.get(runner)) for test, runner, _ in self._old.smoke_failures}
         self._found["newly_failing"] += [
-            {
-                "test": test,
-                "backend": None,
-                "evidence": "real",
-                "runners": [runner],
-                "message": reason or "",
-                "where": None,
-            }
+            {"test": test, "backend": None, "evidence": runner.evidence, "runners": [runner.name]}
+            | {"message": reason or "", "where": None}
             for test, runner, reason in self._new.smoke_failures
-            if test not in earlier
+            if (test, runner) not in earlier and runner.evidence != "planned"
         ]
 
     def _gap_in(self, old: Runner) -> str | None:
@@ -196,6 +192,14 @@ class _Diff:
         found = self._known.matching(test, lane.nodeids.get(test, test), self._situations[lane])
         return found[-1].kind if found else None
 
+    def _is_known(self, test: str, lane: Lane, failure: Entry) -> bool:
+        covering = ("crash", "skip") if tells_of_crash(failure.reason) else KINDS
+        return not failure.refused and self._kind(test, lane) in covering
+
+    def _is_known_skip(self, test: str, old: Lane, skip: Entry) -> bool:
+        was_listed = bool(self._known) and (skip.reason or "").startswith(KNOWN_SKIP)
+        return was_listed or self._kind(test, self._heir.get(old, old)) == "skip"
+
     def _is_mended(self, entry: Entry) -> bool:
         """It fails its run only for passing while it is listed."""
         return bool(self._known) and (entry.reason or "").startswith(f"{STRICT_PASS} It passes")
@@ -207,6 +211,17 @@ def _by_column(merged: Merged) -> dict[_Column, list[Lane]]:
         if lane.runner.evidence != "planned":
             columns.setdefault((lane.backend, lane.runner.evidence), []).append(lane)
     return columns
+
+
+def _entries(test: str, lanes: Iterable[Lane]) -> dict[Lane, Entry]:
+    return {lane: lane.entries[test] for lane in lanes if test in lane.entries}
+
+
+def _twins(column: _Column, side: dict[_Column, list[Lane]]) -> list[Lane]:
+    """Where a test of this column is if it has gained or lost its backend, as by adoption."""
+    backend, evidence = column
+    others = [other for other in side if other[1] == evidence and None in (backend, other[0])]
+    return [lane for other in others for lane in side[other]]
 
 
 def _names(lanes: dict[Lane, Entry]) -> list[str]:

@@ -186,8 +186,15 @@ def _failures(merged: Merged, keys: list[tuple[str | None, str]]) -> list[Json]:
         if cell[0].has_failed and evidence != "planned"
     ]
     found += [
-        {"test": test, "backend": None, "evidence": "real", "outcome": "failed", "reason": reason, "where": None}
-        | {"runner": runner, "runners": [runner]}
+        {
+            "test": test,
+            "backend": None,
+            "evidence": runner.evidence,
+            "outcome": "failed",
+            "reason": reason,
+            "where": None,
+        }
+        | {"runner": runner.name, "runners": [runner.name]}
         for test, runner, reason in merged.smoke_failures
     ]
     return sorted(found, key=lambda failure: str(failure["test"]))

@@ -72,7 +72,7 @@ def _page_data(fleet: Json, merged: Merged) -> Json:
         "origin": findings.origin(fleet),
         "warnings": [
             *findings.warnings(fleet),
-            *(f"{test} fails on {runner}: {reason}" for test, runner, reason in merged.smoke_failures),
+            *(f"{test} fails on {runner.name}: {reason}" for test, runner, reason in merged.smoke_failures),
         ],
         "advice": findings.advice(fleet),
         "runners": sorted(runners, key=lambda runner: _natural(runner["name"])),

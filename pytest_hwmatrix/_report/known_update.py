@@ -9,21 +9,20 @@ from typing import Literal, NamedTuple
 
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.ids import write_id
-from pytest_hwmatrix._report.recorder import SMOKE_PREFIX, STRICT_PASS, Outcome
+from pytest_hwmatrix._model.words import printable
+from pytest_hwmatrix._report.recorder import SMOKE_PREFIX, STRICT_PASS, Outcome, tells_of_crash
 from pytest_hwmatrix._report.run import read_heading, situation_of
 from pytest_hwmatrix._select.conditions import SIMULATED, Section, Situation, parse_section
 from pytest_hwmatrix._select.known import STRICT_KINDS, KnownEntry, KnownFile, KnownIndex
 
-# What the journal, xdist and our ranks say of a test that took its process down, or never ended.
-_CRASH = re.compile(
-    r"pytest was killed or crashed|worker '.*' crashed|"
-    r"(the test's process|ranks? \d).* (without a result|timed out after)"
-)
 _PREFACE = [
     "# Known failures, for `pytest --hw-known`. `hwmatrix known` adds and removes entries, and keeps comments.",
     "# Under a [condition], each line is fail, flaky, crash or skip, and a test. * stands for any text.",
 ]
-State = Literal["passed", "fail", "crash", "flaky", "as expected", "unknown"]
+_SILENT = ("deselected", "unknown")
+#: Where one test needs several kinds, the later one covers the earlier.
+_STRENGTH = ("", "fail", "flaky", "crash")
+State = Literal["passed", "fail", "crash", "flaky", "as expected", "deselected", "unknown"]
 
 
 @dataclass(kw_only=True)
@@ -46,6 +45,8 @@ class Sighting(NamedTuple):
     situation: Situation
     #: Of a failure: the kind of entry that would cover it.
     state: State
+    #: Its run was given single tests, so it can't speak for all that a wildcard covers.
+    is_narrowed: bool
 
 
 def sightings_in(document: Json) -> list[Sighting]:
@@ -56,7 +57,7 @@ def sightings_in(document: Json) -> list[Sighting]:
         if backend not in situations:
             situations[backend] = situation_of(heading, backend)
         if not (result.collector or result.nodeid.startswith(SMOKE_PREFIX)) and (state := _state_of(result)):
-            found.append(Sighting(result.test, result.nodeid, situations[backend], state))
+            found.append(Sighting(result.test, result.nodeid, situations[backend], state, heading.narrowed))
     return found
 
 
@@ -68,11 +69,13 @@ def _state_of(result: _ReportedResult) -> State | None:
         return "as expected"
     if result.outcome == "skipped":
         return None
+    if result.outcome == "deselected":
+        return "deselected"
     if result.outcome not in ("failed", "error") or result.refused:
         return "unknown"
     if result.only_teardown or reason.startswith(STRICT_PASS):  # its body passes, so a strict entry can't hold
         return "flaky"
-    return "crash" if result.context_lost or _CRASH.match(reason) else "fail"
+    return "crash" if result.context_lost or tells_of_crash(reason) else "fail"
 
 
 class Update(NamedTuple):
@@ -86,11 +89,7 @@ class Update(NamedTuple):
 def update(file: KnownFile, sightings: Sequence[Sighting]) -> Update:
     entries = file.entries({name for each in sightings for name in (each.test, each.nodeid)})
     index = KnownIndex(entries)
-    # One shard's word on a test beats another's silence.
-    answered = {(each.test, each.situation.backend) for each in sightings if each.state != "unknown"}
-    sightings = [
-        each for each in sightings if each.state != "unknown" or (each.test, each.situation.backend) not in answered
-    ]
+    sightings = _without_other_shards(sightings)
     matches = [index.matching(each.test, each.nodeid, each.situation) for each in sightings]
     removed, too_wide = _settled(sightings, matches)
     editor, added = _Editor(file, entries), []
@@ -100,6 +99,21 @@ def update(file: KnownFile, sightings: Sequence[Sighting]) -> Update:
         editor.add(heading, kind, test, beaten)
         added.append(f"[{heading}] {kind} {test}")
     return Update(editor.lines(), added, removed, too_wide)
+
+
+def _without_other_shards(sightings: Sequence[Sighting]) -> list[Sighting]:
+    """A test that one shard has left out may have been run by another, on the same hardware or the same runner."""
+
+    def keys(each: Sighting) -> tuple[object, object]:
+        hardware = (each.nodeid, each.situation.backend, each.situation.archs[:1], each.situation.is_simulated)
+        return hardware, (hardware, each.situation.runner)
+
+    answered = {key for each in sightings if each.state not in _SILENT for key in keys(each)}
+    return [
+        each
+        for each in sightings
+        if each.state not in _SILENT or keys(each)[0 if each.state == "deselected" else 1] not in answered
+    ]
 
 
 def _settled(
@@ -113,11 +127,14 @@ def _settled(
             while found and found[-1] in removed:
                 found.pop()
             if found and found[-1].kind in STRICT_KINDS and _may_change(found[-1].section, sighting):
-                states.setdefault(found[-1], set()).add(sighting.state)
+                seen = states.setdefault(found[-1], set())
+                seen.add(sighting.state)
+                if sighting.is_narrowed and found[-1].id.is_pattern:
+                    seen.add("unknown")
         # An entry that goes may uncover an earlier one.
         if not (fixed := {entry for entry, seen in states.items() if seen == {"passed"}}):
             return sorted(removed), sorted(
-                entry for entry, seen in states.items() if "passed" in seen and seen - {"passed", "unknown"}
+                entry for entry, seen in states.items() if "passed" in seen and seen - {"passed", *_SILENT}
             )
         removed |= fixed
 
@@ -130,14 +147,13 @@ def _new_entries(
     sightings: Sequence[Sighting], matches: list[list[KnownEntry]]
 ) -> dict[tuple[str, str], tuple[str, KnownEntry | None]]:
     """By (test, heading): the kind, and the entry that it has to win against."""
-    passes: dict[tuple[str, str, bool], set[str]] = {}
+    passes: dict[tuple[str, str, bool], set[tuple[str, str]]] = {}
     for each in sightings:
         if each.state == "passed":
-            passes.setdefault((each.test, each.situation.backend, each.situation.is_simulated), set()).add(
-                each.situation.runner
-            )
+            hardware = (each.test, each.situation.backend, each.situation.is_simulated)
+            passes.setdefault(hardware, set()).add((each.situation.runner, each.nodeid))
     new: dict[tuple[str, str], tuple[str, KnownEntry | None]] = {}
-    for (test, _, situation, state), found in zip(sightings, matches, strict=True):
+    for (test, nodeid, situation, state, _), found in zip(sightings, matches, strict=True):
         covering = found[-1] if found else None
         is_covered = covering is not None and (state != "crash" or covering.kind in ("crash", "skip"))
         if state not in ("fail", "crash", "flaky") or is_covered:
@@ -145,12 +161,14 @@ def _new_entries(
         terms = [situation.backend, *(["simulated"] if situation.is_simulated else [])]
         # An entry for the whole backend would fail the run wherever the test passes.
         passing = passes.get((test, situation.backend, situation.is_simulated), set())
-        if passing and situation.runner not in passing and re.fullmatch(r"[\w.@/+:-]{1,200}", situation.runner):
-            terms.append(f"runner={situation.runner}")
+        if passing and all(nodeid != other for _, other in passing):  # such as the case for another card
+            test = nodeid
+        elif passing and (situation.runner, nodeid) not in passing and re.fullmatch(r"[^],]{1,200}", situation.runner):
+            terms.append(f"runner={printable(situation.runner)}")
         elif passing and state == "fail":
             state = "flaky"
         key = (test, ", ".join(terms))
-        if new.get(key, ("",))[0] != "crash":
+        if _STRENGTH.index(state) > _STRENGTH.index(new.get(key, ("",))[0]):
             new[key] = (state, covering)
     return new
 

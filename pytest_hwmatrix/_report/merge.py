@@ -26,6 +26,8 @@ class Entry(NamedTuple):
     category: str | None
     where: str | None
     touched: bool | None
+    #: An error that no known failure excuses.
+    refused: bool
 
     @property
     def outcome(self) -> str:
@@ -51,10 +53,12 @@ class Entry(NamedTuple):
 
 
 @functools.cache
-def _entry(outcome: str, reason: str | None, category: str | None, where: str | None, touched: bool | None) -> Entry:
+def _entry(
+    outcome: str, reason: str | None, category: str | None, where: str | None, touched: bool | None, refused: object
+) -> Entry:
     if not all(isinstance(text, str | None) for text in (reason, category, where)):
         raise TypeError(reason)
-    return Entry(SEVERITY[outcome], reason, category, where, None if touched is None else bool(touched))
+    return Entry(SEVERITY[outcome], reason, category, where, None if touched is None else bool(touched), bool(refused))
 
 
 @dataclass(kw_only=True)
@@ -66,6 +70,7 @@ class _Result:
     category: str | None = None
     where: str | None = None
     touched: bool | None = None
+    refused: bool = False
     requirements: int | None = None
 
 
@@ -134,7 +139,7 @@ class Merged:
         #: Those of them that a `--collect-only` run could not see into.
         self.unlisted: set[str] = set()
         #: (node id, runner, reason)
-        self.smoke_failures: list[tuple[str, str, str | None]] = []
+        self.smoke_failures: list[tuple[str, Runner, str | None]] = []
         self.duplicates: list[Path] = []
 
     @property
@@ -168,10 +173,12 @@ class Merged:
         lanes: dict[str | None, Lane] = {}
         for result in results:
             test, backend, get = intern(result["test"]), result["backend"], result.get
-            entry = _entry(result["outcome"], get("reason"), get("category"), get("where"), get("touched"))
+            entry = _entry(
+                result["outcome"], get("reason"), get("category"), get("where"), get("touched"), get("refused")
+            )
             counts[entry[0]] += 1
             if test.startswith(SMOKE_PREFIX):
-                self.smoke_failures += [(test, runner.name, entry.reason)] if entry.has_failed else []
+                self.smoke_failures += [(test, runner, entry.reason)] if entry.has_failed else []
                 continue
             lane = lanes.get(backend) or lanes.setdefault(backend, self._lane(runner, backend, heading))
             earlier = lane.entries.setdefault(test, entry)

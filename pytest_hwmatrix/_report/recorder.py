@@ -1,5 +1,6 @@
 """Folds pytest's reports into one result per test. Results are plain dicts, in the report's JSON form."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
@@ -20,6 +21,11 @@ _KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused"})
 STRICT_PASS, KNOWN_SKIP = "[XPASS(strict)]", "listed as skip in "
 _NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
+# What the journal, xdist and our ranks say of a test that took its process down, or never ended.
+_CRASH = (
+    r"pytest was killed or crashed|worker '.*' crashed|"
+    r"(the test's process|ranks? \d).* (without a result|timed out after)"
+)
 
 
 def new_result(nodeid: str, test: str, backend: str | None) -> Json:
@@ -41,6 +47,10 @@ def counts_for(result: Json) -> str:
     """The backend for which a contract counts a test that has run."""
     stayed_on_cpu = result.get("by_default") and result["touched"] is False
     return "cpu" if stayed_on_cpu else result["backend"] or "cpu"
+
+
+def tells_of_crash(reason: str | None) -> bool:
+    return re.match(_CRASH, reason or "") is not None
 
 
 def is_smoke(result: Json) -> bool:
@@ -139,7 +149,10 @@ class Recorder:
         """Returns the details of them all."""
         details: Json = {}
         for report in reports:
+            first_place = details.get("where")
             details.update(getattr(report, "hwmatrix", ()))
+            if first_place is not None:
+                details["where"] = first_place
         if "notice" in details:
             self.notices[details["notice"]] = None
         return details

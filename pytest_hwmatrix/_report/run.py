@@ -25,6 +25,7 @@ def build_run(
     run_id: str,
     runner: str,
     mode: str,
+    narrowed: bool,
     why_incomplete: str | None,
     inventory: Inventory,
     results: list[Json],
@@ -40,6 +41,7 @@ def build_run(
         "run_id": run_id,
         "runner": runner,
         "mode": mode,
+        "narrowed": narrowed,
         "complete": why_incomplete is None,
         "incomplete_reason": why_incomplete,
         "commit": _commit(root),
@@ -81,6 +83,7 @@ class Heading:
     incomplete_reason: str | None = None
     commit: str | None = None
     created: str | None = None
+    narrowed: bool = False
     contract: _RecordedContract | None = None
     collective_settings: Mapping[str, str] = empty_mapping()
     inventory: Inventory | None = None

@@ -24,6 +24,8 @@ def test_expected(device): assert device.type == "cpu"
 @pytest.mark.parametrize("device", ["cuda", "meta", None])
 def test_others(device): pass
 def test_plain(): torch.ones(1, device="npu")
+@pytest.mark.parametrize("source, device", [("npu", "npu")], ids=lambda value: "gpu")
+def test_named(source, device): pass
 """
 
 
@@ -53,14 +55,12 @@ def test_a_parameter_gives_the_backend_and_beats_the_default(project, workers):
         "test_others[cuda]": ("t_test.py::test_others", "cuda", "skipped", None),
         "test_others[meta]": ("t_test.py::test_others[meta]", None, "passed", None),
         "test_others[None]": ("t_test.py::test_others[None]", None, "passed", None),
+        "test_named[gpu-gpu]": ("t_test.py::test_named[gpu]", "npu", "passed", False),
         "test_plain": ("t_test.py::test_plain", "npu", "passed", True),
     }, run
     assert "note: --hw-device-param=typo: no collected test has" in run.stdout
     assert "'meta' is no known device, so 1 case had none" in run.stdout
-    assert (
-        "Passed without using their device (1):\n  t_test.py::test_rows[-1] on npu"
-        in project.hwmatrix("merge", "run.json").stdout
-    )
+    assert "Passed without using their device (2):\n  2 tests on npu" in project.hwmatrix("merge", "run.json").stdout
     if not workers:
         assert list(run.cases) == list(project.pytest("--hw-simulate=npu:2").cases)
 
@@ -218,6 +218,9 @@ def test_failures_are_placed_in_the_projects_own_code_and_grouped(project):
         def test_crash(): os.abort()
         @pytest.mark.xfail
         def test_expected(): ops.parse("")
+        def test_twice(request):
+            request.addfinalizer(lambda: 1 / 0)
+            assert False
         """,
     )
     run = project.pytest("--hw-report=run.json", "-o", "pythonpath=src", "--tb=no")
@@ -228,5 +231,6 @@ def test_failures_are_placed_in_the_projects_own_code_and_grouped(project):
         "test_hidden": "test_it.py:7",
         "test_crash": "test_it.py:9",
         "test_expected": None,
+        "test_twice": "test_it.py:14",
     }
     assert "failures by line:\n     5  src/ops.py:3 [cpu, plain tests]  json.decoder.JSONDecodeError" in run.stdout

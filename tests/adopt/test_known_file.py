@@ -87,6 +87,7 @@ def update(tmp_path, capsys):
             file.write_bytes(text.encode())
         for number, tests in enumerate(reports):
             heading = {"runner": tests.pop("runner", "box"), "evidence": tests.pop("evidence", "real")}
+            heading["narrowed"] = tests.pop("narrowed", False)
             results = [
                 {"nodeid": test, "test": test, "backend": "cuda"}
                 | (each if isinstance(each, dict) else {"outcome": each})
@@ -161,3 +162,25 @@ def test_simulated_reports_touch_only_simulated_sections(update):
 
 def test_a_bad_file_is_left_as_it_is(update):
     assert (update("fial a\n", {"b": "failed"}), update.status) == ("fial a\n", 2)
+
+
+def test_an_entry_stays_while_the_reports_leave_some_of_its_tests_open(update):
+    assert update("fail t[*]\n", {"t[1]": FIXED, "narrowed": True}) == "fail t[*]\n"
+    assert update("fail t\n", {"t": FIXED}, {"t": "not-run", "runner": "other"}) == "fail t\n"
+    assert (
+        update("fail t*\n", {"t1": FIXED, "t2": "deselected"}, {"t2": "xfailed", "evidence": "simulated"})
+        == "fail t*\n"
+    )
+    assert update("fail t\n", {"t": FIXED}, {"t": "deselected", "runner": "other shard"}) == ""
+
+
+def test_text_after_a_quoted_id_stays_as_a_comment(update):
+    assert update('fail "t" see bug 12\n', {"t": FIXED}) == "# see bug 12\n"
+
+
+def test_a_new_entry_fails_no_case_that_passes(update):
+    cards = {f"t[npu:{index}]": {"test": "t", "outcome": each} for index, each in enumerate(["passed", "failed"])}
+    assert update("#\n", cards).endswith("fail   t[npu:1]\n")
+    assert "[cuda, runner=Box 2]\ncrash" in update("#\n", {"t": DIED, "runner": "Box 2"}, {"t": "passed"})
+    in_teardown = {"outcome": "error", "only_teardown": True}
+    assert update("#\n", {"t": in_teardown}, {"t": "failed", "runner": "other"}).endswith("flaky  t\n")

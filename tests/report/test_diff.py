@@ -184,3 +184,39 @@ def test_one_runner_against_brute_force(old, new):
         "stopped_running": {test for test in new if old.get(test) in RAN and new[test] not in (*RAN, "error")},
         "removed": old.keys() - new.keys(),
     }
+
+
+def test_one_runners_skip_is_not_hidden_by_anothers_pass_or_failure(diff):
+    old = [gpu("one", **{"t.py::a": "passed", "b": "failed"}), gpu("two", **{"t.py::a": "passed", "b": "passed"})]
+    two = report("two", ("t.py", None, "skipped", {"collector": True}), ("b", "cuda", "skipped"), machine="a100x8")
+    assert diff(old, [old[0], two]) == (1, {"stopped_running": ["b", "t.py::a"]})
+
+
+def test_one_name_for_two_architectures_invents_nothing(diff):
+    pool = [gpu("pool", a="failed"), gpu("pool", a="passed", machine="h100x8")]
+    assert diff(pool, pool[::-1]) == (0, {})
+
+
+def test_a_simulation_does_not_keep_a_removed_test_alive_and_a_missing_runner_removes_none(diff):
+    simulated = gpu("laptop", a="passed", fields={"evidence": "simulated"})
+    assert diff([gpu(a="passed", b="passed")], [gpu(b="passed"), simulated]) == (0, {"removed": ["a"]})
+    assert diff([gpu("one", a="skipped", b="passed"), gpu("two", a="passed")], [gpu("one", b="passed")]) == (1, {})
+
+
+def test_gaining_or_losing_a_backend_changes_no_failure(diff):
+    plain, adopted = gpu(backend=None, a="failed", b="passed"), gpu(a="failed", b="passed")
+    assert diff([plain], [adopted]) == diff([adopted], [plain]) == (0, {})
+
+
+def test_an_entry_excuses_neither_broken_hardware_nor_a_crash(diff):
+    Path("known.txt").write_text("flaky *")
+    new = gpu(a=("error", {"refused": True}), b=("failed", {"reason": "worker 'gw0' crashed while running"}))
+    assert diff([gpu(a="passed", b="passed")], [new], "--known=known.txt") == (1, {"newly_failing": ["a", "b"]})
+
+
+def test_a_smoke_test_fails_anew_on_each_runner(diff):
+    def fleet(*outcomes):
+        return [gpu(str(at), **{"hwmatrix::smoke[cuda]": outcome}) for at, outcome in enumerate(outcomes)]
+
+    assert diff(fleet("failed", "passed"), fleet("failed", "failed"))[0] == 1
+    assert [each["runners"] for each in diff.json["newly_failing"]] == [["1"]]

@@ -111,6 +111,8 @@ def test_every_account_agrees_with_the_known_outcomes(project, way, seed, capsys
         t.name: t.backend for t in tests
     }
     assert report["complete"] == (not crash)
+    kills = [each for each in report["results"] if "_kills" in each["nodeid"] and each["outcome"] != "not-run"]
+    assert way != "device" or all(each.get("context_lost") for each in kills), run
     assert run.status != 0 if died else run.status == (0 if green else 1), run
     if not died:
         check_table(run, tests, known)

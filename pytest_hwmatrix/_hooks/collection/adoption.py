@@ -63,11 +63,10 @@ class DeviceParameters:
         """The id that the same case has on every device."""
         function = f"{item.parent.nodeid}::{item.originalname}"
         groups, pieces = self._groups.get(function, []), compat.pieces_of_id(item)
-        device = re.escape(str(item.callspec.params[name]))
         if len(groups) != len(pieces):  # some are hidden
-            groups, pieces = [[name, "others"]], ["-".join(pieces)]
+            groups, pieces = [list(item.callspec.params)], ["-".join(pieces)]
         kept = [
-            re.sub(rf"-({device}|{name}[0-9]+)(?=-|$)", "", f"-{piece}", count=1)[1:] if name in group else piece
+            _without(piece, group, name, str(item.callspec.params[name])) if name in group else piece
             for group, piece in zip(groups, pieces, strict=True)
             if group != [name]
         ]
@@ -85,3 +84,11 @@ class DeviceParameters:
                 for (name, value), count in self._strange.items()
             ),
         ]
+
+
+def _without(piece: str, group: list[str], name: str, device: str) -> str:
+    """`piece` is the id of several arguments at once. A dash in one of them hides which part is whose."""
+    parts = piece.split("-")
+    if len(parts) == len(group):
+        return "-".join(part for part, owner in zip(parts, group, strict=True) if owner != name)
+    return re.sub(rf"-({re.escape(device)}|{name}[0-9]+)(?=-|$)", "", f"-{piece}", count=1)[1:]

@@ -238,6 +238,7 @@ class Reporter:
             run_id=self._run_id,
             runner=self._settings.runner_name,
             mode=self._mode,
+            narrowed=any("::" in each for each in self._config.args) or bool(self._config.getoption("lf", False)),
             why_incomplete=why_incomplete,
             inventory=self._inventory,
             results=self._results,
