@@ -75,7 +75,9 @@ def difference(calls: Mapping[int, Call]) -> str | None:
             return f"the ranks disagree on the {field} of {name}: {_by_rank(calls, operator.attrgetter(field))}"
     if not _shapes_fit([call.shapes for call in calls.values()]):
         return f"the ranks disagree on the shape of {name}: {_by_rank(calls, _shapes)}"
-    for (sender, sent), (receiver, received) in itertools.product(calls.items() if first.sends else (), repeat=2):
+    for (sender, sent), (receiver, received) in itertools.product(
+        sorted(calls.items()) if first.sends else (), repeat=2
+    ):
         offered = dict(zip(sent.members, sent.sends, strict=False)).get(receiver)
         expected = dict(zip(received.members, received.receives, strict=False)).get(sender)
         if offered != expected:
