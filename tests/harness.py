@@ -17,11 +17,19 @@ import psutil
 import pytest
 
 from pytest_hwmatrix._process.environment import spare_port
+from pytest_hwmatrix._system import LOOPBACK_INTERFACE
 
 REPOSITORY = Path(__file__).parents[1]
-_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "SYSTEMROOT", "PYTHONPYCACHEPREFIX")
+_INHERITED = (
+    *("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "PYTHONPYCACHEPREFIX"),
+    # Without these, Windows has no sockets, temporary folder, home or user name.
+    *("SYSTEMROOT", "COMSPEC", "PATHEXT", "TEMP", "TMP", "USERPROFILE", "USERNAME", "APPDATA", "LOCALAPPDATA"),
+)
 _TIME_LIMIT = 300
 _INSTALLED_PLUGINS = {entry.name for entry in importlib.metadata.entry_points(group="pytest11")}
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file modes")
 
 
 def needs(*modules):
@@ -76,6 +84,8 @@ class Project:
         self.environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | environment
         # Lets `survivors` tell this project's processes from all others.
         self.environment |= {"HARNESS_PROJECT": str(folder), "COLUMNS": "200"}
+        if sys.platform == "win32":  # pipes would use the code page
+            self.environment["PYTHONIOENCODING"] = "utf-8"
         # Any other costs every run, and every rank, the time of its import.
         self._plugins = {"hwmatrix", "xdist", "rerunfailures", "timeout"}
 
@@ -90,7 +100,7 @@ class Project:
     def write(self, name, text):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        path.write_text(textwrap.dedent(text), encoding="utf-8", newline="\n")
         return self
 
     def read(self, name):
@@ -153,6 +163,8 @@ def finish(process, stdin=""):
 
 def torchrun(project, command, **variables):
     """Two agents on loopback, as two machines would be. `command` gives each node's arguments."""
+    if sys.platform == "win32":
+        pytest.skip("torchrun's own store needs libuv, which torch lacks on Windows")
     common = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={spare_port()}"]
     agents = [
         project.start(
@@ -161,7 +173,7 @@ def torchrun(project, command, **variables):
             *common,
             f"--node-rank={node}",
             *command(node),
-            GLOO_SOCKET_IFNAME="lo",
+            GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE,
             **variables,
         )
         for node in range(2)
@@ -211,5 +223,5 @@ def validate(document, kind):
             )
         return node
 
-    schema = json.loads((REPOSITORY / f"pytest_hwmatrix/schemas/{kind}-1.json").read_text())
+    schema = json.loads((REPOSITORY / f"pytest_hwmatrix/schemas/{kind}-1.json").read_text(encoding="utf-8"))
     jsonschema.validate(document, closed(schema))

@@ -2,14 +2,13 @@
 
 A claim is the file `NUMBER-OWNER.claim`. It counts only while its owner's process holds the kernel lock on
 `OWNER.owner`, so a holder that is killed blocks nobody. Numbers are drawn under `queue.lock`.
+Windows won't remove a file that another process is reading, so an empty claim has ended too.
 """
 
 import contextlib
 import json
 import os
 import re
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ import filelock
 
 from pytest_hwmatrix._lease.claims import Claim, blockers
 from pytest_hwmatrix._model.codec import decode, encode
+from pytest_hwmatrix._system import O_SAFE_READ, let_everyone_read, retry_while_in_use, shared_temporary_folder
 
 _CLAIM = re.compile(r"([0-9]{1,18})-(([0-9]{1,10})x[0-9a-f]{12})\.claim")
 _OWNER = re.compile(r"[0-9]{1,10}x[0-9a-f]{12}\.owner")
@@ -25,7 +25,6 @@ _TURN = "queue.lock"
 _SIZE_LIMIT = 1 << 16
 _LONGEST_PAUSE = 0.02
 _NOTICE_AFTER = 10.0
-_SAFE_READ = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class LeaseTimeoutError(Exception):
@@ -34,8 +33,7 @@ class LeaseTimeoutError(Exception):
 
 def default_folder() -> Path:
     """Not TMPDIR, which schedulers set per job: all runs on the host have to meet in one place."""
-    shared = sys.platform != "win32" and os.access("/tmp", os.W_OK)
-    return Path("/tmp" if shared else tempfile.gettempdir(), "pytest-hwmatrix-locks")
+    return Path(shared_temporary_folder(), "pytest-hwmatrix-locks")
 
 
 class Queue:
@@ -52,6 +50,8 @@ class Queue:
         self._name: str | None = None
         self.held: Claim | None = None
         self._kept: dict[str, Claim] = {}
+        #: Claims of ours that have ended, but whose files are still there.
+        self._ended: set[str] = set()
         with contextlib.suppress(FileExistsError):
             self._create(_TURN, b"")
         for name in os.listdir(self._folder):
@@ -68,7 +68,7 @@ class Queue:
             ahead = {
                 name: other
                 for name, other in self._enter(claim, timeout).items()
-                if name not in self._kept and not blockers(other, kept)
+                if name not in self._kept and name not in self._ended and not blockers(other, kept)
             }
             while holders := self._blockers(claim, ahead):
                 waited = time.monotonic() - start
@@ -93,21 +93,33 @@ class Queue:
 
     def release(self) -> None:
         if self._name is not None:
-            self._remove(self._name)
+            self._end(self._name)
         self._name = self.held = None
+        self._ended = {name for name in self._ended if not self._remove(name)}
 
     def is_contended(self) -> bool:
         """Whether another process is waiting for the cards that this one holds."""
         held = self.held
-        others = self._read([name for name in self._listing() if name != self._name]) if held else {}
+        others = (
+            self._read([name for name in self._listing() if name not in {self._name, *self._ended}]) if held else {}
+        )
         return any(held and blockers(other, [held]) and self._is_alive(name) for name, other in others.items())
 
     def close(self) -> None:
         self.release()
         while self._kept:
-            self._remove(self._kept.popitem()[0])
+            self._end(self._kept.popitem()[0])
         self._presence.release()
         self._remove(f"{self._owner}.owner")
+
+    def _end(self, name: str) -> None:
+        def remove_or_empty() -> None:
+            if not self._remove(name):
+                self._ended.add(name)
+                os.truncate(self._path(name), 0)
+
+        with contextlib.suppress(OSError):
+            retry_while_in_use(remove_or_empty)
 
     def _enter(self, claim: Claim, timeout: float) -> dict[str, Claim]:
         deadline = time.monotonic() + timeout
@@ -142,7 +154,7 @@ class Queue:
         claims = {}
         for name in names:
             with contextlib.suppress(OSError, ValueError, RecursionError):  # released since, or not ours at all
-                descriptor = os.open(self._path(name), _SAFE_READ)
+                descriptor = os.open(self._path(name), O_SAFE_READ)
                 try:
                     claims[name] = decode(Claim, json.loads(os.read(descriptor, _SIZE_LIMIT)))
                 finally:
@@ -151,12 +163,17 @@ class Queue:
 
     def _is_alive(self, name: str) -> bool:
         """Also clears away what a dead owner has left, where the folder's sticky bit allows it."""
-        if not os.path.lexists(self._path(name)):
+        try:
+            is_empty = os.lstat(self._path(name)).st_size == 0
+        except OSError:
             return False
         owner = name.rpartition("-")[2].replace(".claim", ".owner")
+        is_still_there = False
         with contextlib.suppress(OSError), self._locked_if_free(owner) as is_dead:
             if not is_dead:
-                return True
+                return name == owner or not is_empty
+            is_still_there = not self._remove(owner)
+        if is_still_there:  # on Windows, because we had it open
             self._remove(owner)
         if name != owner:
             self._remove(name)
@@ -165,7 +182,7 @@ class Queue:
     @contextlib.contextmanager
     def _locked_if_free(self, name: str) -> Iterator[bool]:
         """By descriptor, because `FileLock` refuses another user's file in a sticky folder."""
-        descriptor = os.open(self._path(name), _SAFE_READ)
+        descriptor = os.open(self._path(name), O_SAFE_READ)
         try:
             is_free = filelock.lock_descriptor(descriptor, blocking=False)
             try:
@@ -179,8 +196,7 @@ class Queue:
     def _create(self, name: str, content: bytes) -> None:
         descriptor = os.open(self._path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
         try:
-            if sys.platform != "win32":
-                os.fchmod(descriptor, 0o644)  # whatever the umask, other users have to read it
+            let_everyone_read(descriptor)  # whatever the umask
             os.write(descriptor, content)
         finally:
             os.close(descriptor)
@@ -188,9 +204,13 @@ class Queue:
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
 
-    def _remove(self, name: str) -> None:
-        with contextlib.suppress(OSError):
+    def _remove(self, name: str) -> bool:
+        """Whether it has gone."""
+        try:
             os.unlink(self._path(name))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
 
 
 def _prepare(folder: Path, follow_link: bool) -> None:

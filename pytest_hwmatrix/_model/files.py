@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_hwmatrix._system import retry_while_in_use
+
 LIVE_REPORTS_VARIABLE = "HWMATRIX_LIVE_REPORTS"
 
 
@@ -15,7 +17,7 @@ def write_atomically(path: Path, text: str) -> None:
     try:
         with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.write(text)
-        draft.replace(path)
+        retry_while_in_use(lambda: os.replace(draft, path))
     finally:
         draft.unlink(missing_ok=True)
 

@@ -1,6 +1,7 @@
 """Telling a rank that is at fault from one that merely suffers from another's fault."""
 
 import linecache
+import os
 import re
 
 _LOST_PEER = re.compile(
@@ -21,7 +22,7 @@ def tells_of_lost_peer(error: str) -> bool:
 def main_thread(stacks: str) -> list[tuple[str, int, str]]:
     """(path, line, function), innermost first, from faulthandler's dump. It lists the main thread last."""
     last = re.split(r"(?m)^(?:Current thread|Thread) 0x", stacks)[-1]
-    return [(frame["path"], int(frame["line"]), frame["function"]) for frame in _FRAME.finditer(last)]
+    return [(path.replace(os.sep, "/"), int(line), function) for path, line, function in _FRAME.findall(last)]
 
 
 def is_asleep_in_torch(stacks: str, cpu_share: float) -> bool:

@@ -7,11 +7,10 @@ the sockets are of the type that C implements, whose methods can't be replaced.
 import _socket
 import contextlib
 import json
-import os
-import socket
-import sys
 from collections import deque
 from typing import Any
+
+from pytest_hwmatrix._system import keep_from_children
 
 Message = dict[str, Any]
 Socket = _socket.socket
@@ -20,24 +19,10 @@ from_json = json.JSONDecoder().decode
 _SEND_TIMEOUT = 60.0
 
 
-def socket_pair() -> tuple[Socket, Socket]:
-    if sys.platform != "win32":
-        return _socket.socketpair()
-    one, other = socket.socketpair()
-    return Socket(fileno=one.detach()), Socket(fileno=other.detach())
-
-
-def set_inheritable(connection: Socket, inheritable: bool) -> None:
-    if sys.platform == "win32":
-        os.set_handle_inheritable(connection.fileno(), inheritable)
-    else:
-        os.set_inheritable(connection.fileno(), inheritable)
-
-
 class Channel:
     def __init__(self, connection: Socket) -> None:
         # A program that a test starts must not keep the channel open after its rank has died.
-        set_inheritable(connection, False)
+        keep_from_children(connection)
         self.connection = connection
         self.closed = False
         self._partial = bytearray()
@@ -56,9 +41,9 @@ class Channel:
             pass
         return self._ready.popleft() if self._ready else None
 
-    def drain(self) -> list[Message]:
-        """Every message that has arrived, without waiting."""
-        while self._read(0):
+    def drain(self, timeout: float = 0) -> list[Message]:
+        """Every message that comes before the other side closes, or is silent for `timeout`."""
+        while self._read(timeout):
             pass
         messages = list(self._ready)
         self._ready.clear()
@@ -67,7 +52,7 @@ class Channel:
     def close(self) -> None:
         self.closed = True
         with contextlib.suppress(OSError):
-            self.connection.shutdown(socket.SHUT_RDWR)  # also ends the copies that forks have inherited
+            self.connection.shutdown(_socket.SHUT_RDWR)  # also ends the copies that forks have inherited
         self.connection.close()
 
     def _read(self, timeout: float | None) -> bool:

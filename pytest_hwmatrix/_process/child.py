@@ -14,15 +14,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.words import one_line
-from pytest_hwmatrix._process.channel import Channel, Message, Socket, socket_pair
+from pytest_hwmatrix._process.channel import Channel, Message, Socket
 from pytest_hwmatrix._process.interpreter import start_interpreter
-from pytest_hwmatrix._process.worker import DUMP_SIGNAL, STACKS, STDERR, STDOUT
+from pytest_hwmatrix._process.stack_requests import REQUESTS, STALLED_STACKS
+from pytest_hwmatrix._process.worker import STACKS, STDERR, STDOUT
+from pytest_hwmatrix._system import CAN_FORK_WORKERS, DUMP_SIGNAL, SOCKETS_ARE_TCP, socket_pair
 
 _SUPERVISOR = "pytest_hwmatrix._process.supervisor"
 # A process stuck in a driver may ignore even SIGKILL; we then go on without it.
 _STOP_TIMEOUT = 6.0
 _DUMP_TIMEOUT = 1.0
+_LAST_MESSAGE_TIMEOUT = 1.0
 _OUTPUT_LIMIT = 1 << 20
+# From here on, a status is the code of a Windows exception, which is known by its hexadecimal form.
+_FIRST_CRASH_STATUS = 0xC0000000
 
 
 class Forker(NamedTuple):
@@ -64,7 +69,7 @@ class Child:
             if forker is not None:
                 forker.start(far_control, far_channel, str(self.folder))
             else:
-                method = "fork" if sys.platform == "linux" and not spawn else "spawn"
+                method = "fork" if CAN_FORK_WORKERS and not spawn else "spawn"
                 arguments = [str(self.folder), method, str(os.getpid())]
                 self._supervisor = start_interpreter(
                     _SUPERVISOR, [far_control, far_channel], arguments, environment, flags, stdout=log, stderr=log
@@ -84,12 +89,15 @@ class Child:
     def poll(self) -> list[Message]:
         """New messages. Once `ended` is true after a poll, no more will come."""
         self._read_control()
-        return self.channel.drain()
+        may_be_under_way = SOCKETS_ARE_TCP and self.exit_status is not None
+        return self.channel.drain(_LAST_MESSAGE_TIMEOUT if may_be_under_way else 0)
 
     def ending(self) -> str:
         """How the process ended, to follow its name in a sentence."""
         if self.exit_status is None:
             return "was lost together with its supervising process"
+        if self.exit_status >= _FIRST_CRASH_STATUS:
+            return f"crashed with status 0x{self.exit_status:X}"
         if self.exit_status >= 0:
             return f"exited with status {self.exit_status}"
         try:
@@ -130,6 +138,19 @@ class Child:
         for message in self._control.drain():
             self.pid = message.get("pid", self.pid)
             self.exit_status = message.get("exit", self.exit_status)
+
+    def _ask_for_stacks(self) -> None:
+        self.new_stacks()
+        if DUMP_SIGNAL:
+            self._control.send(do="signal", number=DUMP_SIGNAL)
+        else:
+            with (self.folder / REQUESTS).open("ab") as requests:
+                requests.write(b"?")
+
+    def _stalled_stacks(self) -> str:
+        if self.ended or not self._size(STALLED_STACKS):
+            return ""
+        return (self.folder / STALLED_STACKS).read_text(encoding="utf-8", errors="replace")
 
     def _size(self, name: str) -> int:
         try:
@@ -196,11 +217,10 @@ def stop_all(children: Iterable[Child]) -> None:
 
 
 def dump_stacks(children: Sequence[Child]) -> list[str]:
-    """Each child's Python stacks, even from inside a collective. Empty where the platform can't tell."""
-    running = [child for child in children if not child.ended and DUMP_SIGNAL]
+    """Each child's Python stacks, even from inside a collective. Empty for one that gives none in time."""
+    running = [child for child in children if not child.ended]
     for child in running:
-        child.new_stacks()
-        child._control.send(do="signal", number=DUMP_SIGNAL)
+        child._ask_for_stacks()
     deadline = time.monotonic() + _DUMP_TIMEOUT
     sizes: list[int] = []
     while running and time.monotonic() < deadline:
@@ -208,7 +228,7 @@ def dump_stacks(children: Sequence[Child]) -> list[str]:
         before, sizes = sizes, [child._size(STACKS) - child._offsets[STACKS] for child in running]
         if all(sizes) and sizes == before:
             break
-    return [child.new_stacks() for child in children]
+    return [child.new_stacks() or child._stalled_stacks() for child in children]
 
 
 def _select(channels: Iterable[Channel], timeout: float) -> None:

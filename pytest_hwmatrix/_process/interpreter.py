@@ -1,4 +1,4 @@
-"""Starting a fresh interpreter that inherits some sockets."""
+"""Starting a fresh interpreter that is given some sockets."""
 
 import os
 import subprocess
@@ -6,7 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pytest_hwmatrix._process.channel import Socket, set_inheritable
+from pytest_hwmatrix._process.channel import Socket
+from pytest_hwmatrix._system import start_python
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # The working directory leaves sys.path, so that a user's `select.py` or `json.py` can't stand in for ours.
@@ -28,17 +29,7 @@ def start_interpreter(
     flags: Sequence[str] = (),
     **streams: Any,
 ) -> "subprocess.Popen[bytes]":
-    """Call `main(*handles, *arguments)` of a module of this package, out of reach of the terminal's Ctrl-C."""
-    handles = [connection.fileno() for connection in connections]
-    options: dict[str, Any]
-    if sys.platform == "win32":
-        for connection in connections:
-            set_inheritable(connection, True)
-        options = {
-            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
-        }
-    else:
-        options = {"pass_fds": handles, "start_new_session": True}
-    command = [sys.executable, *flags, "-c", _BOOTSTRAP.format(module), _PACKAGE_PARENT, *map(str, handles), *arguments]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options, **streams)
+    """Call `main(*descriptors, *arguments)` of a module of this package. The descriptors are for `given_socket`."""
+    descriptors = [str(connection.fileno()) for connection in connections]
+    command = [*flags, "-c", _BOOTSTRAP.format(module), _PACKAGE_PARENT, *descriptors, *arguments]
+    return start_python(command, connections, environment, **streams)

@@ -6,39 +6,40 @@ The supervisor acts when the worker exits, when the owner closes the control soc
 
 import contextlib
 import os
-import signal
 import sys
 import threading
-import time
+from _socket import SHUT_WR
 from collections.abc import Callable
 from typing import NoReturn
 
 from pytest_hwmatrix._process import worker
 from pytest_hwmatrix._process.channel import Channel, Socket
+from pytest_hwmatrix._system import SOCKETS_ARE_TCP, Descendants, die_with_parent, given_socket, has_lost_parent
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 _OWNER_POLL = 0.5
 _SWEEP_TIMEOUT = 4.0
 
 
 def main(control: str, channel: str, folder: str, method: str, owner: str) -> NoReturn:
-    supervise(Socket(fileno=int(control)), Socket(fileno=int(channel)), folder, method, int(owner))
+    supervise(given_socket(control), given_socket(channel), folder, method, int(owner))
 
 
 def supervise(connection: Socket, channel: Socket, folder: str, method: str, owner: int) -> NoReturn:
     control = Channel(connection)
-    # Descendants that leave their process group, or outlive their parent, then still end up as our children.
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    descendants = Descendants()
     pid, wait = _fork_worker(connection, channel, folder) if method == "fork" else _spawn_worker(channel, folder)
-    channel.close()
+    if not SOCKETS_ARE_TCP:  # there, our copy keeps the worker's exit from resetting its last messages
+        channel.close()
     control.send(pid=pid)
     reaped, orphaned = threading.Event(), threading.Event()
-    watcher = threading.Thread(target=_watch, args=(control, pid, owner, reaped, orphaned), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(control, descendants, pid, owner, reaped, orphaned), daemon=True)
     watcher.start()
     status = wait()
     reaped.set()
-    _sweep(pid)
+    descendants.sweep(pid, _SWEEP_TIMEOUT)
+    if SOCKETS_ARE_TCP:
+        with contextlib.suppress(OSError):
+            channel.shutdown(SHUT_WR)
     # The watcher owns the socket's timeout, so this bypasses `Channel.send`.
     with contextlib.suppress(OSError):
         connection.sendall(b'{"exit": %d}\n' % status)
@@ -46,6 +47,7 @@ def supervise(connection: Socket, channel: Socket, folder: str, method: str, own
     if orphaned.is_set():
         import shutil
 
+        os.closerange(1, 3)  # they lead into the folder, and Windows can't remove an open file
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
@@ -56,7 +58,7 @@ def _fork_worker(control: Socket, channel: Socket, folder: str) -> tuple[int, Ca
     pid = os.fork()
     if pid == 0:
         control.close()
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         os.setsid()
         worker.work(channel, folder)
 
@@ -76,7 +78,9 @@ def _spawn_worker(channel: Socket, folder: str) -> tuple[int, Callable[[], int]]
     return process.pid, process.wait
 
 
-def _watch(control: Channel, pid: int, owner: int, reaped: threading.Event, orphaned: threading.Event) -> None:
+def _watch(
+    control: Channel, descendants: Descendants, pid: int, owner: int, reaped: threading.Event, orphaned: threading.Event
+) -> None:
     while True:
         message = control.receive(_OWNER_POLL) or {}
         if message.get("do") == "signal" and not reaped.is_set():
@@ -85,44 +89,8 @@ def _watch(control: Channel, pid: int, owner: int, reaped: threading.Event, orph
         elif message.get("do") == "stop":
             break
         # A fork of the owner can hold the socket open after the owner's death, hence the second test.
-        elif control.closed or (sys.platform != "win32" and os.getppid() != owner):
+        elif control.closed or has_lost_parent(owner):
             orphaned.set()
             break
-    if reaped.is_set():
-        return
-    if sys.platform == "linux":
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)  # the sweep gets the rest
-    else:
-        _kill_descendants()
-
-
-def _sweep(pid: int) -> None:
-    """End whatever the worker left behind."""
-    if sys.platform == "win32":
-        return
-    if sys.platform != "linux":
-        # Without a subreaper, orphans can only be found through the worker's own process group.
-        with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
-    deadline = time.monotonic() + _SWEEP_TIMEOUT
-    with contextlib.suppress(ChildProcessError):
-        while time.monotonic() < deadline:
-            if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                _kill_descendants()
-                time.sleep(0.005)
-
-
-def _kill_descendants() -> None:
-    import psutil
-
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+    if not reaped.is_set():
+        descendants.kill(pid)

@@ -4,23 +4,23 @@ import contextlib
 import faulthandler
 import importlib
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Mapping
 from typing import NoReturn
 
 from pytest_hwmatrix._process.channel import Channel, Socket
+from pytest_hwmatrix._process.stack_requests import answer_requests
+from pytest_hwmatrix._system import DUMP_SIGNAL, O_BINARY, dump_stacks_on_signal, given_socket
 
-# Trainers claim SIGUSR1 and SIGUSR2 for schedulers, so a real-time signal is used where there is one.
-DUMP_SIGNAL: int = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", 0)
 STDOUT, STDERR, STACKS = "stdout", "stderr", "stacks"
+_APPEND = os.O_WRONLY | os.O_APPEND | O_BINARY
 
 _stacks_descriptor = 2
 
 
 def main(channel: str, folder: str) -> NoReturn:
-    work(Socket(fileno=int(channel)), folder)
+    work(given_socket(channel), folder)
 
 
 def work(connection: Socket, folder: str) -> NoReturn:
@@ -66,18 +66,19 @@ def flush_output() -> None:
 def arm_stack_dumps() -> None:
     """Write every thread's stack on a crash or on request. Call it again after others have used faulthandler."""
     faulthandler.enable(_stacks_descriptor, all_threads=True)
-    if sys.platform != "win32":
-        faulthandler.register(DUMP_SIGNAL, _stacks_descriptor, all_threads=True)
+    dump_stacks_on_signal(_stacks_descriptor)
 
 
 def _redirect_output(folder: str) -> None:
     global _stacks_descriptor
     for name, descriptor in ((STDOUT, 1), (STDERR, 2)):
-        opened = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_APPEND)
+        opened = os.open(os.path.join(folder, name), _APPEND)
         os.dup2(opened, descriptor)
         os.close(opened)
     for stream in (sys.stdout, sys.stderr):
         # Line by line, so that what a worker printed survives its crash.
         stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    _stacks_descriptor = os.open(os.path.join(folder, STACKS), os.O_WRONLY | os.O_APPEND)
+    _stacks_descriptor = os.open(os.path.join(folder, STACKS), _APPEND)
     arm_stack_dumps()
+    if not DUMP_SIGNAL:
+        answer_requests(folder, _stacks_descriptor)

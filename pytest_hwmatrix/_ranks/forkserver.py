@@ -78,7 +78,7 @@ def _forks_are_spoilt() -> bool:
     from pytest_hwmatrix._torch.devices import spoilt_runtime
 
     if sys.platform != "linux":
-        return True
+        raise OSError("only Linux has a template")
     if (pid := os.fork()) == 0:
         status = 1
         try:

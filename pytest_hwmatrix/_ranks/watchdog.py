@@ -1,6 +1,5 @@
 """Under torchrun a rank has no parent of ours, so a thread gives up on its test when there is no hope."""
 
-import _thread
 import contextlib
 import os
 import signal
@@ -9,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 
-from pytest_hwmatrix._process.worker import DUMP_SIGNAL
+from pytest_hwmatrix._system import DUMP_SIGNAL, signal_main_thread
 
 _POLL = 0.2
 # After this, the rank is beyond interrupting. It exits, and torchrun ends the job.
@@ -39,10 +38,7 @@ def watchdog(
                 return
         on_stop()
         while not done.is_set():
-            if sys.platform == "win32":
-                _thread.interrupt_main(signal.Signals(_SIGNAL))
-            else:
-                signal.pthread_kill(main, _SIGNAL)  # unlike interrupt_main, this ends a sleep
+            signal_main_thread(main, _SIGNAL)
             done.wait(10 * _POLL)
 
     previous = signal.signal(_SIGNAL, interrupt)

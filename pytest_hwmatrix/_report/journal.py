@@ -16,6 +16,7 @@ from pytest_hwmatrix._model.documents import read_bytes
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._process.channel import to_json
 from pytest_hwmatrix._report.recorder import new_result
+from pytest_hwmatrix._system import remove_file
 
 _DIED = "pytest was killed or crashed"
 
@@ -51,7 +52,7 @@ class Journal:
     def remove(self) -> None:
         self.close()
         for path in self.paths:
-            path.unlink(missing_ok=True)
+            remove_file(path)
 
     def _append(self, line: str) -> None:
         if getpid() != self._owner:  # a test's fork that went on running pytest

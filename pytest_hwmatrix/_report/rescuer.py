@@ -6,16 +6,19 @@ A signal handler could not do this: nothing runs after SIGKILL, and a hung kerne
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from pytest_hwmatrix._process.channel import Channel, Socket, socket_pair
+from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.interpreter import start_interpreter
+from pytest_hwmatrix._system import given_socket, leave_parent, remove_file, socket_pair, wait_until_left
 
 # For a large HTML report, if pytest has given up and is waiting for it.
 _WRITING_TIMEOUT = 60.0
+_EXIT_TIMEOUT = 5.0
 
 
 class Rescuer:
@@ -25,22 +28,20 @@ class Rescuer:
         # It shares pytest's output, so whoever reads that to its end finds the reports written.
         with contextlib.closing(far_end):
             self._process = start_interpreter(__name__, [far_end], [run_id, str(journal), *map(str, reports)])
-        if sys.platform != "win32":
-            self._process.wait()  # only for it to leave our children, which tests may wait for, count or kill
-            os.register_at_fork(after_in_child=own_end.close)  # or a fork would hide our death
+        wait_until_left(self._process, in_each_fork=own_end.close)  # or a fork would hide our death
 
     def stop(self, *, rescue: bool) -> None:
         self._channel.send(rescue=rescue)
         self._channel.receive(_WRITING_TIMEOUT)
         self._channel.close()
-        self._process.poll()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_TIMEOUT)
 
 
-def main(handle: str, run_id: str, journal: str, *reports: str) -> NoReturn:
+def main(descriptor: str, run_id: str, journal: str, *reports: str) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a CI job's time limit may send it to every process
-    if sys.platform != "win32" and os.fork():
-        os._exit(0)
-    channel = Channel(Socket(fileno=int(handle)))
+    leave_parent()
+    channel = Channel(given_socket(descriptor))
     order = channel.receive()
     if order is None or order["rescue"]:
         _write_reports(run_id, Path(journal), list(map(Path, reports)))
@@ -61,4 +62,4 @@ def _write_reports(run_id: str, journal: Path, reports: list[Path]) -> None:
     except InputError as error:
         sys.exit(f"hwmatrix: {error}")
     for path in reports:
-        journal_of(path).unlink(missing_ok=True)
+        remove_file(journal_of(path))

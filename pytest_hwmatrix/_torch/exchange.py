@@ -17,7 +17,9 @@ _POLL_LIMIT = 0.1
 def connect(prefix: str, timeout: float) -> Any:
     """One more client of the store that `Exchange` has found or started."""
     address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    store = torch.distributed.TCPStore(*address, is_master=False, timeout=datetime.timedelta(seconds=timeout))
+    limit = datetime.timedelta(seconds=timeout)
+    # Only a server uses libuv. But unless told so, a client also refuses a build without it, as on Windows.
+    store = torch.distributed.TCPStore(*address, is_master=False, timeout=limit, use_libuv=False)
     return torch.distributed.PrefixStore(prefix, store)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._system import path_for_narrow_open
 from pytest_hwmatrix._torch import devices
 
 
 def file_store(path: str, world_size: int) -> Any:
     """A rendezvous that needs no port."""
-    return torch.distributed.FileStore(path, world_size)
+    return torch.distributed.FileStore(path_for_narrow_open(path), world_size)
 
 
 def join_group(

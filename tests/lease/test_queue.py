@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import finish, wait_until
+from harness import finish, posix_only, wait_until
 from pytest_hwmatrix._lease.claims import Claim
 from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue
 
@@ -98,6 +98,7 @@ def test_a_pytest_that_a_test_starts_borrows_its_cards(project, folder, queue):
     assert project.python("-c", HOLDER, folder, "", "child", stdin="\n").stdout == "held\n"
 
 
+@posix_only
 def test_the_folder_is_safe_to_share(folder, queue, tmp_path):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o1777
     precious = tmp_path / "precious"

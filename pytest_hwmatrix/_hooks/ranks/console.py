@@ -10,6 +10,7 @@ import pytest
 
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._ranks.console import NoTerminalError
+from pytest_hwmatrix._system import CAN_LEND_TERMINAL
 
 
 def show_output(label: str, stdout: str, stderr: str) -> None:
@@ -49,15 +50,15 @@ class PytestConsole:
     @contextlib.contextmanager
     def lend(self) -> Iterator[str]:
         with compat.capture_suspended(self._config):
-            if sys.platform == "win32":
+            if not CAN_LEND_TERMINAL:
                 self._refuse("on Windows it can't be handed to another process", "Log or print instead")
             if compat.worker_input(self._config) is not None:
                 self._refuse("an xdist worker has none", "Run this test without -n")
             if not os.isatty(0):
                 self._refuse("pytest's standard input is none", "Run pytest in one, or take the breakpoint out")
             self._start_a_line()
-            with _keeping_modes():
-                yield os.ttyname(0)
+            with _terminal_keeping_its_modes() as path:
+                yield path
 
     def quit(self) -> NoReturn:
         pytest.exit("Quitting debugger")
@@ -74,7 +75,7 @@ class PytestConsole:
 
 
 @contextlib.contextmanager
-def _keeping_modes() -> Iterator[None]:
+def _terminal_keeping_its_modes() -> Iterator[str]:
     """A rank that dies at its prompt leaves the terminal without echo."""
     if sys.platform == "win32":
         raise OSError("Windows has no termios")
@@ -82,6 +83,6 @@ def _keeping_modes() -> Iterator[None]:
 
     modes = termios.tcgetattr(0)
     try:
-        yield
+        yield os.ttyname(0)
     finally:
         termios.tcsetattr(0, termios.TCSANOW, modes)

@@ -1,0 +1,113 @@
+"""Workers on a system that lacks what Linux has. Each test takes that away in every process of a small run."""
+
+import os
+import textwrap
+
+import pytest
+
+OWNER = """
+import os, time
+from pytest_hwmatrix._process.blame import main_thread
+from pytest_hwmatrix._process.child import Child, dump_stacks, wait_for_any
+
+child = Child("job:main", None, os.environ, spawn=True)
+deadline = time.monotonic() + 60
+
+def wait_for_a_message():
+    while not child.poll():
+        assert not child.ended and time.monotonic() < deadline, child.new_stderr()
+        wait_for_any([child], deadline)
+
+try:
+{}
+finally:
+    child.stop()
+"""
+NO_DUMP_SIGNAL = "import faulthandler; vars(faulthandler).pop('register', None)"
+ONLY_TCP = "import _socket; vars(_socket).pop('socketpair', None)"
+# O_BINARY is given the value of a flag that leaves a trace and does no harm.
+TEXT_BY_DEFAULT = "import os; os.O_BINARY = os.O_NONBLOCK"
+
+
+def run(project, system, job, owner):
+    project.write("system/sitecustomize.py", system).write("system/job.py", job)
+    project.write("owner.py", OWNER.format(textwrap.indent(textwrap.dedent(owner), "    ")))
+    result = project.python("owner.py", PYTHONPATH=str(project.folder / "system"))
+    assert result.status == 0, result
+    return result.stdout.strip()
+
+
+def test_a_last_message_arrives_although_an_exit_resets_its_socket(project):
+    job = """
+        import socket, struct, sys
+        def main(channel, _):
+            linger = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+            channel.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+            channel.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+            channel.send(text="x" * 300_000)  # more than the reader's side takes before it reads
+            open("sent", "w").close()
+    """
+    owner = """
+        while not os.path.exists("sent") and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.2)
+        messages = []
+        while not child.ended:
+            messages += child.poll()
+        print([len(message["text"]) for message in messages], child.ending())
+    """
+    assert run(project, ONLY_TCP, job, owner) == "[300000] exited with status 0"
+
+
+def test_stacks_come_without_a_signal(project):
+    job = """
+        import time
+        def main(channel, _):
+            channel.send()
+            time.sleep(600)
+    """
+    owner = """
+        wait_for_a_message()
+        time.sleep(0.1)
+        print([main_thread(dump_stacks([child])[0])[0][1:] for _ in range(2)])
+    """
+    assert run(project, NO_DUMP_SIGNAL, job, owner) == "[(5, 'main'), (5, 'main')]"
+
+
+def test_stacks_come_without_a_signal_while_the_gil_is_held_and_do_not_outlast_that(project):
+    job = """
+        import ctypes, os, sys, time
+        def hold():
+            ctypes.PyDLL("kernel32").Sleep(3000) if sys.platform == "win32" else ctypes.PyDLL(None).sleep(3)
+        def main(channel, _):
+            channel.send()
+            hold()
+            time.sleep(0.5)
+            os._exit(0)
+    """
+    owner = """
+        wait_for_a_message()
+        time.sleep(1.5)
+        print(main_thread(dump_stacks([child])[0])[0][2])
+        while not child.ended:
+            wait_for_any([child], deadline)
+            child.poll()
+        print("hold" in dump_stacks([child])[0])
+    """
+    assert run(project, NO_DUMP_SIGNAL, job, owner).split() == ["hold", "False"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the next test sees the real thing")
+def test_output_files_are_opened_as_binary(project):
+    job = """
+        import os
+        def main(channel, _):
+            print(os.get_blocking(1), os.get_blocking(2))
+            channel.send()
+    """
+    assert run(project, TEXT_BY_DEFAULT, job, "wait_for_a_message(); print(child.new_stdout())") == "False False"
+
+
+def test_output_gains_no_empty_lines(project):
+    job = "def main(channel, _): print('one\\ntwo'); channel.send()"
+    assert run(project, "", job, "wait_for_a_message(); print(child.new_stdout().splitlines())") == "['one', 'two']"
