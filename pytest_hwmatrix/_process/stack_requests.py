@@ -7,7 +7,7 @@ and which writes to a file of its own once the thread has stalled.
 import _thread
 import os
 from faulthandler import dump_traceback, dump_traceback_later
-from os import ftruncate, read
+from os import fstat, ftruncate
 from time import sleep
 from typing import NoReturn
 
@@ -26,9 +26,11 @@ def answer_requests(folder: str, stacks: int) -> None:
 
 def _answer(requests: int, stacks: int, stalled: int) -> NoReturn:
     """It calls only names that were bound on import, which a test's mocks can't replace."""
+    answered = 0
     while True:
         dump_traceback_later(_STALL, file=stalled)
         ftruncate(stalled, 0)
-        if read(requests, 1 << 10):
+        if (asked := fstat(requests).st_size) > answered:
+            answered = asked
             dump_traceback(stacks, all_threads=True)
         sleep(_POLL)

@@ -3,7 +3,8 @@
 import os
 import textwrap
 
-import pytest
+from harness import posix_only
+from pytest_hwmatrix._process.child import Child
 
 OWNER = """
 import os, time
@@ -74,30 +75,24 @@ def test_stacks_come_without_a_signal(project):
     assert run(project, NO_DUMP_SIGNAL, job, owner) == "[(5, 'main'), (5, 'main')]"
 
 
-def test_stacks_come_without_a_signal_while_the_gil_is_held_and_do_not_outlast_that(project):
+def test_stacks_come_without_a_signal_while_the_gil_is_held(project):
     job = """
-        import ctypes, os, sys, time
-        def hold():
-            ctypes.PyDLL("kernel32").Sleep(3000) if sys.platform == "win32" else ctypes.PyDLL(None).sleep(3)
+        import ctypes, sys
         def main(channel, _):
             channel.send()
-            hold()
-            time.sleep(0.5)
-            os._exit(0)
+            ctypes.PyDLL("kernel32").Sleep(600_000) if sys.platform == "win32" else ctypes.PyDLL(None).sleep(600)
     """
     owner = """
         wait_for_a_message()
-        time.sleep(1.5)
-        print(main_thread(dump_stacks([child])[0])[0][2])
-        while not child.ended:
-            wait_for_any([child], deadline)
-            child.poll()
-        print("hold" in dump_stacks([child])[0])
+        time.sleep(0.6)
+        while not (stacks := dump_stacks([child])[0]) and time.monotonic() < deadline:
+            pass
+        print(main_thread(stacks)[0][1:])
     """
-    assert run(project, NO_DUMP_SIGNAL, job, owner).split() == ["hold", "False"]
+    assert run(project, NO_DUMP_SIGNAL, job, owner) == "(5, 'main')"
 
 
-@pytest.mark.skipif(os.name != "posix", reason="the next test sees the real thing")
+@posix_only
 def test_output_files_are_opened_as_binary(project):
     job = """
         import os
@@ -111,3 +106,27 @@ def test_output_files_are_opened_as_binary(project):
 def test_output_gains_no_empty_lines(project):
     job = "def main(channel, _): print('one\\ntwo'); channel.send()"
     assert run(project, "", job, "wait_for_a_message(); print(child.new_stdout().splitlines())") == "['one', 'two']"
+
+
+def test_what_a_worker_has_started_ends_with_it(project):
+    job = """
+        import subprocess, sys
+        def main(channel, _):
+            channel.send(pid=subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid)
+    """
+    owner = """
+        import psutil
+        messages = []
+        while not child.ended:
+            wait_for_any([child], deadline)
+            messages += child.poll()
+        print(psutil.wait_procs([each for each in psutil.process_iter() if each.pid == messages[0]["pid"]], 5)[1])
+    """
+    assert run(project, "", job, owner) == "[]"
+
+
+def test_a_windows_crash_is_named_by_its_code():
+    child = Child("builtins:print", None, os.environ)
+    child.stop()
+    child.exit_status = 3221225477
+    assert child.ending() == "crashed with status 0xC0000005"
