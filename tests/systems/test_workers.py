@@ -3,7 +3,9 @@
 import os
 import textwrap
 
-from harness import posix_only
+import psutil
+
+from harness import needs, posix_only
 from pytest_hwmatrix._process.child import Child
 
 OWNER = """
@@ -130,3 +132,11 @@ def test_a_windows_crash_is_named_by_its_code():
     child.stop()
     child.exit_status = 3221225477
     assert child.ending() == "crashed with status 0xC0000005"
+
+
+@needs("torch")
+def test_the_hosts_memory_is_known_without_sysconf(project, machine):
+    # psutil's Linux half asks sysconf on import, which its Windows half doesn't.
+    (machine.site / "sitecustomize.py").write_text("import os, psutil; vars(os).pop('sysconf', None)")
+    run = project.on(machine).hwmatrix("show", "--json")
+    assert run.json["backends"]["cpu"]["devices"][0]["memory_bytes"] == psutil.virtual_memory().total
