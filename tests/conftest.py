@@ -13,6 +13,7 @@ from hypothesis import settings
 
 from harness import Project
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE, is_older
 from pytest_hwmatrix._simulate.shim.build import built_shim
 from standins.machine import Machine
 from standins.nvidia import LIBRARY_NOT_FOUND
@@ -44,11 +45,13 @@ def new_machine(tmp_path_factory):
 
     has_real_nvml = ctypes.util.find_library("nvidia-ml") is not None
 
-    def new():
+    def new(*, torch_as_installed=False):
         """It has no accelerator and a CPU build of torch, whatever is really here, until a test adds to it."""
         machine = Machine(tmp_path_factory.mktemp("machine"), nvml_library, shim)
-        if _has_accelerator_build():
+        if _has_accelerator_build() and not torch_as_installed:
             machine.patch_torch("other_builds", "cpu")
+        if is_older(_torch_version(), OLDEST_TO_SIMULATE):
+            machine.vendor = lambda *_, **__: pytest.skip(f"the stand-in vendors need torch {OLDEST_TO_SIMULATE}")
         return machine.nvml([], init=LIBRARY_NOT_FOUND) if has_real_nvml else machine
 
     return new
@@ -71,5 +74,10 @@ def project(new_project):
     return new_project()
 
 
+@functools.cache
+def _torch_version():
+    return importlib.metadata.version("torch") if importlib.util.find_spec("torch") else ""
+
+
 def _has_accelerator_build():
-    return importlib.util.find_spec("torch") is not None and not importlib.metadata.version("torch").endswith("+cpu")
+    return bool(_torch_version()) and not _torch_version().endswith("+cpu")

@@ -13,6 +13,7 @@ from pytest_hwmatrix._model.backends import MASK_VARIABLES, SIMULATION_VARIABLE
 from pytest_hwmatrix._model.codec import encode
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE, is_older
 from pytest_hwmatrix._model.simulation import (
     FOLDER_VARIABLE,
     LOADER,
@@ -25,6 +26,7 @@ from pytest_hwmatrix._probe.detect import cache_folder
 from pytest_hwmatrix._probe.packages import is_installed, vendor_packages
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.autoload import autoload
+from pytest_hwmatrix._simulate.installed_torch import torch_build
 from pytest_hwmatrix._simulate.request import parse_simulation
 from pytest_hwmatrix._simulate.shim.build import built_shim
 
@@ -42,14 +44,20 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
         return
     simulation = parse_simulation(request, folder)
     _refuse_clashes(request, simulation)
+    version = str(torch_build()["__version__"])
+    is_too_old = is_older(version, OLDEST_TO_SIMULATE)
     # A hard-coded `.cuda()` has to fail here if it would on the simulated machine.
     variables: dict[str, str | None] = {"CUDA_VISIBLE_DEVICES": ""}
     if simulation.needs_shim:
         try:
             library = built_shim(simulation.device_type, cache_folder(settings), progress)
         except InputError as error:
-            raise InputError(f"--hw-simulate={request}: {error} --hw-simulate=sim:2 works without that.") from None
+            instead = _ALTERNATIVE if is_too_old else "--hw-simulate=sim:2 works without that."
+            raise InputError(f"--hw-simulate={request}: {error} {instead}") from None
         variables = {**dict.fromkeys(MASK_VARIABLES), SHIM_VARIABLE: str(library)}
+    elif is_too_old and simulation.backend != "cpu":
+        needed = f"needs torch {OLDEST_TO_SIMULATE} or later, and this is {version}"
+        raise InputError(f"--hw-simulate={request} {needed}. Upgrade torch. {_ALTERNATIVE}")
     with contextlib.ExitStack() as undo:
         site = _write_site(simulation)
         undo.callback(shutil.rmtree, site, ignore_errors=True)

@@ -47,6 +47,7 @@ _OPERATORS = {
     "recv_any_source_": ("recv", "tensors", None),
 }
 _unbox = dist.ProcessGroup.unbox
+_TELLS_REDUCTIONS = private.can_tell_reductions()
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), _OURS, "<")
@@ -118,7 +119,7 @@ def _describe(operator: str, arguments: dict[str, Any]) -> Json | None:
             call[field] = members[arguments[name]]
     if operator == "recv_any_source_" and len(members) == 2:
         call["peer"] = members[1 - group.rank()]
-    if "reduce_op" in arguments:
+    if "reduce_op" in arguments and _TELLS_REDUCTIONS:
         call["reduction"] = private.reduction_of(arguments["reduce_op"])
     return call | {"tag": 0 if library == "nccl" else arguments.get("tag", 0)}  # NCCL matches by order alone
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.errors import private_attribute
+from pytest_hwmatrix._model.oldest_torch import is_older
 
 _UNUSED_TAG = (1 << 31) - 7
 
@@ -78,6 +79,11 @@ def members_and_libraries(group: Any) -> tuple[list[int], str]:
     return list(world.pg_group_ranks.get(group, ())), world.pg_backend_config.get(group, "")
 
 
+def can_tell_reductions() -> bool:
+    """Before 2.10, the dispatcher hands Python a reduction as an object with nothing to read."""
+    return not is_older(str(torch.__version__), "2.10")
+
+
 def reduction_of(boxed: Any) -> str:
     return str(torch.distributed.ReduceOp.RedOpType(_private("op", boxed)()).name)
 
@@ -88,10 +94,14 @@ def group_timeout(group: Any, collective: str, seconds: float) -> Iterator[None]
     if collective not in ("gloo", "nccl"):
         yield
         return
-    set_timeout = getattr(group, "set_timeout", None) or functools.partial(
-        _private("distributed.distributed_c10d._set_pg_timeout"), group=group
-    )
-    earlier = _private("options._timeout", _private("_get_backend", group)(_private("_device_types", group)[0]))
+    libraries = [_private("_get_backend", group)(device) for device in _private("_device_types", group)]
+
+    def set_on_each(timeout: datetime.timedelta) -> None:
+        for library in libraries:
+            _private("_set_default_timeout", library)(timeout)
+
+    set_timeout = getattr(group, "set_timeout", set_on_each)  # torch 2.8 lacks it
+    earlier = _private("options._timeout", libraries[0])
     set_timeout(datetime.timedelta(seconds=seconds))
     try:
         yield

@@ -15,7 +15,6 @@ NOT_YET_MOVED = {
     "_hooks/ranks/launcher.py",
     "_probe/gather.py",
     "_process/environment.py",
-    "_simulate/shim/build.py",
 }
 
 

@@ -1,13 +1,10 @@
 """Compiles the shim against the installed torch, once. Imports no torch, so that a refusal is quick."""
 
 import hashlib
-import importlib.util
 import os
-import runpy
 import shlex
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,20 +15,20 @@ from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import Child, wait_for_any
 from pytest_hwmatrix._process.worker import leave
+from pytest_hwmatrix._simulate.installed_torch import torch_build, torch_folder, torch_headers
+from pytest_hwmatrix._system import NAME as SYSTEM
 
 _TESTED = ("2.13",)
 _GET_TORCH = "pip install --force-reinstall torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu"
-_GET_COMPILER = {"darwin": "xcode-select --install"}.get(sys.platform, "sudo apt-get install g++")
+_GET_COMPILER = {"darwin": "xcode-select --install"}.get(SYSTEM, "sudo apt-get install g++")
 _SOURCES = [Path(__file__).with_name(name) for name in ("shim.cpp", "runtime.h")]
 _TIMEOUT = 600.0
 
 
 def built_shim(device_type: str, cache: Path, progress: Callable[[str], None]) -> Path:
     """Raises `InputError`, with the command that mends it."""
-    spec = importlib.util.find_spec("torch")
-    assert spec is not None and spec.origin is not None
-    torch = Path(spec.origin).parent
-    _check_torch(device_type, runpy.run_path(str(torch / "version.py")))
+    torch = torch_folder()
+    _check_torch(device_type, torch_build())
     key = hashlib.sha256(b"".join(path.read_bytes() for path in (*_SOURCES, torch / "version.py")))
     library = cache / f"shim-{key.hexdigest()[:24]}.so"
     if library.exists():
@@ -46,9 +43,9 @@ def built_shim(device_type: str, cache: Path, progress: Callable[[str], None]) -
 
 def _check_torch(device_type: str, build: dict[str, object]) -> None:
     version = str(build["__version__"])
-    if sys.platform == "win32":
+    if SYSTEM == "win32":
         raise InputError("it needs Linux or macOS. Run `wsl --install`, and run pytest there.")
-    if sys.platform == "darwin" and device_type == "mps":
+    if SYSTEM == "darwin" and device_type == "mps":
         raise InputError("this torch has the real mps. Drop --hw-simulate.")
     if ".".join(version.split(".")[:2]) not in _TESTED:
         raise InputError(f"it is tested with torch {' and '.join(_TESTED)}, and this is {version}. Run `{_GET_TORCH}`.")
@@ -70,7 +67,7 @@ def _find_compiler() -> list[str]:
 def _compile(compiler: list[str], torch: Path, library: Path) -> None:
     """In a supervised child, so that no compiler outlives pytest."""
     draft = library.with_suffix(f".{os.getpid()}.tmp")
-    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-w", f"-I{torch / 'include'}", f"-L{torch / 'lib'}"]
+    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-w", f"-I{torch_headers()}", f"-L{torch / 'lib'}"]
     command = [*compiler, *flags, str(_SOURCES[0]), "-lc10", "-ltorch_cpu", "-ltorch_python", "-o", str(draft)]
     if not os.access(library.parent, os.W_OK):
         raise InputError(f"{library.parent} can't be written. Give --hw-cache-dir a writable folder.")

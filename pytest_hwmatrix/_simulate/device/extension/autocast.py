@@ -1,14 +1,14 @@
-"""Autocast by CUDA's rules, which are read from the header that torch's wheel ships."""
+"""Autocast by CUDA's rules, which are read from the header that torch ships."""
 
 import functools
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.aliases import aten_operator
+from pytest_hwmatrix._simulate.installed_torch import torch_headers
 
 __tracebackhide__ = True
 _KEY = "AutocastPrivateUse1"
@@ -16,7 +16,7 @@ _KEY = "AutocastPrivateUse1"
 
 def register_autocast(device_type: str, everything: Any, aten: Any) -> None:
     everything.fallback(torch.library.fallthrough_kernel, _KEY)
-    header = Path(torch.__file__).with_name("include").joinpath("ATen/autocast_mode.h").read_text(encoding="utf-8")
+    header = (torch_headers() / "ATen/autocast_mode.h").read_text(encoding="utf-8")
     for policy, body in re.findall(r"#define AT_FORALL_(\w+)\(_\)((?:.*\\\n)*.*)", header):
         for parts in re.findall(r'_\((\w+)(?:, (\w+))?\)|"([\w.]+)"', body):
             name = ".".join(filter(None, parts))

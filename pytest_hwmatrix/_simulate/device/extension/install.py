@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.extension.kernels import KEY, register_kernels
@@ -16,7 +17,9 @@ from pytest_hwmatrix._torch.private import extension_slot_owner
 def register(simulation: Simulation) -> tuple[str, list[Any]]:
     """Returns the dispatch key, and what has to stay alive."""
     if hook := private.missing_simulation_hook():
-        raise RuntimeError(f"torch {torch.__version__} lacks {hook}; simulation needs torch 2.13 or later.")
+        raise RuntimeError(
+            f"torch {torch.__version__} lacks {hook}; simulation needs torch {OLDEST_TO_SIMULATE} or later."
+        )
     if owner := extension_slot_owner():
         raise RuntimeError(f"torch has room for one such backend, and this process already has {owner}.")
     memory = Memory(simulation.device_type, len(simulation.devices))
