@@ -12,23 +12,24 @@ from pytest_hwmatrix._doctor.model import (
     without_nvml,
     worst_of,
 )
+from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._smoke.nccl_log import remedy_for
-
-_RESET = "Look for Xid errors in `dmesg`, check the card's power and seating, and reboot."
+from pytest_hwmatrix._vendors.base import vendor_of
 
 
 def lost(seen: Observations) -> Finding:
     inventory = seen.inventory
     findings = [
-        Finding("failed", f"card {number}: {card.problem}", _RESET)
+        Finding("failed", f"card {number}: {card.problem}", vendor_of(name).fault_advice)
+        for name in inventory.backends
         for number, card in enumerate(inventory.cards)
-        if card.problem
+        if card.problem and card.vendor == spec_of(name).vendor
     ]
     findings += [
         Finding(
             "failed",
             f"{inventory.device_string(name, device.index)}: {device.problem}",
-            remedy_for(str(device.problem)) or _RESET,
+            remedy_for(str(device.problem)) or vendor_of(name).fault_advice,
         )
         for name, backend in inventory.backends.items()
         for device in backend.faulty

@@ -146,6 +146,11 @@ def kernels(seen: Observations) -> Finding:
         return Finding(
             "failed", f"this torch has no kernels for architecture {', '.join(lacking)}, only for {built}", advice
         )
+    for spare in found.unused:
+        # A mask would have renumbered the devices, and its entries are not known here.
+        cards = "the other cards" if inventory.masks else ",".join(str(device.index) for device in found.devices)
+        remedy = f"Set {spec_of(name).masks[0]} to {cards}, so that other programs leave it alone too."
+        return Finding("warning", f"{inventory.device_string(name, spare.index)} is unused: {spare.problem}", remedy)
     return ok(f"this torch has kernels for {', '.join(sorted(archs))}")
 
 

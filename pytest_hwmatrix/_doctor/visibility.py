@@ -2,7 +2,7 @@
 
 from pytest_hwmatrix._doctor.model import Finding, Observations, could_not_run, not_applicable, ok, worst_of
 from pytest_hwmatrix._model.backends import spec_of
-from pytest_hwmatrix._model.masks import describe_masks, leaves_a_device, masks_in_force
+from pytest_hwmatrix._model.masks import describe_masks, left_by_masks, masks_in_force
 from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._vendors.base import vendor_of
 
@@ -66,16 +66,15 @@ def _after_masks(name: str, seen: Observations, in_driver: int | None) -> int | 
     uuids = [card.uuid for card in seen.inventory.cards_of(name) if card.source != "pci"] or [None] * in_driver
     if (visible := vendor_of(name).count_visible(masks, uuids)) is not None:
         return visible
-    if not leaves_a_device(name, masks, in_driver):
-        return 0
-    entries = [value.split(",") for value in masks.values()]
-    plain = all(entry.strip().isdigit() for each in entries for entry in each) and not spec_of(name).devices_are_cores
-    return min(in_driver, *map(len, entries)) if plain else None
+    left = left_by_masks(name, masks, in_driver)
+    is_plain = all(entry.strip().isdigit() for value in masks.values() for entry in value.split(","))
+    is_certain = not left or (is_plain and not spec_of(name).devices_are_cores)
+    return min(in_driver, len(left)) if is_certain else None
 
 
 def _counts_of(name: str, seen: Observations) -> Finding:
-    in_driver = _in_driver(name, seen)
-    allowed, usable = _after_masks(name, seen, in_driver), len(seen.inventory.backend(name).devices)
+    in_driver, backend = _in_driver(name, seen), seen.inventory.backend(name)
+    allowed, usable = _after_masks(name, seen, in_driver), len(backend.devices) + len(backend.unused)
     steps = {"PCI bus": _on_bus(name, seen), "driver": in_driver, "after masks": allowed, "torch": usable}
     found = f"{name}: " + ", ".join(f"{step} {'unknown' if count is None else count}" for step, count in steps.items())
     sliced = any(card.mig for card in seen.inventory.cards_of(name))
@@ -98,8 +97,8 @@ def _mask_of(name: str, seen: Observations) -> Finding:
         return Finding("warning", f"{shown} hides every card; an unset shell variable often causes this", unset)
     if allowed == 0:
         return Finding("failed", f"{shown} hides every card", unset)
-    named = len(values[0].split(","))
-    if vendor_of(name).count_visible(masks, []) is not None and allowed is not None and allowed < named:
+    named = len(set(values[0].split(",")))
+    if spec_of(name).binding_variable is None and allowed is not None and allowed < named:
         return Finding(
             "warning", f"{shown} names {named} cards, but the list ends at entry {allowed + 1}, which is invalid", unset
         )

@@ -13,10 +13,10 @@ from pytest_hwmatrix._doctor.model import (
     worst_of,
 )
 from pytest_hwmatrix._model.backends import NVIDIA
+from pytest_hwmatrix._model.inventory import FAST_LINKS
 from pytest_hwmatrix._model.words import count_of
 from pytest_hwmatrix._select.groups import largest_group
 
-_FAST = {"nvlink": "NVLink", "xgmi": "XGMI"}
 _PAIRS_SHOWN = 16
 # GB10 has no PCIe link to its GPU, and reports a meaningless x1.
 _NO_PCIE = ("12.1",)
@@ -32,15 +32,15 @@ def groups(seen: Observations) -> Finding:
         return not_applicable("there is no pair of cards")
     if all(link.kind == "unknown" for link in links):
         return could_not_run("the kind of link between these cards can't be read")
-    fast = {link.cards for link in links if link.kind in _FAST}
+    fast = {link.cards for link in links if link.kind in FAST_LINKS}
     if not fast:
-        return ok("the cards have no working NVLink or XGMI, and talk over PCIe")
+        return ok("the cards have no working NVLink, XGMI or HCCS, and talk over PCIe")
     remaining, found = sorted({card for pair in fast for card in pair}), []
     while len(group := largest_group(remaining, lambda one, other: (one, other) in fast)) > 1:
         found.append("[" + ", ".join(map(str, group)) + "]")
         remaining = [card for card in remaining if card not in group]
-    name = " and ".join(sorted({_FAST[link.kind] for link in links if link.kind in _FAST}))
-    slow = ["{}-{}".format(*link.cards) for link in links if link.kind not in _FAST]
+    name = " and ".join(sorted({FAST_LINKS[link.kind] for link in links if link.kind in FAST_LINKS}))
+    slow = ["{}-{}".format(*link.cards) for link in links if link.kind not in FAST_LINKS]
     outside = (
         f"; pairs without it: {', '.join(slow[:_PAIRS_SHOWN])}{' ...' * (len(slow) > _PAIRS_SHOWN)}" if slow else ""
     )
@@ -81,7 +81,7 @@ def peer_access(seen: Observations) -> Finding:
             findings.append(could_not_run(f"torch can't tell peer access on {name}"))
         elif pairs and backend.peers is not None:
             without = [pair for pair in pairs if (pair[0].index, pair[1].index) not in backend.peers]
-            linked = [link.cards for pair in without if (link := inventory.link(*pair)) and link.kind in _FAST]
+            linked = [link.cards for pair in without if (link := inventory.link(*pair)) and link.kind in FAST_LINKS]
             if linked:
                 findings.append(
                     Finding("failed", f"{_some_pairs(linked)}: the links are up, but torch has no peer access", remedy)

@@ -27,6 +27,7 @@ from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.rank import Rank
 from pytest_hwmatrix._model.words import count_of
+from pytest_hwmatrix._process import exit_handlers
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
 from pytest_hwmatrix._ranks import coverage, leftovers
@@ -158,13 +159,17 @@ class RankSession:
             compat.tear_down_to(session, self._keep)
             if order["do"] == "close":
                 compat.raise_end_of_run_errors(session.config)
+            if order.get("in_step") and self._observer is not None:
+                from pytest_hwmatrix._torch.group import close_group
+
+                close_group(self._job["backend"])
         except BaseException:  # the parent reports it
             error = traceback.format_exc()
         if order["do"] != "close":
             parts.lifecycle.give_back_memory()
         self._save_coverage()
         if order["do"] == "close":
-            leftovers.run_exit_handlers()
+            exit_handlers.run()
         flush_output()
         self._channel.send(error=error)
 
@@ -204,6 +209,7 @@ class RankSession:
             self._group = group.join_group(
                 job["backend"], job["index"], job["collective"], store, rank, size, _GROUP_TIMEOUT
             )
+            job["index"] = job["indices"][rank] = group.index_in_group(job["backend"], job["index"])
         self._observer = collectives.Observer(rank, size)
         self._observer.listener = self._trail.note
 

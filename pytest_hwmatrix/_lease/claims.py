@@ -5,9 +5,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.inventory import Device, Inventory
-from pytest_hwmatrix._model.masks import masks_in_force
+from pytest_hwmatrix._model.masks import MANY, left_by_masks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,23 +44,9 @@ def card_key(inventory: Inventory, backend: str, device: Device) -> str:
         return f"simulated {backend}:{device.index}"
     if identity := device.uuid or device.pci_address:
         return key_of_identity(backend, identity)
-    position = str(device.index)
-    for name, mask in masks_in_force(backend, inventory.masks).items():
-        entries = _entries(mask)
-        if name not in spec_of(backend).count_masks and device.index < len(entries):
-            position = entries[device.index]
-            break
-    return f"{backend}:{position}"
+    left = left_by_masks(backend, inventory.masks, MANY)
+    return f"{backend}:{device.mask_name or (left[device.index] if device.index < len(left) else device.index)}"
 
 
 def key_of_identity(backend: str, uuid_or_address: str) -> str:
     return f"{backend} {uuid_or_address.lower().removeprefix('gpu-')}"
-
-
-def _entries(mask: str) -> list[str]:
-    entries: list[str] = []
-    for entry in mask.replace(" ", "").split(","):
-        first, _, last = entry.partition("-")
-        is_range = entry.isascii() and first.isdigit() and last.isdigit() and len(last) < 5
-        entries += map(str, range(int(first), int(last) + 1)) if is_range else [entry]
-    return entries

@@ -23,13 +23,17 @@ class BackendSpec(NamedTuple):
     #: The vendor's import name; None for backends that are compiled into torch.
     module: str | None = None
     vendor: str | None = None
-    #: Variables that hide devices, most specific first.
+    #: Variables that hide devices. Only the first that is set counts, beside those of `outer_masks`.
     masks: tuple[str, ...] = ()
+    #: Those of the masks that a lower layer applies first. The others index what these leave.
+    outer_masks: tuple[str, ...] = ()
     #: Globs under /dev that exist only when the driver has handed a card to this machine or container.
     nodes: tuple[str, ...] = ()
     #: Those of the masks that give a number of devices, where 0 means all.
     count_masks: tuple[str, ...] = ()
     masks_must_ascend: bool = False
+    #: A device that a mask names twice counts once. Elsewhere that hides every device, or ends an outer mask.
+    masks_skip_repeats: bool = False
     #: Its masks list devices, which a process then numbers from 0 in that order. So they can give ranks their cards.
     masks_ranks: bool = False
     #: What nodes can tell: "count" the cards, show only their "presence", or, being shared with others, "nothing".
@@ -46,6 +50,8 @@ class BackendSpec(NamedTuple):
     versions: tuple[str, ...] = ()
     #: The library that lists its cards, read by `_probe/read_<manager>.py`.
     manager: str | None = None
+    #: That library's Python package. Without one, it is asked wherever there are `nodes`.
+    manager_package: str | None = None
     #: What people call it by mistake.
     misnomers: tuple[str, ...] = ()
     platform: str = "linux"
@@ -61,8 +67,14 @@ class BackendSpec(NamedTuple):
     exclusive: bool = False
     #: A process can only ever use one device, so each device needs a process of its own.
     one_device_per_process: bool = False
-    #: The variable that picks that one device, where `set_device` can't.
+    #: Processes that start on different devices at once get in each other's way, so the probe takes them in turn.
+    starts_in_turn: bool = False
+    #: The variable that gives a rank its device, where `set_device` can't. With one device per process, any process.
     binding_variable: str | None = None
+    #: The variable that has to list every device beside that one, or `set_device` refuses all indices but 0.
+    listing_variable: str | None = None
+    #: After a fault it drops operators without a word, so that only a wrong result shows it.
+    fails_silently: bool = False
     #: False where `torch.<device>` refuses outside callers and `torch.accelerator` must be used.
     own_device_api: bool = True
     #: `init_process_group` must come before anything initialises the device.
@@ -95,6 +107,7 @@ BACKENDS: dict[str, BackendSpec] = {
             build="CUDA",
             versions=("cuda", "nccl", "driver"),
             manager="nvml",
+            manager_package="pynvml",
             misnomers=("gpu", "nvidia"),
         ),
         BackendSpec(
@@ -105,6 +118,8 @@ BACKENDS: dict[str, BackendSpec] = {
             "a ROCm build of torch",
             vendor="amd",
             masks=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+            outer_masks=("ROCR_VISIBLE_DEVICES",),
+            masks_skip_repeats=True,
             masks_ranks=True,
             nodes=("kfd",),
             nodes_tell="presence",
@@ -115,6 +130,7 @@ BACKENDS: dict[str, BackendSpec] = {
             build="ROCm",
             versions=("hip", "nccl", "driver"),
             manager="amdsmi",
+            manager_package="amdsmi",
             misnomers=("amd", "hip"),
         ),
         BackendSpec(
@@ -124,7 +140,8 @@ BACKENDS: dict[str, BackendSpec] = {
             "xccl",
             "an XPU build of torch",
             vendor="intel",
-            masks=("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
+            masks=("ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK"),
+            outer_masks=("ZE_AFFINITY_MASK",),
             nodes=("dri/renderD*",),
             nodes_tell="nothing",
             pci_ids="8086 class:03",
@@ -154,7 +171,7 @@ BACKENDS: dict[str, BackendSpec] = {
             "habana-torch-plugin",
             module="habana_frameworks.torch",
             vendor="habana",
-            masks=("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"),
+            masks=("HLS_MODULE_ID", "HABANA_VISIBLE_MODULES"),
             nodes=("accel/accel_controlD*",),
             pci_ids="1da3 class:12 1000 1010 1020 1060 1063",
             prefixes=("HABANA_", "HLS_", "PT_"),
@@ -162,6 +179,8 @@ BACKENDS: dict[str, BackendSpec] = {
             takes_the_slot=False,
             exclusive=True,
             one_device_per_process=True,
+            binding_variable="HLS_MODULE_ID",
+            listing_variable="HABANA_VISIBLE_MODULES",
             fork_safe=False,
         ),
         BackendSpec(
@@ -178,7 +197,9 @@ BACKENDS: dict[str, BackendSpec] = {
             nodes=("davinci[0-9]*",),
             pci_ids="19e5 class:12 d801 d802 d803",
             prefixes=("ASCEND_",),
+            manager="dcmi",
             misnomers=("ascend",),
+            fails_silently=True,
         ),
         BackendSpec(
             "mlu",
@@ -226,6 +247,7 @@ BACKENDS: dict[str, BackendSpec] = {
             kernel_modules=("neuron",),
             may_register_nothing=True,
             exclusive=True,
+            binding_variable="NEURON_RT_VISIBLE_CORES",
             group_before_device=True,
             devices_are_cores=True,
             fork_safe=False,
@@ -245,6 +267,7 @@ BACKENDS: dict[str, BackendSpec] = {
             prefixes=("TPU_",),
             exclusive=True,
             one_device_per_process=True,
+            starts_in_turn=True,
             binding_variable="TPU_VISIBLE_DEVICES",
             own_device_api=False,
             launch_hook="distributed.set_tpu_launch_env",

@@ -11,6 +11,8 @@ from pytest_hwmatrix._model.codec import empty_mapping
 SCHEMA = 1
 Evidence = Literal["real", "simulated", "planned"]
 Status = Literal["available", "absent", "broken"]
+#: The kinds of link that are faster than PCIe, with their names.
+FAST_LINKS = {"nvlink": "NVLink", "xgmi": "XGMI", "hccs": "HCCS", "sio": "SIO"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,10 @@ class Device:
     pci_address: str | None = None
     #: The position in `Inventory.cards`, joined by UUID or PCI address.
     card: int | None = None
+    #: What selects it, where a variable gives a process its device: a module's id, a core's or a chip's number.
+    mask_name: str | None = None
+    #: "integrated" for a processor's own GPU, "virtual" for that of a virtual machine.
+    kind: str | None = None
     problem: str | None = None
     #: The problem is that other processes have filled it, or hold it in exclusive mode.
     busy: bool = False
@@ -45,6 +51,8 @@ class Backend:
     devices: tuple[Device, ...] = ()
     #: Devices that should work and don't, each with its `problem`.
     faulty: tuple[Device, ...] = ()
+    #: Devices that torch lists, but that were never meant to compute. The `problem` says why.
+    unused: tuple[Device, ...] = ()
     #: The torch.distributed backend, if this installation has it.
     collective: str | None = None
     #: Pairs of device indices with peer access both ways.
@@ -67,7 +75,7 @@ class Card:
     uuid: str | None = None
     problem: str | None = None
     pci_address: str | None = None
-    #: Who listed it: "nvml", "amdsmi", or "pci" when only the bus shows it.
+    #: Who listed it: "nvml", "amdsmi", "dcmi", or "pci" when only the bus shows it.
     source: str | None = None
     kernel_driver: str | None = None
     memory_bytes: int | None = None
@@ -90,7 +98,7 @@ class Link:
     """How two entries of `Inventory.cards` are joined."""
 
     cards: tuple[int, int]
-    #: "nvlink", "xgmi", "pcie" or "unknown"; or "nvlink-broken", with a `problem`.
+    #: One of `FAST_LINKS`, "pcie" or "unknown"; or "nvlink-broken", with a `problem`.
     kind: str
     count: int | None = None
     switched: bool = False

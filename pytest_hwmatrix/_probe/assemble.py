@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
@@ -61,21 +62,27 @@ def _as_simulated(found: Inventory, simulation: Simulation) -> Inventory:
 
 
 def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
-    spec = spec_of(name)
+    spec, vendor = spec_of(name), vendor_of(name)
     if name == "cpu" and not readings.torch_installed:
         return Backend(status="available", device_string="cpu", devices=(Device(index=0, name="CPU"),))
     reading = readings.backends.get(name) or BackendReading()
     own_cards = {position: card for position, card in enumerate(cards) if card.vendor == spec.vendor}
-    devices = [_joined(device, own_cards) for _, device in sorted(reading.devices.items())]
+    devices = [_joined(device, own_cards) for device in _identified(reading)]
     if devices:
-        devices += vendor_of(name).uncounted(devices, own_cards, readings.masks)
+        devices += vendor.uncounted(devices, own_cards, readings.masks)
     good = tuple(device for device in devices if device.problem is None)
-    faulty = tuple(device for device in devices if device.problem is not None)
+    faulty, unused = [], []
+    for device in (device for device in devices if device.problem is not None):
+        if why := vendor.why_unused(device, readings.torch_archs, beside_a_card=bool(good)):
+            unused.append(dataclasses.replace(device, problem=why, busy=False))
+        else:
+            faulty.append(device)
     backend = Backend(
         status="available",
         device_string=spec.device_string,
         devices=good,
-        faulty=faulty,
+        faulty=tuple(faulty),
+        unused=tuple(unused),
         collective=reading.collective,
         peers=reading.peers,
         loader=reading.loader,
@@ -86,8 +93,19 @@ def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
         worst = min(faulty, key=lambda device: device.busy)
         reason = f"device {worst.index} {'is in use' if worst.busy else 'failed its check'}: {worst.problem}"
         return dataclasses.replace(backend, status="broken", reason=reason)
+    if unused:
+        return dataclasses.replace(backend, status="absent", reason=unused[0].problem)
     status, reason = explain_no_devices(name, readings, list(own_cards.values()))
     return dataclasses.replace(backend, status=status, reason=reason)
+
+
+def _identified(reading: BackendReading) -> list[Device]:
+    """A UUID that two devices share is a placeholder, and would give them one lease."""
+    uuids, names = Counter(device.uuid for device in reading.devices.values()), dict(enumerate(reading.mask_names))
+    return [
+        dataclasses.replace(device, uuid=device.uuid if uuids[device.uuid] == 1 else None, mask_name=names.get(index))
+        for index, device in sorted(reading.devices.items())
+    ]
 
 
 def _bare(uuid: str | None) -> str | None:

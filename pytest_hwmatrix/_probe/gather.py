@@ -3,22 +3,27 @@
 import os
 import sys
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from pytest_hwmatrix._model.backends import MASK_VARIABLES, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, MASK_VARIABLES, spec_of
 from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.inventory import Device, Source
+from pytest_hwmatrix._model.masks import left_by_masks, masks_in_force
 from pytest_hwmatrix._probe import sysfs
 from pytest_hwmatrix._probe.packages import Package, is_installed, vendor_packages
 from pytest_hwmatrix._probe.readings import BackendReading, ManagementReading, Readings
 from pytest_hwmatrix._process.channel import Message
 from pytest_hwmatrix._process.child import Child, stop_all, wait_for_any
-from pytest_hwmatrix._process.environment import binding, quiet_environment
+from pytest_hwmatrix._process.environment import binding_to, quiet_environment
+from pytest_hwmatrix._vendors.base import vendor_of
 
 
 class _ProbeReader(Protocol):
+    #: It has had to wait for its turn, so the deadline starts anew.
+    has_waited: bool
+
     def start(self) -> Child: ...
 
     def take(self, message: Message) -> None: ...
@@ -41,9 +46,10 @@ def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
     if readings.torch_installed:
         readers.insert(0, _TorchReader(readings, None))
     readers += [
-        _ManagementReader(readings, name)
-        for name, module in (("nvml", "pynvml"), ("amdsmi", "amdsmi"))
-        if is_installed(module)
+        _ManagementReader(readings, spec.manager)
+        for name, spec in BACKENDS.items()
+        if spec.manager
+        and (is_installed(spec.manager_package) if spec.manager_package else name in readings.with_nodes)
     ]
     _run(readers, timeout)
     _note_slot_clash(readings, packages)
@@ -58,6 +64,7 @@ def _run(waiting: list[_ProbeReader], timeout: float) -> None:
             while waiting:
                 reader = waiting.pop(0)
                 running[reader.start()] = reader
+                deadline = time.monotonic() + timeout if reader.has_waited else deadline
             wait_for_any(running, deadline)
             late = time.monotonic() >= deadline
             for child, reader in list(running.items()):
@@ -91,10 +98,16 @@ def _note_slot_clash(readings: Readings, packages: list[Package]) -> None:
         readings.import_breakers.setdefault(module, f"{name} and {claims[0][0]} can't be loaded in one process")
 
 
+def _mask_names(backend: str, masks: Mapping[str, str], count: int) -> tuple[str, ...]:
+    offered = [] if masks_in_force(backend, masks) else vendor_of(backend).offered(sysfs.system_root())
+    return tuple(map(str, (offered or left_by_masks(backend, masks, count))[:count]))
+
+
 @dataclass
 class _ManagementReader:
     readings: Readings
     name: str
+    has_waited: bool = False
 
     def start(self) -> Child:
         return Child(f"pytest_hwmatrix._probe.read_{self.name}:main", None, quiet_environment())
@@ -117,6 +130,7 @@ class _TorchReader:
     package: Package | None
     #: Set when this child only checks some devices of a backend that another child has counted.
     remainder: tuple[str, list[int]] | None = None
+    has_waited: bool = False
     #: The last message, which tells what the child was doing when it died.
     last: Message = field(default_factory=dict)
     counted: list[str] = field(default_factory=list)
@@ -126,9 +140,12 @@ class _TorchReader:
         job: dict[str, Any] = {"loader": None, "backend": None, "indices": None}
         if self.package is not None:
             job |= {"loader": self.package.loader, "backend": self.package.backend}
+            environment |= vendor_of(self.package.backend or "").probe_variables
         if self.remainder is not None:
-            job["backend"], job["indices"] = self.remainder
-            environment |= binding(job["backend"], job["indices"][0])
+            backend, indices = job["backend"], job["indices"] = self.remainder
+            if spec_of(backend).one_device_per_process:
+                names, job["indices"] = self._reading(backend).mask_names, indices[:1]
+                environment |= binding_to(backend, names[indices[0]], names)
         return Child("pytest_hwmatrix._probe.read_torch:main", job, environment)
 
     def take(self, message: Message) -> None:
@@ -155,15 +172,15 @@ class _TorchReader:
         work = [self.remainder] if self.remainder else [(name, self._indices(name)) for name in self.counted]
         successors: list[_ProbeReader] = []
         for backend, indices in work:
-            devices = self._reading(backend).devices
+            spec, devices = spec_of(backend), self._reading(backend).devices
             unchecked = [index for index in indices if index not in devices]
             if not time_left or (self.remainder and unchecked == indices):
                 problem = f"not checked, because the probe {failure or 'could not load its package again'}"
                 devices.update({index: Device(index=index, problem=problem) for index in unchecked})
-            elif spec_of(backend).one_device_per_process:
+            elif spec.one_device_per_process and not spec.starts_in_turn:
                 successors += [_TorchReader(self.readings, self.package, (backend, [i])) for i in unchecked]
             elif unchecked:
-                successors.append(_TorchReader(self.readings, self.package, (backend, unchecked)))
+                successors.append(_TorchReader(self.readings, self.package, (backend, unchecked), spec.starts_in_turn))
         return successors
 
     def _take_count(self, message: Message) -> None:
@@ -171,16 +188,21 @@ class _TorchReader:
         if self._reading(name).count:
             return  # another package has already found these devices
         self.counted.append(name)
-        self.readings.backends[name] = BackendReading(
+        reading = self.readings.backends[name] = BackendReading(
             loader=self.package and self.package.loader,
             **{key: message[key] for key in ("count", "error", "registered", "collective")},
         )
+        if spec_of(name).binding_variable is not None:
+            reading.mask_names = _mask_names(name, self.readings.masks, message["count"])
+        if spec_of(name).one_device_per_process:  # these runtimes count the devices that their masks hide too
+            reading.count = len(reading.mask_names)
 
     def _blame(self, failure: str) -> None:
         event = self.last.get("event")
         if event == "checking":
             index = self.last["index"]
-            self._reading(self.last["backend"]).devices[index] = Device(index=index, problem=f"its probe {failure}")
+            device = decode(Device, self.last.get("device", {"index": index}))
+            self._reading(self.last["backend"]).devices[index] = replace(device, problem=f"its probe {failure}")
         elif self.remainder is not None:
             return
         elif event == "counting":

@@ -6,18 +6,26 @@ import os
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import ask
 from pytest_hwmatrix._process.environment import quiet_environment
 
 
+class LaunchError(Exception):
+    """Its text follows the name of whoever could not start."""
+
+
 def launch_variables(inventory: Inventory, backend: str, world_size: int, timeout: float) -> dict[str, str]:
-    """Empty if that fails: the ranks then raise the vendor's own error about what is missing."""
-    if spec_of(backend).launch_hook is None:
+    spec = spec_of(backend)
+    if spec.launch_hook is None:
         return {}
     job = {"backend": backend, "loader": inventory.backend(backend).loader, "world_size": world_size}
     answer = ask("pytest_hwmatrix._probe.launch_variables:main", job, quiet_environment(), timeout)
-    return dict(answer["variables"]) if answer else {}
+    if answer is None or "error" in answer:
+        how = f"raised {answer['error']}" if answer else f"crashed, or gave no answer in {timeout:g} s"
+        raise LaunchError(f"could not start: torch.{spec.device_string}.{spec.launch_hook} {how}")
+    return dict(answer["variables"])
 
 
 def main(channel: Channel, job: Json) -> None:
@@ -27,5 +35,9 @@ def main(channel: Channel, job: Json) -> None:
     ensure_backend(job["backend"], job["loader"])
     before = dict(os.environ)
     path = (spec_of(job["backend"]).launch_hook or "").split(".")
-    functools.reduce(getattr, path, device_module(job["backend"]))(nproc_per_node=job["world_size"])
-    channel.send(variables=dict(os.environ.items() - before.items()))
+    try:
+        functools.reduce(getattr, path, device_module(job["backend"]))(nproc_per_node=job["world_size"])
+    except Exception as error:
+        channel.send(error=describe_error(error))
+    else:
+        channel.send(variables=dict(os.environ.items() - before.items()))

@@ -56,12 +56,10 @@ def _is_device_type(name: str) -> bool:
 def _read_backend(channel: Channel, backend: str) -> None:
     channel.send(event="counting", backend=backend)
     try:
+        # `is_available` hides the runtime's error. And until the runtime starts, the count is a management
+        # library's, which knows neither MIG slices nor every mask.
+        _start(backend)
         count, error = devices.device_count(backend), None
-        # `is_available` hides the runtime's error. And until CUDA starts, its count is NVML's, of whole cards,
-        # although under MIG a process can use one slice.
-        if count != 1:
-            _start(backend)
-            count = devices.device_count(backend)
     except Exception as raised:
         count, error = 0, describe_error(raised)
     channel.send(
@@ -72,8 +70,7 @@ def _read_backend(channel: Channel, backend: str) -> None:
         registered=devices.device_module(backend) is not None,
         collective=facts.attempt(lambda: facts.collective_of(backend)),
     )
-    alone = spec_of(backend).one_device_per_process
-    if count == 1 or not alone:
+    if not spec_of(backend).one_device_per_process:
         _check_devices(channel, backend, list(range(count)))
     if count > 1:
         channel.send(event="peers", backend=backend, pairs=facts.peer_pairs(backend, list(range(count))))
@@ -89,9 +86,9 @@ def _check_devices(channel: Channel, backend: str, indices: list[int]) -> None:
     for index in indices:
         channel.send(event="checking", backend=backend, index=index)
         name = own_device_string(backend, index)
-        if spec_of(backend).one_device_per_process:
-            devices.make_current(backend, index)
-        device = facts.describe_device(backend, index)
+        own_index = 0 if spec_of(backend).one_device_per_process else index
+        device = dataclasses.replace(facts.describe_device(backend, own_index), index=index)
+        channel.send(event="checking", backend=backend, index=index, device=encode(device))
         try:
             devices.check_arithmetic(name)
             dtypes = read_dtypes(backend, name, device.arch)

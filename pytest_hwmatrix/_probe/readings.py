@@ -33,7 +33,7 @@ class Pair:
 
 @dataclass(frozen=True, kw_only=True)
 class ManagementReading:
-    """What NVML or amdsmi said."""
+    """What a management library said."""
 
     source: Source
     driver: str | None = None
@@ -54,6 +54,8 @@ class BackendReading:
     #: A crash or a hang that was not one device's.
     failure: str | None = None
     collective: str | None = None
+    #: What selects each device, where a variable gives a process its device.
+    mask_names: tuple[str, ...] = ()
     devices: dict[int, Device] = field(default_factory=dict)
     peers: tuple[tuple[int, int], ...] | None = None
 

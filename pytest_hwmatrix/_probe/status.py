@@ -2,7 +2,7 @@
 
 from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
 from pytest_hwmatrix._model.inventory import Card, Source, Status
-from pytest_hwmatrix._model.masks import describe_masks, leaves_a_device, masks_in_force
+from pytest_hwmatrix._model.masks import MANY, describe_masks, left_by_masks, masks_in_force
 from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
 from pytest_hwmatrix._vendors.base import vendor_of
@@ -78,7 +78,7 @@ def _explain_zero_count(
         if reading.error and name not in BUILT_IN:
             return "absent", f"no {spec.hardware} was found{_runtime_says(reading)}"
         return "absent", f"no {spec.hardware} was found"
-    if not leaves_a_device(name, masks_in_force(name, readings.masks), len(cards) or 1 << 16):
+    if not left_by_masks(name, readings.masks, len(cards) or MANY):
         return _masked(name, readings, cards)
     present = are_present(len(cards), spec.hardware) if cards else f"there are {spec.hardware} nodes under /dev"
     if not reading.registered and spec.may_register_nothing:

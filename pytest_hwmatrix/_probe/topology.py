@@ -44,7 +44,10 @@ def _with_bus(managed: list[Card], on_bus: Sequence[Card]) -> list[Card]:
             cards.append(bus_card)
         else:
             cards[position] = dataclasses.replace(
-                cards[position], pci_address=bus_card.pci_address, kernel_driver=bus_card.kernel_driver
+                cards[position],
+                name=cards[position].name or bus_card.name,
+                pci_address=bus_card.pci_address,
+                kernel_driver=bus_card.kernel_driver,
             )
     return cards
 

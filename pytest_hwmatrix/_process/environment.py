@@ -3,10 +3,15 @@
 import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._process.channel import Socket
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._model.inventory import Inventory
 
 #: accelerate takes any of these as a sign that it should join a process group.
 LAUNCHER_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -57,14 +62,17 @@ def spare_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def binding(backend: str, index: int) -> dict[str, str]:
-    """For a backend whose device is chosen by a variable. The inherited mask is never widened."""
-    variable = spec_of(backend).binding_variable
-    if variable is None:
+def binding(inventory: "Inventory", backend: str, index: int, *, is_rank: bool) -> dict[str, str]:
+    """The variables that give a process this device, for a backend whose device is chosen that way."""
+    spec = spec_of(backend)
+    if spec.binding_variable is None or not (is_rank or spec.one_device_per_process):
         return {}
-    allowed = [entry.strip() for entry in os.environ.get(variable, "").split(",") if entry.strip()]
-    return {variable: allowed[index] if index < len(allowed) else str(index)}
+    found = inventory.backend(backend)
+    names = {device.index: device.mask_name or str(device.index) for device in (*found.devices, *found.faulty)}
+    return binding_to(backend, names[index], [names[each] for each in sorted(names)])
+
+
+def binding_to(backend: str, name: str, all_names: Sequence[str]) -> dict[str, str]:
+    spec = spec_of(backend)
+    variables = {spec.binding_variable: name, spec.listing_variable: ",".join(all_names)}
+    return {variable: value for variable, value in variables.items() if variable is not None}

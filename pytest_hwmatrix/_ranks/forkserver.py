@@ -11,6 +11,7 @@ import traceback
 from typing import cast
 
 from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._process import exit_handlers
 from pytest_hwmatrix._process.channel import Channel, Socket
 from pytest_hwmatrix._process.supervisor import supervise
 from pytest_hwmatrix._process.worker import flush_output
@@ -23,7 +24,8 @@ def serve(channel: Channel, modules: list[str]) -> None:
         raise OSError("only Linux can fork a process that has imported torch")
     # Imports make little garbage, and forks that never scan the template's objects start faster and share more.
     gc.disable()
-    failure = _preload(modules)
+    with exit_handlers.noting_those_of_vendors():
+        failure = _preload(modules)
     gc.freeze()
     gc.enable()
     channel.send(failure=failure)

@@ -1,6 +1,5 @@
 """What a test can leave behind in a rank that goes on to run another."""
 
-import atexit
 import contextlib
 import importlib
 import os
@@ -8,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
+from pytest_hwmatrix._process import exit_handlers
 from pytest_hwmatrix._process.worker import set_environment
 
 # Every subgroup keeps sockets and threads, so ranks that have made this many are replaced.
@@ -61,13 +61,8 @@ def group_state(group: object) -> dict[str, int | None] | None:
 
 def forget_the_template() -> None:
     """Forks share its exit handlers and its generators' state. Fresh interpreters don't."""
-    atexit._clear()
+    exit_handlers.forget_inherited()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-
-
-def run_exit_handlers() -> None:
-    """A rank skips the interpreter's shutdown, which can hang in a vendor's runtime. Tests may rely on these."""
-    atexit._run_exitfuncs()

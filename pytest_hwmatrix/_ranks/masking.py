@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.codec import FrozenDict
 from pytest_hwmatrix._model.inventory import Inventory
-from pytest_hwmatrix._model.masks import masks_in_force
+from pytest_hwmatrix._model.masks import MANY, left_by_masks, masks_in_force
 from pytest_hwmatrix._vendors.base import vendor_of
 
 
@@ -24,8 +24,8 @@ def mask_for(
         return {variable: ",".join(map(str, names))}
     if inherited is None:
         return {variable: ",".join(map(str, indices))}
-    entries = [entry.strip() for entry in inherited.split(",")]
-    return {variable: ",".join(entries[index] for index in indices)} if max(indices) < len(entries) else {}
+    entries = left_by_masks(backend, {variable: inherited}, MANY)
+    return {variable: ",".join(str(entries[index]) for index in indices)} if max(indices) < len(entries) else {}
 
 
 def seen_through(inventory: Inventory, backend: str, indices: Sequence[int], mask: Mapping[str, str]) -> Inventory:
@@ -37,6 +37,7 @@ def seen_through(inventory: Inventory, backend: str, indices: Sequence[int], mas
         found,
         devices=tuple(dataclasses.replace(devices[index], index=new_index[index]) for index in indices),
         faulty=(),
+        unused=(),
         peers=None if found.peers is None else tuple((one, other) for one, other in peers),
     )
     return dataclasses.replace(

@@ -27,7 +27,7 @@ class Team:
         #: False after anything that could make the next test's result wrong.
         self.is_reusable = True
         #: All ranks are there and in step, so that their fixtures can still use the group.
-        self._in_step = True
+        self.is_in_step = True
 
     def is_ready(self) -> bool:
         for child in self._children:
@@ -35,7 +35,7 @@ class Team:
         return self.is_reusable and not any(child.ended for child in self._children)
 
     def run(self, job: Json, terms: Terms, console: Console) -> TeamResult:
-        self.is_reusable, self._in_step, self._idle = False, False, []
+        self.is_reusable, self.is_in_step, self._idle = False, False, []
         for trail in self._trails:
             trail.restart()
         watch = Watch(self._children, self._devices, self._trails, terms, console)
@@ -43,9 +43,9 @@ class Team:
             child.channel.send(do="run", **job)
         result = watch.run()
         self._idle = [child for child, rank in zip(self._children, result.ranks, strict=True) if rank.finished]
-        self._in_step = are_in_step(result.ranks) and watch.comparison.is_in_step
+        self.is_in_step = are_in_step(result.ranks) and watch.comparison.is_in_step
         # A single process has nobody to fall out of step with.
-        self.is_reusable = self._in_step and (len(result.ranks) == 1 or not has_diverged(result.ranks))
+        self.is_reusable = self.is_in_step and (len(result.ranks) == 1 or not has_diverged(result.ranks))
         stop_all(child for child in self._children if child not in self._idle)
         return result
 
@@ -57,9 +57,9 @@ class Team:
 
     def close(self, *, quickly: bool = False) -> list[str]:
         """Tear down the ranks' remaining fixtures and end them. Returns the errors of that teardown."""
-        self._in_step = self._in_step and not quickly
+        self.is_in_step = self.is_in_step and not quickly
         try:
-            return self._order({"do": "close", "keep": 0})
+            return self._order({"do": "close", "keep": 0, "in_step": self.is_in_step})
         finally:
             self.is_reusable, self._idle = False, []
             stop_all(self._children)
@@ -70,7 +70,7 @@ class Team:
         waiting = list(self._idle)
         errors: list[str] = []
         lost: list[str] = []
-        deadline = time.monotonic() + (_TEARDOWN_TIMEOUT if self._in_step else _TEARDOWN_TIMEOUT_AFTER_FAULT)
+        deadline = time.monotonic() + (_TEARDOWN_TIMEOUT if self.is_in_step else _TEARDOWN_TIMEOUT_AFTER_FAULT)
         for child in waiting:
             child.channel.send(**order)
         while waiting and time.monotonic() < deadline:
@@ -85,7 +85,7 @@ class Team:
                         deadline = min(deadline, time.monotonic() + _TEARDOWN_TIMEOUT_AFTER_FAULT)
         lost += [f"rank {self._children.index(child)}: did not finish in time" for child in waiting]
         # After a fault that has been reported, only a fixture's own error is news.
-        errors = errors or (lost if self._in_step else [])
-        self._in_step = self._in_step and not errors
+        errors = errors or (lost if self.is_in_step else [])
+        self.is_in_step = self.is_in_step and not errors
         self._idle = [child for child in self._idle if child not in waiting and not child.ended]
         return errors

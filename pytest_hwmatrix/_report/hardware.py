@@ -2,12 +2,10 @@
 
 from collections import Counter
 
-from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.inventory import FAST_LINKS, Inventory
 from pytest_hwmatrix._model.oldest_torch import age_warning
 from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._model.words import printable
-
-_LINK_NAMES = {"nvlink": "NVLink", "xgmi": "XGMI"}
 
 
 def describe_machine(inventory: Inventory) -> str:
@@ -42,6 +40,10 @@ def troubles(inventory: Inventory) -> list[str]:
             lines += [
                 f"{inventory.device_string(name, bad.index)} is {bad.trouble}: {bad.problem}" for bad in backend.faulty
             ]
+            lines += [
+                f"{inventory.device_string(name, spare.index)} is left unused: {spare.problem}"
+                for spare in backend.unused
+            ]
     lines += filter(None, [age_warning(inventory)])
     lines += dict.fromkeys(f"NVLink is broken: {link.problem}" for link in inventory.links if link.problem)
     return lines + [f"{module} breaks `import torch`: {error}" for module, error in inventory.import_breakers.items()]
@@ -60,5 +62,5 @@ def _describe_backend(inventory: Inventory, name: str) -> str:
     )
     cards = {device.card for device in backend.devices}
     kinds = {link.kind for link in inventory.links if cards.issuperset(link.cards)}
-    wiring = [label for kind, label in _LINK_NAMES.items() if kind in kinds]
+    wiring = [label for kind, label in FAST_LINKS.items() if kind in kinds]
     return f"{name} ({'; '.join([*(f'{count} x {model}' for model, count in models.items()), *wiring])})"

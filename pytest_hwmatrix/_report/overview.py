@@ -1,7 +1,7 @@
 """`hwmatrix show`: an inventory for people."""
 
 from pytest_hwmatrix._model.dtypes import EMULATED, UNSUPPORTED
-from pytest_hwmatrix._model.inventory import Device, Inventory, Link
+from pytest_hwmatrix._model.inventory import FAST_LINKS, Device, Inventory, Link
 from pytest_hwmatrix._model.masks import describe_masks
 from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._model.words import printable
@@ -10,7 +10,8 @@ from pytest_hwmatrix._report.terminal import grid, section
 
 _UNKNOWN = "unknown"
 _LEGEND = (
-    "NVn: n NVLinks; NV!: NVLink is broken; XGMI: AMD's link; PIX, PXB, PHB, NODE, SYS: PCIe, nearest first; ?: unknown"
+    "NVn: n NVLinks; NV!: NVLink is broken; XGMI: AMD's link; HCCS, SIO: Huawei's; "
+    "PIX, PXB, PHB, NODE, SYS: PCIe, nearest first; ?: unknown"
 )
 
 
@@ -71,5 +72,5 @@ def _link_matrix(inventory: Inventory) -> list[str]:
 
 
 def _label(link: Link) -> str:
-    by_kind = {"nvlink": f"NV{link.count or ''}", "nvlink-broken": "NV!", "xgmi": "XGMI", "pcie": link.path or "PCIe"}
+    by_kind = {**FAST_LINKS, "nvlink": f"NV{link.count or ''}", "nvlink-broken": "NV!", "pcie": link.path or "PCIe"}
     return by_kind.get(link.kind, "?")

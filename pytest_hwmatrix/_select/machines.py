@@ -48,14 +48,15 @@ def load_machine(name_or_path: str, folder: Path) -> Inventory:
     return dataclasses.replace(inventory, evidence="planned", description=inventory.description or f"from {path.name}")
 
 
-def _dtypes(machine: Machine) -> FrozenDict[str]:
+def _dtypes(backend: str, machine: Machine) -> FrozenDict[str]:
     """What is not known for certain is left out, and so is unknown."""
-    plain = [name for name in dtypes.DTYPES if name not in ("bfloat16", *dtypes.FLOAT8)]
-    return FrozenDict(
-        dict.fromkeys((*plain, *machine.native), dtypes.NATIVE)
-        | dict.fromkeys(machine.emulated, dtypes.EMULATED)
-        | dict.fromkeys(machine.lacks, dtypes.UNSUPPORTED)
-    )
+
+    def level(name: str) -> str:
+        # Every described accelerator's runtime says that it has bfloat16. The host could be any processor.
+        return vendor_of(backend).support(name, machine.arch, lambda: (name == "bfloat16" and backend != "cpu") or None)
+
+    known = [name for name in dtypes.DTYPES if name not in dtypes.FLOAT8 or name in machine.float8]
+    return FrozenDict({name: level(name) for name in known} | dict.fromkeys(machine.lacks, dtypes.UNSUPPORTED))
 
 
 def build_machine(backend: str, machine: Machine) -> Inventory:
@@ -68,10 +69,11 @@ def build_machine(backend: str, machine: Machine) -> Inventory:
         )
         for name, other in BACKENDS.items()
     }
-    host = Device(index=0, name="CPU", dtypes=FrozenDict(dict.fromkeys(dtypes.DTYPES, dtypes.SUPPORTED)))
+    host = Device(index=0, name="CPU", dtypes=_dtypes("cpu", Machine("", float8=dtypes.FLOAT8)))
     backends["cpu"] = Backend(status="available", device_string="cpu", devices=(host,), collective="gloo")
     if machine.cards:
-        device = Device(index=0, name=machine.model, memory_bytes=memory, arch=machine.arch, dtypes=_dtypes(machine))
+        computes_in = _dtypes(backend, machine)
+        device = Device(index=0, name=machine.model, memory_bytes=memory, arch=machine.arch, dtypes=computes_in)
         backends[spec.name] = Backend(
             status="available",
             device_string=spec.device_string,

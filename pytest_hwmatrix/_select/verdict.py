@@ -104,6 +104,7 @@ def _choose(needs: Needs, name: str, usable: Sequence[Device], wiring: Wiring, s
     wanted = describe_devices(dataclasses.replace(needs, min_gpus=size) if size > 1 else needs, name)
     if len(usable) < distinct:
         raise _Unmet(f"needs {wanted}; found {len(usable)}")
+    _check_topology(size if needs.world_size == "all" else needs.world_size, name, usable[0])
     # A worker starts from its own device. Teams of ranks start from their own block of devices.
     start = slot * (1 if needs.world_size is None else distinct) % len(usable)
     fitting = [*usable[start:], *usable[:start]]
@@ -124,6 +125,13 @@ def _choose(needs: Needs, name: str, usable: Sequence[Device], wiring: Wiring, s
     if group is None:
         raise _Unmet(f"needs {wanted}; {wiring.describe(needs, fitting)}")
     return group if needs.world_size is None else sorted(group, key=lambda device: device.index)
+
+
+def _check_topology(world_size: int | None, name: str, device: Device) -> None:
+    sizes = vendor_of(name).world_sizes(device.arch)
+    if world_size is not None and sizes is not None and world_size not in sizes:
+        found = f"{device.arch} has topologies only for {listed(map(str, sizes))}"
+        raise _Unmet(f"needs {count_of(world_size, 'rank')} on {name}; {found}")
 
 
 def _conditions(needs: Needs, name: str, count: int, wiring: Wiring) -> Iterator[_Condition]:

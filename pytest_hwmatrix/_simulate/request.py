@@ -45,13 +45,13 @@ def _plain_machine(name: str, count: int) -> Inventory:
     """Devices on PCIe, with as much memory as the host."""
     memory_gib = psutil.virtual_memory().total / (1 << 30)
     if name not in BUILT_IN:
-        like = Machine("", native=("bfloat16",), emulated=dtypes.FLOAT8)
+        like = Machine("", float8=dtypes.FLOAT8)
     else:
         machines = vendor_of(name).machines
         like = machines["a100x8"] if name == NVIDIA else next(iter(machines.values()))
     summary = f"{count} simulated {name}"
     plain = Machine(summary, count, f"Simulated {name}", memory_gib, like.arch)
-    return build_machine(name, plain._replace(native=like.native, emulated=like.emulated, lacks=like.lacks))
+    return build_machine(name, plain._replace(float8=like.float8, lacks=like.lacks))
 
 
 def _simulation_of(machine: Inventory, text: str) -> Simulation:

@@ -72,6 +72,8 @@ def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
         remedy = _remedy(outcome, f"{warnings}\n{reason}")
     routes = nccl_log.read_routes(outcome.log)
     library = "NCCL" if collective == "nccl" else collective
+    notes = [f"{phase} was not run: {library} lacks it" for phase in outcome.ranks[0].left_out]
+    notes += [f"{library} loads; one rank proves no transport"] if alone and not reason else []
     return SmokeRun(
         backend=trial.backend,
         collective=collective,
@@ -85,7 +87,7 @@ def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
         transport=nccl_log.describe_transport(routes, nccl_log.read_paths(outcome.log))
         if collective == "nccl" and not alone
         else None,
-        notes=(f"{library} loads; one rank proves no transport",) if alone and not reason else (),
+        notes=tuple(notes),
     )
 
 

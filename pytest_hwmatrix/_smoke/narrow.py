@@ -5,7 +5,9 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 
+from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import count_of, listed
+from pytest_hwmatrix._select.verdict import judge
 from pytest_hwmatrix._smoke.results import SmokeRun
 from pytest_hwmatrix._smoke.trial import Trial
 
@@ -37,7 +39,8 @@ def narrow(run: SmokeRun, trial: Trial, devices: Sequence[int], progress: Callab
         run = dataclasses.replace(run, cured_without_p2p=cured, remedy=_P2P_REMEDY if cured else run.remedy)
     suspects = {rank.rank for rank in run.ranks if rank.ending in ("wrong data", "stuck")}
     # On `cpu` every pair is the same pair.
-    pairs = [] if run.backend == "cpu" else list(itertools.combinations(range(len(devices)), 2))
+    can_try_pairs = run.backend != "cpu" and judge(Needs(world_size=2), run.backend, trial.inventory).devices
+    pairs = list(itertools.combinations(range(len(devices)), 2)) if can_try_pairs else []
     pairs.sort(key=lambda pair: -len(suspects.intersection(pair)))
     failing: list[tuple[str, str]] = []
     for tried, (one, other) in enumerate(pairs):

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._process import exit_handlers
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._torch import devices, exchange, group
 from pytest_hwmatrix._torch.loading import ensure_backend
+from pytest_hwmatrix._vendors.base import vendor_of
 
 # 1 MiB of float32, which spans several of NCCL's channels.
 _ELEMENTS = 1 << 18
@@ -29,10 +32,14 @@ def main(channel: Channel, job: Json) -> None:
     except _WrongDataError as error:
         channel.send(ending="wrong data", problem=str(error))
     except Exception as error:
-        channel.send(ending="raised", problem=f"raised {describe_error(error)}")
+        lingering = vendor_of(job["backend"]).lingering
+        code = f" ({lingering.error})" if lingering and lingering.error in str(error) else ""  # it comes lines later
+        channel.send(ending="raised", problem=f"raised {describe_error(error)}{code}")
     else:
         channel.send(ending="passed", phase="done")
-    channel.receive()  # leaving early would cut off the ranks that are still at work
+    if channel.receive():  # leaving early would cut off the ranks that are still at work
+        group.close_group(job["backend"])
+        exit_handlers.run()
 
 
 class _Collectives:
@@ -51,6 +58,8 @@ class _Collectives:
         # Later than the parent's deadline, so that the parent is the one to describe a hang.
         limit = 2 * job["timeout"] + 30
         group.join_group(job["backend"], job["index"], job["collective"], store, rank, size, limit, bind_device=True)
+        job["index"] = group.index_in_group(job["backend"], job["index"])
+        job["device"] = own_device_string(job["backend"], job["index"])
         yield "all-reduce"
         total = self._on_device(rank)
         dist.all_reduce(total)
@@ -67,7 +76,10 @@ class _Collectives:
             _check(part, _data(source), source)
         if size > 1:
             yield "send/receive"
-            self._pass_round_the_ring()
+            try:
+                self._pass_round_the_ring()
+            except NotImplementedError:
+                self._channel.send(left_out=["send/receive"])
         if size > 1 and job["sizes"]:
             yield "bandwidth"
             self._channel.send(seconds=list(self._time_all_reduce()))
@@ -77,6 +89,9 @@ class _Collectives:
 
     def _pass_round_the_ring(self) -> None:
         rank, size = self._rank, self._size
+        kind = type(dist.group.WORLD)
+        if kind is not dist.ProcessGroup and kind.send is dist.ProcessGroup.send:
+            raise NotImplementedError  # a group that is written in Python has only the methods that it defines
         received = self._on_device(size)
         steps = [
             dist.P2POp(dist.isend, self._on_device(rank), (rank + 1) % size),

@@ -30,6 +30,8 @@ class SmokeRank:
     #: "waiting" is a rank that was blocked on its peers when the run was stopped.
     ending: Literal["passed", "wrong data", "raised", "died", "stuck", "waiting"] = "stuck"
     problem: str | None = None
+    #: The phases that the collective library has no operations for.
+    left_out: tuple[str, ...] = ()
     #: (bytes, seconds per all-reduce)
     seconds: tuple[tuple[int, float], ...] = ()
 

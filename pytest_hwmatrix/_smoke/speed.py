@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_hwmatrix._model.inventory import Device, Inventory
+from pytest_hwmatrix._model.inventory import FAST_LINKS, Device, Inventory
 from pytest_hwmatrix._model.words import listed
 from pytest_hwmatrix._smoke.results import Route, SmokeRank, Timing
 
@@ -76,10 +76,10 @@ def transport_warnings(
     detours = {
         (min(route.ranks), max(route.ranks), route.kind)
         for route in routes
-        if route.kind != "P2P" and kind(*route.ranks) in ("nvlink", "xgmi")
+        if route.kind != "P2P" and kind(*route.ranks) in FAST_LINKS
     }
     for one, other, transport in sorted(detours):
-        wiring = "XGMI" if kind(one, other) == "xgmi" else "NVLink"
+        wiring = FAST_LINKS[str(kind(one, other))]
         yield f"ranks {one} and {other} are joined by {wiring}, but NCCL sends their data via {transport}"
     all_linked = all(kind(*pair) == "nvlink" for pair in itertools.combinations(range(len(devices)), 2))
     if len(devices) > 1 and all_linked and paths and not detours and not paths & {"NVL", "NVB"}:

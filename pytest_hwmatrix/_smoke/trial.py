@@ -6,19 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.inventory import Inventory
-from pytest_hwmatrix._probe.launch_variables import launch_variables
+from pytest_hwmatrix._probe.launch_variables import LaunchError, launch_variables
 from pytest_hwmatrix._process.blame import is_waiting_for_peers
 from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_any
 from pytest_hwmatrix._process.environment import binding, quiet_environment, rank_variables, spare_port
 from pytest_hwmatrix._process.torchrun import Torchrun
 from pytest_hwmatrix._smoke.results import SmokeRank
+from pytest_hwmatrix._vendors.base import vendor_of
 
 # After one rank's failure, how long the others get to report their own.
 _GRACE = 1.5
 _POLL = 0.25
+_CLOSE_TIMEOUT = 15.0
 _LOG_LIMIT = 8 << 20
 
 
@@ -41,9 +42,21 @@ class Trial(NamedTuple):
     variables: Mapping[str, str] = {}
 
     def run(self, devices: Sequence[int]) -> TrialResult:
-        port = spare_port()
-        size = len(devices)
-        vendors = launch_variables(self.inventory, self.backend, size, self.timeout)
+        result, lingering = self._run_here(devices), vendor_of(self.backend).lingering
+        if lingering and any(lingering.error in (rank.problem or "") for rank in result.ranks):
+            time.sleep(lingering.seconds)
+            return self._run_here(devices)
+        return result
+
+    def _run_here(self, devices: Sequence[int]) -> TrialResult:
+        port, size = spare_port(), len(devices)
+        try:
+            vendors = launch_variables(self.inventory, self.backend, size, self.timeout)
+        except LaunchError as error:
+            names = [self.inventory.device_string(self.backend, index) for index in devices]
+            first = SmokeRank(rank=0, device=names[0], ending="raised", problem=str(error))
+            others = [SmokeRank(rank=rank, device=names[rank], ending="waiting") for rank in range(1, size)]
+            return TrialResult((first, *others), "")
         places = [
             (Torchrun(rank, size, rank, size), index, vendors | rank_variables(rank, size, port))
             for rank, index in enumerate(devices)
@@ -67,6 +80,8 @@ class Trial(NamedTuple):
                     states.append({"rank": place.rank, "device": self.inventory.device_string(self.backend, index)})
                     children.append(self._start(place, index, variables, folder, meeting))
                 _watch(children, states, start + self.timeout, others_failed)
+                if vendor_of(self.backend).lingering and all(state["ending"] == "passed" for state in states):
+                    _let_close(children)
             finally:
                 stop_all(children)
             log = "".join(_read_log(path) for path in sorted(folder.glob("nccl-*.log")))
@@ -76,7 +91,8 @@ class Trial(NamedTuple):
         self, place: Torchrun, index: int, variables: dict[str, str], folder: Path, meeting: str | None
     ) -> Child:
         backend = self.inventory.backend(self.backend)
-        environment = quiet_environment() | variables | binding(self.backend, index) | dict(self.variables)
+        environment = quiet_environment() | variables | binding(self.inventory, self.backend, index, is_rank=True)
+        environment |= self.variables
         if backend.collective == "nccl":
             environment |= {
                 "NCCL_DEBUG": "INFO",
@@ -88,7 +104,6 @@ class Trial(NamedTuple):
             "loader": backend.loader,
             "collective": backend.collective,
             "index": index,
-            "device": own_device_string(self.backend, index),
             "rank": place.rank,
             "world_size": place.world_size,
             "cluster": meeting is not None,
@@ -114,6 +129,16 @@ def _watch(children: list[Child], states: list[Json], deadline: float, others_fa
     unfinished = [(child, state) for child, state in pairs if "ending" not in state]
     for (_, state), stacks in zip(unfinished, dump_stacks([child for child, _ in unfinished]), strict=True):
         state["ending"] = "waiting" if is_waiting_for_peers(stacks) else "stuck"
+
+
+def _let_close(children: list[Child]) -> None:
+    deadline = time.monotonic() + _CLOSE_TIMEOUT
+    for child in children:
+        child.channel.send(do="close")
+    while time.monotonic() < deadline and not all(child.ended for child in children):
+        wait_for_any(children, deadline)
+        for child in children:
+            child.poll()
 
 
 def _read_log(path: Path) -> str:

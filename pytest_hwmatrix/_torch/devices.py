@@ -1,6 +1,7 @@
 """One way to drive a device, over APIs that differ between vendors."""
 
 import functools
+import itertools
 import os
 import re
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 
 from pytest_hwmatrix._model.backends import BUILT_IN, SIMULATION_VARIABLE, spec_of
 from pytest_hwmatrix._torch import private
+
+_checks = itertools.count()
 
 
 def device_module(backend: str) -> Any:
@@ -69,7 +72,7 @@ def current_index(backend: str) -> int:
 
 def make_current(backend: str, index: int) -> None:
     spec = spec_of(backend)
-    if spec.indexed and spec.binding_variable is None and hasattr(device_module(backend), "set_device"):
+    if spec.indexed and not spec.one_device_per_process and hasattr(device_module(backend), "set_device"):
         device_module(backend).set_device(index)
 
 
@@ -89,7 +92,9 @@ def says_busy(error: Exception) -> bool:
 
 def check_arithmetic(device: str) -> None:
     """Allocate 256 bytes, run kernels on them and check the result. Raises if the device is not usable."""
-    values = torch.arange(64, dtype=torch.float32, device="cpu").to(device)
-    result = float((values * 2 + 1).sum().item())
-    if result != 64**2:
-        raise ArithmeticError(f"the sum of the first 64 odd numbers came out as {result}, not {64**2}")
+    # Other numbers each time, since a device that drops its kernels hands back the memory of the last result.
+    first = next(_checks) % 1000
+    values = torch.arange(first, first + 64, dtype=torch.float32, device="cpu").to(device)
+    result, expected = float((values * 2 + 1).sum().item()), (first + 64) ** 2 - first**2
+    if result != expected:
+        raise ArithmeticError(f"the sum of 64 odd numbers came out as {result}, not {expected}")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.dtypes import DTYPES, EMULATED, FLOAT8, NATIVE, SUPPORTED, UNSUPPORTED
+from pytest_hwmatrix._model.dtypes import DTYPES, FLOAT8, UNSUPPORTED
 from pytest_hwmatrix._torch.devices import device_module
 from pytest_hwmatrix._torch.facts import attempt
 from pytest_hwmatrix._vendors.base import vendor_of
@@ -27,23 +27,17 @@ def read_dtypes(backend: str, device: str, arch: str | None) -> dict[str, str]:
 
 
 def _level(backend: str, name: str, arch: str | None) -> str:
-    native = attempt(lambda: _is_native(backend, name, arch))
-    return SUPPORTED if native is None else NATIVE if native else EMULATED
+    vendor, api = vendor_of(backend), device_module(backend)
+    return vendor.support(name, arch, lambda: attempt(lambda: vendor.runtime_says_native(api, name)))
 
 
 def _computes_in(name: str, device: str) -> bool:
     dtype = getattr(torch, name)
     if name in FLOAT8:  # these have no elementwise kernels anywhere, only casts and matrix products
         return bool(torch.tensor([1.5]).to(device).to(dtype).to(torch.float32).item() == 1.5)
+    if name in _TELLING_VALUES and torch.ones(1).to(device).to(dtype).dtype != dtype:
+        return False  # Ascend adds in float64, but a cast to it gives float32
     value = True if name == "bool" else _TELLING_VALUES.get(name, 3)
     operand = torch.tensor([value], dtype=dtype).to(device)
     result = operand + operand
     return bool(result.dtype == dtype and result.cpu().item() == (True if name == "bool" else 2 * value))
-
-
-def _is_native(backend: str, name: str, arch: str | None) -> bool | None:
-    if name not in ("float16", "bfloat16", *FLOAT8):
-        return True
-    if name == "float16" and backend != "cpu":
-        return True
-    return vendor_of(backend).is_native(device_module(backend), name, arch)

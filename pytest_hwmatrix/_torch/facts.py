@@ -65,23 +65,23 @@ def peer_pairs(backend: str, indices: list[int]) -> list[tuple[int, int]] | None
 
 
 def describe_device(backend: str, index: int) -> Device:
-    module = device_module(backend)
+    module, vendor = device_module(backend), vendor_of(backend)
     properties: Any = attempt(lambda: module.get_device_properties(index))
     readers: dict[str, Callable[[], Any]] = {
         "name": lambda: str(getattr(properties, "name", None) or module.get_device_name(index)),
-        "uuid": lambda: _uuid(properties),
+        "uuid": lambda: _uuid(properties, vendor.placeholder_uuid),
         "memory_bytes": lambda: _memory(module, properties, index),
         "arch": lambda: f"{int(properties.major)}.{int(properties.minor)}",
         "pci_address": lambda: _pci_address(properties),
-        **vendor_of(backend).facts(torch, index),
+        **vendor.facts(torch, index),
     }
     facts: dict[str, Any] = {name: attempt(read) or None for name, read in readers.items()}
     return Device(index=index, **facts)
 
 
-def _uuid(properties: Any) -> str | None:
+def _uuid(properties: Any, placeholder: str | None) -> str | None:
     uuid = "" if properties.uuid is None else str(properties.uuid)
-    return uuid if uuid.strip("0-") else None  # all zeros means that the runtime has none
+    return uuid if uuid.strip("0-") and uuid != placeholder else None  # all zeros means that the runtime has none
 
 
 def _memory(module: Any, properties: Any, index: int) -> int:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.backends import own_device_string, spec_of
 from pytest_hwmatrix._system import path_for_narrow_open
 from pytest_hwmatrix._torch import devices
+from pytest_hwmatrix._vendors.base import vendor_of
 
 
 def file_store(path: str, world_size: int) -> Any:
@@ -46,8 +47,19 @@ def join_group(
         timeout=limit,
         device_id=device if bind_device else None,
     )
-    if device is not None and not bind_device:
-        # NCCL builds its communicator now, so that its errors come here and not in the test.
-        torch.distributed.all_reduce(torch.zeros(1, device=device))
+    if (device is not None or vendor_of(backend).lingering) and not bind_device:
+        # The library builds its communicator now, so that its errors come here and not in the test.
+        torch.distributed.all_reduce(torch.zeros(1, device=own_device_string(backend, index)))
         devices.synchronize(backend, index)
     return torch.distributed.group.WORLD
+
+
+def index_in_group(backend: str, index: int) -> int:
+    """Where the group starts the device, it also numbers it, and its releases differ in how."""
+    return devices.current_index(backend) if spec_of(backend).group_before_device else index
+
+
+def close_group(backend: str) -> None:
+    """Only where the next start would suffer otherwise, since closing can hang."""
+    if vendor_of(backend).lingering and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

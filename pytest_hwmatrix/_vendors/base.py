@@ -3,9 +3,11 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.dtypes import EMULATED, FLOAT8, NATIVE, SUPPORTED
 from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, Status
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -24,9 +26,17 @@ class Machine(NamedTuple):
     links: Callable[[int, int], int] = lambda one, other: 0
     switched: bool = False
     peer_access: bool = True
-    native: tuple[str, ...] = ("bfloat16",)
-    emulated: tuple[str, ...] = ()
+    #: The float8 types that it is known to compute in.
+    float8: tuple[str, ...] = ()
     lacks: tuple[str, ...] = ()
+
+
+class Lingering(NamedTuple):
+    """A collective library that does not start for a while after processes have ended without closing it."""
+
+    #: What its error then contains.
+    error: str
+    seconds: float
 
 
 class Vendor:
@@ -35,10 +45,19 @@ class Vendor:
     versions: Mapping[str, str] = {}
     #: The kind of link between two of their cards: (with fast links, without).
     link_kinds = ("unknown", "unknown")
+    #: The dtypes that some of its devices only emulate.
+    may_emulate: tuple[str, ...] = ("bfloat16", *FLOAT8)
     #: The first architecture that has each dtype in hardware, if that is how it is known.
     native_from: Mapping[str, tuple[int, ...]] = {}
     #: For a card that this torch has no kernels for. None where torch does not list its kernels.
     kernel_advice: str | None = None
+    #: For a device that fails its check.
+    fault_advice = "Look for the driver's errors in `dmesg`, check the card's power and seating, and reboot."
+    #: What its runtime gives for the UUID of a card that has none, beside all zeros.
+    placeholder_uuid: str | None = None
+    #: Set in the probe only.
+    probe_variables: Mapping[str, str] = {}
+    lingering: Lingering | None = None
 
     def is_built_into(self, torch: Any) -> bool:
         return False
@@ -51,11 +70,33 @@ class Vendor:
         """How to read the fields of a `Device` that its properties lack, or give otherwise."""
         return {}
 
-    def is_native(self, api: Any, dtype: str, arch: str | None) -> bool | None:
-        """Of bfloat16 or a float8 type, in which the device computes. `api` is `torch.<device>`."""
-        if self.native_from and arch is not None:
-            return dtype in self.native_from and tuple(map(int, arch.split("."))) >= self.native_from[dtype]
+    def support(self, dtype: str, arch: str | None, ask: Callable[[], bool | None]) -> str:
+        """How well a device computes in a dtype, for the probe and plans alike. `ask` is `runtime_says_native`."""
+        native = self.is_native(dtype, arch) if dtype in self.may_emulate else True
+        native = ask() if native is None else native
+        return SUPPORTED if native is None else NATIVE if native else EMULATED
+
+    def is_native(self, dtype: str, arch: str | None) -> bool | None:
+        """Of one of `may_emulate`. None where the architecture does not tell."""
+        if not self.native_from or arch is None:
+            return None
+        return dtype in self.native_from and tuple(map(int, arch.split("."))) >= self.native_from[dtype]
+
+    def runtime_says_native(self, api: Any, dtype: str) -> bool | None:
+        """`api` is `torch.<device>`."""
         return bool(api.is_bf16_supported()) if dtype == "bfloat16" else None
+
+    def why_unused(self, device: Device, torch_archs: Sequence[str], *, beside_a_card: bool) -> str | None:
+        """Why it is no fault that this device has failed its check, if it is none."""
+        return None
+
+    def offered(self, system_root: Path) -> list[str]:
+        """The ids of the devices that this machine or container has, where they need not be 0 to n-1."""
+        return []
+
+    def world_sizes(self, arch: str | None) -> tuple[int, ...] | None:
+        """The only numbers of ranks that can run on one machine. None if any can."""
+        return None
 
     def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
         """Why this argument of `requires_arch` could never match."""

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pytest_hwmatrix._model.dtypes import FLOAT8
 from pytest_hwmatrix._vendors.base import Machine, Vendor
 
 
 class Host(Vendor):
     machines = {"cpu": Machine("no accelerator")}
+    may_emulate = ("float16", "bfloat16", *FLOAT8)
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
         import psutil
@@ -20,6 +22,9 @@ class Host(Vendor):
             "memory_bytes": lambda: psutil.virtual_memory().total,
         }
 
-    def is_native(self, api: Any, dtype: str, arch: str | None) -> bool | None:
-        suffix = {"float16": "fp16", "bfloat16": "bf16"}.get(dtype)
-        return suffix is not None and any(on is True and suffix in flag for flag, on in api.get_capabilities().items())
+    def is_native(self, dtype: str, arch: str | None) -> bool | None:
+        return False if dtype in FLOAT8 else None
+
+    def runtime_says_native(self, api: Any, dtype: str) -> bool | None:
+        suffix = {"float16": "fp16", "bfloat16": "bf16"}[dtype]
+        return any(on is True and suffix in flag for flag, on in api.get_capabilities().items())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, Status
-from pytest_hwmatrix._model.masks import by_index, leaves_a_device
+from pytest_hwmatrix._model.masks import MANY, by_index, left_by_masks
 from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._vendors.base import FP8, Machine, Vendor
 
@@ -48,33 +48,33 @@ def _cube_mesh(one: int, other: int) -> int:
     return 0 if other - one != 4 else 2 if one < 2 else 1
 
 
-_SINCE_ADA = ("bfloat16", *FP8)
 _MACHINES = {
-    "t4": Machine("one NVIDIA T4", 1, "Tesla T4", 14.5, "7.5", native=(), emulated=_SINCE_ADA),
+    "t4": Machine("one NVIDIA T4", 1, "Tesla T4", 14.5, "7.5"),
     "rtx4090x2": Machine(
         "2 NVIDIA RTX 4090 on PCIe, without peer access", 2, "NVIDIA GeForce RTX 4090", 23.5, "8.9"
-    )._replace(peer_access=False, native=_SINCE_ADA),
+    )._replace(peer_access=False),
     "rtx3090x4-bridged": Machine(
         "4 NVIDIA RTX 3090 in bridged pairs, 0-2 and 1-3", 4, "NVIDIA GeForce RTX 3090", 23.5, "8.6"
-    )._replace(links=lambda one, other: 4 if other - one == 2 else 0, peer_access=False, emulated=FP8),
+    )._replace(links=lambda one, other: 4 if other - one == 2 else 0, peer_access=False),
     "dgx1-v100x8": Machine(
         "8 NVIDIA V100 in a DGX-1 mesh, fully linked in fours", 8, "Tesla V100-SXM2-32GB", 31.7, "7.0"
-    )._replace(links=_cube_mesh, peer_access=False, native=(), emulated=_SINCE_ADA),
+    )._replace(links=_cube_mesh, peer_access=False),
     "a100x8": Machine("8 NVIDIA A100 on a switch", 8, "NVIDIA A100-SXM4-80GB", 79.2, "8.0")._replace(
-        links=lambda one, other: 12, switched=True, emulated=FP8
+        links=lambda one, other: 12, switched=True
     ),
     "h100x8": Machine("8 NVIDIA H100 on a switch", 8, "NVIDIA H100 80GB HBM3", 79.2, "9.0")._replace(
-        links=lambda one, other: 18, switched=True, native=_SINCE_ADA
+        links=lambda one, other: 18, switched=True
     ),
 }
 
 
 class Nvidia(Vendor):
-    machines = _MACHINES
+    machines = {name: machine._replace(float8=FP8) for name, machine in _MACHINES.items()}
     versions = {"cuda": "12.6", "nccl": "2.29.3", "driver": "580.65.06", "driver_cuda": "13.0"}
     link_kinds = ("nvlink", "pcie")
     native_from = {"bfloat16": (8, 0), **dict.fromkeys(FP8, (8, 9))}
     kernel_advice = "Install a torch that covers the card: CUDA 12.6 wheels have 5.0 to 9.0, CUDA 13 has 7.5 and up."
+    fault_advice = "Look for Xid errors in `dmesg`, check the card's power and seating, and reboot."
 
     def is_built_into(self, torch: Any) -> bool:
         """Decided by the build, since ROCm and vendors' shims also answer as `torch.cuda`."""
@@ -130,7 +130,7 @@ class Nvidia(Vendor):
             return ("broken", reason) if self.count_visible(masks, listed) else ("absent", None)
         if failure := self.manager_failure(source):
             reason = f"{failure}, and CUDA does not start{runtime_says}"
-            return ("broken", reason) if leaves_a_device("cuda", masks, 1 << 16) else ("absent", None)
+            return ("broken", reason) if left_by_masks("cuda", masks, MANY) else ("absent", None)
         if not cards:
             return "absent", "no NVIDIA GPU was found"
         if source.state == "missing":

@@ -1,8 +1,9 @@
 """AMD."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pytest_hwmatrix._model.inventory import Device
 from pytest_hwmatrix._vendors.base import FP8, Machine, Vendor
 
 _FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -11,6 +12,8 @@ _NATIVE_ON = {
     **dict.fromkeys(FP8, ("gfx95", "gfx12")),
     **dict.fromkeys(_FNUZ, ("gfx94",)),
 }
+# HIP does not call all of these integrated.
+_IN_RYZENS = ("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103", "gfx115")
 
 
 class Amd(Vendor):
@@ -22,23 +25,38 @@ class Amd(Vendor):
             191.9,
             "gfx942",
             links=lambda one, other: 1,
-            native=("bfloat16", *_FNUZ),
+            float8=_FNUZ,
         )
     }
     versions = {"hip": "7.0", "nccl": "2.26.6"}
     link_kinds = ("xgmi", "unknown")
     kernel_advice = "Install a ROCm build of torch that lists this architecture."
+    fault_advice = "Look for amdgpu's errors in `dmesg`, check the card's power and seating, and reboot."
+    # "XX", for a card without a serial number.
+    placeholder_uuid = "58580000-0000-0000-0000-000000000000"
 
     def is_built_into(self, torch: Any) -> bool:
         return bool(torch.version.hip)
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
-        """Its major and minor only mimic CUDA's."""
-        return {"arch": lambda: str(torch.cuda.get_device_properties(index).gcnArchName).split(":")[0]}
+        def arch() -> str:
+            """Its major and minor only mimic CUDA's."""
+            return str(torch.cuda.get_device_properties(index).gcnArchName).split(":")[0]
 
-    def is_native(self, api: Any, dtype: str, arch: str | None) -> bool | None:
+        def is_integrated() -> bool:
+            return arch().startswith(_IN_RYZENS) or bool(torch.cuda.get_device_properties(index).is_integrated)
+
+        return {"arch": arch, "kind": lambda: "integrated" if is_integrated() else None}
+
+    def is_native(self, dtype: str, arch: str | None) -> bool | None:
         """`is_bf16_supported` is always true here."""
-        return super().is_native(api, dtype, arch) if arch is None else arch.startswith(_NATIVE_ON[dtype])
+        return None if arch is None else arch.startswith(_NATIVE_ON[dtype])
+
+    def why_unused(self, device: Device, torch_archs: Sequence[str], *, beside_a_card: bool) -> str | None:
+        built = {entry.partition(":")[0] for entry in torch_archs}
+        if beside_a_card and device.kind == "integrated" and built and device.arch not in built:
+            return f"it is the processor's own GPU, and this torch has no kernels for {device.arch}"
+        return None
 
     def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
         return f"AMD architectures are names, so {pattern!r} can't match; give a glob." if is_specifier else None

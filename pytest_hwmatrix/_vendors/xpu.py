@@ -19,5 +19,5 @@ class Intel(Vendor):
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
         return {"arch": lambda: str(torch.xpu.get_device_properties(index).architecture)}
 
-    def is_native(self, api: Any, dtype: str, arch: str | None) -> bool | None:
+    def runtime_says_native(self, api: Any, dtype: str) -> bool | None:
         return bool(api.is_bf16_supported(including_emulation=False)) if dtype == "bfloat16" else None

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness import needs
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.masks import leaves_a_device
+from pytest_hwmatrix._model.masks import left_by_masks
 from pytest_hwmatrix._model.sizes import format_size, parse_size
 from pytest_hwmatrix._settings import Settings, resolve
 from pytest_hwmatrix._vendors.cuda import cuda_visible
@@ -62,7 +62,7 @@ def test_masks_of_indices_against_torchs_own_parser(entries):
 @given(st.text(max_size=12), st.sampled_from(["ASCEND_RT_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]))
 def test_no_mask_crashes(mask, variable):
     assert len(cuda_visible(mask, UUIDS)) <= len(mask)
-    assert not leaves_a_device("npu", {variable: mask}, 0) or "GPU-" in mask
+    assert not left_by_masks("npu", {variable: mask}, 0) or "GPU-" in mask or "MIG-" in mask
 
 
 def test_the_flag_wins_and_then_the_variable():

@@ -216,7 +216,7 @@ def test_ranks_get_their_own_accelerator_and_too_few_is_a_skip(project, machine)
 
 
 def test_a_device_that_belongs_to_one_process_is_left_free_for_the_ranks(project, machine):
-    project.on(machine.vendor("tpu")).write(
+    project.on(machine.vendor("tpu", model="TPU v5p")).write(
         "test_it.py",
         """
         import os, pytest

@@ -103,7 +103,7 @@ def test_items_ignore_selection_and_do_not_count_as_tests(project):
 
 @needs("xdist")
 def test_a_vendors_library_under_xdist(project, machine):
-    project.on(machine.vendor("tpu")).write("test_it.py", "def test_it(): ...")
+    project.on(machine.vendor("tpu", model="TPU v5p")).write("test_it.py", "def test_it(): ...")
     run = project.pytest("--hw-smoke", "--hw-backends=tpu", "-n2")
     assert run.status == 0, run
     assert "smoke test, tpu: tpu_dist on 2 ranks passed" in run.stdout

@@ -2,8 +2,11 @@
 
 import itertools
 import os
+import sys
 import textwrap
 from pathlib import Path
+
+import pytest
 
 from standins import nvidia
 
@@ -83,8 +86,22 @@ class Machine:
         return self
 
     def vendor(self, backend, autoload=True, **options):
-        source = f"from standins.vendors import register\nregister({backend!r}, **{options!r})\n"
+        if sys.platform == "win32":
+            pytest.skip("no vendor's package runs on Windows")
+        source = f"from standins.vendors import register\nregister({backend!r}, {str(self.folder)!r}, **{options!r})\n"
         return self.package(MODULES.get(backend, f"torch_{backend}"), source, autoload)
+
+    def gaudi(self, modules):
+        """A container that was given those of the host's eight cards. The driver numbers them in another order."""
+        (self.root / "dev/accel").mkdir()
+        for module in range(8):
+            number = 7 - module
+            folder = self.root / f"sys/class/accel/accel{number}/device"
+            folder.mkdir(parents=True)
+            (folder / "module_id").write_text(f"{module}\n")
+            for node in (f"accel{number}", f"accel_controlD{number}") if module in modules else ():
+                (self.root / "dev/accel" / node).touch()
+        return self.cards("hpu", 8).vendor("hpu", modules=modules)
 
     def package(self, module, source, autoload=False):
         folder = self.site.joinpath(*module.split("."))

@@ -1,8 +1,15 @@
-"""What each vendor's package does on import, with the quirks of its API. The tensors are the simulated device's."""
+"""What a vendor's package does on import. The tensors are the simulated device's, and gloo carries the collectives.
 
+Vendors with habits of their own have a module each. The rest follow CUDA's API, as torch_mlu (its torch 2.4 branch)
+and torch_musa 2.7.1 do; torch_mlu keeps 64-bit data in 32 bits.
+"""
+
+import contextlib
+import fcntl
+import importlib
 import os
-import sys
 import types
+from pathlib import Path
 
 import torch
 
@@ -12,88 +19,57 @@ from pytest_hwmatrix._simulate.device.install import install
 from pytest_hwmatrix._vendors.base import Machine
 
 _COLLECTIVES = {"npu": "hccl", "hpu": "hccl", "mlu": "cncl", "musa": "mccl", "neuron": "neuron", "tpu": "tpu_dist"}
+_HABITS = {"npu": "ascend", "hpu": "gaudi", "neuron": "neuron", "tpu": "tpu"}
 _NARROWING = {torch.float64: torch.float32, torch.int64: torch.int32}
+_held = []
 
 
-def register(name, count=2, mask=None, faults=None):
-    """`faults` maps a device's index to "refuse", "wrong" or "abort"."""
+def register(name, folder, count=2, mask=None, faults=None, **habits):
+    """`faults` maps a device's number to "refuse", "wrong" or "abort". Processes meet each other in `folder`."""
     if hasattr(torch, name):
         return
     visible = os.environ[mask].split(",") if mask and mask in os.environ else list(map(str, range(count)))
     install(Simulation(name, build_machine(name, Machine("", len(visible)))))
     del torch.distributed.Backend.default_device_backend_map[name]  # that gloo serves it is the simulation's own
     device = getattr(torch, name)
-    device.physical = visible
+    device.physical, device.number_of = visible, lambda index: index
     device.get_device_properties = lambda index=0: types.SimpleNamespace(
         name=f"{name} card", total_memory=64 << 30, major=5, minor=0
     )
-    globals().get(f"_{name}", lambda device: None)(device)
-    _wrap_transfers(name, {int(index): fault for index, fault in (faults or {}).items()})
-    _play_collective(_COLLECTIVES.get(name))
+    torch.distributed.is_backend_available = lambda library: library in ("gloo", _COLLECTIVES.get(name))
+    on_transfer(name, lambda tensor, target: _with_fault(tensor, (faults or {}).get(device.number_of(target.index))))
+    if name in ("hpu", "mlu", "neuron"):
+        on_transfer(name, lambda tensor, target: tensor.to(_NARROWING.get(tensor.dtype, tensor.dtype)).to(tensor.dtype))
+    if name != "neuron":
+        real_init = torch.distributed.init_process_group
+        torch.distributed.init_process_group = lambda backend, **options: real_init("gloo", **options)
+    if name in _HABITS:
+        importlib.import_module(f"standins.{_HABITS[name]}").install(device, Path(folder), **habits)
 
 
-def _npu(device):
-    device.get_device_properties = lambda index: types.SimpleNamespace(
-        name="Ascend910B2", total_memory=64 << 30, major=None, minor=None, uuid="00000000-0000-0000-0000-000000000000"
-    )
-    # As with TORCH_TRANSFER_TO_NPU=1.
-    torch.cuda.is_available, torch.cuda.device_count = device.is_available, device.device_count
-
-
-def _hpu(device):
-    device.get_device_properties = lambda index: "(sramSize=50331648, dramSize=102106132480, device_type=GAUDI2)"
-    device.get_device_name = lambda index: "GAUDI2"
-    device.synchronize = lambda: None
-
-
-def _neuron(device):
-    device.get_device_name = lambda index: f"neuron:{index}"
-    device.get_device_properties = lambda index: types.SimpleNamespace(name="Trainium2", total_memory=24 << 30)
-
-
-def _tpu(device):
-    def only_for_torch(function):
-        def guarded(*args):
-            if not sys._getframe(1).f_globals["__name__"].startswith("torch."):
-                raise RuntimeError("use torch.accelerator")
-            return function(*args)
-
-        return guarded
-
-    def set_tpu_launch_env(*, nproc_per_node):
-        os.environ["TORCH_TPU_TOPOLOGY"] = f"{nproc_per_node},1,1"
-
-    for name in ("is_available", "device_count", "set_device", "synchronize", "current_device"):
-        setattr(device, name, only_for_torch(getattr(device, name)))
-    device.get_device_properties = lambda index: types.SimpleNamespace(name="TPU v6e", total_memory=32 << 30)
-    device.distributed = types.SimpleNamespace(set_tpu_launch_env=set_tpu_launch_env)
-    print("libtpu says hello")
-
-
-def _wrap_transfers(name, faults):
+def on_transfer(name, before):
+    """`before(tensor, target)` gives the tensor that is to be copied to the device."""
     real_to = torch.Tensor.to
 
     def to(tensor, *args, **kwargs):
-        if not (args and str(args[0]).startswith(name)):
-            return real_to(tensor, *args, **kwargs)
-        fault = faults.get(torch.device(args[0]).index)
-        if fault == "refuse":
-            raise RuntimeError("failed to allocate 256 bytes")
-        if fault == "abort":
-            os.abort()
-        if name in ("npu", "hpu", "mlu", "neuron") and tensor.dtype in _NARROWING:
-            tensor = real_to(real_to(tensor, _NARROWING[tensor.dtype]), tensor.dtype)
-        return real_to(tensor * 0 if fault == "wrong" else tensor, *args, **kwargs)
+        is_transfer = args and str(args[0]).startswith(name)
+        return real_to(before(tensor, torch.device(args[0])) if is_transfer else tensor, *args, **kwargs)
 
     torch.Tensor.to = to
 
 
-def _play_collective(collective):
-    dist, real_init = torch.distributed, torch.distributed.init_process_group
+def take(path):
+    """Whether this process gets the lock, which it then has until it exits."""
+    descriptor = os.open(path, os.O_CREAT)
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _held.append(descriptor)
+    return descriptor in _held
 
-    def init_process_group(backend, **kwargs):
-        assert backend != "tpu_dist" or os.environ["TORCH_TPU_TOPOLOGY"] == f"{kwargs['world_size']},1,1"
-        real_init("gloo", **kwargs)
 
-    dist.init_process_group = init_process_group
-    dist.is_backend_available = lambda name: name in ("gloo", collective)
+def _with_fault(tensor, fault):
+    if fault == "refuse":
+        raise RuntimeError("failed to allocate 256 bytes")
+    if fault == "abort":
+        os.abort()
+    return tensor * 0 if fault == "wrong" else tensor

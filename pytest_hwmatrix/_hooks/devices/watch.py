@@ -14,7 +14,7 @@ import pytest
 
 from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.state import Case
-from pytest_hwmatrix._model.backends import own_device_string
+from pytest_hwmatrix._model.backends import own_device_string, spec_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import members_of
 from pytest_hwmatrix._model.inventory import Inventory
@@ -28,7 +28,13 @@ FixtureMemory = dict[pytest.FixtureDef[Any], tuple[str, Sequence[int], int]]
 
 def make_current(item: pytest.Item, case: Case, inventory: Inventory) -> None:
     """Imports torch only if the test would otherwise land on another device, or not find its vendor's package."""
-    loader = inventory.backend(case.backend).loader
+    spec, loader = spec_of(case.backend), inventory.backend(case.backend).loader
+    if spec.group_before_device and case.is_distributed:
+        return  # the group picks the device, and refuses to start after anything else has
+    if spec.one_device_per_process:  # this stays, as the process keeps that device
+        from pytest_hwmatrix._process.environment import binding
+
+        os.environ.update(binding(inventory, case.backend, case.device_index, is_rank=False))
     autoloads = loader is None or (":" in loader and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1")
     names_a_device = not MATRIX_FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))
     if "torch" in sys.modules or case.device_index != 0 or (names_a_device and not autoloads):
@@ -53,7 +59,7 @@ class DeviceWatch:
         self._held, self._has_peers = held, case.rank is not None and case.rank.world_size > 1
         #: The error with which the context died.
         self.fatal_error: Exception | None = None
-        self._may_wait = True
+        self._may_wait, self._has_failed = True, False
         #: Something was allocated or freed, so the allocator may hold memory that nothing needs.
         self.may_have_freed = False
         reading = self._read()
@@ -81,7 +87,7 @@ class DeviceWatch:
             yield
         except (Exception, pytest.fail.Exception):
             # Waiting for a collective that the others never join would hide the failure. These ranks end anyway.
-            self._may_wait = not self._has_peers
+            self._may_wait, self._has_failed = not self._has_peers, True
             self._settle(when)
             raise
         except pytest.skip.Exception:
@@ -97,13 +103,16 @@ class DeviceWatch:
         try:
             yield from self.settling("teardown")
         finally:
+            if self.fatal_error is None and self._may_wait and "torch" in sys.modules:
+                self._measure(details)
+                self._check_results()
             if self.fatal_error is not None:
                 details["context_lost"] = True
                 # Whatever they hold is gone, and their teardown must not fail an innocent test later.
                 with self._ignoring_repeats():
                     compat.tear_down_to(self._item.session, None)
-            elif self._may_wait and "torch" in sys.modules:
-                self._measure(details)
+        if self.fatal_error is not None and not self._has_failed:
+            raise self.fatal_error
 
     @contextlib.contextmanager
     def accounting_for(self, fixture: pytest.FixtureDef[Any]) -> Iterator[None]:
@@ -142,11 +151,12 @@ class DeviceWatch:
         if not self._may_wait or "torch" not in sys.modules:
             return None
         devices = _torch_side("devices")
-        touched = [index for index in self._indices if devices.is_touched(self.backend, index)]
+        touched = self._touched()
         try:
             for index in touched:
                 devices.synchronize(self.backend, index)
         except Exception as error:
+            self._has_failed = True
             note = f"Synchronising {self.backend} after this test raised {describe_error(error)}."
             if not all(map(self._still_works, touched)):
                 self.fatal_error = error
@@ -154,6 +164,25 @@ class DeviceWatch:
             self._item.add_report_section(when, "hwmatrix", note)
             return error
         return None
+
+    def _touched(self) -> list[int]:
+        return [index for index in self._indices if _torch_side("devices").is_touched(self.backend, index)]
+
+    def _check_results(self) -> None:
+        """A device may raise once, in the test, and from then on drop its operators. The test may even catch that."""
+        if not (self._has_failed or spec_of(self.backend).fails_silently):
+            return
+        try:
+            # An error here is a mode that the suite has left on, or a full card. A dead context has shown by now.
+            with contextlib.suppress(RuntimeError):
+                for index in self._touched():
+                    _torch_side("devices").check_arithmetic(own_device_string(self.backend, index))
+        except ArithmeticError as error:
+            self.fatal_error = ArithmeticError(
+                f"{self.backend} gives wrong results after this test: {error}. "
+                f"The remaining {self.backend} tests run in a fresh process."
+            )
+            self._item.add_report_section("teardown", "hwmatrix", str(self.fatal_error))
 
     def _still_works(self, index: int) -> bool:
         devices = _torch_side("devices")

@@ -13,11 +13,12 @@ from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._model.backends import BACKENDS, own_device_string, spec_of
 from pytest_hwmatrix._probe.packages import is_installed
 from pytest_hwmatrix._process.child import Child, Forker
-from pytest_hwmatrix._process.environment import binding, rank_variables, spare_port, usable_cores
+from pytest_hwmatrix._process.environment import binding, rank_variables, spare_port
 from pytest_hwmatrix._process.interpreter import interpreter_flags
 from pytest_hwmatrix._process.torchrun import without_torchrun
 from pytest_hwmatrix._ranks.template import Template
 from pytest_hwmatrix._settings import Settings
+from pytest_hwmatrix._system import usable_cores
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.state import Case
@@ -67,7 +68,10 @@ class RankLauncher:
 
         backend, size, leased = case.backend, world_size or 1, case.verdict.devices
         mask = mask_for(inventory, backend, leased, self._environment) if case.is_distributed else {}
-        indices = tuple(range(len(leased))) if mask else leased
+        spec = spec_of(backend)
+        is_bound_to_a_core = case.is_distributed and spec.binding_variable and not spec.one_device_per_process
+        is_renumbered = bool(mask or is_bound_to_a_core)
+        indices = list(range(len(leased)) if is_renumbered else leased)
         environment = self._environment | mask
         workers = compat.worker_count(self._config)
         threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // (size * workers))))
@@ -78,7 +82,7 @@ class RankLauncher:
             "argv": sys.argv,
             "options": {"randomly_seed": self._config.getoption("randomly_seed", None)},
             "inventory": encode(inventory),
-            "masked_inventory": encode(seen_through(inventory, backend, leased, mask)) if mask else None,
+            "masked_inventory": encode(seen_through(inventory, backend, leased, mask)) if is_renumbered else None,
             "backend": backend,
             "indices": indices,
             "world_size": world_size,
@@ -91,7 +95,7 @@ class RankLauncher:
         forker, port = self.forker(inventory), spare_port()
         children = []
         for rank, index in enumerate(indices[:size]):
-            variables = binding(backend, index)
+            variables = binding(inventory, backend, leased[rank], is_rank=case.is_distributed)
             if case.is_distributed:
                 variables |= rank_variables(rank, size, port) | _for_accelerate(backend, index)
             children.append(

@@ -1,5 +1,6 @@
 """Runs tests on ranks that we start, and keeps those that the next tests can use."""
 
+import time
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,12 @@ from pytest_hwmatrix._hooks.ranks.phases import names_in_file
 from pytest_hwmatrix._hooks.ranks.replay import Replay
 from pytest_hwmatrix._hooks.state import CASE, KNOWN_XFAIL, Case, Context, case_of, refuse
 from pytest_hwmatrix._model.errors import IncompatibleError
+from pytest_hwmatrix._probe.launch_variables import LaunchError
 from pytest_hwmatrix._ranks.coverage import collect_from_ranks
+from pytest_hwmatrix._ranks.results import TeamResult
 from pytest_hwmatrix._ranks.team import Team
 from pytest_hwmatrix._ranks.watch import Terms
+from pytest_hwmatrix._vendors.base import vendor_of
 
 _IDLE_TEAM_LIMIT = 3
 
@@ -41,12 +45,28 @@ class OwnRanks:
         #: Least recently used first.
         self._teams: dict[_TeamKey, _LiveTeam] = {}
         self._close_errors: list[str] = []
+        #: For each backend, when ranks last ended without closing their collective library.
+        self._killed_at: dict[str, float] = {}
         context.config.add_cleanup(self._abandon)
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Replay | None:
         if self._context.config.getoption("setuponly", False):
             return None
         _refuse_if_unfit(item)
+        case, console = item.stash[CASE], PytestConsole(self._context.config)
+        lingering = vendor_of(case.backend).lingering
+        if lingering and not case.marked.init_group and case.backend in self._killed_at:
+            # The test itself would meet the error, and a test is never run twice.
+            time.sleep(max(0.0, self._killed_at[case.backend] + lingering.seconds - time.monotonic()))
+        result = self._run_once(item, nextitem, console)
+        if lingering and _could_not_start(result, lingering.error):
+            if _key_of(case) in self._teams:
+                self._close(_key_of(case), quickly=True)
+            time.sleep(lingering.seconds)
+            result = self._run_once(item, nextitem, console)
+        return Replay(item, result, console.refusal or self._launcher.notice)
+
+    def _run_once(self, item: pytest.Item, nextitem: pytest.Item | None, console: PytestConsole) -> TeamResult:
         case = item.stash[CASE]
         key, is_single_use = _key_of(case), _wants_new_processes(case)
         if key in self._teams and (is_single_use or not self._teams[key].team.is_ready()):
@@ -56,12 +76,12 @@ class OwnRanks:
         shared_path = self._launcher.new_folder("shared-") if "hw_rank" in getattr(item, "fixturenames", ()) else folder
         job: dict[str, Any] = {"path": str(item.path), "names": names_in_file(item), "keep": len(kept)}
         job["known_xfail"] = item.stash.get(KNOWN_XFAIL, None)
-        timeout, console = case.marked.timeout, PytestConsole(self._context.config)
+        timeout = case.marked.timeout
         terms = Terms(max(timeout or 0, self._context.settings.probe_timeout), timeout, case.marked.check_collectives)
         result = team.run(job | {"shared_path": str(shared_path)}, terms, console)
         if is_single_use:
             self._close(key)
-        return Replay(item, result, console.refusal or self._launcher.notice)
+        return result
 
     @property
     def hold_devices(self) -> bool:
@@ -104,12 +124,17 @@ class OwnRanks:
 
     def _start(self, case: Case, key: _TeamKey) -> _LiveTeam:
         inventory, folder = self._context.inventory, self._launcher.new_folder("ranks-")
-        children = self._launcher.start(inventory, case, key.world_size, folder)
+        try:
+            children = self._launcher.start(inventory, case, key.world_size, folder)
+        except LaunchError as error:
+            refuse(f"The ranks {error}")
         return _LiveTeam(Team(children, case.devices[: len(children)], folder), folder, [])
 
     def _close(self, key: _TeamKey, *, quickly: bool = False) -> None:
         live = self._teams.pop(key)
         self._close_errors += live.team.close(quickly=quickly)
+        if not live.team.is_in_step:
+            self._killed_at[key.backend] = time.monotonic()
         collect_from_ranks(live.folder)
 
     def _abandon(self) -> None:
@@ -120,6 +145,12 @@ class OwnRanks:
 def _key_of(case: Case) -> _TeamKey:
     size = len(case.verdict.devices) if case.needs.world_size == "all" else case.needs.world_size
     return _TeamKey(case.backend, case.verdict.devices, size, case.needs.collective)
+
+
+def _could_not_start(result: TeamResult, error: str) -> bool:
+    """Whether a rank met this error before any had begun the test."""
+    has_begun = any(rank.started for rank in result.ranks)
+    return not has_begun and any(error in phase.text for rank in result.ranks for phase in rank.phases)
 
 
 def _refuse_if_unfit(item: pytest.Item) -> None:

@@ -21,7 +21,7 @@ from pytest_hwmatrix._hooks.ranks.in_rank import TestInRank, failed_to_start
 from pytest_hwmatrix._hooks.ranks.replay import Replay
 from pytest_hwmatrix._hooks.state import CASE, TIMER, Case, Context, case_of
 from pytest_hwmatrix._model.rank import Rank
-from pytest_hwmatrix._process.environment import spare_port
+from pytest_hwmatrix._process.environment import binding, spare_port
 from pytest_hwmatrix._ranks import leftovers
 from pytest_hwmatrix._ranks.peers import ALLOWANCE, Peers
 from pytest_hwmatrix._ranks.results import Phase, RankResult, TeamResult, are_in_step
@@ -140,6 +140,7 @@ class TorchrunRanks:
         _set_for_now(undo, TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
         if self._kind != self._kind_of(case) or not _takes_any_group(case):
             self._drop_group()
+        os.environ.update(binding(self._context.inventory, case.backend, case.device_index, is_rank=False))
         loading.ensure_backend(case.backend, self._context.inventory.backend(case.backend).loader)
         if self._kind is None:
             self._kind, self._made_the_group = self._kind_of(case), not torch.distributed.is_initialized()
