@@ -63,9 +63,9 @@ def test_placeholders_and_refusals_are_unknown(physical):
     gpus[0].name, gpus[2].status = "", amd.DRM_ERROR
     inventory = physical(gpus)
     assert [(card["name"], card["uuid"]) for card in inventory["cards"]] == [
-        (None, None),
+        ("AMD GPU [1002:74a1]", None),  # by the bus
         ("AMD Instinct MI300X", None),
-        (None, None),
+        ("AMD GPU [1002:74a1]", None),
     ]
     assert links_of(inventory) == {(0, 1): "xgmi", (0, 2): "unknown", (1, 2): "unknown"}
 
