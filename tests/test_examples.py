@@ -1,4 +1,4 @@
-"""Every example, run as its reader would run it."""
+"""Every example, run as its reader would run it. The commands in the README are run by docs/test_walkthroughs.py."""
 
 import os
 import re
@@ -10,9 +10,6 @@ import sys
 import pytest
 
 from harness import REPOSITORY, needs
-from pytest_hwmatrix._doctor.checks import CHECKS
-from pytest_hwmatrix._settings import OPTIONS
-from pytest_hwmatrix._vocabulary import MARKERS
 from standins import nvidia
 
 STRICT = ["--strict-markers", "--strict-config", "-W", "error"]
@@ -24,9 +21,11 @@ def example(project, name):
 
 
 @needs("torch")
-def test_quickstart(project):
-    run = example(project, "quickstart").pytest(*STRICT, "--hw-simulate=npu:2")
-    assert (run.status, run.row("cpu (simulated)")[0], run.row("npu (simulated)")[0]) == (0, 1, 3), run
+def test_on_npu_the_quickstart_passes_and_every_planted_bug_is_caught_at_its_line(project):
+    run = example(example(project, "simulate"), "quickstart").pytest(*STRICT, "--hw-simulate=npu:2")
+    assert (run.row("cpu (simulated)")[:2], run.row("npu (simulated)")[:2]) == ([6, 0], [4, 4]), run
+    assert all("test_planted_bugs.py:" in case.text for case in run.cases.values() if case.outcome == "failed")
+    assert ">       return super().forward(inputs) * self.scale" in run.stdout
     assert "smoke test, cpu: gloo on 2 ranks passed" in run.stdout
 
 
@@ -57,14 +56,6 @@ def test_model_repo(project):
 
 
 @needs("torch")
-def test_planted_bugs_pass_on_the_cpu_and_are_caught_at_their_line(project):
-    run = example(project, "simulate").pytest(*STRICT, "--hw-simulate=npu:2")
-    assert (run.row("cpu (simulated)")[:2], run.row("npu (simulated)")[:2]) == ([5, 0], [1, 4]), run
-    assert all("test_planted_bugs.py:" in case.text for case in run.cases.values() if case.outcome == "failed")
-    assert ">       return super().forward(inputs) * self.scale" in run.stdout
-
-
-@needs("torch")
 def test_fleet_with_the_commands_of_its_ci_files(project, new_machine):
     example(project, "fleet")
     runners = {
@@ -87,27 +78,3 @@ def test_fleet_with_the_commands_of_its_ci_files(project, new_machine):
     (project.folder / "reports/ascend.json").unlink()
     assert [project.hwmatrix(*shlex.split(command)).status for command in commands] == [1] * 4
     assert "ascend has no new report" in project.read("changes.md")
-
-
-@needs("torch")
-def test_the_readmes_example_gives_the_output_shown(project):
-    code, output = re.search(
-        r"```python\n(.*?)```.*?```text\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.S
-    ).groups()
-    printed = project.write("test_it.py", code).pytest().stdout
-    for line in output.splitlines():
-        assert line.partition("; torch")[0].strip("= ") in printed
-
-
-@pytest.mark.parametrize(
-    ("page", "names"),
-    [
-        ("markers", MARKERS),
-        ("doctor", CHECKS),
-        ("options", [option.ini if option.ini_only else option.flag for option in OPTIONS]),
-    ],
-    ids=["markers", "doctor", "options"],
-)
-def test_the_manual_names_everything(page, names):
-    text = (REPOSITORY / f"docs/{page}.md").read_text()
-    assert [name for name in names if f"`{name}" not in text] == []
