@@ -26,6 +26,7 @@ jobs:
           - { os: macos-latest, environment: test }
           - { os: windows-latest, environment: test }
           - { os: ubuntu-latest, environment: lint }
+          - { os: ubuntu-latest, environment: docs }
           - { os: ubuntu-latest, environment: amdsmi }
           - { os: ubuntu-latest, environment: oldest-torch }
           - { os: ubuntu-latest, environment: cuda-build }

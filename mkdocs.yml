@@ -1,0 +1,46 @@
+site_name: pytest-hwmatrix
+site_description: Run one PyTorch test suite on unlike hardware, and know what ran where.
+strict: true
+use_directory_urls: false # so that the site also opens from a folder
+
+theme:
+  name: mkdocs
+  highlightjs: false # it would come from another site
+
+hooks:
+  - docs/mkdocs_hooks.py
+exclude_docs: |
+  *.py
+  __pycache__/
+watch:
+  - README.md
+  - CONTRIBUTING.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Topics:
+      - markers.md
+      - distributed.md
+      - sharing.md
+      - fleets.md
+      - adopting.md
+      - simulation.md
+      - migrating.md
+  - Help:
+      - troubleshooting.md
+      - doctor.md
+  - Reference:
+      - options.md
+      - api.md
+      - backends.md
+      - benchmarks.md
+  - Project:
+      - contributing.md
+      - architecture.md
