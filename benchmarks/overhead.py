@@ -24,7 +24,7 @@ def measure(space: Workspace) -> list[Row]:
     )
     return [
         ratio(f"installed but unused / plain pytest, {TESTS} tests", unused, without, at_most=1.05),
-        ratio("marked suite, warm cache / plain pytest", warm, without, at_most=1.2),
+        ratio("marked suite, warm cache / plain pytest", warm, without, at_most=1.1),
         ratio("skipif(torch.cuda...) / plain pytest", peer, without),
         ratio("cold probe / import torch", probe, torch, at_most=1.4),
     ]

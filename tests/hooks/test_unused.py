@@ -240,3 +240,20 @@ def test_a_modules_setup_may_ask_for_all_its_testcases(project):
         """,
     )
     assert project.pytest().row("cpu")[0] == 2
+
+
+def test_pytest_does_not_rewrite_our_modules(project):
+    """Where no bytecode may be written, it would do so in every run."""
+    project.write(
+        "test_it.py",
+        """
+        import sys, pytest
+        pytest.register_assert_rewrite("pytest_hwmatrix")  # as for any plugin that was installed from a wheel
+
+        def test_it(hw_device):
+            ours = [module for name, module in sys.modules.items() if name.startswith("pytest_hwmatrix._hooks.")]
+            assert {type(module.__loader__).__name__ for module in ours} == {"SourceFileLoader"}
+        """,
+    )
+    run = project.pytest("--hw-backends=cpu")
+    assert run.outcomes == {"test_it[cpu]": "passed"}, run
