@@ -53,4 +53,5 @@ def _contract(seen: Observations, terms: list[Term]) -> Finding:
     if not found:
         return ok(f"{','.join(term.text for term in terms)} is met")
     promises = "; ".join(f"promised {breach.promised}, found {breach.found}" for breach in found)
-    return Finding("failed", promises, "Likely cause: " + " ".join(dict.fromkeys(breach.cause for breach in found)))
+    causes = " ".join(dict.fromkeys(breach.cause for breach in found))
+    return Finding("failed", promises, f"Likely cause: {causes} Mend that, or change the terms to fit this runner.")

@@ -264,6 +264,12 @@ class RankSession:
         self._trail.note("timeout", settings.timeout)
         return True
 
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """The parent sees only that this rank has ended, and shows what it wrote."""
+        frames = traceback.format_tb(excinfo.tb)[-2:]
+        remedy = "This ends only the rank. To end the run, do it in a test or a hook of pytest's own process."
+        print(*frames, f"{excinfo.typename}: {excinfo.value}\n{remedy}", sep="", file=sys.stderr)
+
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             found = warning_message

@@ -111,7 +111,7 @@ def refuse(reason: str) -> NoReturn:
     __tracebackhide__ = True
     error = pytest.fail.Exception(reason, pytrace=False)
     vars(error)["hwmatrix_refusal"] = True
-    raise error
+    raise error from None
 
 
 def is_refusal(error: BaseException) -> bool:

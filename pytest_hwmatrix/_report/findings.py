@@ -130,7 +130,7 @@ def advice(fleet: Json) -> str | None:
     if best is None:
         return None
     unlocked = count_of(best["unlocks"], "test")
-    return f"One more runner like {best['machine']} would unlock {unlocked}: {best['description']}."
+    return f"One more runner like {best['machine']} would unlock {unlocked}. That machine has {best['description']}."
 
 
 def sections(fleet: Json) -> list[Section]:
@@ -155,7 +155,9 @@ def sections(fleet: Json) -> list[Section]:
     counted = [(f"{title} ({len(entries)})", _grouped(entries)) for title, entries in found if entries]
     if unneeded := [f"line {entry['line']}: {entry['test']}" for entry in fleet["unneeded_allowances"]]:
         counted.append((f"No longer needed in the allow file ({len(unneeded)})", unneeded))
-    return counted + ([("Allowed", [f"the allow file accepts {allowed} more"])] if allowed else [])
+    return counted + (
+        [("Allowed", [f"{count_of(allowed, 'missing result')}, which the allow file accepts"])] if allowed else []
+    )
 
 
 def _grouped(entries: list[tuple[str, str]]) -> list[str]:

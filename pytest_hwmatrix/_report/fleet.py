@@ -41,11 +41,7 @@ def build_fleet(
         if test not in ran
     ]
     gaps: list[Json] = [
-        {
-            "test": test,
-            "backend": backend,
-            "reason": _why_not([real[backend].cells.get(test)] if backend in real else []),
-        }
+        {"test": test, "backend": backend, "reason": _why_not_on(merged, test, backend)}
         for backend in require_backends
         for test in tests
         if (backend not in real or test not in real[backend].ran) and _could_run(merged, test, backend)
@@ -133,6 +129,12 @@ def _why_not(cells: Iterable[Cell | None]) -> str:
         "not-run": "collected, but no runner ran it",
         "would-run": ", ".join(filter(None, ["it would run on a planned machine", entry.reason])),
     }.get(entry.outcome, "it ran only in a simulation")
+
+
+def _why_not_on(merged: Merged, test: str, backend: str) -> str:
+    """A plan or a simulation has a say only where no real runner has a case."""
+    columns = (merged.columns.get((backend, evidence)) for evidence in ("real", "simulated", "planned"))
+    return _why_not([next((column.cells[test] for column in columns if column and test in column.cells), None)])
 
 
 _describe = functools.cache(describe)

@@ -58,6 +58,9 @@ def test_sys_exit(hw_rank):
         sys.exit(0)
     dist.barrier()
 
+def test_pytest_exit(hw_rank):
+    pytest.exit("the data is gone")
+
 def test_signal(hw_rank):
     if hw_rank.rank:
         os.kill(os.getpid(), signal.SIGSEGV)  # the line at fault
@@ -131,6 +134,7 @@ OUTCOMES = {
     "failed": [
         *("assert[cpu]", "exit[cpu]", "exit_after_the_others[cpu]", "sys_exit[cpu]", "signal[cpu]", "timeout[cpu]"),
         *("skip_on_one[cpu]", "warning[cpu]", "xfail_excuses_nothing_else[cpu]", "strict_xpass[cpu]", "subtest"),
+        "pytest_exit[cpu]",
     ],
 }
 EXPECTED = {f"test_{name}": outcome for outcome, names in OUTCOMES.items() for name in names}
@@ -185,6 +189,10 @@ def test_a_waiting_rank_is_a_consequence_and_is_not_waited_for(run, name, words)
     assert words in case.message
     assert re.search(r"rank 0 \(cpu\).*\[a consequence of rank 1\]", case.text)
     assert "timed out" not in case.text
+
+
+def test_the_reason_of_pytest_exit_is_shown(run):
+    assert "Exit: the data is gone\nThis ends only the rank." in run.stdout
 
 
 def test_a_timeout_shows_every_ranks_stack(run):

@@ -364,6 +364,8 @@ def test_a_gap_has_its_reason(merge):
         2
     ]
     assert "t::a: skipped: too small" in output
+    plan = report("plan", ("t::a", "cuda", "would-run", ANY), machine="t4", evidence="planned", mode="plan")
+    assert "t::a: it would run on a planned machine" in merge(CPU, plan, "--require-backends=cuda")[2]
 
 
 def test_the_users_own_plan_is_advised_before_a_shipped_machine(merge):
