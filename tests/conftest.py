@@ -22,6 +22,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if {"new_machine", "browser"}.isdisjoint(item.fixturenames) and item.path.parent.name not in (
+        "hardware",
+        "systems",
+    ):
+        item.add_marker("quick")
+
+
 @pytest.fixture(scope="session")
 def new_machine(tmp_path_factory):
     @functools.cache

@@ -1,8 +1,14 @@
 """Loaded by a stand-in machine's `sitecustomize`: runs its patches once torch has been imported."""
 
+import atexit
+import gc
 import importlib
 import importlib.util
 import sys
+
+# The tests start a thousand interpreters, and scanning their libraries' objects would take a third of each one's time.
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
 
 
 class AfterTorch:
@@ -12,15 +18,19 @@ class AfterTorch:
     def find_spec(self, name, path=None, target=None):
         if name != "torch":
             return None
-        sys.meta_path.remove(self)
+        position = sys.meta_path.index(self)
+        del sys.meta_path[position]
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            sys.meta_path.insert(0, self)
+            sys.meta_path.insert(position, self)
+        if spec is None or spec.loader is None:
+            return spec
         run_module = spec.loader.exec_module
 
         def exec_module(module):
             run_module(module)
+            gc.freeze()
             for owner, function, arguments in self._calls:
                 getattr(importlib.import_module(f"standins.{owner}"), function)(**arguments)
 

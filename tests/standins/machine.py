@@ -38,6 +38,7 @@ class Machine:
             "HWMATRIX_CACHE_DIR": str(folder / "cache"),
             "HWMATRIX_LOCK_DIR": str(folder / "locks"),
         }
+        self._write_site()
 
     def pci(self, ids, address=None, driver="vendor"):
         folder = self.root / "sys/bus/pci/devices" / (address or f"0000:{next(self._buses):02x}:00.0")
@@ -81,6 +82,9 @@ class Machine:
 
     def patch_torch(self, module, function, **arguments):
         self._patches.append((module, function, arguments))
+        return self._write_site()
+
+    def _write_site(self):
         source = "import sys\nfrom standins.after_import import AfterTorch\nsys.meta_path.insert(0, AfterTorch({!r}))\n"
         (self.site / "sitecustomize.py").write_text(source.format(self._patches))
         return self
