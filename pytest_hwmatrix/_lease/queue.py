@@ -36,6 +36,11 @@ def default_folder() -> Path:
     return Path(shared_temporary_folder(), "pytest-hwmatrix-locks")
 
 
+class _Presence(filelock.FileLock):
+    def __del__(self, *_: object) -> None:
+        """The kernel ends the lock with the process. The interpreter's shutdown would be too early."""
+
+
 class Queue:
     """This process's place in the queue. It holds one claim, and those it keeps. Raises `OSError` for a bad folder."""
 
@@ -43,7 +48,7 @@ class Queue:
         _prepare(folder, follow_link)
         self._folder = str(folder)
         self._owner = f"{os.getpid()}x{os.urandom(6).hex()}"
-        self._presence = filelock.FileLock(
+        self._presence = _Presence(
             self._path(f"{self._owner}.owner"), mode=0o644, thread_local=False, fallback_to_soft=False
         )
         self._presence.acquire(timeout=_NOTICE_AFTER)
@@ -104,6 +109,13 @@ class Queue:
             self._read([name for name in self._listing() if name not in {self._name, *self._ended}]) if held else {}
         )
         return any(held and blockers(other, [held]) and self._is_alive(name) for name, other in others.items())
+
+    def leave(self) -> bool:
+        """Closes, unless a lease is kept, which then lasts as long as the process does. Returns whether one is."""
+        self.release()
+        if not self._kept:
+            self.close()
+        return bool(self._kept)
 
     def close(self) -> None:
         self.release()

@@ -126,3 +126,20 @@ def test_a_kept_lease_outlasts_later_claims_and_never_waits_for_those_who_wait_f
         assert len(list(folder.glob("*.claim"))) == 2
     queue.close()
     assert finish(other, "\n").stdout == "held\n"
+
+
+@posix_only
+def test_a_kept_lease_lasts_through_the_interpreters_shutdown(project, folder, queue):
+    """An exclusive card is free only once its process has gone, which is long after pytest's own end."""
+    holder = HOLDER.partition('print("held"')[0] + (
+        "queue.keep(); queue.leave()\n"
+        "class Context:\n"
+        "    def __del__(self, read=os.read, write=os.write): write(1, b'ending\\n'); read(0, 1)\n"
+        "del queue; sys.context = Context()"
+    )
+    other = project.start("-c", holder, folder, "", "")
+    assert other.stdout.readline() == "ending\n"
+    with pytest.raises(LeaseTimeoutError, match="the other run"):
+        queue.acquire(SHARED, 0.1)
+    assert finish(other, "\n").status == 0
+    queue.acquire(SHARED, 5)

@@ -1,6 +1,7 @@
 """Which cards a test claims, and what it is told when it can't have them."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._lease.queue import Queue
 
 _LOOK_FOR_WAITERS = 0.02
+# By folder, the queues that earlier runs in this process have left open. A new queue would wait for their cards.
+_left_open: dict[Path, "Queue"] = {}
 
 
 class Leases:
@@ -99,8 +102,8 @@ class Leases:
         folder = Path(chosen) if chosen else default_folder()
         try:
             if self._queue is None:
-                self._queue = Queue(folder, follow_link=chosen is not None)
-                item.config.add_cleanup(self._queue.close)
+                self._queue = _left_open.pop(folder, None) or Queue(folder, follow_link=chosen is not None)
+                item.config.add_cleanup(functools.partial(_leave, self._queue, folder))
             held = self._queue.held
             if not (held and held.exclusive and set(claim.cards) <= set(held.cards)):
                 with _timer_stopped(item):
@@ -117,6 +120,11 @@ class Leases:
             self._queue, self._is_unusable = None, True
             return {"notice": f"{problem}, so tests may have shared their cards. Set --hw-lock-dir."}
         return {}
+
+
+def _leave(queue: "Queue", folder: Path) -> None:
+    if queue.leave():
+        _left_open[folder] = queue
 
 
 @contextlib.contextmanager
