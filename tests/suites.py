@@ -1,6 +1,7 @@
 """Random test suites whose true outcomes are known, for the differential test."""
 
 import dataclasses
+import os
 import random
 
 import pytest
@@ -130,6 +131,8 @@ PROCESS_KINDS = {
     "aborts": Kind("failed", "AT_FAULT and os.abort()"),
     "leaves": Kind("failed", "AT_FAULT and os._exit(0)"),
 }
+if not hasattr(os, "fork"):
+    del PROCESS_KINDS["forks"]
 CRASH = Kind("error", "os.abort()")
 PLACES = {
     "plain": [],

@@ -1,12 +1,12 @@
 """Runs the readers side by side in child processes, under one deadline, and collects their readings."""
 
 import os
-import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from pytest_hwmatrix import _system
 from pytest_hwmatrix._model.backends import BACKENDS, MASK_VARIABLES, spec_of
 from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.inventory import Device, Source
@@ -35,7 +35,7 @@ class _ProbeReader(Protocol):
 def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
     """Every child has exited when this returns."""
     readings = Readings(
-        platform=sys.platform,
+        platform=_system.NAME,
         masks={name: os.environ[name] for name in MASK_VARIABLES if name in os.environ},
         pci_cards=sysfs.pci_cards(),
         with_nodes=frozenset(sysfs.device_nodes()),

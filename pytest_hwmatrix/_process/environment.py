@@ -2,20 +2,19 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._process.channel import Socket
+from pytest_hwmatrix._system import LOOPBACK_INTERFACE
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._model.inventory import Inventory
 
 #: accelerate takes any of these as a sign that it should join a process group.
 LAUNCHER_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def quiet_environment() -> dict[str, str]:
@@ -40,9 +39,9 @@ def rank_variables(rank: int, world_size: int, port: int) -> dict[str, str]:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
     }
-    if sys.platform != "win32":
+    if LOOPBACK_INTERFACE is not None:
         chosen = {name for name, value in (nccl_files() | dict(os.environ)).items() if value}
-        variables |= dict.fromkeys({"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - chosen, _LOOPBACK)
+        variables |= dict.fromkeys({"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - chosen, LOOPBACK_INTERFACE)
     return variables
 
 

@@ -2,11 +2,10 @@
 
 import signal
 import socket
-import sys
 
 import pytest
 
-from harness import finish, needs, wait_until
+from harness import finish, linux_only, needs, posix_only, wait_until
 
 pytestmark = needs("torch")
 
@@ -24,6 +23,7 @@ def test_it(hw_rank):
 
 @pytest.mark.parametrize("method", ["auto", "spawn"])
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+@posix_only
 def test_nothing_outlives_pytest(project, tmp_path, ending, method):
     project.write("test_it.py", HANGS.format(timeout=600))
     process = project.start(*project.pytest_command(f"--hw-start-method={method}"), TMPDIR=str(tmp_path))
@@ -34,6 +34,7 @@ def test_nothing_outlives_pytest(project, tmp_path, ending, method):
     assert list(tmp_path.glob("hwmatrix-*")) == []
 
 
+@posix_only
 def test_a_timeout_ends_a_child_that_left_its_group_and_nobody_else(project, new_project):
     bystander = new_project().start("-c", "print(input())")
     run = project.write("test_it.py", HANGS.format(timeout=2)).pytest()
@@ -52,7 +53,7 @@ def test_two_runs_at_once_with_a_port_that_is_taken(project):
         assert [finish(process).status for process in processes] == [0, 0]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's start-up array")
+@linux_only
 def test_a_library_that_reads_the_start_up_environment_as_go_does_finds_it(project):
     project.write(
         "test_it.py",

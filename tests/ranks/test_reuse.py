@@ -51,7 +51,8 @@ def test_clean(wide, per_module):
     assert (torch.ones(1).dtype, torch.ones(1).device.type, torch.is_grad_enabled()) == (torch.float32, "cpu", True)
     assert not torch.are_deterministic_algorithms_enabled()
     assert "LEAK" not in os.environ and "FROM_A_WIDE_FIXTURE" in os.environ and os.path.exists("conftest.py")
-    assert torch.get_num_threads() == max(1, len(os.sched_getaffinity(0)) // 2)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    assert torch.get_num_threads() == max(1, cores // 2)
     assert (torch.ones(512, 512) @ torch.ones(512, 512))[0, 0] == 512
 
 def test_in_the_parent(per_module): ...

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import needs
+from harness import needs, posix_only
 
 pytestmark = needs("torch")
 
@@ -179,7 +179,7 @@ def test_the_report_leads_with_the_rank_at_fault_and_its_line(run, name):
         ("assert", "assert [1, 1] == [1, 0]"),
         ("exit", "exited with status 0"),
         ("sys_exit", "SystemExit"),
-        ("signal", "killed by SIGSEGV"),
+        pytest.param("signal", "killed by SIGSEGV", marks=posix_only),
         ("skip_on_one", "must skip on all of its ranks or on none"),
     ],
 )

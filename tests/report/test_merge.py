@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import validate
+from harness import posix_only, validate
 from pytest_hwmatrix._cli.main import main
 from pytest_hwmatrix._model.documents import SIZE_LIMIT
 from pytest_hwmatrix._model.errors import InputError
@@ -311,6 +311,7 @@ def test_no_runner_is_advised_for_a_test_that_skips_itself(merge):
     assert merge(report("cpu", ("t::a", None, "skipped", EIGHT, {"category": "other"})))[1]["best_added_runner"] is None
 
 
+@posix_only
 def test_paths_that_the_system_refuses(merge):
     os.symlink("loop.json", "loop.json")
     assert [merge(name)[0] for name in ("loop.json", "x" * 300)] == [2, 2]
@@ -373,6 +374,7 @@ def test_the_users_own_plan_is_advised_before_a_shipped_machine(merge):
     assert merge(CPU, plan)[1]["best_added_runner"]["machine"] == "mine"
 
 
+@posix_only
 def test_a_pipe_in_a_folder_a_mass_of_values_and_a_quoted_schema_are_refused_by_name(merge):
     assert "a mass of tiny values" in merge(b'{"a": [' + b"[]," * (4 << 20) + b"[]]}")[2]
     assert '"schema": "1", which should be a whole number' in merge(CPU | {"schema": "1"})[2]

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import finish, needs, validate, wait_until
+from harness import finish, needs, posix_only, validate, wait_until
 from standins import nvidia
 
 SUITE = """
@@ -125,6 +125,7 @@ def test_a_run_that_is_cut_short_says_so(project, body, options, reason, expecte
     assert report["results"][0]["backend"] == (None if expected == ["error"] else "cpu")
 
 
+@posix_only
 def test_ctrl_c_still_gives_a_report(project):
     project.write(
         "test_it.py", "import time\ndef test_a(): ...\ndef test_b(): open('started', 'w').close(); time.sleep(600)"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import REPOSITORY, finish, needs
+from harness import REPOSITORY, finish, linux_only, needs
 
-pytestmark = [needs("torch"), pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
+pytestmark = [needs("torch"), linux_only, pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
 HERE = Path(__file__).parent
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import needs
+from harness import needs, posix_only
 from standins import nvidia
 
 pytestmark = needs("torch")
@@ -44,7 +44,7 @@ def test_a_backend_that_can_not_run_it_is_a_failure_when_asked_for(project):
         ),
         ("all_gather", "corrupt", "rank 1 (cpu) got wrong data from rank 0"),
         ("batch_isend_irecv", "corrupt", "in send/receive"),
-        ("broadcast", "crash", "rank 1 (cpu) was killed by SIGABRT in broadcast"),
+        pytest.param("broadcast", "crash", "rank 1 (cpu) was killed by SIGABRT in broadcast", marks=posix_only),
         ("all_gather", "hang", "rank 1 (cpu) did not finish all-gather within 15 s; 1 other rank waited"),
     ],
     ids=lambda value: value[:10],

@@ -41,6 +41,8 @@ class Machine:
         self._write_site()
 
     def pci(self, ids, address=None, driver="vendor"):
+        if sys.platform == "win32":
+            pytest.skip("Windows has no PCI folder, and allows no colon in a name")
         folder = self.root / "sys/bus/pci/devices" / (address or f"0000:{next(self._buses):02x}:00.0")
         folder.mkdir()
         for name, value in zip(("vendor", "device", "class"), ids, strict=True):

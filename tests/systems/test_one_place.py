@@ -10,12 +10,6 @@ ASKS_FOR_THE_SYSTEM = re.compile(
     r"sys\.platform|os\.name|platform\.(system|mac_ver|win32_ver)|psutil\.(WINDOWS|MACOS|LINUX|POSIX)"
     r"|(has|get)attr\((os|signal|_?socket|faulthandler), '.*"
 )
-NOT_YET_MOVED = {
-    "_hooks/ranks/debugger.py",
-    "_hooks/ranks/launcher.py",
-    "_probe/gather.py",
-    "_process/environment.py",
-}
 
 
 def questions(source):
@@ -38,7 +32,7 @@ def test_no_other_module_asks_which_system_this_is():
     sources = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
     found = {name: lines for name, source in sources.items() if (lines := questions(source))}
     assert found.pop("_system.py")
-    assert {name: lines for name, lines in found.items() if name not in NOT_YET_MOVED} == {}
+    assert found == {}
 
 
 def test_a_supervisor_starts_without_slow_imports(project):

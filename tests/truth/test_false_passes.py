@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import needs
+from harness import needs, posix_only
 
 DEAD_CONTEXT = """
 import pytest, torch
@@ -110,6 +110,7 @@ def test_subtests_count_whatever_the_order_of_their_reports(project):
 
 
 @needs("torch")
+@posix_only
 def test_mocks_and_forks_never_reach_the_channel(project):
     run = project.write("test_it.py", MOCKS).pytest()
     assert list(run.outcomes.values()) == ["failed", "passed"] * 7 + ["failed", "passed"], run

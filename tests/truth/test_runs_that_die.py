@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from harness import finish, needs, validate, wait_until
+from harness import finish, needs, posix_only, validate, wait_until
 
 SUITE = """
 import ctypes, os, signal, time, pytest
@@ -44,6 +44,7 @@ def check_report(project, *others):
 
 
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
+@posix_only
 def test_a_signal(project, ending):
     process = start_and_wait(project, "--hw-report=out/run.md")
     process.send_signal(getattr(signal, ending))
@@ -86,6 +87,7 @@ def test_the_merge_gets_the_results_if_every_process_is_killed_at_once(project):
     assert project.hwmatrix("merge", "out", "--strict").status == 0
 
 
+@posix_only
 def test_a_fork_of_pytest_writes_no_results(project):
     source = "import os\ndef test_it():\n    if os.fork():\n        os.wait()\n        os._exit(1)"
     project.write("test_it.py", source).pytest("--hw-report=run.json")

@@ -12,6 +12,7 @@ import pytest
 
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import flush_output
+from pytest_hwmatrix._system import O_NOCTTY
 
 
 class Debugger:
@@ -78,7 +79,7 @@ class Debugger:
 
 @contextlib.contextmanager
 def _standard_streams_on(path: str) -> Iterator[None]:
-    terminal, stdin = os.open(path, os.O_RDWR | getattr(os, "O_NOCTTY", 0)), sys.stdin
+    terminal, stdin = os.open(path, os.O_RDWR | O_NOCTTY), sys.stdin
     saved = [os.dup(descriptor) for descriptor in range(3)]
     try:
         for descriptor in range(3):

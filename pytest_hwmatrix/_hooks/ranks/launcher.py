@@ -18,7 +18,7 @@ from pytest_hwmatrix._process.interpreter import interpreter_flags
 from pytest_hwmatrix._process.torchrun import without_torchrun
 from pytest_hwmatrix._ranks.template import Template
 from pytest_hwmatrix._settings import Settings
-from pytest_hwmatrix._system import usable_cores
+from pytest_hwmatrix._system import CAN_FORK_WORKERS, usable_cores
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.state import Case
@@ -131,7 +131,7 @@ class RankLauncher:
         return self._template.forker(self._settings.probe_timeout) if self._template else None
 
     def _start_template(self) -> None:
-        if self._template is None and sys.platform == "linux" and self._settings.start_method == "auto":
+        if self._template is None and CAN_FORK_WORKERS and self._settings.start_method == "auto":
             modules = [*(_TORCH_MODULES if is_installed("torch") else ()), _RANK_MODULE, *self._settings.preload]
             self._template = Template(modules, self._environment)
 
