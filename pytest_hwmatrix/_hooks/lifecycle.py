@@ -15,7 +15,7 @@ from pytest_hwmatrix._hooks.devices import frames
 from pytest_hwmatrix._hooks.devices.leases import Leases
 from pytest_hwmatrix._hooks.devices.placement import Place, Placement
 from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
-from pytest_hwmatrix._hooks.devices.watch import DeviceWatch, FixtureMemory, give_back_memory, make_current
+from pytest_hwmatrix._hooks.devices.torch_side import give_back_memory, make_current
 from pytest_hwmatrix._hooks.reporting.labels import label, place_of
 from pytest_hwmatrix._hooks.stash import RUNNING
 from pytest_hwmatrix._hooks.state import TIMER, Case, Context, case_of, is_refusal, refuse
@@ -24,6 +24,8 @@ from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import listed
 
 if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.devices.ledger import FixtureMemory
+    from pytest_hwmatrix._hooks.devices.watch import DeviceWatch
     from pytest_hwmatrix._hooks.ranks.own import OwnRanks
     from pytest_hwmatrix._hooks.ranks.replay import Replay
     from pytest_hwmatrix._hooks.ranks.torchrun import TorchrunRanks
@@ -163,8 +165,15 @@ class Lifecycle:
         if case.backend != "cpu" and not case.is_smoke:
             make_current(attempt.item, case, self._context.inventory)
             indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
-            attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory)
+            attempt.watch = self._new_watch(attempt.item, case, indices, self._fixture_memory)
             self._used.add(case.backend)
+
+    @functools.cached_property
+    def _new_watch(self) -> "type[DeviceWatch]":
+        """A run on the CPU alone never loads it."""
+        from pytest_hwmatrix._hooks.devices.watch import DeviceWatch
+
+        return DeviceWatch
 
     def running_case(self, asker: str, reads: str = "device") -> Case:
         """The running test's case, of which the asker `reads` one attribute. A `TestCase` without one gets it now."""
@@ -220,7 +229,7 @@ class Lifecycle:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
         __tracebackhide__ = True
         watch = self._attempt and self._attempt.watch
-        with watch.accounting_for(fixturedef) if watch else contextlib.nullcontext():
+        with watch.memory.accounting_for(fixturedef) if watch else contextlib.nullcontext():
             return (yield)
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
@@ -236,7 +245,7 @@ class Lifecycle:
             try:
                 yield from attempt.watch.settling("call")
             finally:
-                attempt.watch.note_use(attempt.details)
+                attempt.watch.memory.note_use(attempt.details)
         if attempt.details.get("touched") is False and attempt.case is not None:
             self._judge_untouched(attempt, attempt.case)
 
@@ -297,8 +306,8 @@ class Lifecycle:
             self._leases.keep_if_owned(attempt.watch.backend)
             if attempt.watch.fatal_error is not None:
                 self._placement.give_up_on(attempt.watch.backend)
-            elif attempt.watch.may_have_freed and attempt.case and not attempt.case.is_distributed:  # ranks keep cards
-                self.give_back_memory()
+            elif attempt.watch.memory.may_have_freed and attempt.case and not attempt.case.is_distributed:
+                self.give_back_memory()  # not in ranks, which keep their cards
         errors = []
         if self._own_ranks is not None:
             is_next_theirs = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS

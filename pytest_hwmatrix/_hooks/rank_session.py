@@ -1,6 +1,5 @@
 """Runs in each rank: an ordinary pytest session that collects and runs only what the parent sends."""
 
-import glob
 import importlib
 import os
 import sys
@@ -17,16 +16,15 @@ from pytest_hwmatrix._hooks.always_on.gate import Gate
 from pytest_hwmatrix._hooks.assembly import Assembly
 from pytest_hwmatrix._hooks.ranks import worker_identity
 from pytest_hwmatrix._hooks.ranks.debugger import Debugger
+from pytest_hwmatrix._hooks.ranks.finder import Finder, TestNotFoundError
 from pytest_hwmatrix._hooks.ranks.in_rank import TestInRank, failed_to_start
 from pytest_hwmatrix._hooks.ranks.logs import pass_on_logs
-from pytest_hwmatrix._hooks.ranks.phases import names_in_file
 from pytest_hwmatrix._hooks.stash import OLD_REPORTS_HANDLED, RANK_JOB
 from pytest_hwmatrix._hooks.state import CASE, Case, case_of
 from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.rank import Rank
-from pytest_hwmatrix._model.words import count_of
 from pytest_hwmatrix._process import exit_handlers
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
@@ -34,7 +32,6 @@ from pytest_hwmatrix._ranks import coverage, leftovers
 from pytest_hwmatrix._ranks.console import label_of
 from pytest_hwmatrix._ranks.results import Phase
 from pytest_hwmatrix._ranks.trail import TrailWriter, trail_path
-from pytest_hwmatrix._report.recorder import skip_reason
 from pytest_hwmatrix._select.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -68,26 +65,22 @@ def main(channel: Channel, job: Json) -> NoReturn:
     measuring = coverage.start_in_rank(job["coverage"], job["folder"]) if job["coverage"] else None
     for module in job["preload"]:
         importlib.import_module(module)
+    finder = Finder(len(job["indices"]) if job["masked_inventory"] else None)
     # This returns only if pytest could not start, and has then said why.
-    leave(int(pytest.main(job["args"], plugins=[RankSession(channel, job, measuring)])) or 1)
+    leave(int(pytest.main(job["args"], plugins=[finder, RankSession(channel, job, finder, measuring)])) or 1)
 
 
 class RankSession:
-    def __init__(self, channel: Channel, job: Json, measuring: Any) -> None:
-        self._channel, self._job, self._measuring = channel, job, measuring
+    def __init__(self, channel: Channel, job: Json, finder: Finder, measuring: Any) -> None:
+        self._channel, self._job, self._finder, self._measuring = channel, job, finder, measuring
         self._group: object = None
         self._trail = TrailWriter(trail_path(job["folder"], job["rank"]))
         self._debugger = Debugger(channel, label_of(job["rank"], job["world_size"] or 1))
         self._observer: Observer | None = None
-        self._folders: dict[Path, pytest.Collector | None] = {}
-        self._files: set[str] = set()
-        self._items: dict[tuple[str, ...], pytest.Item] = {}
-        self._collection_errors: list[str] = []
         self._warnings: list[Json] = []
         self._keep: pytest.Item | pytest.Collector | None = None
         #: The last test has run, and has left nothing behind.
         self._is_clean = False
-        self._own_marks: dict[pytest.Item, list[pytest.Mark]] = {}
 
     def pytest_addoption(self, pluginmanager: pytest.PytestPluginManager) -> None:
         cast(pytest.Config, pluginmanager.get_plugin("pytestconfig")).stash[OLD_REPORTS_HANDLED] = True
@@ -117,25 +110,6 @@ class RankSession:
             return
         nowhere = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115 - open for the life of the process
         config.pluginmanager.register(pytest.TerminalReporter(config, nowhere), "terminalreporter")
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self) -> bool:
-        return True
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collect_directory(self, path: Path) -> Generator[None, pytest.Collector | None, pytest.Collector | None]:
-        """Each file is collected on its own. They must share their folders, to which conftest fixtures belong."""
-        return self._folders.setdefault(path, (yield))
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._items.setdefault((str(item.path), *names_in_file(item)), item)
-        self._own_marks[item] = list(item.own_markers)
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            self._collection_errors.append(
-                f"a rank skipped the module: {skip_reason(report.longrepr)}" if report.skipped else report.longreprtext
-            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
@@ -177,12 +151,12 @@ class RankSession:
         self._warnings, self._is_clean, lifecycle = [], False, parts.lifecycle
         try:
             self._join(parts.context.inventory)
-            item = self._find(session, order)
+            item = self._finder.find(session, order)
         except Exception as error:
-            self._send_phase(failed_to_start(error, str(error) if isinstance(error, _NotFoundError) else None))
+            self._send_phase(failed_to_start(error, str(error) if isinstance(error, TestNotFoundError) else None))
         else:
             item.stash[CASE] = self._placed(case_of(item) or parts.cases.assign(item), parts.context.inventory, order)
-            _overrule_skips(item, self._own_marks[item], sees_fewer=self._job["masked_inventory"] is not None)
+            self._finder.overrule_skips(item)
             if order["known_xfail"]:
                 item.add_marker(pytest.mark.xfail(**order["known_xfail"]), append=False)
             self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
@@ -196,7 +170,7 @@ class RankSession:
 
     def _join(self, inventory: Inventory) -> None:
         job = self._job
-        if job["threads"] and "torch" in sys.modules and not self._files:
+        if job["threads"] and "torch" in sys.modules and not self._finder.has_collected:
             sys.modules["torch"].set_num_threads(job["threads"])
         if job["world_size"] is None or self._observer is not None:
             return
@@ -212,28 +186,6 @@ class RankSession:
             job["index"] = job["indices"][rank] = group.index_in_group(job["backend"], job["index"])
         self._observer = collectives.Observer(rank, size)
         self._observer.listener = self._trail.note
-
-    def _find(self, session: pytest.Session, order: Json) -> pytest.Item:
-        if order["path"] not in self._files:
-            self._files.add(order["path"])
-            # The parent has taken it for a test file, perhaps only because it was named, so its asserts are rewritten.
-            session.config.addinivalue_line("python_files", glob.escape(os.path.basename(order["path"])))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the parent has collected this file, and has dealt with them
-                session.perform_collect([order["path"]])
-        item = self._items.get((order["path"], *order["names"]))
-        if item is None:
-            problem = "\n".join(self._collection_errors) or (
-                f"a rank did not find {'::'.join(order['names'])} in {order['path']}. Each rank collects the file "
-                "anew, so parameters that are drawn at random need a fixed seed, or fixed ids."
-            )
-            if self._job["masked_inventory"]:
-                problem += (
-                    f"\nA rank sees only its test's {count_of(len(self._job['indices']), 'device')}. In place of "
-                    "counting devices on import, use min_gpus(N), or pytest_hwmatrix.detect() for the whole machine."
-                )
-            raise _NotFoundError(problem)
-        return item
 
     def _placed(self, case: Case, inventory: Inventory, order: Json) -> Case:
         """On the devices that the parent has chosen."""
@@ -290,16 +242,3 @@ class RankSession:
     def _save_coverage(self) -> None:
         if self._measuring is not None:
             self._measuring.save()
-
-
-def _overrule_skips(item: pytest.Item, own_marks: list[pytest.Mark], *, sees_fewer: bool) -> None:
-    """The parent's hooks have let this test run. Here they see only one file, and none of the earlier results."""
-    # Behind a mask, a written `skipif` that counts devices would come out otherwise too.
-    kept = [] if sees_fewer else own_marks
-    for node in item.listchain() if sees_fewer else [item]:
-        node.own_markers[:] = [mark for mark in node.own_markers if mark.name not in ("skip", "skipif") or mark in kept]
-    compat.ignore_skips_of_setup_hooks(item.config)
-
-
-class _NotFoundError(Exception):
-    pass

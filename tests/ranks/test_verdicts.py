@@ -192,7 +192,7 @@ def test_a_waiting_rank_is_a_consequence_and_is_not_waited_for(run, name, words)
 
 
 def test_the_reason_of_pytest_exit_is_shown(run):
-    assert "Exit: the data is gone\nThis ends only the rank." in run.stdout
+    assert "Exit: the data is gone\n[rank 0] This ends only the rank." in run.stdout
 
 
 def test_a_timeout_shows_every_ranks_stack(run):
