@@ -23,7 +23,7 @@ def laptop(new_machine):
     machine = new_machine()
     cache = Path(machine.environment["HWMATRIX_CACHE_DIR"])
     cache.mkdir(exist_ok=True)
-    shutil.copy(machine._shim(), cache)
+    shutil.copy(machine.shim(), cache)
     return machine
 
 

@@ -26,7 +26,7 @@ _NODES = {"cuda": "nvidia{}", "rocm": "kfd", "npu": "davinci{}", "mlu": "cambric
 
 class Machine:
     def __init__(self, folder, nvml_library, shim):
-        self.folder, self._nvml_library, self._shim = folder, nvml_library, shim
+        self.folder, self._nvml_library, self.shim = folder, nvml_library, shim
         self.site, self.root = folder / "site", folder / "root"
         for path in (self.site, self.root / "dev", self.root / "sys/bus/pci/devices"):
             path.mkdir(parents=True)
@@ -79,7 +79,7 @@ class Machine:
         pairs = itertools.combinations(range(len(gpus)), 2)
         options.setdefault("peers", [[i, j] for i, j in pairs if nvidia.are_linked(gpus[i], gpus[j])])
         (self.folder / "cards").mkdir(exist_ok=True)
-        self.environment["HWMATRIX_SIMULATED_SHIM"] = str(self._shim())
+        self.environment["HWMATRIX_SIMULATED_SHIM"] = str(self.shim())
         return self.patch_torch("cuda_cards", "install", devices=devices, folder=str(self.folder / "cards"), **options)
 
     def patch_torch(self, module, function, **arguments):
