@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from pytest_hwmatrix._cli.console import print_json
+from pytest_hwmatrix._cli.console import WHERE_ALL_ARE, print_json
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._report import changes
 from pytest_hwmatrix._report.diff import build_diff, is_bad
@@ -47,10 +47,7 @@ def _summary(diff: Json) -> list[str]:
             for group in groups[:_CAUSES]
             for line in (group.cause, *(f"    {each}" for each in group.details(_EXAMPLES)))
         ]
-        rest = (
-            [f"... and {len(groups) - _CAUSES} more (--out=PATH.html or .json has all)"]
-            if len(groups) > _CAUSES
-            else []
-        )
-        lines += section(title, [*shown, *rest], None)
+        if len(groups) > _CAUSES:
+            shown.append(f"... and {len(groups) - _CAUSES} more ({WHERE_ALL_ARE})")
+        lines += section(title, shown, None)
     return lines

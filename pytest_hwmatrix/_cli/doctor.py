@@ -41,11 +41,18 @@ def _text(inventory: Inventory, findings: dict[str, Finding]) -> list[str]:
     lines = [header_lines(inventory)[0], f"Python {platform.python_version()} on {platform.platform()}", ""]
     for name, finding in findings.items():
         lines += _wrapped(f"{_LABELS[finding.status]:8}{name}", finding.found)
-        lines += _wrapped("", f"-> {finding.remedy}") if finding.remedy else []
+        if finding.remedy:
+            lines += _wrapped("", f"-> {finding.remedy}")
     counts: Counter[str] = Counter(finding.status for finding in findings.values())
     return [*lines, "", ", ".join(f"{counts[status]} {status}" for status in _LABELS)]
 
 
 def _wrapped(label: str, text: str) -> list[str]:
-    indents = {"initial_indent": label.ljust(_MARGIN), "subsequent_indent": " " * _MARGIN}
-    return textwrap.wrap(printable(text), _WIDTH, **indents, break_long_words=False, break_on_hyphens=False)  # type: ignore[arg-type]
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=label.ljust(_MARGIN),
+        subsequent_indent=" " * _MARGIN,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

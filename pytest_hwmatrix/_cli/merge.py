@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from pytest_hwmatrix._cli.console import WHERE_ALL_ARE
 from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import printable
@@ -50,6 +51,6 @@ def _summary(fleet: Json) -> list[str]:
     ]
     lines += section("Warnings", list(findings.warnings(fleet)), None)
     for title, entries in findings.sections(fleet):
-        lines += section(title, entries, _LIST_LIMIT, "--out=PATH.html or .json has all")
+        lines += section(title, entries, _LIST_LIMIT, WHERE_ALL_ARE)
     advice = findings.advice(fleet)
     return lines + (["", printable(advice)] if advice else [])

@@ -19,19 +19,13 @@ _MOST_RANKS = 256
 
 def run(options: Namespace, settings: Settings) -> int:
     job, timeout = claim_torchrun(), options.timeout or DEFAULT_TIMEOUT
-    if options.ranks is not None and (options.ranks > _MOST_RANKS if job is None else options.ranks != job.world_size):
-        limit = (
-            f"is at most {_MOST_RANKS}"
-            if job is None
-            else f"is torchrun's to choose, and it has started {job.world_size}"
-        )
-        raise InputError(f"--ranks={options.ranks}: the number of ranks {limit}.")
+    if options.ranks is not None:
+        _check_ranks(options.ranks, job)
     with progress() as show:
         show("probing")
         inventory = detect(settings)
-        backends = (
-            [normalise(options.backend)] if options.backend is not None else [*settings.backends] or inventory.present()
-        )
+        chosen = list(settings.backends) if options.backend is None else [normalise(options.backend)]
+        backends = chosen or inventory.present()
         for name in backends:
             check_name(name, [*inventory.backends, *settings.extra_backends])
         if job is None:
@@ -48,6 +42,14 @@ def run(options: Namespace, settings: Settings) -> int:
             print(*(label + describe(run) for run in runs), sep="\n")
     statuses = {run.status for run in runs}
     return int("failed" in statuses or "passed" not in statuses)
+
+
+def _check_ranks(ranks: int, job: Torchrun | None) -> None:
+    refusal = f"--ranks={ranks}: the number of ranks"
+    if job is None and ranks > _MOST_RANKS:
+        raise InputError(f"{refusal} is at most {_MOST_RANKS}.")
+    if job is not None and ranks != job.world_size:
+        raise InputError(f"{refusal} is torchrun's to choose, and it has started {job.world_size}.")
 
 
 def _run_in_cluster(

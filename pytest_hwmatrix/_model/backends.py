@@ -281,6 +281,8 @@ MASK_VARIABLES = tuple(dict.fromkeys(mask for spec in BACKENDS.values() for mask
 
 #: The backend that `requires_nvlink` and NVML speak of.
 NVIDIA = "cuda"
+#: In place of a backend, in the id and the row of the one skipped case of a test for which none is left.
+NO_BACKEND = "accelerator"
 
 
 def spec_of(name: str) -> BackendSpec:

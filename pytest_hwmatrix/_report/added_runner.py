@@ -19,32 +19,25 @@ def best_added_runner(merged: Merged, never_ran: list[Json], gaps: list[Json]) -
         for heading in runner.headings
         if heading.inventory and runner.ran_tests
     ]
-    lacking: dict[str, set[str | None]] = {}
-    for entry in (*never_ran, *gaps):
-        cells = [cell for column in merged.columns.values() if (cell := column.cells.get(entry["test"]))]
-        seen = [found for found, lane in cells if lane.runner.evidence != "planned"] or [found for found, _ in cells]
-        # No hardware helps a test that its own skip mark keeps from running. A plan can't see a `skipif`.
-        if entry["test"] in merged.needs and not all(found.category == "other" for found in seen):
-            lacking.setdefault(entry["test"], set()).add(entry.get("backend"))
-    wishes = Counter((merged.needs[test], frozenset(backends)) for test, backends in lacking.items())
-
-    def runs_on(needs: Needs, backend: str | None, machine: Inventory) -> bool:
-        return any(judge(needs, name, machine).devices for name in ([backend] if backend else machine.present()))
-
+    wishes = _wishes(merged, [*never_ran, *gaps])
     # A test that a present runner could run lacks a job, not hardware.
     unmet = {
-        (needs, backends): [backend for backend in backends if not any(runs_on(needs, backend, each) for each in fleet)]
+        (needs, backends): [
+            backend for backend in backends if not any(_runs_on(needs, backend, each) for each in fleet)
+        ]
         for needs, backends in wishes
     }
     plans = {
         runner.name: inventory
         for runner in merged.runners
-        if runner.evidence == "planned" and (inventory := runner.headings[0].inventory)
+        if runner.is_plan and (inventory := runner.headings[0].inventory)
     }
     candidates = {**shipped_machines(), **plans}
     scores = {
         name: sum(
-            count for wish, count in wishes.items() if any(runs_on(wish[0], each, machine) for each in unmet[wish])
+            count
+            for (needs, backends), count in wishes.items()
+            if any(_runs_on(needs, backend, machine) for backend in unmet[needs, backends])
         )
         for name, machine in candidates.items()
     }
@@ -56,6 +49,22 @@ def best_added_runner(merged: Merged, never_ran: list[Json], gaps: list[Json]) -
         "description": describe_machine(candidates[best]).rpartition("; ")[0],
         "unlocks": scores[best],
     }
+
+
+def _wishes(merged: Merged, missing: list[Json]) -> Counter[tuple[Needs, frozenset[str | None]]]:
+    """How many tests have the same needs and lack the same backends. None stands for any backend."""
+    lacking: dict[str, set[str | None]] = {}
+    for entry in missing:
+        cells = [cell for column in merged.columns.values() if (cell := column.cells.get(entry["test"]))]
+        seen = [found for found, lane in cells if not lane.runner.is_plan] or [found for found, _ in cells]
+        # No hardware helps a test that its own skip mark keeps from running. A plan can't see a `skipif`.
+        if entry["test"] in merged.needs and not all(found.category == "other" for found in seen):
+            lacking.setdefault(entry["test"], set()).add(entry.get("backend"))
+    return Counter((merged.needs[test], frozenset(backends)) for test, backends in lacking.items())
+
+
+def _runs_on(needs: Needs, backend: str | None, machine: Inventory) -> bool:
+    return any(judge(needs, name, machine).devices for name in ([backend] if backend else machine.present()))
 
 
 def _size(machine: Inventory) -> tuple[int, int]:

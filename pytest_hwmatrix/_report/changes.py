@@ -27,22 +27,12 @@ def headline(diff: Json) -> str:
         "removed": len(diff["removed"]),
         "known": diff["known"],
     }
-    return (
-        f"Tests: {found}."
-        if (found := ", ".join(f"{n} {what}" for what, n in counts.items() if n))
-        else "No test has changed."
-    )
+    found = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    return f"Tests: {found}." if found else "No test has changed."
 
 
 def sections(diff: Json) -> list[tuple[str, list[CauseGroup]]]:
-    changed: dict[str, list[str]] = {}
-    for change in diff["environment"]:
-        old, new = (_value(change["what"], change[side]) for side in ("old", "new"))
-        changed.setdefault(change["runner"], []).append(f"{change['what']} {old} -> {new}")
-    # One commit, or one upgrade, is often the news of every runner.
-    alike: dict[str, list[str]] = {}
-    for runner, changes in changed.items():
-        alike.setdefault("; ".join(changes), []).append(runner)
+    alike = _runners_by_changes(diff["environment"])
 
     def by_cause(entries: list[Json], cause_of: Callable[[Json], str]) -> list[CauseGroup]:
         groups: dict[tuple[str, str], list[Json]] = {}
@@ -53,6 +43,7 @@ def sections(diff: Json) -> list[tuple[str, list[CauseGroup]]]:
             for (column, _), members in sorted(groups.items(), key=lambda group: -len(group[1]))
         ]
 
+    removed = [each["test"] for each in diff["removed"]]
     found = {
         "Newly failing": by_cause(
             diff["newly_failing"], lambda each: ": ".join(filter(None, [each["where"], each["message"]]))
@@ -61,13 +52,21 @@ def sections(diff: Json) -> list[tuple[str, list[CauseGroup]]]:
         "Reports": [CauseGroup(_missing(report)) for report in diff["missing_reports"]],
         "Changed on the runners": [CauseGroup(f"{some_of(runners)}: {changes}") for changes, runners in alike.items()],
         "Fixed": by_cause(diff["fixed"], lambda each: ""),
-        "Removed": [
-            CauseGroup(count_of(len(tests), "test"), tests)
-            for tests in [[each["test"] for each in diff["removed"]]]
-            if tests
-        ],
+        "Removed": [CauseGroup(count_of(len(removed), "test"), removed)] if removed else [],
     }
     return [(title, groups) for title, groups in found.items() if groups]
+
+
+def _runners_by_changes(environment: list[Json]) -> dict[str, list[str]]:
+    """One commit, or one upgrade, is often the news of every runner."""
+    changed: dict[str, list[str]] = {}
+    for change in environment:
+        old, new = (_value(change["what"], change[side]) for side in ("old", "new"))
+        changed.setdefault(change["runner"], []).append(f"{change['what']} {old} -> {new}")
+    alike: dict[str, list[str]] = {}
+    for runner, changes in changed.items():
+        alike.setdefault("; ".join(changes), []).append(runner)
+    return alike
 
 
 def _group(column: str, members: list[Json], cause: str, alike: dict[str, list[str]]) -> CauseGroup:
@@ -89,4 +88,6 @@ def _missing(report: Json) -> str:
 
 
 def _value(what: str, value: str | None) -> str:
-    return "none" if value is None else value[:10] if what == "commit" else one_line(value, 80) or '""'
+    if value is None:
+        return "none"
+    return value[:10] if what == "commit" else one_line(value, 80) or '""'

@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._report.merge import PASSED, Entry, Lane, Merged, Runner
+from pytest_hwmatrix._report.merge import PASSED, ColumnKey, Entry, Lane, Merged, Runner
 from pytest_hwmatrix._report.recorder import KNOWN_SKIP, STRICT_PASS, tells_of_crash
 from pytest_hwmatrix._report.run import situation_of
 from pytest_hwmatrix._report.runner_changes import environment_changes, successors
 from pytest_hwmatrix._select.conditions import Situation
-from pytest_hwmatrix._select.known import KINDS, KnownFile, KnownIndex
+from pytest_hwmatrix._select.known import KINDS, KINDS_FOR_A_CRASH, KnownFile, KnownIndex
 
 SCHEMA = 1
-_Column = tuple[str | None, str]
 
 
 def build_diff(old: Merged, new: Merged, known: KnownFile | None = None) -> Json:
@@ -29,20 +28,18 @@ class _Diff:
     def __init__(self, old: Merged, new: Merged, known: KnownFile | None) -> None:
         self._old, self._new = old, new
         self._before, self._after = _by_column(old), _by_column(new)
-        self._successor = successors(
-            *([each for each in side.runners if each.evidence != "planned"] for side in (old, new))
-        )
+        self._successor = successors(_measured(old), _measured(new))
         #: Each old lane's present self.
         self._heir = {old: new for column in self._before for old, new in self._paired(column)}
         self._collected: dict[str, set[str]] = {"real": set(), "simulated": set()}
         #: By runner: the modules and folders that it now skips whole.
         self._skipped_whole: dict[Runner, dict[str, Entry]] = {}
-        for lane in (lane for lanes in self._after.values() for lane in lanes):
+        for lane in itertools.chain.from_iterable(self._after.values()):
             self._collected[lane.runner.evidence].update(lane.entries)
-            skipped = {name: lane.entries[name] for name in new.collectors & lane.entries.keys()}
-            self._skipped_whole.setdefault(lane.runner, {}).update(
-                item for item in skipped.items() if not item[1].has_failed
-            )
+            skipped = self._skipped_whole.setdefault(lane.runner, {})
+            for name in new.collectors & lane.entries.keys():
+                if not lane.entries[name].has_failed:
+                    skipped[name] = lane.entries[name]
         self._known = known and KnownIndex(known.entries(set().union(*self._collected.values())))
         self._situations: dict[Lane, Situation] = {}
         self._found: dict[str, list[Json]] = {"newly_failing": [], "fixed": [], "stopped_running": []}
@@ -50,7 +47,7 @@ class _Diff:
         self._excused = 0
         #: By old runner: how many of its tests have no result because its report is missing or cut short.
         self._unaccounted: Counter[Runner] = Counter()
-        self._gaps = {runner: self._gap_in(runner) for runner in old.runners if runner.evidence != "planned"}
+        self._gaps = {runner: self._gap_in(runner) for runner in _measured(old)}
 
     def build(self) -> Json:
         for column in {**self._before, **self._after}:
@@ -69,7 +66,7 @@ class _Diff:
             "known": self._excused,
         }
 
-    def _paired(self, column: _Column) -> Iterator[tuple[Lane, Lane]]:
+    def _paired(self, column: ColumnKey) -> Iterator[tuple[Lane, Lane]]:
         """One name may stand for machines of several architectures, and a machine may get new cards."""
         before, after = list(self._before[column]), list(self._after.get(column, ()))
         for needs_same_arch in (True, False):
@@ -80,7 +77,7 @@ class _Diff:
                     after.remove(new)
                     yield old, new
 
-    def _changed(self, column: _Column) -> set[str]:
+    def _changed(self, column: ColumnKey) -> set[str]:
         """Those that fail, or that any runner has another result for. Equal entries are one object."""
         tests: set[str] = set().union(*(lane.nodeids for lane in self._after.get(column, ())))
         for old in self._before.get(column, ()):
@@ -88,7 +85,7 @@ class _Diff:
             tests.update([test for test, entry in old.entries.items() if entries.get(test) is not entry])
         return tests
 
-    def _compare(self, test: str, column: _Column) -> None:
+    def _compare(self, test: str, column: ColumnKey) -> None:
         before, after = (_entries(test, side.get(column, ())) for side in (self._before, self._after))
         subject = {"test": test, "backend": column[0], "evidence": column[1]}
         earlier = {self._heir[lane]: entry for lane, entry in before.items() if lane in self._heir}
@@ -101,7 +98,8 @@ class _Diff:
             first = next(iter(unexcused.values()))
             details = {"runners": _names(unexcused), "message": first.reason or "", "where": first.where}
             self._found["newly_failing"].append(subject | details)
-        self._excused += bool(fresh and not unexcused)
+        elif fresh:
+            self._excused += 1
         was_wrong = failed_before or any(entry.outcome == "xfailed" for entry in before.values())
         is_right = not failing and all(entry.outcome != "xfailed" for entry in after.values())
         # That it still passes where it always did says nothing of a runner that has gone.
@@ -116,7 +114,7 @@ class _Diff:
         self._check_that_it_runs(subject, column, before, after)
 
     def _check_that_it_runs(
-        self, subject: Json, column: _Column, before: dict[Lane, Entry], after: dict[Lane, Entry]
+        self, subject: Json, column: ColumnKey, before: dict[Lane, Entry], after: dict[Lane, Entry]
     ) -> None:
         test = subject["test"]
         ran = [lane for lane in before if lane.has_run(test)]
@@ -141,7 +139,7 @@ class _Diff:
         whole = self._skipped_whole.get(self._successor.get(old.runner, old.runner), {})
         return next((entry for name, entry in whole.items() if test.startswith((f"{name}::", f"{name}/"))), None)
 
-    def _goes_on(self, test: str, column: _Column, after: dict[Lane, Entry]) -> bool:
+    def _goes_on(self, test: str, column: ColumnKey, after: dict[Lane, Entry]) -> bool:
         """Shards may trade tests, and an error is reported as a failure."""
         found = after or _entries(test, _twins(column, self._after))
         return any(lane.has_run(test) or entry.has_failed for lane, entry in found.items())
@@ -158,7 +156,7 @@ class _Diff:
             {"test": test, "backend": None, "evidence": runner.evidence, "runners": [runner.name]}
             | {"message": reason or "", "where": None}
             for test, runner, reason in self._new.smoke_failures
-            if (test, runner) not in earlier and runner.evidence != "planned"
+            if (test, runner) not in earlier and not runner.is_plan
         ]
 
     def _gap_in(self, old: Runner) -> str | None:
@@ -175,8 +173,8 @@ class _Diff:
             if gap is not None:
                 name = self._successor.get(old, old).name
                 yield {"runner": name, "side": "new", "reason": gap, "tests": self._unaccounted[old]}
-        for runner in self._new.runners:
-            if runner not in self._successor.values() and runner.incomplete_reason and runner.evidence != "planned":
+        for runner in _measured(self._new):
+            if runner not in self._successor.values() and runner.incomplete_reason:
                 reason = f"has an incomplete report ({runner.incomplete_reason})"
                 yield {"runner": runner.name, "side": "new", "reason": reason, "tests": 0}
         for old in self._gaps:
@@ -193,7 +191,7 @@ class _Diff:
         return found[-1].kind if found else None
 
     def _is_known(self, test: str, lane: Lane, failure: Entry) -> bool:
-        covering = ("crash", "skip") if tells_of_crash(failure.reason) else KINDS
+        covering = KINDS_FOR_A_CRASH if tells_of_crash(failure.reason) else KINDS
         return not failure.refused and self._kind(test, lane) in covering
 
     def _is_known_skip(self, test: str, old: Lane, skip: Entry) -> bool:
@@ -205,10 +203,14 @@ class _Diff:
         return bool(self._known) and (entry.reason or "").startswith(f"{STRICT_PASS} It passes")
 
 
-def _by_column(merged: Merged) -> dict[_Column, list[Lane]]:
-    columns: dict[_Column, list[Lane]] = {}
+def _measured(merged: Merged) -> list[Runner]:
+    return [runner for runner in merged.runners if not runner.is_plan]
+
+
+def _by_column(merged: Merged) -> dict[ColumnKey, list[Lane]]:
+    columns: dict[ColumnKey, list[Lane]] = {}
     for lane in merged.lanes:
-        if lane.runner.evidence != "planned":
+        if not lane.runner.is_plan:
             columns.setdefault((lane.backend, lane.runner.evidence), []).append(lane)
     return columns
 
@@ -217,7 +219,7 @@ def _entries(test: str, lanes: Iterable[Lane]) -> dict[Lane, Entry]:
     return {lane: lane.entries[test] for lane in lanes if test in lane.entries}
 
 
-def _twins(column: _Column, side: dict[_Column, list[Lane]]) -> list[Lane]:
+def _twins(column: ColumnKey, side: dict[ColumnKey, list[Lane]]) -> list[Lane]:
     """Where a test of this column is if it has gained or lost its backend, as by adoption."""
     backend, evidence = column
     others = [other for other in side if other[1] == evidence and None in (backend, other[0])]

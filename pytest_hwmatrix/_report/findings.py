@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import count_of, listed
+from pytest_hwmatrix._report.tally import headings_for
 
 Section = tuple[str, list[str]]
 #: Reports that are further apart than this are unlikely to be of one run.
 _ONE_RUN = datetime.timedelta(hours=12)
-_COUNTED = ("passed", "failed", "error", "skipped", "xfailed", "xpassed", "would-run", "not-run", "deselected")
+_ALWAYS = ("passed", "failed", "error", "skipped")
+_IF_ANY = ("xfailed", "xpassed", "would-run", "not-run", "deselected")
 
 
 def headline(fleet: Json) -> str:
@@ -33,9 +35,8 @@ def _moments(dates: Iterable[str]) -> list[datetime.datetime]:
     moments = []
     for date in dates:
         with contextlib.suppress(ValueError, OverflowError):
-            moments.append(
-                datetime.datetime.fromisoformat(date.replace("Z", "+00:00")).astimezone(datetime.timezone.utc)
-            )
+            moment = datetime.datetime.fromisoformat(date.replace("Z", "+00:00"))
+            moments.append(moment.astimezone(datetime.timezone.utc))
     return sorted(moments)
 
 
@@ -58,14 +59,14 @@ def backend_table(fleet: Json) -> tuple[list[str], list[list[object]]]:
     counts = [
         Counter(cell["outcome"] for cell in cells if cell) for cells in zip(*fleet["matrix"].values(), strict=True)
     ]
-    shown = [outcome for outcome in _COUNTED if outcome in _COUNTED[:4] or any(outcome in each for each in counts)]
+    shown = [*_ALWAYS, *(outcome for outcome in _IF_ANY if any(outcome in each for each in counts))]
     gaps = Counter(gap["backend"] for gap in fleet["gaps"])
     rows: list[list[object]] = [
         [column_label(column), *(each[outcome] for outcome in shown), gaps.pop(column_label(column), "")]
         for column, each in zip(fleet["columns"], counts, strict=False)
     ]
     rows += [[backend, *[0] * len(shown), count] for backend, count in gaps.items()]
-    headings = ["backend", *("errors" if outcome == "error" else outcome for outcome in shown), "gaps"]
+    headings = [*headings_for(shown), "gaps"]
     return (headings, rows) if fleet["gaps"] else (headings[:-1], [row[:-1] for row in rows])
 
 
@@ -155,9 +156,9 @@ def sections(fleet: Json) -> list[Section]:
     counted = [(f"{title} ({len(entries)})", _grouped(entries)) for title, entries in found if entries]
     if unneeded := [f"line {entry['line']}: {entry['test']}" for entry in fleet["unneeded_allowances"]]:
         counted.append((f"No longer needed in the allow file ({len(unneeded)})", unneeded))
-    return counted + (
-        [("Allowed", [f"{count_of(allowed, 'missing result')}, which the allow file accepts"])] if allowed else []
-    )
+    if allowed:
+        counted.append(("Allowed", [f"{count_of(allowed, 'missing result')}, which the allow file accepts"]))
+    return counted
 
 
 def _grouped(entries: list[tuple[str, str]]) -> list[str]:
@@ -180,9 +181,8 @@ def _divergence(entry: Json) -> str:
     def places(side: str) -> str:
         runners: dict[str, list[str]] = {}
         for each in entry[side]:
-            runners.setdefault(" ".join(filter(None, [each["backend"] or "no backend", each["arch"]])), []).append(
-                each["runner"]
-            )
+            hardware = " ".join(filter(None, [each["backend"] or "no backend", each["arch"]]))
+            runners.setdefault(hardware, []).append(each["runner"])
         return listed(f"{hardware} ({some_of(names)})" for hardware, names in runners.items())
 
     return f": passes on {places('passed_on')}; fails on {places('failed_on')}"

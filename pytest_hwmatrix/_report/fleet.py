@@ -10,12 +10,11 @@ from pytest_hwmatrix._model.needs import Needs, describe
 from pytest_hwmatrix._report.added_runner import best_added_runner
 from pytest_hwmatrix._report.allow import AllowList
 from pytest_hwmatrix._report.hardware import describe_machine, troubles
-from pytest_hwmatrix._report.merge import PASSED, SKIPPED, Entry, Lane, Merged, Runner
+from pytest_hwmatrix._report.merge import PASSED, SKIPPED, Cell, Column, ColumnKey, Lane, Merged, Runner
 from pytest_hwmatrix._report.recorder import OUTCOMES
 from pytest_hwmatrix._report.tally import row_order
 
 SCHEMA = 1
-Cell = tuple[Entry, Lane]
 
 
 def build_fleet(
@@ -26,15 +25,12 @@ def build_fleet(
     allow: AllowList | None = None,
 ) -> Json:
     allow = allow or AllowList()
-    keys = sorted(
-        merged.columns, key=lambda key: (key[1] != "real", key[1], key[0] is not None, row_order(key[0] or ""))
-    )
-    columns = [merged.columns[key] for key in keys]
+    columns = {key: merged.columns[key] for key in sorted(merged.columns, key=_column_order)}
     tests = _tests(merged)
     allow.resolve(tests)
-    real = {backend: merged.columns[backend, evidence] for backend, evidence in keys if evidence == "real"}
+    real = {backend: column for (backend, evidence), column in columns.items() if evidence == "real"}
     ran = set().union(*(column.ran for column in real.values()))
-    cells_of = {test: [column.cells.get(test) for column in columns] for test in tests}
+    cells_of = {test: [column.cells.get(test) for column in columns.values()] for test in tests}
     never_ran = [
         {"test": test, "needs": _needs_text(merged.needs.get(test), cells_of[test]), "reason": _why_not(cells_of[test])}
         for test in tests
@@ -48,7 +44,7 @@ def build_fleet(
     ]
     for entry in (*never_ran, *gaps):
         entry["allowed"] = allow.accepts(entry["test"], entry.get("backend"))
-    failures = _failures(merged, keys)
+    failures = _failures(merged, columns)
     present = {runner.name for runner in merged.runners if runner.ran_tests}
     return {
         "schema": SCHEMA,
@@ -65,15 +61,14 @@ def build_fleet(
         "divergent": _divergent(merged, failures),
         "untouched": [
             {"test": test, "backend": backend, "evidence": evidence}
-            for backend, evidence in keys
-            for test in sorted(merged.columns[backend, evidence].cells)
-            if merged.columns[backend, evidence].cells[test][0].is_idle_pass
+            for (backend, evidence), column in columns.items()
+            for test in sorted(test for test, (entry, _) in column.cells.items() if entry.is_idle_pass)
         ],
         "best_added_runner": best_added_runner(merged, never_ran, gaps),
         "required_backends": list(require_backends),
         "unlisted": sorted(name for name in merged.unlisted - set(cells_of) if not name.endswith(".py")),
         "unneeded_allowances": allow.unneeded(require_backends),
-        "columns": [{"backend": backend, "evidence": evidence} for backend, evidence in keys],
+        "columns": [{"backend": backend, "evidence": evidence} for backend, evidence in columns],
         "matrix": {test: [cell and _cell_json(cell) for cell in cells] for test, cells in cells_of.items()},
     }
 
@@ -93,6 +88,12 @@ def problems(fleet: Json, *, strict: bool) -> list[str]:
             "runners that broke their contract": sum(bool(runner["breaches"]) for runner in fleet["runners"]),
         }
     return [f"{what}: {count}" for what, count in counts.items() if count]
+
+
+def _column_order(key: ColumnKey) -> tuple[bool, str, bool, tuple[int, str]]:
+    """Real evidence first, and within each kind the tests without a backend."""
+    backend, evidence = key
+    return evidence != "real", evidence, backend is not None, row_order(backend or "")
 
 
 def _tests(merged: Merged) -> list[str]:
@@ -115,7 +116,7 @@ def _why_not(cells: Iterable[Cell | None]) -> str:
     def weight(cell: Cell) -> tuple[bool, int, bool]:
         """A test's own skip comes before a plan's guess."""
         entry, lane = cell
-        is_own_skip = entry.category == "other" and lane.runner.evidence != "planned"
+        is_own_skip = entry.category == "other" and not lane.runner.is_plan
         return is_own_skip or entry.severity >= PASSED, entry.severity, entry.category == "insufficient"
 
     best = max(filter(None, cells), key=weight, default=None)
@@ -173,7 +174,7 @@ def _is_possible_on(needs: Needs, backend: str) -> bool:
     )
 
 
-def _failures(merged: Merged, keys: list[tuple[str | None, str]]) -> list[Json]:
+def _failures(merged: Merged, columns: dict[ColumnKey, Column]) -> list[Json]:
     found = [
         {
             "test": test,
@@ -183,7 +184,7 @@ def _failures(merged: Merged, keys: list[tuple[str | None, str]]) -> list[Json]:
             "runners": list(dict.fromkeys(lane.runner.name for lane in column.lanes if test in lane.nodeids)),
             "where": cell[0].where,
         }
-        for (backend, evidence), column in ((key, merged.columns[key]) for key in keys)
+        for (backend, evidence), column in columns.items()
         for test, cell in column.cells.items()
         if cell[0].has_failed and evidence != "planned"
     ]
@@ -195,8 +196,9 @@ def _failures(merged: Merged, keys: list[tuple[str | None, str]]) -> list[Json]:
             "outcome": "failed",
             "reason": reason,
             "where": None,
+            "runner": runner.name,
+            "runners": [runner.name],
         }
-        | {"runner": runner.name, "runners": [runner.name]}
         for test, runner, reason in merged.smoke_failures
     ]
     return sorted(found, key=lambda failure: str(failure["test"]))

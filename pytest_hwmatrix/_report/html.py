@@ -25,22 +25,28 @@ def fleet_html(fleet: Json, merged: Merged) -> str:
 
 
 def changes_html(diff: Json) -> str:
-    def tag(name: str, text: str) -> str:
-        return f"<{name}>{html.escape(printable(text))}</{name}>"
-
-    parts = [tag("p", changes.headline(diff))]
+    parts = [_tag("p", changes.headline(diff))]
     for title, groups in changes.sections(diff):
-        parts.append(tag("h2", title))
-        for group in groups:
-            rest = len(group.tests) - _TESTS_PER_CAUSE
-            tests = [*group.tests[:_TESTS_PER_CAUSE], *([f"and {rest} more, in the JSON report"] if rest > 0 else [])]
-            items = "".join(tag("li", test) for test in tests)
-            opening = "<details open>" if len(tests) < 6 else "<details>"
-            cause = (
-                f"{opening}{tag('summary', group.cause)}<ul>{items}</ul></details>" if tests else tag("p", group.cause)
-            )
-            parts.append(f"<article>{cause}{''.join(tag('p', each) for each in group.suspects)}</article>")
+        parts.append(_tag("h2", title))
+        parts += map(_article, groups)
     return _filled("changes.html", BODY="\n".join(parts))
+
+
+def _article(group: changes.CauseGroup) -> str:
+    tests = list(group.tests[:_TESTS_PER_CAUSE])
+    if rest := len(group.tests) - len(tests):
+        tests.append(f"and {rest} more, in the JSON report")
+    if tests:
+        opening = "<details open>" if len(tests) < 6 else "<details>"
+        items = "".join(_tag("li", test) for test in tests)
+        cause = f"{opening}{_tag('summary', group.cause)}<ul>{items}</ul></details>"
+    else:
+        cause = _tag("p", group.cause)
+    return f"<article>{cause}{''.join(_tag('p', each) for each in group.suspects)}</article>"
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{html.escape(printable(text))}</{name}>"
 
 
 def _source(name: str) -> str:

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.ids import write_id
 from pytest_hwmatrix._model.words import printable
-from pytest_hwmatrix._report.recorder import SMOKE_PREFIX, STRICT_PASS, Outcome, tells_of_crash
+from pytest_hwmatrix._report.recorder import FAILURES, SMOKE_PREFIX, STRICT_PASS, Outcome, tells_of_crash
 from pytest_hwmatrix._report.run import read_heading, situation_of
 from pytest_hwmatrix._select.conditions import SIMULATED, Section, Situation, parse_section
-from pytest_hwmatrix._select.known import STRICT_KINDS, KnownEntry, KnownFile, KnownIndex
+from pytest_hwmatrix._select.known import KINDS_FOR_A_CRASH, STRICT_KINDS, KnownEntry, KnownFile, KnownIndex
 
 _PREFACE = [
     "# Known failures, for `pytest --hw-known`. `hwmatrix known` adds and removes entries, and keeps comments.",
@@ -52,7 +52,9 @@ class Sighting(NamedTuple):
 def sightings_in(document: Json) -> list[Sighting]:
     """Raises `InputError`. Skips are left out, as they say nothing."""
     heading, situations, found = read_heading(document), {}, []
-    for result in decode(tuple[_ReportedResult, ...], document["results"], "results") if heading.mode == "run" else ():
+    if heading.mode != "run":
+        return []
+    for result in decode(tuple[_ReportedResult, ...], document["results"], "results"):
         backend = result.backend or "cpu"
         if backend not in situations:
             situations[backend] = situation_of(heading, backend)
@@ -71,7 +73,7 @@ def _state_of(result: _ReportedResult) -> State | None:
         return None
     if result.outcome == "deselected":
         return "deselected"
-    if result.outcome not in ("failed", "error") or result.refused:
+    if result.outcome not in FAILURES or result.refused:
         return "unknown"
     if result.only_teardown or reason.startswith(STRICT_PASS):  # its body passes, so a strict entry can't hold
         return "flaky"
@@ -104,16 +106,19 @@ def update(file: KnownFile, sightings: Sequence[Sighting]) -> Update:
 def _without_other_shards(sightings: Sequence[Sighting]) -> list[Sighting]:
     """A test that one shard has left out may have been run by another, on the same hardware or the same runner."""
 
-    def keys(each: Sighting) -> tuple[object, object]:
-        hardware = (each.nodeid, each.situation.backend, each.situation.archs[:1], each.situation.is_simulated)
-        return hardware, (hardware, each.situation.runner)
+    def hardware_of(each: Sighting) -> object:
+        return each.nodeid, each.situation.backend, each.situation.archs[:1], each.situation.is_simulated
 
-    answered = {key for each in sightings if each.state not in _SILENT for key in keys(each)}
-    return [
-        each
-        for each in sightings
-        if each.state not in _SILENT or keys(each)[0 if each.state == "deselected" else 1] not in answered
-    ]
+    answered_by: dict[object, set[str]] = {}
+    for each in sightings:
+        if each.state not in _SILENT:
+            answered_by.setdefault(hardware_of(each), set()).add(each.situation.runner)
+
+    def is_answered(silent: Sighting) -> bool:
+        runners = answered_by.get(hardware_of(silent), ())
+        return bool(runners) if silent.state == "deselected" else silent.situation.runner in runners
+
+    return [each for each in sightings if each.state not in _SILENT or not is_answered(each)]
 
 
 def _settled(
@@ -133,9 +138,8 @@ def _settled(
                     seen.add("unknown")
         # An entry that goes may uncover an earlier one.
         if not (fixed := {entry for entry, seen in states.items() if seen == {"passed"}}):
-            return sorted(removed), sorted(
-                entry for entry, seen in states.items() if "passed" in seen and seen - {"passed", *_SILENT}
-            )
+            too_wide = [entry for entry, seen in states.items() if "passed" in seen and seen - {"passed", *_SILENT}]
+            return sorted(removed), sorted(too_wide)
         removed |= fixed
 
 
@@ -155,7 +159,7 @@ def _new_entries(
     new: dict[tuple[str, str], tuple[str, KnownEntry | None]] = {}
     for (test, nodeid, situation, state, _), found in zip(sightings, matches, strict=True):
         covering = found[-1] if found else None
-        is_covered = covering is not None and (state != "crash" or covering.kind in ("crash", "skip"))
+        is_covered = covering is not None and (state != "crash" or covering.kind in KINDS_FOR_A_CRASH)
         if state not in ("fail", "crash", "flaky") or is_covered:
             continue
         terms = [situation.backend, *(["simulated"] if situation.is_simulated else [])]
@@ -176,10 +180,9 @@ def _new_entries(
 class _Editor:
     def __init__(self, file: KnownFile, entries: Sequence[KnownEntry]) -> None:
         has_text = any(line.strip() for line in file.lines)
+        lines = file.lines[:-1] if file.lines[-1] == "" else file.lines
         #: What stands in place of each line, and so after it.
-        self._blocks = (
-            [[line] for line in file.lines[: -1 if file.lines[-1] == "" else None]] if has_text else [_PREFACE]
-        )
+        self._blocks = [[line] for line in lines] if has_text else [_PREFACE]
         self._last_heading = {section: line for line, section in file.headings.items()}
         #: For each heading's line: its entries. A new one goes where their order puts it.
         self._entries_under: dict[int, list[KnownEntry]] = {line: [] for line in file.headings}
@@ -213,5 +216,7 @@ class _Editor:
     def lines(self) -> list[str]:
         lines = [line for block in self._blocks for line in block]
         for heading, entries in sorted(self._new_sections.items()):
-            lines += [*([""] if lines and lines[-1].strip() else []), f"[{heading}]", *entries]
+            if lines and lines[-1].strip():
+                lines.append("")
+            lines += [f"[{heading}]", *entries]
         return lines

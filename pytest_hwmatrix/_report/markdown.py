@@ -1,7 +1,7 @@
 """Markdown for a CI job's summary, rendered from a report's or a fleet's JSON."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.inventory import Inventory
@@ -9,6 +9,7 @@ from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._model.words import one_line, printable
 from pytest_hwmatrix._report import changes, findings, tally
 from pytest_hwmatrix._report.hardware import describe_machine, troubles
+from pytest_hwmatrix._report.recorder import FAILURES
 from pytest_hwmatrix._smoke.results import SmokeRun
 from pytest_hwmatrix._smoke.text import brief
 
@@ -26,22 +27,12 @@ _SPECIAL = re.compile(
 def run_markdown(run: Json) -> str:
     inventory, results = decode(Inventory, run["inventory"]), run["results"]
     remarks = [word for word in (run["evidence"], run["mode"]) if word not in ("real", "run", "plan")]
-    warnings = [
-        *([f"This report is incomplete: {run['incomplete_reason']}."] if not run["complete"] else []),
-        *(
-            [f"This run is {run['evidence']}, and is no evidence about real hardware."]
-            if run["evidence"] != "real"
-            else []
-        ),
-        *(f"--hw-expect is not met: {breach}" for breach in (run["contract"] or {}).get("breaches", ())),
-        *troubles(inventory),
-    ]
-    failed = [result for result in results if result["outcome"] in ("failed", "error")]
-    skips = [[row, count, reason] for row, count, reason in tally.reasons(results, ["skipped"])]
+    failed = [result for result in results if result["outcome"] in FAILURES]
+    skips = tally.reasons(results, "skipped")
     return _document(
         f"## hwmatrix: {_text(run['runner'])}" + "".join(f" ({remark})" for remark in remarks),
         _text(describe_machine(inventory)),
-        *(f"> **{_text(warning)}**" for warning in warnings),
+        *map(_warning, _run_warnings(run, inventory)),
         _table(*tally.table(results, run["evidence"])),
         *_list("Smoke test", [one_line(brief(decode(SmokeRun, smoke)).replace("\n", ";")) for smoke in run["smoke"]]),
         *_list("Failures", [f"{result['nodeid']}: {result['reason']}" for result in failed]),
@@ -54,11 +45,21 @@ def run_markdown(run: Json) -> str:
     )
 
 
+def _run_warnings(run: Json, inventory: Inventory) -> Iterator[str]:
+    if not run["complete"]:
+        yield f"This report is incomplete: {run['incomplete_reason']}."
+    if run["evidence"] != "real":
+        yield f"This run is {run['evidence']}, and is no evidence about real hardware."
+    for breach in (run["contract"] or {}).get("breaches", ()):
+        yield f"--hw-expect is not met: {breach}"
+    yield from troubles(inventory)
+
+
 def fleet_markdown(fleet: Json) -> str:
     return _document(
         "## hwmatrix: the fleet",
         _text(f"{findings.headline(fleet)} {findings.origin(fleet)}"),
-        *(f"> **{_text(warning)}**" for warning in findings.warnings(fleet)),
+        *map(_warning, findings.warnings(fleet)),
         _table(*findings.runner_table(fleet)),
         _table(*findings.backend_table(fleet)),
         _text(findings.advice(fleet) or ""),
@@ -74,13 +75,16 @@ def changes_markdown(diff: Json) -> str:
             f"- {_text(group.cause)}" + "".join(f"\n  - {_text(line)}" for line in group.details(_EXAMPLES))
             for group in groups[:_CAUSES]
         ]
-        rest = f"\n\nAnd {len(groups) - _CAUSES} more, in the JSON and HTML reports." if len(groups) > _CAUSES else ""
-        blocks += [f"### {_text(title)}", "\n".join(lines) + rest]
+        blocks += [f"### {_text(title)}", "\n".join(lines) + _rest(len(groups), _CAUSES)]
     return _document("## hwmatrix: what changed", _text(changes.headline(diff)), *blocks)
 
 
 def _text(value: object) -> str:
     return _SPECIAL.sub(lambda match: _ENTITIES.get(match[0], "\\" + match[0]), printable(one_line(str(value), 600)))
+
+
+def _warning(text: str) -> str:
+    return f"> **{_text(text)}**"
 
 
 def _document(*blocks: str) -> str:
@@ -103,5 +107,5 @@ def _list(title: str, lines: Sequence[str]) -> list[str]:
     return [f"### {_text(title)}", "\n".join(f"- {_text(line)}" for line in lines[:_LIST_LIMIT]) + _rest(len(lines))]
 
 
-def _rest(count: int) -> str:
-    return f"\n\nAnd {count - _LIST_LIMIT} more, in the JSON and HTML reports." if count > _LIST_LIMIT else ""
+def _rest(count: int, shown: int = _LIST_LIMIT) -> str:
+    return f"\n\nAnd {count - shown} more, in the JSON and HTML reports." if count > shown else ""

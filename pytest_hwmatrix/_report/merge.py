@@ -63,6 +63,8 @@ def _entry(
 
 @dataclass(kw_only=True)
 class _Result:
+    """The fields that a merge reads. It is decoded only to name the one that is wrong."""
+
     test: str
     backend: str | None
     outcome: Outcome
@@ -82,6 +84,10 @@ class Runner:
     evidence: str
     headings: list[Heading] = field(default_factory=list)
     counts: list[int] = field(default_factory=lambda: [0] * len(OUTCOMES))
+
+    @property
+    def is_plan(self) -> bool:
+        return self.evidence == "planned"
 
     @property
     def ran_tests(self) -> bool:
@@ -110,13 +116,18 @@ class Lane:
         return test in self.entries and (self.entries[test].has_run or test in self.also_ran)
 
 
+#: The worst result of a test, and the lane that has it.
+Cell = tuple[Entry, Lane]
+#: (backend, evidence)
+ColumnKey = tuple[str | None, str]
+
+
 @dataclass
 class Column:
     """What is known of one backend, on one kind of evidence."""
 
     lanes: list[Lane] = field(default_factory=list)
-    #: The worst of each test, and the lane that has it.
-    cells: dict[str, tuple[Entry, Lane]] = field(default_factory=dict)
+    cells: dict[str, Cell] = field(default_factory=dict)
     ran: set[str] = field(default_factory=set)
 
     def add(self, lane: Lane) -> None:
@@ -147,9 +158,9 @@ class Merged:
         return [lane for lane in self._lanes.values() if lane.entries]
 
     @functools.cached_property
-    def columns(self) -> dict[tuple[str | None, str], Column]:
-        """By (backend, evidence). Ask once all reports are in."""
-        columns: dict[tuple[str | None, str], Column] = {}
+    def columns(self) -> dict[ColumnKey, Column]:
+        """Ask once all reports are in."""
+        columns: dict[ColumnKey, Column] = {}
         for lane in self.lanes:
             columns.setdefault((lane.backend, lane.runner.evidence), Column()).add(lane)
         return columns
@@ -164,7 +175,7 @@ class Merged:
         try:
             self._add_results(document["results"], heading, runner)
         except (KeyError, TypeError, IndexError, AttributeError):
-            decode(tuple[_Result, ...], document["results"], "results")  # slow, but it names the field
+            decode(tuple[_Result, ...], document["results"], "results")
             raise InputError("a result refers to requirements that it does not list") from None
 
     def _add_results(self, results: list[Json], heading: Heading, runner: Runner) -> None:
@@ -178,18 +189,21 @@ class Merged:
             )
             counts[entry[0]] += 1
             if test.startswith(SMOKE_PREFIX):
-                self.smoke_failures += [(test, runner, entry.reason)] if entry.has_failed else []
+                if entry.has_failed:
+                    self.smoke_failures.append((test, runner, entry.reason))
                 continue
             lane = lanes.get(backend) or lanes.setdefault(backend, self._lane(runner, backend, heading))
             earlier = lane.entries.setdefault(test, entry)
             if earlier is not entry:
                 lane.entries[test] = entry if entry.beats(earlier) else earlier
-                lane.also_ran.update([test] if entry.has_run or earlier.has_run else [])
+                if entry.has_run or earlier.has_run:
+                    lane.also_ran.add(test)
             if entry[0] >= FAILED:
                 lane.nodeids[test] = str(get("nodeid", test))
             if result.get("collector"):
                 self.collectors.add(test)
-                self.unlisted.update([test] if heading.mode == "collect-only" else [])
+                if heading.mode == "collect-only":
+                    self.unlisted.add(test)
             if test not in needs and (index := get("requirements")) is not None:
                 needs[test] = heading.requirements[index]
 

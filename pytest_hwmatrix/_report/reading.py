@@ -51,14 +51,12 @@ def is_run_report(path: Path) -> bool:
 
 
 def _report_files(paths: Sequence[Path], outputs: Collection[str]) -> Iterator[tuple[Path, bool]]:
+    """Each file, and whether it was named itself."""
     for path in paths:
         if os.path.isdir(path):
-            found = (
-                file
-                for file in sorted(path.rglob("*.json"))
-                if not os.path.isdir(file) and os.path.realpath(file) not in outputs
-            )
-            yield from ((file, False) for file in found)
+            for file in sorted(path.rglob("*.json")):
+                if not os.path.isdir(file) and os.path.realpath(file) not in outputs:
+                    yield file, False
         else:
             yield path, True
 

@@ -12,6 +12,7 @@ Outcome = Literal["deselected", "not-run", "skipped", "would-run", "passed", "xf
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
+FAILURES = frozenset({"failed", "error"})
 SMOKE_PREFIX = "hwmatrix::smoke["
 MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost", "touched")
 #: The detail by which a rank, whose subtests are not logged, says that all of them were skipped.
@@ -103,7 +104,7 @@ class Recorder:
 
     def take_manifest(self, manifest: Json) -> None:
         self.has_manifest, self.requirements = True, manifest["requirements"]
-        self.incomplete_reason = self.incomplete_reason or manifest.get("omission")
+        self._note_incomplete(manifest.get("omission"))
         for listed in manifest["results"]:
             known = self._results.setdefault(listed["nodeid"], listed)
             if known is not listed:
@@ -122,7 +123,7 @@ class Recorder:
             )
         else:
             result.update(outcome="error", reason=_short(crash_message(report.longrepr)))
-            self.incomplete_reason = self.incomplete_reason or f"{nodeid} could not be collected"
+            self._note_incomplete(f"{nodeid} could not be collected")
         self._on_result(result)
 
     def take(self, report: Any) -> None:
@@ -130,10 +131,10 @@ class Recorder:
         key = (report.nodeid, getattr(report, "node", None))
         self._attempts.setdefault(key, []).append(report)
         if report.outcome not in ("passed", "failed", "skipped"):  # it will be tried again
-            self._take_notices(self._attempts.pop(key))
+            self._take_notice(_details_of(self._attempts.pop(key)))
         elif report.when not in ("setup", "call"):
             if report.when != "teardown":
-                self.incomplete_reason = self.incomplete_reason or f"an xdist worker crashed in {report.nodeid}"
+                self._note_incomplete(f"an xdist worker crashed in {report.nodeid}")
             self._close(self._attempts.pop(key))
 
     @property
@@ -145,27 +146,25 @@ class Recorder:
             self._close(self._attempts.popitem()[1])
         return self.results
 
-    def _take_notices(self, reports: list[Any]) -> Json:
-        """Returns the details of them all."""
-        details: Json = {}
-        for report in reports:
-            first_place = details.get("where")
-            details.update(getattr(report, "hwmatrix", ()))
-            if first_place is not None:
-                details["where"] = first_place
+    def _note_incomplete(self, reason: str | None) -> None:
+        """The first reason stands."""
+        self.incomplete_reason = self.incomplete_reason or reason
+
+    def _take_notice(self, details: Json) -> None:
         if "notice" in details:
             self.notices[details["notice"]] = None
-        return details
 
     def _close(self, reports: list[Any]) -> None:
-        nodeid, details = reports[0].nodeid, self._take_notices(reports)
+        nodeid, details = reports[0].nodeid, _details_of(reports)
+        self._take_notice(details)
         outcome, reason, category = _outcome_of_test(reports, details)
         result = self._results.get(nodeid) or self._results.setdefault(nodeid, new_result(nodeid, nodeid, None))
         if details:
             result["backend"] = result["backend"] or details.get("backend")
             if details.get("placed"):
                 result.setdefault("requirements", None)  # it has some; only a manifest says which
-            self.smoke_runs += [details["smoke"]] if "smoke" in details else []
+            if "smoke" in details:
+                self.smoke_runs.append(details["smoke"])
         if outcome == "not-run":
             return
         # A test that runs on every xdist worker, or twice, keeps its worst outcome.
@@ -175,13 +174,24 @@ class Recorder:
                 outcome=outcome, reason=reason and _short(reason), category=category, duration=round(seconds, 6)
             )
             result.update({key: details[key] for key in details.keys() & _KEPT})
-            if outcome in ("failed", "error"):
+            if outcome in FAILURES:
                 result["where"] = details.get("where")
                 if all(report.when == "teardown" for report in reports if report.failed):
                     result["only_teardown"] = True
             elif outcome == "skipped":
                 result["touched"] = None
         self._on_result(result)
+
+
+def _details_of(reports: list[Any]) -> Json:
+    """Our labels on all of them. A later one wins, except for the place of the first failure."""
+    details: Json = {}
+    for report in reports:
+        first_place = details.get("where")
+        details.update(getattr(report, "hwmatrix", ()))
+        if first_place is not None:
+            details["where"] = first_place
+    return details
 
 
 def _outcome_of_test(reports: list[Any], details: Json) -> tuple[str, str | None, str | None]:

@@ -12,11 +12,12 @@ def successors(old: Sequence[Runner], new: Sequence[Runner]) -> dict[Runner, Run
     named = {(runner.name, runner.evidence): runner for runner in new}
     pairs = {runner: named[key] for runner in old if (key := (runner.name, runner.evidence)) in named}
     gone, fresh = [each for each in old if each not in pairs], [each for each in new if each not in pairs.values()]
-    if len(gone) == len(fresh) == 1 == len(old) == len(new) and gone[0].evidence == fresh[0].evidence:
-        return {gone[0]: fresh[0]}
+    if len(old) == len(new) == 1 and old[0].evidence == new[0].evidence:
+        return {old[0]: new[0]}
     for kind in set(map(_kind, gone)):
         before, after = (sorted((each for each in side if _kind(each) == kind), key=_order) for side in (gone, fresh))
-        pairs.update(zip(before, after, strict=True) if len(before) == len(after) else ())
+        if len(before) == len(after):
+            pairs.update(zip(before, after, strict=True))
     return pairs
 
 
@@ -31,13 +32,15 @@ def _order(runner: Runner) -> tuple[list[str], str]:
 
 def environment_changes(old: Runner, new: Runner) -> list[Json]:
     before, after = _facts(old), _facts(new)
-    return [
-        {"runner": new.name, "what": what, "old": before.get(what, absent), "new": after.get(what, absent)}
-        for what in {**before, **after}
-        for absent in ["0" if what.endswith(" devices") else None]
-        # Cards that have gone show in the count.
-        if before.get(what) != after.get(what) and (not what.endswith(" cards") or (what in before and what in after))
-    ]
+    changes = []
+    for what in before | after:
+        # Cards that have come or gone show in the count.
+        is_in_count = what.endswith(" cards") and not (what in before and what in after)
+        if before.get(what) != after.get(what) and not is_in_count:
+            absent = "0" if what.endswith(" devices") else None
+            was, now = before.get(what, absent), after.get(what, absent)
+            changes.append({"runner": new.name, "what": what, "old": was, "new": now})
+    return changes
 
 
 def _facts(runner: Runner) -> dict[str, str]:

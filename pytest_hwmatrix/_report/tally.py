@@ -1,13 +1,13 @@
 """A run's results, counted by backend. The terminal and Markdown show the same numbers."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from pytest_hwmatrix._model.backends import BACKENDS
+from pytest_hwmatrix._model.backends import BACKENDS, NO_BACKEND
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._report.recorder import is_smoke
+from pytest_hwmatrix._report.recorder import FAILURES, is_smoke
 
-NO_BACKEND, PLAIN = "accelerator", "plain tests"
+PLAIN = "plain tests"
 _ALWAYS = ("passed", "failed", "error", "skipped", "xfailed")
 _PLANNED = ("would-run", "error", "skipped")
 _IF_ANY = ("xpassed", "not-run", "deselected")
@@ -22,6 +22,10 @@ def row_order(row: str) -> tuple[int, str]:
     return _ORDER.get(row, 100), row
 
 
+def headings_for(outcomes: Iterable[str]) -> list[str]:
+    return ["backend", *("errors" if outcome == "error" else outcome for outcome in outcomes)]
+
+
 def table(results: Iterable[Json], evidence: str) -> tuple[list[str], list[list[object]]]:
     """The headings, and a row per backend."""
     counts = Counter((row_of(result), result["outcome"]) for result in results if not is_smoke(result))
@@ -29,19 +33,18 @@ def table(results: Iterable[Json], evidence: str) -> tuple[list[str], list[list[
     columns = [*(_PLANNED if evidence == "planned" else _ALWAYS), *(outcome for outcome in _IF_ANY if outcome in found)]
     rows = sorted({row for row, _ in counts}, key=row_order)
     label = " (simulated)" if evidence == "simulated" else ""
-    headings = ["backend", *("errors" if column == "error" else column for column in columns)]
-    return headings, [
+    return headings_for(columns), [
         [row + label if row in (*BACKENDS, "sim") else row, *(counts[row, column] for column in columns)]
         for row in rows
     ]
 
 
-def reasons(results: Iterable[Json], outcomes: Sequence[str]) -> list[tuple[str, int, str]]:
+def reasons(results: Iterable[Json], outcome: str) -> list[tuple[str, int, str]]:
     """(row, count, reason), by backend and then the commonest first."""
     counts = Counter(
         (row_of(result), result.get("reason") or "no reason given")
         for result in results
-        if result["outcome"] in outcomes and not is_smoke(result)
+        if result["outcome"] == outcome and not is_smoke(result)
     )
     ordered = sorted(counts.items(), key=lambda entry: (row_order(entry[0][0]), -entry[1], entry[0][1]))
     return [(row, count, reason) for (row, reason), count in ordered]
@@ -61,7 +64,7 @@ def failures_by_place(results: Iterable[Json]) -> list[tuple[int, str, str]]:
     """(count, place and backends, the commonest message), the most failures first."""
     groups: dict[str, list[Json]] = {}
     for result in results:
-        if result.get("where") and result["outcome"] in ("failed", "error"):
+        if result.get("where") and result["outcome"] in FAILURES:
             groups.setdefault(result["where"], []).append(result)
     return [
         (

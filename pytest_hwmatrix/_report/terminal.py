@@ -53,7 +53,7 @@ def summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[st
     lines = counts(headings, rows)
     titles = {"skipped": "skipped", "error": "errors"} if planned else {"skipped": "skipped"}
     for outcome, title in titles.items():
-        grouped = tally.reasons(results, [outcome])
+        grouped = tally.reasons(results, outcome)
         lines += section(title, [f"{count:>4}  [{row}] {reason}" for row, count, reason in grouped], limit)
     if planned and verbose:
         lines += section("would run", [result["nodeid"] for result in ours if result["outcome"] == "would-run"], None)

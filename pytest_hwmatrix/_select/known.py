@@ -14,6 +14,8 @@ from pytest_hwmatrix._select.conditions import Section, Situation, parse_section
 KINDS = ("fail", "flaky", "crash", "skip")
 #: A test of these kinds must not pass.
 STRICT_KINDS = ("fail", "crash")
+#: Only these excuse a test that takes its process down.
+KINDS_FOR_A_CRASH = ("crash", "skip")
 _HEADING = re.compile(r"\[(.*?)\]\s*(?:#.*)?")
 _LONGEST_HEADING = 1000
 _ENTRY_FORM = "An entry is 'KIND TEST', as in 'fail tests/test_a.py::test_b', and KIND is fail, flaky, crash or skip."

@@ -3,16 +3,13 @@
 import dataclasses
 from typing import NamedTuple
 
-from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.backends import NO_BACKEND, spec_of
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs, WorldSize, describe_devices
 from pytest_hwmatrix._model.words import listed
 from pytest_hwmatrix._process.torchrun import Torchrun
 from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.verdict import Verdict, judge
-
-#: The id of the one skipped case of a test for which no backend is left.
-NO_BACKEND = "accelerator"
 
 
 class Cell(NamedTuple):

@@ -78,19 +78,13 @@ class Reporter:
         if self._files is not None:
             self._files.journal.update(contract=contract.to_json(), smoke=encode(self._smoke_runs))
 
-    def _keep_result(self, result: Json) -> None:
-        if self._files is not None:
-            self._files.journal.result(result)
-            if self._recorder.smoke_runs and is_smoke(result):
-                self._files.journal.update(smoke=encode(self._smoke_runs) + self._recorder.smoke_runs)
+    def begin(self) -> None:
+        """From here on, the reports get every result however pytest ends. Raises `InputError`."""
+        if self._paths:
+            from pytest_hwmatrix._report.files import ReportFiles
 
-    def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._running[nodeid] = None
-        if self._files is not None:
-            self._files.journal.started(nodeid)
-
-    def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        self._running.pop(nodeid, None)
+            self._files = ReportFiles(self._paths, self._document("pytest ended before it could write its results"))
+            self._config.add_cleanup(self._files.close)
 
     def show_header(self) -> None:
         """For xdist's controller, whose status line has to be overwritten first."""
@@ -101,6 +95,14 @@ class Reporter:
                 reporter.write("\r")
             for line in lines:
                 reporter.write_line(line)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._running[nodeid] = None
+        if self._files is not None:
+            self._files.journal.started(nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._running.pop(nodeid, None)
 
     def pytest_report_collectionfinish(self) -> list[str]:
         # Scripts read the output of `--collect-only -q` as a list of ids.
@@ -143,15 +145,14 @@ class Reporter:
         if self._smoke_runs:
             from pytest_hwmatrix._smoke import text
 
-            lines += [
-                "",
-                *(f"smoke test, {text.describe(run) if verbose else text.brief(run)}" for run in self._smoke_runs),
-            ]
+            describe = text.describe if verbose else text.brief
+            lines += ["", *(f"smoke test, {describe(run)}" for run in self._smoke_runs)]
         if self._known is not None:
             lines += terminal.known_summary(self._known, self._results, verbose=verbose)
         lines += [printable(f"note: {notice}") for notice in self._recorder.notices]
-        breaches = [f"--hw-expect is not met: {each}" for each in (self._contract.breaches if self._contract else ())]
-        breaches += filter(None, [self._halt])
+        breaches = [f"--hw-expect is not met: {each}" for each in self._breaches]
+        if self._halt:
+            breaches.append(self._halt)
         if not (lines or breaches or self._closing_lines):
             return
         terminalreporter.write_sep("=", "hwmatrix" if evidence == "real" else f"hwmatrix ({evidence})")
@@ -164,9 +165,18 @@ class Reporter:
     def _mode(self) -> str:
         if self._settings.plan is not None:
             return "plan"
-        return (
-            "collect-only" if self._config.option.collectonly or self._config.getoption("setuponly", False) else "run"
-        )
+        runs_nothing = self._config.option.collectonly or self._config.getoption("setuponly", False)
+        return "collect-only" if runs_nothing else "run"
+
+    @property
+    def _breaches(self) -> tuple[Breach, ...]:
+        return self._contract.breaches if self._contract else ()
+
+    def _keep_result(self, result: Json) -> None:
+        if self._files is not None:
+            self._files.journal.result(result)
+            if self._recorder.smoke_runs and is_smoke(result):
+                self._files.journal.update(smoke=encode(self._smoke_runs) + self._recorder.smoke_runs)
 
     def _decoded_smoke_runs(self) -> "list[SmokeRun]":
         if not self._recorder.smoke_runs:
@@ -184,25 +194,15 @@ class Reporter:
         tests = [result for result in self._results if not is_smoke(result) and not result.get("collector")]
         selected = any(result["outcome"] != "deselected" for result in tests)
         if self._mode == "plan" and selected and session.exitstatus == _Exit.NO_TESTS_COLLECTED:
-            session.exitstatus = (
-                _Exit.TESTS_FAILED if any(result["outcome"] == "error" for result in tests) else _Exit.OK
-            )
-        smoke_items = sum(is_smoke(result) for result in self._results)
-        if self._settings.smoke and session.exitstatus == _Exit.OK and self._mode == "run":
-            session.exitstatus = _Exit.OK if session.testscollected > smoke_items else _Exit.NO_TESTS_COLLECTED
-        if self._contract is not None and not (self._contract.breaches or self._halt) and self._mode == "run":
-            used = {counts_for(result) for result in tests if result["outcome"] in RAN}
-            cause = (
-                "its tests were skipped or deselected, never used it, or have none of our markers and fixtures. "
-                "For an unmarked suite, pass --hw-default-backend or --hw-device-param."
-            )
-            idle = [
-                Breach(name, f"that no test ran on {name}", cause)
-                for name in self._contract.backends
-                if name not in used
-            ]
-            self._contract = self._contract._replace(breaches=tuple(idle))
-        if self._halt is not None or (self._contract is not None and self._contract.breaches):
+            has_errors = any(result["outcome"] == "error" for result in tests)
+            session.exitstatus = _Exit.TESTS_FAILED if has_errors else _Exit.OK
+        if self._mode == "run":
+            passed_with_smoke = self._settings.smoke and session.exitstatus == _Exit.OK
+            if passed_with_smoke and session.testscollected <= sum(map(is_smoke, self._results)):
+                session.exitstatus = _Exit.NO_TESTS_COLLECTED
+            if self._contract is not None and not (self._breaches or self._halt):
+                self._contract = self._contract._replace(breaches=_idle_backends(self._contract, tests))
+        if self._halt is not None or self._breaches:
             session.exitstatus = _Exit.TESTS_FAILED
 
     def _why_incomplete(self, session: pytest.Session) -> str | None:
@@ -215,20 +215,10 @@ class Reporter:
             "pytest was given bad arguments" if session.exitstatus == _Exit.USAGE_ERROR else None,
         ]
         if unfinished:
-            broken_contract = self._contract is not None and self._contract.breaches
-            stop = session.shouldfail or session.shouldstop
-            causes.append(
-                str(stop) if stop else "--hw-expect is not met" if broken_contract else "not every test was run"
-            )
+            if stop := session.shouldfail or session.shouldstop:
+                causes.append(str(stop))
+            causes.append("--hw-expect is not met" if self._breaches else "not every test was run")
         return next(filter(None, causes), None)
-
-    def begin(self) -> None:
-        """From here on, the reports get every result however pytest ends. Raises `InputError`."""
-        if self._paths:
-            from pytest_hwmatrix._report.files import ReportFiles
-
-            self._files = ReportFiles(self._paths, self._document("pytest ended before it could write its results"))
-            self._config.add_cleanup(self._files.close)
 
     def _document(self, why_incomplete: str | None) -> Json:
         from pytest_hwmatrix._report.run import build_run
@@ -248,3 +238,12 @@ class Reporter:
             seconds=time.monotonic() - self._started,
             root=self._config.rootpath,
         )
+
+
+def _idle_backends(contract: Contract, tests: list[Json]) -> tuple[Breach, ...]:
+    used = {counts_for(result) for result in tests if result["outcome"] in RAN}
+    cause = (
+        "its tests were skipped or deselected, never used it, or have none of our markers and fixtures. "
+        "For an unmarked suite, pass --hw-default-backend or --hw-device-param."
+    )
+    return tuple(Breach(name, f"that no test ran on {name}", cause) for name in contract.backends if name not in used)
