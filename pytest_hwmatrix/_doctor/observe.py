@@ -11,7 +11,7 @@ from pytest_hwmatrix._model.collective_settings import collective_settings
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._probe import sysfs
 from pytest_hwmatrix._probe.packages import is_installed
-from pytest_hwmatrix._process.child import Child, wait_for_any
+from pytest_hwmatrix._process.child import Child
 from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES, nccl_files, quiet_environment
 from pytest_hwmatrix._smoke.local import smoke_test
 
@@ -50,10 +50,12 @@ def _ask_libraries(inventory: Inventory, timeout: float) -> dict[str, Choice]:
     answers: dict[str, Choice] = {}
     deadline = time.monotonic() + timeout
     try:
-        while len(answers) < len(questions) and not child.ended and time.monotonic() < deadline:
-            wait_for_any([child], deadline)
-            answers |= {message.pop("question"): Choice(**message) for message in child.poll()}
-        failure = child.ending() + child.stderr_tail() if child.ended else f"gave no answer in {timeout:g} s"
+        for message in child.messages_until(deadline):
+            question = message.pop("question")
+            answers[question] = Choice(**message)
+            if len(answers) == len(questions):
+                break
+        failure = child.ending_with_stderr() if child.ended else f"gave no answer in {timeout:g} s"
     finally:
         child.stop()
     return {question: answers.get(question) or Choice(error=f"failed: its process {failure}") for question in questions}

@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pytest_hwmatrix import _system
 from pytest_hwmatrix._model.backends import BACKENDS, MASK_VARIABLES, spec_of
@@ -42,18 +42,20 @@ def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
         torch_installed=is_installed("torch"),
     )
     packages = vendor_packages(extra_backends) if readings.torch_installed else []
-    readers: list[_ProbeReader] = [_TorchReader(readings, package) for package in packages]
+    readers: list[_ProbeReader] = []
     if readings.torch_installed:
-        readers.insert(0, _TorchReader(readings, None))
-    readers += [
-        _ManagementReader(readings, spec.manager)
-        for name, spec in BACKENDS.items()
-        if spec.manager
-        and (is_installed(spec.manager_package) if spec.manager_package else name in readings.with_nodes)
-    ]
+        readers += [_TorchReader(readings, package) for package in (None, *packages)]
+    readers += [_ManagementReader(readings, manager) for manager in _managers_to_ask(readings)]
     _run(readers, timeout)
     _note_slot_clash(readings, packages)
     return readings
+
+
+def _managers_to_ask(readings: Readings) -> Iterator[str]:
+    for name, spec in BACKENDS.items():
+        is_there = is_installed(spec.manager_package) if spec.manager_package else name in readings.with_nodes
+        if spec.manager and is_there:
+            yield spec.manager
 
 
 def _run(waiting: list[_ProbeReader], timeout: float) -> None:
@@ -64,7 +66,8 @@ def _run(waiting: list[_ProbeReader], timeout: float) -> None:
             while waiting:
                 reader = waiting.pop(0)
                 running[reader.start()] = reader
-                deadline = time.monotonic() + timeout if reader.has_waited else deadline
+                if reader.has_waited:
+                    deadline = time.monotonic() + timeout
             wait_for_any(running, deadline)
             late = time.monotonic() >= deadline
             for child, reader in list(running.items()):
@@ -74,7 +77,7 @@ def _run(waiting: list[_ProbeReader], timeout: float) -> None:
                 if any(message["event"] == "done" for message in messages):
                     failure = None
                 elif child.ended:
-                    failure = child.ending() + child.stderr_tail()
+                    failure = child.ending_with_stderr()
                 elif late:
                     failure = f"gave no answer in {timeout:g} s (see --hw-probe-timeout)"
                 else:
@@ -122,6 +125,13 @@ class _ManagementReader:
         return []
 
 
+class _Counted(NamedTuple):
+    """Devices of one backend that have been counted, and are to be checked."""
+
+    backend: str
+    indices: list[int]
+
+
 @dataclass
 class _TorchReader:
     """One child that reads the built-in backends (`package` is None), or one vendor's."""
@@ -129,7 +139,7 @@ class _TorchReader:
     readings: Readings
     package: Package | None
     #: Set when this child only checks some devices of a backend that another child has counted.
-    remainder: tuple[str, list[int]] | None = None
+    remainder: _Counted | None = None
     has_waited: bool = False
     #: The last message, which tells what the child was doing when it died.
     last: Message = field(default_factory=dict)
@@ -142,10 +152,11 @@ class _TorchReader:
             job |= {"loader": self.package.loader, "backend": self.package.backend}
             environment |= vendor_of(self.package.backend or "").probe_variables
         if self.remainder is not None:
-            backend, indices = job["backend"], job["indices"] = self.remainder
+            backend, indices = self.remainder
             if spec_of(backend).one_device_per_process:
-                names, job["indices"] = self._reading(backend).mask_names, indices[:1]
+                names, indices = self._reading(backend).mask_names, indices[:1]
                 environment |= binding_to(backend, names[indices[0]], names)
+            job |= {"backend": backend, "indices": indices}
         return Child("pytest_hwmatrix._probe.read_torch:main", job, environment)
 
     def take(self, message: Message) -> None:
@@ -169,19 +180,25 @@ class _TorchReader:
     def finish(self, failure: str | None, *, time_left: bool) -> list[_ProbeReader]:
         if failure is not None:
             self._blame(failure)
-        work = [self.remainder] if self.remainder else [(name, self._indices(name)) for name in self.counted]
-        successors: list[_ProbeReader] = []
-        for backend, indices in work:
-            spec, devices = spec_of(backend), self._reading(backend).devices
-            unchecked = [index for index in indices if index not in devices]
-            if not time_left or (self.remainder and unchecked == indices):
-                problem = f"not checked, because the probe {failure or 'could not load its package again'}"
-                devices.update({index: Device(index=index, problem=problem) for index in unchecked})
-            elif spec.one_device_per_process and not spec.starts_in_turn:
-                successors += [_TorchReader(self.readings, self.package, (backend, [i])) for i in unchecked]
-            elif unchecked:
-                successors.append(_TorchReader(self.readings, self.package, (backend, unchecked), spec.starts_in_turn))
-        return successors
+        work = [self.remainder] if self.remainder else [_Counted(name, self._indices(name)) for name in self.counted]
+        return [reader for devices in work for reader in self._carry_on(devices, failure, time_left=time_left)]
+
+    def _carry_on(self, work: _Counted, failure: str | None, *, time_left: bool) -> list[_ProbeReader]:
+        """The readers for those that are still unchecked. If none can help, the devices are marked instead."""
+        spec, devices = spec_of(work.backend), self._reading(work.backend).devices
+        unchecked = [index for index in work.indices if index not in devices]
+        got_nowhere = self.remainder is not None and unchecked == work.indices
+        if got_nowhere or not time_left:
+            problem = f"not checked, because the probe {failure or 'could not load its package again'}"
+            devices.update({index: Device(index=index, problem=problem) for index in unchecked})
+            return []
+        side_by_side = spec.one_device_per_process and not spec.starts_in_turn
+        shares = [[index] for index in unchecked] if side_by_side else [unchecked]
+        return [
+            _TorchReader(self.readings, self.package, _Counted(work.backend, share), has_waited=spec.starts_in_turn)
+            for share in shares
+            if share
+        ]
 
     def _take_count(self, message: Message) -> None:
         name = message["backend"]

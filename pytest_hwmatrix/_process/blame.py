@@ -11,6 +11,7 @@ _LOST_PEER = re.compile(
     re.IGNORECASE,
 )
 _FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+),? in (?P<function>\S+)')
+#: The share of a core below which a process counts as asleep.
 _IDLE = 0.05
 _WAITING_PLACES = ("/torch/distributed/", "/torch/nn/parallel/", "/pytest_hwmatrix/_torch/private.py")
 
@@ -27,15 +28,15 @@ def main_thread(stacks: str) -> list[tuple[str, int, str]]:
 
 def is_asleep_in_torch(stacks: str, cpu_share: float) -> bool:
     """In a wait that no call of ours can see: a work's own, a functional collective's or that of DDP's backward."""
-    frames = [frame for frame in main_thread(stacks) if "/pytest_hwmatrix/" not in frame[0].replace("\\", "/")]
+    frames = [frame for frame in main_thread(stacks) if "/pytest_hwmatrix/" not in frame[0]]
     if not frames or cpu_share > _IDLE:
         return False
     path, line, _ = frames[0]
-    return "/torch/" in path.replace("\\", "/") or "wait(" in linecache.getline(path, line)
+    return "/torch/" in path or "wait(" in linecache.getline(path, line)
 
 
 def is_waiting_for_peers(stacks: str) -> bool:
-    paths = [path.replace("\\", "/") for path, _, _ in main_thread(stacks)]
+    paths = [path for path, _, _ in main_thread(stacks)]
     # A simulated device adds frames of ours on top.
     innermost = next((path for path in paths if "/pytest_hwmatrix/_simulate/" not in path), "")
     return any(place in innermost for place in _WAITING_PLACES)

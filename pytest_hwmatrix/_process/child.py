@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,6 +92,17 @@ class Child:
         may_be_under_way = SOCKETS_ARE_TCP and self.exit_status is not None
         return self.channel.drain(_LAST_MESSAGE_TIMEOUT if may_be_under_way else 0)
 
+    def messages_until(self, deadline: float) -> Iterator[Message]:
+        """As they come, until it has ended, or until `deadline` on the monotonic clock."""
+        while not self.ended and time.monotonic() < deadline:
+            wait_for_any([self], deadline)
+            yield from self.poll()
+
+    def wait(self, deadline: float) -> None:
+        """Until it has ended, or until `deadline`. Its messages are dropped."""
+        for _ in self.messages_until(deadline):
+            pass
+
     def ending(self) -> str:
         """How the process ended, to follow its name in a sentence."""
         if self.exit_status is None:
@@ -105,6 +116,11 @@ class Child:
         except ValueError:
             return f"was killed by signal {-self.exit_status}"
 
+    def ending_with_stderr(self) -> str:
+        """`ending`, and the last line of standard error."""
+        lines = self.new_stderr().strip().splitlines()
+        return f"{self.ending()}, saying: {one_line(lines[-1])}" if lines else self.ending()
+
     def new_stdout(self, *, whole_lines: bool = False) -> str:
         return self._read_new(STDOUT, whole_lines)
 
@@ -114,11 +130,6 @@ class Child:
     def new_stacks(self) -> str:
         """What faulthandler has written, on a crash or after `dump_stacks`."""
         return self._read_new(STACKS)
-
-    def stderr_tail(self) -> str:
-        """The end of standard error, as a clause to append to `ending`."""
-        lines = self.new_stderr().strip().splitlines()
-        return f", saying: {one_line(lines[-1])}" if lines else ""
 
     def cpu_seconds(self) -> float:
         import psutil
@@ -191,11 +202,7 @@ def ask(target: str, payload: Any, environment: Mapping[str, str], timeout: floa
     """The first message of a child that is started for just that. None if it dies or takes too long."""
     child, deadline = Child(target, payload, environment), time.monotonic() + timeout
     try:
-        while not child.ended and time.monotonic() < deadline:
-            wait_for_any([child], deadline)
-            for message in child.poll():
-                return message
-        return None
+        return next(child.messages_until(deadline), None)
     finally:
         child.stop()
 

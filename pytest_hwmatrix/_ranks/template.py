@@ -43,7 +43,7 @@ class Template:
                 if message.get("failure"):
                     return str(message["failure"])
             if self._child.ended:
-                return f"the template {self._child.ending()}{self._child.stderr_tail()}"
+                return f"the template {self._child.ending_with_stderr()}"
             if self._answered:
                 return None
             if time.monotonic() >= deadline:

@@ -123,7 +123,7 @@ def _watch(children: list[Child], states: list[Json], deadline: float, others_fa
                 state.update(message)
             state["pid"] = child.pid
             if child.ended and "ending" not in state:
-                state.update(ending="died", problem=child.ending() + child.stderr_tail())
+                state.update(ending="died", problem=child.ending_with_stderr())
         if any("problem" in state for state in states) or others_failed():
             deadline = min(deadline, time.monotonic() + _GRACE)
     unfinished = [(child, state) for child, state in pairs if "ending" not in state]
@@ -135,10 +135,8 @@ def _let_close(children: list[Child]) -> None:
     deadline = time.monotonic() + _CLOSE_TIMEOUT
     for child in children:
         child.channel.send(do="close")
-    while time.monotonic() < deadline and not all(child.ended for child in children):
-        wait_for_any(children, deadline)
-        for child in children:
-            child.poll()
+    for child in children:
+        child.wait(deadline)
 
 
 def _read_log(path: Path) -> str:

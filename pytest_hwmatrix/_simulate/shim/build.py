@@ -13,7 +13,7 @@ from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import locked
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel
-from pytest_hwmatrix._process.child import Child, wait_for_any
+from pytest_hwmatrix._process.child import Child
 from pytest_hwmatrix._process.worker import leave
 from pytest_hwmatrix._simulate.installed_torch import torch_build, torch_folder, torch_headers
 from pytest_hwmatrix._system import NAME as SYSTEM
@@ -73,14 +73,10 @@ def _compile(compiler: list[str], torch: Path, library: Path) -> None:
         raise InputError(f"{library.parent} can't be written. Give --hw-cache-dir a writable folder.")
     child, deadline = Child(f"{__name__}:run_compiler", command, os.environ), time.monotonic() + _TIMEOUT
     try:
-        while not child.ended and time.monotonic() < deadline:
-            wait_for_any([child], deadline)
-            child.poll()
+        child.wait(deadline)
         if child.exit_status != 0:
-            lines = child.new_stderr().splitlines()
-            said = next(
-                (line for line in lines if "error" in line), child.ending() if child.ended else "it took too long"
-            )
+            errors = (line for line in child.new_stderr().splitlines() if "error" in line)
+            said = next(errors, child.ending() if child.ended else "it took too long")
             raise InputError(
                 f"{compiler[0]} failed ({one_line(said)}). It needs C++20: run `{_GET_COMPILER}`, or set CXX."
             )
