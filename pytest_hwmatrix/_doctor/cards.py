@@ -6,6 +6,7 @@ from pytest_hwmatrix._doctor.model import (
     BUSY_REMEDY,
     Finding,
     Observations,
+    could_not_run,
     name_cards,
     not_applicable,
     ok,
@@ -13,6 +14,7 @@ from pytest_hwmatrix._doctor.model import (
     worst_of,
 )
 from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.inventory import describe_fault, known_to_driver
 from pytest_hwmatrix._smoke.nccl_log import remedy_for
 from pytest_hwmatrix._vendors.base import vendor_of
 
@@ -36,7 +38,7 @@ def lost(seen: Observations) -> Finding:
         if not (device.busy or ((card := inventory.card_of(device)) and card.problem))
     ]
     findings += [
-        Finding("warning", f"{inventory.device_string(name, device.index)} is busy: {device.problem}", BUSY_REMEDY)
+        Finding("warning", describe_fault(inventory, name, device), BUSY_REMEDY)
         for name, backend in inventory.backends.items()
         for device in backend.faulty
         if device.busy
@@ -67,7 +69,7 @@ def mig(seen: Observations) -> Finding:
 def models(seen: Observations) -> Finding:
     findings = []
     for name, backend in seen.inventory.backends.items():
-        listed = backend.devices or [card for card in seen.inventory.cards_of(name) if card.source != "pci"]
+        listed = backend.devices or known_to_driver(seen.inventory.cards_of(name))
         found = Counter(each.name for each in listed if each.name and name != "cpu")
         text = f"{name}: " + ", ".join(f"{count} x {model}" for model, count in found.items())
         if len(found) > 1:
@@ -95,5 +97,5 @@ def memory_errors(seen: Observations) -> Finding:
 
 def _all_read(seen: Observations, fact: str, found: str) -> Finding:
     if all(getattr(card, fact) is None for card in seen.nvidia_cards().values()):
-        return not_applicable("could not run: the cards do not report it")
+        return could_not_run("the cards do not report it")
     return ok(found)

@@ -47,8 +47,9 @@ def _contract(seen: Observations, terms: list[Term]) -> Finding:
     found = breaches(terms, seen.inventory)
     if any(term.subject == "smoke" for term in terms):
         meant = backends_meant(terms, seen.inventory)
-        found += smoke_breaches([run for run in seen.smoke_runs if run.backend in meant])
-        if not found and not any(run.backend in meant for run in seen.smoke_runs):
+        runs = [run for run in seen.smoke_runs if run.backend in meant]
+        found += smoke_breaches(runs)
+        if not found and not runs:
             return Finding("failed", f"promised smoke; it can't run on {', '.join(meant)}", "See software.backends.")
     if not found:
         return ok(f"{','.join(term.text for term in terms)} is met")

@@ -28,8 +28,10 @@ def training(seen: Observations) -> Finding:
 
 def device_map(seen: Observations) -> Finding:
     choice = seen.choices.get("device_map")
-    if choice is None or not seen.accelerators():
-        return _NO_ACCELERATE if choice is None else not_applicable("there is no accelerator for it to cover")
+    if choice is None:
+        return _NO_ACCELERATE
+    if not seen.accelerators():
+        return not_applicable("there is no accelerator for it to cover")
     if choice.value is None:
         return _unanswered("accelerate", choice)
     name = seen.accelerators()[0]

@@ -59,20 +59,18 @@ def shared_memory(seen: Observations) -> Finding:
 
 def settings(seen: Observations) -> Finding:
     values = seen.collective_settings
-    slow = [(name, what) for name, bad, what in _SLOW_SETTINGS if values.get(name, "").strip().upper() in bad]
     if not _has_nccl_pair(seen):
         return not_applicable(_NO_NCCL_PAIR)
     without_peers = any(seen.inventory.backend(name).peers == () for name in _USE_NCCL)
-    findings = [
-        ok(f"{name}={values[name]} costs nothing here, as the cards have no peer access")
-        if without_peers and "SHM" not in name
-        else Finding(
-            "warning",
-            f"{name}={values[name]} switches off {what}",
-            f"Unset {name}, unless it gets round a known fault.",
-        )
-        for name, what in slow
-    ]
+    findings = []
+    for name, slow_values, what in _SLOW_SETTINGS:
+        if values.get(name, "").strip().upper() not in slow_values:
+            continue
+        if without_peers and "SHM" not in name:
+            findings.append(ok(f"{name}={values[name]} costs nothing here, as the cards have no peer access"))
+        else:
+            remedy = f"Unset {name}, unless it gets round a known fault."
+            findings.append(Finding("warning", f"{name}={values[name]} switches off {what}", remedy))
     return worst_of(findings, ok("no setting switches a fast path off"))
 
 

@@ -4,6 +4,7 @@ import re
 
 from pytest_hwmatrix._doctor.model import (
     BUSY_REMEDY,
+    CheckStatus,
     Finding,
     Observations,
     could_not_run,
@@ -12,6 +13,7 @@ from pytest_hwmatrix._doctor.model import (
     worst_of,
 )
 from pytest_hwmatrix._model.backends import BUILT_IN, NVIDIA, spec_of
+from pytest_hwmatrix._model.inventory import known_to_driver
 from pytest_hwmatrix._model.oldest_torch import OLDEST_TORCH, age_warning
 from pytest_hwmatrix._select.patterns import matches, release_of
 from pytest_hwmatrix._smoke.nccl_log import remedy_for
@@ -44,17 +46,14 @@ def package(seen: Observations) -> Finding:
         installed = (inventory.torch_build or "").lower() == name if name in BUILT_IN else backend.loader is not None
         if not cards or backend.status != "absent" or installed or inventory.evidence != "real":
             continue
-        offered = name in seen.nodes or any(card.source != "pci" for card in cards)
-        for_display = spec.drives_screens and all(card.source == "pci" for card in cards)
+        offered = name in seen.nodes or known_to_driver(cards)
+        for_display = spec.drives_screens and not known_to_driver(cards)
         if for_display and seen.accelerators():
             findings.append(ok(f"the {spec.hardware} is left unused beside {seen.accelerators()[0]}"))
         else:
-            remedy = f"Install {spec.package}" + (
-                ", from pytorch.org." if name in BUILT_IN else ", in the version for this torch."
-            )
-            findings.append(
-                Finding("failed" if offered and not for_display else "warning", str(backend.reason), remedy)
-            )
+            which = "from pytorch.org" if name in BUILT_IN else "in the version for this torch"
+            status: CheckStatus = "failed" if offered and not for_display else "warning"
+            findings.append(Finding(status, str(backend.reason), f"Install {spec.package}, {which}."))
     return worst_of(
         findings, ok("no card lacks its package") if inventory.cards else not_applicable("there is no card")
     )
@@ -146,7 +145,8 @@ def kernels(seen: Observations) -> Finding:
         return Finding(
             "failed", f"this torch has no kernels for architecture {', '.join(lacking)}, only for {built}", advice
         )
-    for spare in found.unused:
+    if found.unused:
+        spare = found.unused[0]
         # A mask would have renumbered the devices, and its entries are not known here.
         cards = "the other cards" if inventory.masks else ",".join(str(device.index) for device in found.devices)
         remedy = f"Set {spec_of(name).masks[0]} to {cards}, so that other programs leave it alone too."

@@ -2,6 +2,7 @@
 
 from pytest_hwmatrix._doctor.model import Finding, Observations, could_not_run, not_applicable, ok, worst_of
 from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.inventory import known_to_driver
 from pytest_hwmatrix._model.masks import describe_masks, left_by_masks, masks_in_force
 from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._vendors.base import vendor_of
@@ -53,7 +54,7 @@ def _on_bus(name: str, seen: Observations) -> int | None:
 
 
 def _in_driver(name: str, seen: Observations) -> int | None:
-    listed = sum(card.source != "pci" for card in seen.inventory.cards_of(name))
+    listed = len(known_to_driver(seen.inventory.cards_of(name)))
     if listed or spec_of(name).nodes_tell != "count" or not spec_of(name).nodes:
         return listed or None
     return seen.nodes.get(name) or (None if seen.inventory.backend(name).devices else 0)
@@ -63,7 +64,7 @@ def _after_masks(name: str, seen: Observations, in_driver: int | None) -> int | 
     masks = masks_in_force(name, seen.inventory.masks)
     if in_driver is None or not masks:
         return in_driver
-    uuids = [card.uuid for card in seen.inventory.cards_of(name) if card.source != "pci"] or [None] * in_driver
+    uuids = [card.uuid for card in known_to_driver(seen.inventory.cards_of(name))] or [None] * in_driver
     if (visible := vendor_of(name).count_visible(masks, uuids)) is not None:
         return visible
     left = left_by_masks(name, masks, in_driver)

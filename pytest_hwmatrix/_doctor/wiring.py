@@ -1,6 +1,7 @@
 """The links between cards, and to the host."""
 
 import itertools
+from collections.abc import Iterator
 
 from pytest_hwmatrix._doctor.model import (
     Finding,
@@ -13,13 +14,14 @@ from pytest_hwmatrix._doctor.model import (
     worst_of,
 )
 from pytest_hwmatrix._model.backends import NVIDIA
-from pytest_hwmatrix._model.inventory import FAST_LINKS
+from pytest_hwmatrix._model.inventory import FAST_LINKS, Inventory
 from pytest_hwmatrix._model.words import count_of
 from pytest_hwmatrix._select.groups import largest_group
 
 _PAIRS_SHOWN = 16
 # GB10 has no PCIe link to its GPU, and reports a meaningless x1.
 _NO_PCIE = ("12.1",)
+_PEER_REMEDY = "Reseat the bridge, or restart the fabric manager; `nvidia-smi topo -p2p n` shows each pair."
 _FABRIC_REMEDY = (
     "Start nvidia-fabricmanager, in the same version as the driver, and wait until it has trained the links."
 )
@@ -40,16 +42,15 @@ def groups(seen: Observations) -> Finding:
         found.append("[" + ", ".join(map(str, group)) + "]")
         remaining = [card for card in remaining if card not in group]
     name = " and ".join(sorted({FAST_LINKS[link.kind] for link in links if link.kind in FAST_LINKS}))
-    slow = ["{}-{}".format(*link.cards) for link in links if link.kind not in FAST_LINKS]
-    outside = (
-        f"; pairs without it: {', '.join(slow[:_PAIRS_SHOWN])}{' ...' * (len(slow) > _PAIRS_SHOWN)}" if slow else ""
-    )
+    slow = [link.cards for link in links if link.kind not in FAST_LINKS]
+    outside = f"; pairs without it: {_some_pairs(slow)}" if slow else ""
     return ok(f"{name} joins every pair of cards in {' and '.join(found)}{outside}")
 
 
 def link_count(seen: Observations) -> Finding:
     cards = {number: card for number, card in seen.nvidia_cards().items() if card.nvlinks is not None and not card.mig}
     switched = any(link.switched for link in seen.inventory.links)
+    remedy = "Fit or reseat the bridge or the card; `nvidia-smi nvlink -s` shows each link."
     findings = []
     for number, card in cards.items():
         peers = [other.nvlinks or 0 for other in cards.values() if other.name == card.name]
@@ -57,53 +58,42 @@ def link_count(seen: Observations) -> Finding:
         odd_one_out = card.nvlinks == 0 and peers.count(0) == 1 and len(peers) % 2 == 1 and not switched
         if (card.nvlinks or 0) < max(peers) and not odd_one_out:
             found = f"card {number} has {count_of(card.nvlinks or 0, 'NVLink')} up, where its peers have {max(peers)}"
-            findings.append(
-                Finding(
-                    "warning", found, "Fit or reseat the bridge or the card; `nvidia-smi nvlink -s` shows each link."
-                )
-            )
+            findings.append(Finding("warning", found, remedy))
     in_use = any(card.nvlinks for card in cards.values())
     fine = ok("no card has fewer NVLinks than its peers") if in_use else not_applicable("no NVLink is up")
     return without_nvml(seen) or worst_of(findings, fine)
 
 
 def peer_access(seen: Observations) -> Finding:
-    inventory = seen.inventory
-    remedy = "Reseat the bridge, or restart the fabric manager; `nvidia-smi topo -p2p n` shows each pair."
-    off = [link for link in inventory.links if link.problem and "peer access" in link.problem]
-    findings = [
-        Finding("failed", f"{_some_pairs([link.cards for link in off])}: {off[0].problem}", remedy) for _ in off[:1]
-    ]
+    links, findings = seen.inventory.links, []
+    if off := [link for link in links if link.problem and "peer access" in link.problem]:
+        pairs = _some_pairs([link.cards for link in off])
+        findings.append(Finding("failed", f"cards {pairs}: {off[0].problem}", _PEER_REMEDY))
     for name in seen.accelerators():
-        backend = inventory.backend(name)
-        pairs = list(itertools.combinations(backend.devices, 2))
-        if pairs and backend.peers is None:
-            findings.append(could_not_run(f"torch can't tell peer access on {name}"))
-        elif pairs and backend.peers is not None:
-            without = [pair for pair in pairs if (pair[0].index, pair[1].index) not in backend.peers]
-            linked = [link.cards for pair in without if (link := inventory.link(*pair)) and link.kind in FAST_LINKS]
-            if linked:
-                findings.append(
-                    Finding("failed", f"{_some_pairs(linked)}: the links are up, but torch has no peer access", remedy)
-                )
-            findings.append(
-                ok(f"{name}: {len(pairs) - len(without)} of {count_of(len(pairs), 'pair')} have peer access")
-            )
-    linked_only = any(link.kind == "nvlink" for link in inventory.links)
-    return worst_of(
-        findings,
-        ok("NVML reports peer access on every NVLink")
-        if linked_only
-        else not_applicable("there is no pair to ask about"),
-    )
+        findings += _peer_access_in_torch(seen.inventory, name)
+    if any(link.kind == "nvlink" for link in links):
+        return worst_of(findings, ok("NVML reports peer access on every NVLink"))
+    return worst_of(findings, not_applicable("there is no pair to ask about"))
+
+
+def _peer_access_in_torch(inventory: Inventory, name: str) -> Iterator[Finding]:
+    backend = inventory.backend(name)
+    pairs = list(itertools.combinations(backend.devices, 2))
+    if not pairs:
+        return
+    if backend.peers is None:
+        yield could_not_run(f"torch can't tell peer access on {name}")
+        return
+    without = [(one, other) for one, other in pairs if (one.index, other.index) not in backend.peers]
+    if linked := [link.cards for pair in without if (link := inventory.link(*pair)) and link.kind in FAST_LINKS]:
+        found = f"cards {_some_pairs(linked)}: the links are up, but torch has no peer access"
+        yield Finding("failed", found, _PEER_REMEDY)
+    yield ok(f"{name}: {len(pairs) - len(without)} of {count_of(len(pairs), 'pair')} have peer access")
 
 
 def _some_pairs(pairs: list[tuple[int, int]]) -> str:
-    return (
-        "cards "
-        + ", ".join("{}-{}".format(*pair) for pair in pairs[:_PAIRS_SHOWN])
-        + " ..." * (len(pairs) > _PAIRS_SHOWN)
-    )
+    shown = ", ".join(f"{one}-{other}" for one, other in pairs[:_PAIRS_SHOWN])
+    return f"{shown} ..." if len(pairs) > _PAIRS_SHOWN else shown
 
 
 def fabric(seen: Observations) -> Finding:

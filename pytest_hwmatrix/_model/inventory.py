@@ -1,6 +1,6 @@
 """What a machine has. In every field, None means that the fact could not be read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -155,8 +155,9 @@ class Inventory:
         return f"{prefix}:{index}" if spec_of(name).indexed else prefix
 
     def card_of(self, device: Device) -> Card | None:
-        known = device.card is not None and 0 <= device.card < len(self.cards)
-        return self.cards[device.card] if known and device.card is not None else None
+        if device.card is None or not 0 <= device.card < len(self.cards):
+            return None
+        return self.cards[device.card]
 
     def cards_of(self, name: str) -> list[Card]:
         return [card for card in self.cards if card.vendor == spec_of(name).vendor]
@@ -174,3 +175,12 @@ class Inventory:
     @cached_property
     def _links_by_pair(self) -> dict[frozenset[int], Link]:
         return {frozenset(link.cards): link for link in self.links}
+
+
+def known_to_driver(cards: Iterable[Card]) -> list[Card]:
+    """Without those that only the bus shows."""
+    return [card for card in cards if card.source != "pci"]
+
+
+def describe_fault(inventory: Inventory, backend: str, device: Device) -> str:
+    return f"{inventory.device_string(backend, device.index)} is {device.trouble}: {device.problem}"

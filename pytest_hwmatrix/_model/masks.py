@@ -19,6 +19,10 @@ def masks_in_force(backend: str, environment: Mapping[str, str]) -> dict[str, st
     return {name: environment[name] for name in (*inner[:1], *spec.outer_masks) if name in environment}
 
 
+def innermost_mask(backend: str, environment: Mapping[str, str]) -> str | None:
+    return next(iter(masks_in_force(backend, environment).values()), None)
+
+
 def describe_masks(masks: Mapping[str, str]) -> str:
     return ", ".join(f'{name}="{value}"' for name, value in masks.items())
 

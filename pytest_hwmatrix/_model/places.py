@@ -21,8 +21,5 @@ def _within_project(path: str, root: Path) -> str | None:
     if not file.is_relative_to(root) or file.is_relative_to(_OURS) or not path or path.startswith("<"):
         return None
     inner = file.relative_to(root)
-    return (
-        inner.as_posix()
-        if {"site-packages", "dist-packages"}.isdisjoint(inner.parts) and os.path.isfile(file)
-        else None
-    )
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(inner.parts)
+    return inner.as_posix() if not is_installed and os.path.isfile(file) else None

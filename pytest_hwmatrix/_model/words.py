@@ -28,9 +28,9 @@ def one_line(text: str, limit: int = 400) -> str:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a file or a driver can't steer a terminal."""
-    return (
-        text if text.isprintable() else re.sub(_CONTROL, lambda match: match[0].encode("unicode_escape").decode(), text)
-    )
+    if text.isprintable():
+        return text
+    return re.sub(_CONTROL, lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def describe_error(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict
-from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory
+from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Status
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
 from pytest_hwmatrix._probe.status import build_name, explain_no_devices
@@ -18,17 +18,13 @@ from pytest_hwmatrix._vendors.base import vendor_of
 def assemble(readings: Readings, simulation: Simulation | None = None) -> Inventory:
     cards, links = physical_view(readings)
     names = [*BACKENDS, *sorted(readings.backends.keys() - BACKENDS.keys())]
-    nvml = readings.management.get("nvml")
-    drivers = readings.management.get(spec_of(readings.built_in or NVIDIA).manager or "nvml")
-    versions = dict.fromkeys(("torch", "cuda", "hip", "nccl")) | dict(readings.versions)
-    versions |= {"driver": drivers and drivers.driver, "driver_cuda": nvml and nvml.driver_cuda}
     backends = {name: _backend(name, readings, cards) for name in names}
     found = Inventory(
         platform=readings.platform,
         backends=FrozenDict(backends),
         cards=cards,
         links=links,
-        versions=FrozenDict(versions),
+        versions=_versions(readings),
         torch_build=build_name(readings),
         torch_archs=readings.torch_archs,
         host_collectives=readings.host_collectives,
@@ -39,15 +35,28 @@ def assemble(readings: Readings, simulation: Simulation | None = None) -> Invent
     return found if simulation is None else _as_simulated(found, simulation)
 
 
+def _versions(readings: Readings) -> FrozenDict[str | None]:
+    nvml = readings.management.get("nvml")
+    manager = readings.management.get(spec_of(readings.built_in or NVIDIA).manager or "nvml")
+    return FrozenDict(
+        {
+            **dict.fromkeys(("torch", "cuda", "hip", "nccl")),
+            **readings.versions,
+            "driver": manager.driver if manager else None,
+            "driver_cuda": nvml.driver_cuda if nvml else None,
+        }
+    )
+
+
 def _as_simulated(found: Inventory, simulation: Simulation) -> Inventory:
     """The machine as it is described, once the probe has seen its devices compute. Only the CPU stays as found."""
     name, machine = simulation.backend, simulation.machine
-    backends = {
-        other: backend
-        if other in ("cpu", name) or (backend.status == "absent" and other not in BUILT_IN)
-        else Backend(status="absent", reason="this run is simulated", device_string=backend.device_string)
-        for other, backend in found.backends.items()
-    }
+    backends = dict(found.backends)
+    for other, backend in found.backends.items():
+        if other not in ("cpu", name) and (backend.status != "absent" or other in BUILT_IN):
+            backends[other] = Backend(
+                status="absent", reason="this run is simulated", device_string=backend.device_string
+            )
     if name != "cpu" and len(found.backend(name).devices) == len(simulation.devices):
         backends[name] = machine.backend(name)
     return dataclasses.replace(
@@ -77,8 +86,10 @@ def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
             unused.append(dataclasses.replace(device, problem=why, busy=False))
         else:
             faulty.append(device)
-    backend = Backend(
-        status="available",
+    status, reason = _status(good, faulty, unused) or explain_no_devices(name, readings, list(own_cards.values()))
+    return Backend(
+        status=status,
+        reason=reason,
         device_string=spec.device_string,
         devices=good,
         faulty=tuple(faulty),
@@ -87,16 +98,18 @@ def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
         peers=reading.peers,
         loader=reading.loader,
     )
+
+
+def _status(
+    good: Sequence[Device], faulty: Sequence[Device], unused: Sequence[Device]
+) -> tuple[Status, str | None] | None:
+    """With its reason. None if there is no device to go by."""
     if good:
-        return backend
+        return "available", None
     if faulty:
         worst = min(faulty, key=lambda device: device.busy)
-        reason = f"device {worst.index} {'is in use' if worst.busy else 'failed its check'}: {worst.problem}"
-        return dataclasses.replace(backend, status="broken", reason=reason)
-    if unused:
-        return dataclasses.replace(backend, status="absent", reason=unused[0].problem)
-    status, reason = explain_no_devices(name, readings, list(own_cards.values()))
-    return dataclasses.replace(backend, status=status, reason=reason)
+        return "broken", f"device {worst.index} {'is in use' if worst.busy else 'failed its check'}: {worst.problem}"
+    return ("absent", unused[0].problem) if unused else None
 
 
 def _identified(reading: BackendReading) -> list[Device]:

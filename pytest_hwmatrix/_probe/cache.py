@@ -20,13 +20,12 @@ def read_or_probe(
     timeout: float,
     refresh: bool = False,
     keep: Callable[[Inventory], bool] = lambda _: True,
-    expiry: float = EXPIRY,
 ) -> Inventory:
     """One process probes at a time; those that waited for it then read its answer."""
-    if not refresh and (inventory := read(path, expiry)):
+    if not refresh and (inventory := read(path)):
         return inventory
     with locked(path.parent / "probe.lock", timeout):
-        if not refresh and (inventory := read(path, expiry)):
+        if not refresh and (inventory := read(path)):
             return inventory
         inventory = probe()
         with contextlib.suppress(OSError):
@@ -37,9 +36,9 @@ def read_or_probe(
         return inventory
 
 
-def read(path: Path, expiry: float = EXPIRY) -> Inventory | None:
+def read(path: Path) -> Inventory | None:
     try:
-        if not -1 < time.time() - path.stat().st_mtime < expiry:
+        if not -1 < time.time() - path.stat().st_mtime < EXPIRY:
             return None
         inventory = decode(Inventory, json.loads(path.read_bytes()))
     except (OSError, ValueError, RecursionError):

@@ -9,17 +9,15 @@ from pytest_hwmatrix._lease.claims import Claim, card_key, describe_holder, key_
 from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, default_folder
 from pytest_hwmatrix._model.backends import NVIDIA
 from pytest_hwmatrix._model.inventory import Card, Inventory
-from pytest_hwmatrix._model.masks import masks_in_force
+from pytest_hwmatrix._model.masks import innermost_mask
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._vendors.cuda import cuda_visible
 
 
 def exclusive_cards(cards: Sequence[Card]) -> list[str]:
     """Of those that the mask leaves."""
-    mask = next(iter(masks_in_force(NVIDIA, os.environ).values()), None)
-    visible = [
-        cards[position] for position in cuda_visible(mask, [card.uuid for card in cards]) if position is not None
-    ]
+    positions = cuda_visible(innermost_mask(NVIDIA, os.environ), [card.uuid for card in cards])
+    visible = [cards[position] for position in positions if position is not None]
     return [key_of_identity(NVIDIA, card.uuid) for card in visible if card.uuid and card.compute_mode == "exclusive"]
 
 

@@ -1,7 +1,7 @@
 """Whether a backend with no usable device is absent or broken, and why."""
 
 from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
-from pytest_hwmatrix._model.inventory import Card, Source, Status
+from pytest_hwmatrix._model.inventory import Card, Source, Status, known_to_driver
 from pytest_hwmatrix._model.masks import MANY, describe_masks, left_by_masks, masks_in_force
 from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
@@ -17,11 +17,11 @@ def build_name(readings: Readings) -> str | None:
 def explain_no_devices(name: str, readings: Readings, cards: list[Card]) -> Explanation:
     spec = spec_of(name)
     reading = readings.backends.get(name)
-    sign = bool(cards) or (name in readings.with_nodes and spec.nodes_tell != "nothing")
+    has_hardware = bool(cards) or (name in readings.with_nodes and spec.nodes_tell != "nothing")
     if not readings.torch_installed:
         return _not_installed(name, readings, cards, "torch is not installed")
     if readings.torch_failure:
-        suspect = name == "cpu" or sign or reading is not None or _manager_failure(name, readings)
+        suspect = name == "cpu" or has_hardware or reading is not None or _manager_failure(name, readings)
         return ("broken" if suspect else "absent"), readings.torch_failure
     if reading is None and name in BUILT_IN:
         build = build_name(readings)
@@ -31,16 +31,15 @@ def explain_no_devices(name: str, readings: Readings, cards: list[Card]) -> Expl
     if reading.failure:
         return "broken", reading.failure
     if reading.import_error:
-        if sign:
+        if has_hardware:
             return "broken", f"importing {spec.package} raised {reading.import_error}"
         return "absent", f"no {spec.hardware} was found, and importing {spec.package} raised {reading.import_error}"
     masks = masks_in_force(name, readings.masks)
     own = vendor_of(name).explain_no_devices(cards, masks, _manager(name, readings), _runtime_says(reading))
     if own is None:
-        return _explain_zero_count(name, reading, readings, cards, sign)
+        return _explain_zero_count(name, reading, readings, cards, has_hardware)
     status, reason = own
-    listed = [card for card in cards if card.source != "pci"]
-    return _masked(name, readings, listed or cards) if reason is None else (status, reason)
+    return _masked(name, readings, known_to_driver(cards) or cards) if reason is None else (status, reason)
 
 
 def _manager_failure(name: str, readings: Readings) -> str | None:
@@ -71,13 +70,12 @@ def _runtime_says(reading: BackendReading) -> str:
 
 
 def _explain_zero_count(
-    name: str, reading: BackendReading, readings: Readings, cards: list[Card], sign: bool
+    name: str, reading: BackendReading, readings: Readings, cards: list[Card], has_hardware: bool
 ) -> Explanation:
     spec = spec_of(name)
-    if not sign:
-        if reading.error and name not in BUILT_IN:
-            return "absent", f"no {spec.hardware} was found{_runtime_says(reading)}"
-        return "absent", f"no {spec.hardware} was found"
+    if not has_hardware:
+        said = "" if name in BUILT_IN else _runtime_says(reading)
+        return "absent", f"no {spec.hardware} was found{said}"
     if not left_by_masks(name, readings.masks, len(cards) or MANY):
         return _masked(name, readings, cards)
     present = are_present(len(cards), spec.hardware) if cards else f"there are {spec.hardware} nodes under /dev"

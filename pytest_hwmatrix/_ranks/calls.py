@@ -65,19 +65,26 @@ def difference(calls: Mapping[int, Call]) -> str | None:
     first = next(iter(calls.values()))
     name = "a send and its recv" if first.is_point_to_point else first.operation
     if first.operation == "new_group":
-        # A group of one never meets anybody under its name.
-        differ = _differ(calls, lambda call: tuple(call.members)) and any(len(c.members) > 1 for c in calls.values())
-        return f"the ranks' new_group calls differ: {_by_rank(calls, lambda c: list(c.members))}" if differ else None
+        return _difference_in_members(calls)
     if not first.is_point_to_point and _differ(calls, lambda call: call.operation):
         return f"the ranks call different collectives: {_by_rank(calls, lambda call: call.operation)}"
     for field in ("dtype", "root", "reduction"):
-        if len({getattr(call, field) for call in calls.values()}) > 1:
-            return f"the ranks disagree on the {field} of {name}: {_by_rank(calls, operator.attrgetter(field))}"
+        if _differ(calls, value_of := operator.attrgetter(field)):
+            return f"the ranks disagree on the {field} of {name}: {_by_rank(calls, value_of)}"
     if not _shapes_fit([call.shapes for call in calls.values()]):
         return f"the ranks disagree on the shape of {name}: {_by_rank(calls, _shapes)}"
-    for (sender, sent), (receiver, received) in itertools.product(
-        sorted(calls.items()) if first.sends else (), repeat=2
-    ):
+    return _difference_in_splits(calls) if first.sends else None
+
+
+def _difference_in_members(calls: Mapping[int, Call]) -> str | None:
+    # A group of one never meets anybody under its name.
+    if all(len(call.members) <= 1 for call in calls.values()) or not _differ(calls, lambda call: tuple(call.members)):
+        return None
+    return f"the ranks' new_group calls differ: {_by_rank(calls, lambda call: list(call.members))}"
+
+
+def _difference_in_splits(calls: Mapping[int, Call]) -> str | None:
+    for (sender, sent), (receiver, received) in itertools.product(sorted(calls.items()), repeat=2):
         offered = dict(zip(sent.members, sent.sends, strict=False)).get(receiver)
         expected = dict(zip(received.members, received.receives, strict=False)).get(sender)
         if offered != expected:

@@ -25,6 +25,14 @@ class _Problem(NamedTuple):
     kind: Literal["failed", "xfailed", "skipped", "died", "stuck", "waiting"]
     phase: Phase
 
+    @property
+    def is_hang(self) -> bool:
+        return self.kind in ("stuck", "waiting")
+
+    @property
+    def has_raised(self) -> bool:
+        return self.kind in ("failed", "xfailed")
+
 
 def combine(
     ranks: Sequence[RankResult], test_path: str, timeout: float | None = None, disagreement: Disagreement | None = None
@@ -56,11 +64,8 @@ def combine(
         lead, told = problems[0], [problem for problem in problems if problem not in cleanup]
         when: When = "setup" if lead.phase.when == "setup" else "call"
         _replace(phases, dataclasses.replace(_account_of(told, ranks), when=when))
-        crashed = (
-            lead.kind in ("died", "stuck", "waiting")
-            and lead.phase.when != "teardown"
-            and all(rank.started for rank in ranks)
-        )
+        has_no_result = lead.kind == "died" or lead.is_hang
+        crashed = has_no_result and lead.phase.when != "teardown" and all(rank.started for rank in ranks)
         problems = cleanup
     if problems:
         _replace(phases, _account_of(problems, ranks))
@@ -136,7 +141,7 @@ def _problems(rank: RankResult, test_path: str, timeout: float | None) -> list[_
 
 
 def _is_cause(problem: _Problem) -> bool:
-    return problem.kind not in ("stuck", "waiting") and not tells_of_lost_peer(problem.phase.message)
+    return not problem.is_hang and not tells_of_lost_peer(problem.phase.message)
 
 
 def _by_blame(problems: list[_Problem]) -> list[_Problem]:
@@ -162,9 +167,7 @@ def _account_of_disagreement(found: Disagreement, problems: list[_Problem], rank
 def _account_of(problems: list[_Problem], ranks: Sequence[RankResult]) -> Phase:
     """The first problem, with an account of every rank."""
     lead = problems[0]
-    if lead.kind == "xfailed":
-        return lead.phase
-    if len(ranks) == 1 and lead.kind == "failed":
+    if lead.kind == "xfailed" or (lead.kind == "failed" and len(ranks) == 1):
         return lead.phase
     groups = _grouped(problems)
     paragraphs = [_paragraph(alike, lead, ranks) for alike in groups]
@@ -172,10 +175,9 @@ def _account_of(problems: list[_Problem], ranks: Sequence[RankResult]) -> Phase:
     if silent:
         paragraphs.append(f"Finished without a failure: rank {', '.join(silent)}.")
     # Where several ranks hang, and none is ahead of the others, none is to blame more.
-    is_hang = lead.kind in ("stuck", "waiting")
-    peers = problems if is_hang else groups[0]
+    peers = problems if lead.is_hang else groups[0]
     who = _name([each.rank for each in peers if each.phase.message == lead.phase.message], ranks)
-    if is_hang:
+    if lead.is_hang:
         paragraphs.append("If the test only needs longer, raise `timeout` in its marker.")
     message = f"{who}{':' if lead.kind == 'failed' else ''} {_what_happened(lead)}"
     return dataclasses.replace(lead.phase, outcome="failed", message=message, text="\n\n".join(paragraphs))
@@ -209,12 +211,12 @@ def _heading(alike: list[_Problem], ranks: Sequence[RankResult]) -> str:
 
 def _paragraph(alike: list[_Problem], lead: _Problem, ranks: Sequence[RankResult]) -> str:
     problem, phase = alike[0], alike[0].phase
-    happened = f"failed in {phase.when}" if problem.kind in ("failed", "xfailed") else _what_happened(problem)
+    happened = f"failed in {phase.when}" if problem.has_raised else _what_happened(problem)
     follows = problem.rank is not lead.rank and not _is_cause(problem) and lead.kind not in (problem.kind, "waiting")
     blocked_by_lead = follows and (problem.kind != "stuck" or _is_cause(lead))
     note = f" [a consequence of rank {lead.rank.rank}]" if blocked_by_lead else ""
     # The traceback of a lost connection is long, and says nothing about the fault.
-    body = phase.message if note and problem.kind in ("failed", "xfailed") else phase.text
+    body = phase.message if note and problem.has_raised else phase.text
     if any(each.phase.message != phase.message for each in alike) and not note:
         body += f"\n\nThat is rank {problem.rank.rank}'s. The others say:"
         body += "".join(f"\nrank {each.rank.rank}: {each.phase.message}" for each in alike[1:])

@@ -152,11 +152,16 @@ class Comparison:
         expected = range(len(self._ranks)) if call.operation == "new_group" else members
         if len(meeting.calls) == len(expected):
             del self._open[key]
-        # Against the first, and in the end all together: with many ranks, all against all each time is too slow.
-        first = next(iter(meeting.calls))
-        is_news = not any(each is meeting for each, _ in self._spoilt)
-        if is_news and (key not in self._open or difference({first: meeting.calls[first], rank: call})):
-            self._spoilt += [(meeting, problem)] if (problem := difference(meeting.calls)) else []
+        self._check_fit(meeting, rank, is_complete=key not in self._open)
+
+    def _check_fit(self, meeting: _Meeting, newcomer: int, *, is_complete: bool) -> None:
+        """Against the first, and in the end all together: with many ranks, all against all each time is too slow."""
+        if any(each is meeting for each, _ in self._spoilt):
+            return
+        calls, first = meeting.calls, next(iter(meeting.calls))
+        is_suspect = is_complete or difference({first: calls[first], newcomer: calls[newcomer]})
+        if is_suspect and (problem := difference(calls)):
+            self._spoilt.append((meeting, problem))
 
     def _unmet(self) -> list[_Meeting]:
         return [each for each in self._open.values() if each.members - each.calls.keys() and not self._is_loose(each)]

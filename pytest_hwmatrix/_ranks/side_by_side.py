@@ -43,11 +43,9 @@ def side_by_side(
 def _group(call: Call, world_size: int) -> str:
     if call.operation == "new_group":
         return ""
-    return (
-        "default"
-        if call.group == "0" and len(call.members) == world_size
-        else f"{call.group[:8]}: {listed(call.members)}"
-    )
+    if call.group == "0" and len(call.members) == world_size:
+        return "default"
+    return f"{call.group[:8]}: {listed(call.members)}"
 
 
 def _source(call: Call) -> tuple[str, str]:

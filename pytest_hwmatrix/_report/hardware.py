@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from pytest_hwmatrix._model.inventory import FAST_LINKS, Inventory
+from pytest_hwmatrix._model.inventory import FAST_LINKS, Inventory, describe_fault
 from pytest_hwmatrix._model.oldest_torch import age_warning
 from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._model.words import printable
@@ -37,9 +37,7 @@ def troubles(inventory: Inventory) -> list[str]:
         elif backend.status == "absent" and inventory.cards_of(name) and inventory.evidence == "real":
             lines.append(f"{name} is absent: {backend.reason}")
         elif backend.status == "available":
-            lines += [
-                f"{inventory.device_string(name, bad.index)} is {bad.trouble}: {bad.problem}" for bad in backend.faulty
-            ]
+            lines += [describe_fault(inventory, name, device) for device in backend.faulty]
             lines += [
                 f"{inventory.device_string(name, spare.index)} is left unused: {spare.problem}"
                 for spare in backend.unused

@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from pytest_hwmatrix._model.backends import check_name
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._select.patterns import check_specifier, is_specifier, matches, release_of
+from pytest_hwmatrix._select.patterns import (
+    check_specifier,
+    is_arch_suffix,
+    is_specifier,
+    matches,
+    read_arch_suffix,
+    release_of,
+)
 from pytest_hwmatrix._vendors.base import vendor_of
 
 _VERSIONED = ("torch", "driver", "nccl")
@@ -37,10 +44,13 @@ class Requirement(NamedTuple):
         if self.subject in _VERSIONED:
             version = release_of(situation.versions.get(self.subject))
             return version is not None and matches(version, self.pattern)
-        fits = all(
-            arch is not None and matches(arch, self.pattern) for arch in situation.archs or [None] if self.pattern
+        if self.subject != situation.backend:
+            return False
+        if not self.pattern:
+            return True
+        return bool(situation.archs) and all(
+            arch is not None and matches(arch, self.pattern) for arch in situation.archs
         )
-        return self.subject == situation.backend and fits
 
 
 Section = frozenset[Requirement]
@@ -72,11 +82,11 @@ def _parse_term(term: str, known_backends: Collection[str] | None) -> Requiremen
         return Requirement(subject, check_specifier(rest))
     if subject == "simulated" and not rest:
         return SIMULATED
-    if subject in ("", "runner", "simulated") or (rest and not is_specifier(rest) and not rest.startswith(":")):
+    if subject in ("", "runner", "simulated") or not is_arch_suffix(rest):
         raise InputError(f"{term!r} is no condition.")
     if known_backends is not None:
         check_name(subject, known_backends)
-    pattern = check_specifier(rest) if is_specifier(rest) else rest[1:].strip()
+    pattern = read_arch_suffix(rest)
     if pattern and (mistake := vendor_of(subject).arch_mistake(pattern, is_specifier(pattern))):
         raise InputError(mistake)
     return Requirement(subject, pattern)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pytest_hwmatrix._model.backends import NVIDIA, check_name, spec_of
 from pytest_hwmatrix._model.contract import Breach
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.inventory import Inventory, describe_fault
 from pytest_hwmatrix._model.masks import describe_masks, masks_in_force
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.sizes import parse_size
@@ -41,20 +41,25 @@ def parse_contract(text: str) -> list[Term]:
 
 def _parse_term(written: str) -> Term:
     match = _TERM.fullmatch(re.sub(r"\s*(>=|==)\s*", r"\1", written.lower()))
-    subject, comparison, amount = match.groups() if match else (None, None, None)
-    if subject == "memory" and comparison == ">=":
-        return Term(written, subject, amount=parse_size(amount))
-    if subject is not None and subject != "memory" and comparison is None:
+    term = _term_of(written, *match.groups()) if match else None
+    if term is None:
+        raise InputError(f"--hw-expect has no term {written!r}. {_FORMS}")
+    return term
+
+
+def _term_of(written: str, subject: str, comparison: str | None, amount: str | None) -> Term | None:
+    if subject == "memory":
+        return Term(written, subject, amount=parse_size(amount)) if comparison == ">=" else None
+    if comparison is None or amount is None:
         return Term(written, subject, amount=2 if subject == "nvlink" else 1)
-    if subject not in (None, "memory", "smoke") and re.fullmatch("[0-9]{1,6}", amount or ""):
-        count = int(amount or 0)
-        if (comparison, count) == (">=", 0):
-            raise InputError(
-                f"--hw-expect: {written!r} holds on every machine. Drop it, or ask for {subject}>=1 or more."
-            )
-        if (comparison == ">=" and count >= 2) if subject == "nvlink" else (count > 0 or comparison == "=="):
-            return Term(written, str(subject), str(comparison), count)
-    raise InputError(f"--hw-expect has no term {written!r}. {_FORMS}")
+    if subject == "smoke" or not re.fullmatch("[0-9]{1,6}", amount):
+        return None
+    count = int(amount)
+    if (comparison, count) == (">=", 0):
+        raise InputError(f"--hw-expect: {written!r} holds on every machine. Drop it, or ask for {subject}>=1 or more.")
+    if subject == "nvlink" and (comparison != ">=" or count < 2):
+        return None
+    return Term(written, subject, comparison, count)
 
 
 def check_names(terms: list[Term], known: Collection[str]) -> None:
@@ -120,8 +125,7 @@ def _why_that_count(term: Term, inventory: Inventory) -> str:
     if len(backend.devices) > term.amount:
         return "the job is on a larger runner than planned, or its device mask is missing."
     if backend.faulty:
-        first = backend.faulty[0]
-        return f"{inventory.device_string(name, first.index)} is {first.trouble}: {first.problem}."
+        return f"{describe_fault(inventory, name, backend.faulty[0])}."
     if masks:
         return f"{describe_masks(masks)} limits what the job sees."
     if len(cards) > len(backend.devices):

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from pytest_hwmatrix._model.backends import BACKENDS, check_name, normalise
 from pytest_hwmatrix._model.dtypes import dtype_name
@@ -103,9 +103,10 @@ class _MarkerReader:
     def requires_versions(self, **specifiers: object) -> None:
         if not specifiers:
             raise InputError("no version is named.")
-        for name in specifiers.keys() - VERSIONED:
-            hint = did_you_mean(name, list(VERSIONED))
-            raise InputError(f"unknown component {name!r}; {hint} Known: {', '.join(VERSIONED)}.")
+        for name in specifiers:
+            if name not in VERSIONED:
+                hint = did_you_mean(name, list(VERSIONED))
+                raise InputError(f"unknown component {name!r}; {hint} Known: {', '.join(VERSIONED)}.")
         pairs = [(name, check_specifier(specifier)) for name, specifier in specifiers.items()]
         self._set(versions=(*self._needs.versions, *pairs))
 
@@ -251,5 +252,5 @@ def _check_possible(marked: Marked) -> None:
                 _refuse(f"nothing matches {name} {' and '.join(patterns)}")
 
 
-def _refuse(why: str) -> None:
+def _refuse(why: str) -> NoReturn:
     raise InputError(f"no machine could run this test: {why}. Remove or relax one of the markers.")

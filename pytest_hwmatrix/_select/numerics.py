@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.dtypes import dtype_name
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._select.patterns import check_specifier, is_specifier, matches, release_of
+from pytest_hwmatrix._select.patterns import is_arch_suffix, is_specifier, matches, read_arch_suffix, release_of
 
 T = TypeVar("T")
 _ANY = "*"
@@ -66,7 +66,7 @@ def tolerance_for(tolerances: Sequence[Tolerance], backend: str, dtype: str) -> 
 def pick_expected(entries: Mapping[str, T], backend: str, arch: str | None, known: Collection[str]) -> T:
     """Every key is checked, so that a typo shows on every machine."""
     ranked = [(rank, key) for key in entries if (rank := _specificity(key, backend, arch, known)) is not None]
-    here = f"{backend}" + (f" (architecture {arch})" if arch else "")
+    here = f"{backend} (architecture {arch})" if arch else backend
     if not ranked:
         raise InputError(
             f"hw_expected needs an entry for {here}; found only {', '.join(map(repr, entries)) or 'none'}. "
@@ -83,12 +83,12 @@ def _specificity(key: object, backend: str, arch: str | None, known: Collection[
     match = _KEY.fullmatch(key) if isinstance(key, str) else None
     name, pattern = (normalise(match[1]), match[2]) if match else ("", "")
     try:
-        if not match or (pattern and not is_specifier(pattern) and not pattern.startswith(":")):
+        if not match or not is_arch_suffix(pattern):
             raise InputError("keys look like 'cuda>=9.0', 'rocm:gfx94*', 'cuda' or 'default'.")
         if (name, pattern) == ("default", ""):
             return (0,)
         check_name(name, known)
-        pattern = check_specifier(pattern) if is_specifier(pattern) else pattern[1:].strip()
+        pattern = read_arch_suffix(pattern)
     except InputError as error:
         raise InputError(f"hw_expected, in the key {key!r}: {error}") from None
     if name != backend or (pattern and (arch is None or not matches(arch, pattern))):
@@ -96,13 +96,18 @@ def _specificity(key: object, backend: str, arch: str | None, known: Collection[
     if not pattern:
         return (1,)
     if not is_specifier(pattern):
-        return 4 - ("*" in pattern), len(pattern)
+        return _specificity_of_name(pattern)
     clauses = [clause.strip() for clause in pattern.split(",")]
     if exact := [clause for clause in clauses if clause.startswith("==")]:
-        return 4 - ("*" in exact[0]), len(exact[0])
+        return _specificity_of_name(exact[0])
     # Among ranges, the one with more bounds, and then the one whose bound is nearest.
     distance = min(abs(_number(arch) - _number(clause.lstrip("<>=!~ "))) for clause in clauses)
     return 2, len(clauses), -distance
+
+
+def _specificity_of_name(pattern: str) -> tuple[int, int]:
+    """One without a wildcard comes first, and then the longer."""
+    return (3 if "*" in pattern else 4), len(pattern)
 
 
 def _number(version: str | None) -> float:

@@ -26,6 +26,16 @@ def check_specifier(specifier: object) -> str:
     raise InputError(f"{specifier!r} is not a version specifier such as '>=8.0' or '==10.*'.")
 
 
+def is_arch_suffix(text: str) -> bool:
+    """Whether it may follow a backend's name, as `>=9.0` and `:gfx94*` may."""
+    return not text or is_specifier(text) or text.startswith(":")
+
+
+def read_arch_suffix(suffix: str) -> str:
+    """Its specifier or glob. Raises `InputError`."""
+    return check_specifier(suffix) if is_specifier(suffix) else suffix.removeprefix(":").strip()
+
+
 def release_of(version: str | None) -> str | None:
     """The leading numbers, so that a nightly `2.6.0a0+git1f2e` counts as 2.6.0."""
     match = _RELEASE.match(version or "")

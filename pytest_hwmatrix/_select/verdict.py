@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.dtypes import EMULATED, NATIVE, SUPPORTED, UNSUPPORTED
-from pytest_hwmatrix._model.inventory import Backend, Device, Inventory
+from pytest_hwmatrix._model.inventory import Backend, Device, Inventory, describe_fault
 from pytest_hwmatrix._model.needs import Needs, describe_devices, describe_dtype
 from pytest_hwmatrix._model.sizes import format_size
 from pytest_hwmatrix._model.words import count_of, listed
@@ -189,7 +189,7 @@ def _fault_in_the_way(needs: Needs, name: str, inventory: Inventory, only: int |
         return None
     for device in chosen:
         if device.problem:
-            return f"{inventory.device_string(name, device.index)} is {device.trouble}: {device.problem}"
+            return describe_fault(inventory, name, device)
     return wiring.fault_among(chosen)
 
 

@@ -8,6 +8,11 @@ from typing import Any, NoReturn
 from pytest_hwmatrix._model.errors import members_of
 from pytest_hwmatrix._model.words import LACKS_IT
 
+#: What is needed, for the limits that are met in several places.
+OTHER_LAYOUTS = "sparse, nested or quantized tensors"
+CAPABILITIES = "the capabilities of a device"
+MANAGEMENT_LIBRARY = "the GPU's management library"
+
 #: Limits that torch and others word themselves, where we can't step in: what is needed, and how it shows.
 _BY_TEXT = {
     "Inductor": r"InductorError|TritonMissing|GPUTooOldForTriton|backend='inductor' raised",
@@ -20,7 +25,7 @@ _BY_TEXT = {
         r"DispatchStub: (missing kernel|unsupported device)|kernel not found|Cannot execute \w+\(\) without MPS"
     ),
     "a half-precision kernel that the CPU lacks": r"FFT doesn't support tensors|not implemented for 'ComplexHalf'",
-    "the GPU's management library": r"NVML Shared Library Not Found",
+    MANAGEMENT_LIBRARY: r"NVML Shared Library Not Found",
     "more memory than the host has": r"DefaultCPUAllocator: can't allocate",
     "a feature that torch keeps from devices written in Python": (
         r"PrivateUse1HooksInterface|Backend doesn't support|Unknown device type .* for Dlpack|"

@@ -70,10 +70,13 @@ def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
             why = "NCCL does not start on a GPU that has no peer query, such as a Jetson's. One GPU needs no NCCL"
             return SmokeRun(backend=trial.backend, collective=collective, status="not-run", reason=why)
         remedy = _remedy(outcome, f"{warnings}\n{reason}")
-    routes = nccl_log.read_routes(outcome.log)
+    routes, transport = nccl_log.read_routes(outcome.log), None
+    if collective == "nccl" and not alone:
+        transport = nccl_log.describe_transport(routes, nccl_log.read_paths(outcome.log))
     library = "NCCL" if collective == "nccl" else collective
     notes = [f"{phase} was not run: {library} lacks it" for phase in outcome.ranks[0].left_out]
-    notes += [f"{library} loads; one rank proves no transport"] if alone and not reason else []
+    if alone and not reason:
+        notes.append(f"{library} loads; one rank proves no transport")
     return SmokeRun(
         backend=trial.backend,
         collective=collective,
@@ -84,9 +87,7 @@ def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
         ranks=outcome.ranks,
         timings=speed.timings(outcome.ranks),
         routes=routes,
-        transport=nccl_log.describe_transport(routes, nccl_log.read_paths(outcome.log))
-        if collective == "nccl" and not alone
-        else None,
+        transport=transport,
         notes=tuple(notes),
     )
 

@@ -75,11 +75,9 @@ def schema_of(operator: Any) -> Any:
 
 def operators_with_kernels(namespace: str, *keys: str) -> Iterator[Any]:
     """The operators that have a kernel for "CPU" and for any of `keys`."""
-    registered = _private("_C._dispatch_get_registrations_for_dispatch_key")
     has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key")
-    for full_name in registered("CPU"):
-        owner, _, name = full_name.partition("::")
-        if owner == namespace and any(has_kernel(full_name, key) for key in keys):
+    for name in names_with_kernel(namespace, "CPU"):
+        if any(has_kernel(f"{namespace}::{name}", key) for key in keys):
             packet, _, overload = name.partition(".")
             yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._simulate.limits import lacking
+from pytest_hwmatrix._simulate.limits import OTHER_LAYOUTS, lacking
 
 __tracebackhide__ = True
-_OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
+_LAYOUT_KEYS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
 #: By operator: the arguments that accelerators take from the CPU, whatever their size.
 HOST_ARGUMENTS = {
     **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_", "_index_put_impl"), ("indices",)),
@@ -19,8 +19,8 @@ HOST_ARGUMENTS = {
 
 def register(key: str) -> list[Any]:
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    for layout in _OTHER_LAYOUTS if key != "MPS" else ("Sparse", "SparseCsr"):  # it has no keys for the rest
-        everything.fallback(lacking("sparse, nested or quantized tensors"), layout + key)
+    for layout in _LAYOUT_KEYS if key != "MPS" else ("Sparse", "SparseCsr"):  # it has no keys for the rest
+        everything.fallback(lacking(OTHER_LAYOUTS), layout + key)
     for name, kernel in KERNELS.items():
         aten.impl(name, kernel, key)
     # Above autograd, which then finds their derivatives by itself.

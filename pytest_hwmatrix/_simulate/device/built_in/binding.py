@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 
 from pytest_hwmatrix._model.simulation import SHIM_VARIABLE, Simulation
-from pytest_hwmatrix._simulate.limits import lacking
+from pytest_hwmatrix._simulate.limits import CAPABILITIES, lacking
 
 _SEGMENT = 2 << 20
 
@@ -91,7 +91,7 @@ class Shim:
             "getMemoryInfo": self.memory_info,
             "resetPeakStats": self.reset_peaks,
             "resetAccumulatedStats": self.reset_totals,
-            "getDeviceCapability": lacking("the capabilities of a device"),
+            "getDeviceCapability": lacking(CAPABILITIES),
         }
 
     def _usage_of(self, index: int) -> Any:

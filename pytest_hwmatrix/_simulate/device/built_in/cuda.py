@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.inventory import Device
-from pytest_hwmatrix._model.masks import masks_in_force
+from pytest_hwmatrix._model.masks import innermost_mask
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._simulate.device import nccl, private
 from pytest_hwmatrix._simulate.device.built_in import parallel, streams
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
-from pytest_hwmatrix._simulate.limits import lacking
+from pytest_hwmatrix._simulate.limits import MANAGEMENT_LIBRARY, lacking
 from pytest_hwmatrix._vendors.cuda import cuda_visible
 
 
@@ -27,10 +27,7 @@ class Runtime:
     def devices(self) -> list[Device]:
         if self._started_with is not None:
             return self._started_with
-        all_devices, mask = (
-            self._simulation.devices,
-            next(iter(masks_in_force(self._simulation.backend, os.environ).values()), None),
-        )
+        all_devices, mask = self._simulation.devices, innermost_mask(self._simulation.backend, os.environ)
         return [all_devices[at] for at in cuda_visible(mask, [each.uuid for each in all_devices]) if at is not None]
 
     def start(self) -> None:
@@ -126,7 +123,7 @@ def provide(shim: Shim, simulation: Simulation) -> None:
             "_maybe_exchange_device": lambda index: runtime.exchange_device(index),
             # These would ask the real driver.
             **dict.fromkeys(("_device_count_nvml", "_device_count_amdsmi"), lambda: -1),
-            **dict.fromkeys(("_get_pynvml_handler", "_get_amdsmi_handler"), lacking("the GPU's management library")),
+            **dict.fromkeys(("_get_pynvml_handler", "_get_amdsmi_handler"), lacking(MANAGEMENT_LIBRARY)),
             "Stream": streams.CudaStream,
             "Event": streams.CudaEvent,
         },

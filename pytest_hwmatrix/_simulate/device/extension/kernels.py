@@ -12,7 +12,7 @@ from pytest_hwmatrix._simulate.device.extension.autocast import register_autocas
 from pytest_hwmatrix._simulate.device.extension.memory import Memory, point_at
 from pytest_hwmatrix._simulate.device.extension.operators import OperatorCall
 from pytest_hwmatrix._simulate.device.substitutes import KERNELS
-from pytest_hwmatrix._simulate.limits import SimulationLimitError
+from pytest_hwmatrix._simulate.limits import OTHER_LAYOUTS, SimulationLimitError
 
 __tracebackhide__ = True
 KEY = "PrivateUse1"
@@ -93,5 +93,5 @@ def _is_dense(tensor: Any) -> bool:
 
 def _anywhere_on_host(tensor: Any) -> Any:
     if tensor.layout != torch.strided:
-        raise SimulationLimitError("sparse, nested or quantized tensors")
+        raise SimulationLimitError(OTHER_LAYOUTS)
     return tensor if tensor.is_cpu or tensor.is_meta else on_host(tensor)

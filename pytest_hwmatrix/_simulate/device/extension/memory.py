@@ -10,7 +10,7 @@ import torch
 from pytest_hwmatrix._model.backends import SIMULATED_MASK
 from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.aliases import CPU
-from pytest_hwmatrix._simulate.limits import SimulationLimitError
+from pytest_hwmatrix._simulate.limits import OTHER_LAYOUTS, SimulationLimitError
 
 
 class Memory:
@@ -58,7 +58,7 @@ class Memory:
     def adopt(self, host: Any, index: int) -> Any:
         """Turn a CPU tensor that nobody else holds into a device tensor."""
         if host.layout != torch.strided or host.is_nested or host.is_quantized:
-            raise SimulationLimitError("sparse, nested or quantized tensors")
+            raise SimulationLimitError(OTHER_LAYOUTS)
         if private.is_virtual_zero(host):
             host = torch.zeros(host.shape, dtype=host.dtype, device=CPU)
         elif host.is_conj() or host.is_neg():

@@ -13,7 +13,7 @@ from pytest_hwmatrix._model.words import LACKS_IT
 from pytest_hwmatrix._simulate.device.extension.memory import Memory
 from pytest_hwmatrix._simulate.device.extension.patches import follow_current_device
 from pytest_hwmatrix._simulate.device.extension.streams import Event, Stream
-from pytest_hwmatrix._simulate.limits import lacking
+from pytest_hwmatrix._simulate.limits import CAPABILITIES, lacking
 
 
 class DeviceModule(types.ModuleType):
@@ -154,5 +154,5 @@ class DeviceModule(types.ModuleType):
             "getMemoryInfo": self.mem_get_info,
             "resetPeakStats": self.reset_peak_memory_stats,
             "resetAccumulatedStats": self.synchronize,
-            "getDeviceCapability": lacking("the capabilities of a device"),
+            "getDeviceCapability": lacking(CAPABILITIES),
         }

@@ -148,10 +148,7 @@ class OperatorCall:
             return
         storage = tensor.untyped_storage()
         if alias.untyped_storage().data_ptr() != storage.data_ptr():
-            if (
-                alias.numel() * alias.element_size()
-                <= storage.nbytes() - tensor.storage_offset() * alias.element_size()
-            ):
+            if (tensor.storage_offset() + alias.numel()) * alias.element_size() <= storage.nbytes():
                 on_host(tensor.resize_(alias.shape)).copy_(alias)  # an emptied view still writes to its base
                 return
             storage = self._memory.adopt_storage(alias.untyped_storage(), tensor.get_device())
