@@ -87,6 +87,11 @@ def test_an_inventory_of_schema_1_opens_whole():
     }
 
 
+def test_the_run_schema_describes_every_field_of_its_inventory():
+    document = json.loads((FORMATS / "run-1.json").read_text())
+    validate(document | {"inventory": encode(load_machine("inventory-1.json", FORMATS))}, "run")
+
+
 def test_a_known_failures_file_opens_whole():
     entries = KnownFile.read(FORMATS / "known-1.txt", ()).entries(())
     assert [
