@@ -26,7 +26,7 @@ def test_on_npu_the_quickstart_passes_and_every_planted_bug_is_caught_at_its_lin
     assert (run.row("cpu (simulated)")[:2], run.row("npu (simulated)")[:2]) == ([6, 0], [4, 4]), run
     assert all("test_planted_bugs.py:" in case.text for case in run.cases.values() if case.outcome == "failed")
     assert ">       return super().forward(inputs) * self.scale" in run.stdout
-    assert "smoke test, cpu: gloo on 2 ranks passed" in run.stdout
+    assert "smoke test, simulated cpu: gloo on 2 ranks passed" in run.stdout
 
 
 @needs("torch")

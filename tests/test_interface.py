@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import importlib.metadata
 import json
 from pathlib import Path
 
@@ -140,3 +141,9 @@ def test_no_module_imports_what_only_some_systems_have():
     }
     assert "os" in imported
     assert not imported & {"fcntl", "pwd", "grp", "resource", "termios", "pty", "posix", "msvcrt", "winreg"}
+
+
+def test_the_command_tells_its_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"{importlib.metadata.version('pytest-hwmatrix')}\n"

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import importlib.metadata
 import io
 import os
 import sys
@@ -43,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hwmatrix", description="Hardware checks and test reports for PyTorch.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("pytest-hwmatrix"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, job: str, *, json: bool = False) -> argparse.ArgumentParser:

@@ -34,7 +34,8 @@ def run(options: Namespace, settings: Settings) -> int:
         earlier = AllowList.read(options.write_allow) if options.write_allow.is_file() else AllowList()
         write_text(options.write_allow, earlier.updated(fleet))
     found = problems(fleet, strict=options.strict)
-    print(*_summary(fleet), *section("The merge fails", found), sep="\n")
+    written = section("Written", [str(path) for path in (*options.out, options.write_allow) if path])
+    print(*_summary(fleet), *written, *section("The merge fails", found), sep="\n")
     return int(bool(found))
 
 

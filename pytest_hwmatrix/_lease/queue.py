@@ -31,9 +31,9 @@ class LeaseTimeoutError(Exception):
     """Its text names the holders."""
 
 
-def default_folder() -> Path:
-    """Not TMPDIR, which schedulers set per job: all runs on the host have to meet in one place."""
-    return Path(shared_temporary_folder(), "pytest-hwmatrix-locks")
+def lock_folder(chosen: str | None) -> Path:
+    """By default not TMPDIR, which schedulers set per job: all runs on the host have to meet in one place."""
+    return Path(chosen) if chosen else Path(shared_temporary_folder(), "pytest-hwmatrix-locks")
 
 
 class _Presence(filelock.FileLock):

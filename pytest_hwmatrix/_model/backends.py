@@ -310,13 +310,17 @@ def normalise(name: str) -> str:
     return name.strip().lower()
 
 
+def meant_by(name: str) -> str:
+    """The backend that people call so by mistake, or else the name itself."""
+    return next((spec.name for spec in BACKENDS.values() if name in spec.misnomers), name)
+
+
 def check_name(name: str, known: Collection[str]) -> None:
     """Refuse a name that is neither in the table nor among `known`."""
     if name in BACKENDS or name in known:
         return
     choices = list(dict.fromkeys([*BACKENDS, *known]))
-    meant = next((spec.name for spec in BACKENDS.values() if name in spec.misnomers), name)
     raise InputError(
-        f"unknown backend {name!r}; {did_you_mean(meant, choices)} "
+        f"unknown backend {name!r}; {did_you_mean(meant_by(name), choices)} "
         f"Known: {', '.join(choices)}. List any other in the hw_extra_backends setting."
     )

@@ -25,7 +25,7 @@ def read_bytes(path: Path) -> bytes:
             if len(data) <= SIZE_LIMIT:
                 return data
     except OSError as error:
-        raise InputError(f"{path} can't be read: {error.strerror}.") from None
+        raise InputError(f"{path} can't be read: {error.strerror}. Check its path and permissions.") from None
     raise InputError(f"{path} is larger than the limit of {SIZE_LIMIT >> 20} MiB. Split the run into shards.")
 
 

@@ -3,10 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 
 from pytest_hwmatrix._lease.claims import Claim, card_key, describe_holder, key_of_identity
-from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, default_folder
+from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, lock_folder
 from pytest_hwmatrix._model.backends import NVIDIA
 from pytest_hwmatrix._model.inventory import Card, Inventory
 from pytest_hwmatrix._model.masks import innermost_mask
@@ -37,8 +36,7 @@ def leased(cards: Iterable[str], settings: Settings, timeout: float, say: Callab
     with contextlib.ExitStack() as undo:
         if claim.cards:
             with contextlib.suppress(LeaseTimeoutError, OSError, NotImplementedError):
-                chosen = settings.lock_dir
-                queue = Queue(Path(chosen) if chosen else default_folder(), follow_link=chosen is not None)
+                queue = Queue(lock_folder(settings.lock_dir), follow_link=settings.lock_dir is not None)
                 undo.callback(queue.close)
                 queue.acquire(claim, timeout, lambda who: say(f"the hardware probe waits for {who}"))
         yield

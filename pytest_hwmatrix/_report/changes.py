@@ -46,7 +46,7 @@ def sections(diff: Json) -> list[tuple[str, list[CauseGroup]]]:
     removed = [each["test"] for each in diff["removed"]]
     found = {
         "Newly failing": by_cause(
-            diff["newly_failing"], lambda each: ": ".join(filter(None, [each["where"], each["message"]]))
+            diff["newly_failing"], lambda each: ": ".join(filter(None, [each["where"], _gist(each["message"])]))
         ),
         "Stopped running": by_cause(diff["stopped_running"], lambda each: each["reason"]),
         "Reports": [CauseGroup(_missing(report)) for report in diff["missing_reports"]],
@@ -55,6 +55,11 @@ def sections(diff: Json) -> list[tuple[str, list[CauseGroup]]]:
         "Removed": [CauseGroup(count_of(len(removed), "test"), removed)] if removed else [],
     }
     return [(title, groups) for title, groups in found.items() if groups]
+
+
+def _gist(message: str) -> str:
+    """Without pytest's explanation of an assert, whose values and addresses differ from test to test."""
+    return message.partition(" + where ")[0]
 
 
 def _runners_by_changes(environment: list[Json]) -> dict[str, list[str]]:

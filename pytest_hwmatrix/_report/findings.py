@@ -190,4 +190,5 @@ def _divergence(entry: Json) -> str:
 
 def lack(entry: Json) -> str:
     is_known = not entry["needs"].startswith(("unknown (", "no particular"))
-    return f"needs {entry['needs']} ({entry['reason']})" if is_known else str(entry["reason"])
+    reason = str(entry["reason"]).replace(f"needs {entry['needs']}; ", "", 1)
+    return f"needs {entry['needs']} ({reason})" if is_known else str(entry["reason"])

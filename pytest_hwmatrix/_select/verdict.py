@@ -92,7 +92,7 @@ def _check_other_library(library: str, name: str, inventory: Inventory) -> None:
 
 def why_no_collective(name: str, inventory: Inventory) -> str:
     if inventory.versions.get("torch") is None and inventory.evidence == "real":
-        return "torch is not installed"
+        return "torch is not installed, so install it first"
     library = spec_of(name).collective
     return f"this installation of torch has no {library}" if library else f"{name} has none"
 

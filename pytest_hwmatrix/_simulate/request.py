@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from pytest_hwmatrix._model import dtypes
-from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, normalise
+from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, meant_by, normalise
 from pytest_hwmatrix._model.codec import FrozenDict
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 from pytest_hwmatrix._model.inventory import Backend, Inventory
@@ -36,7 +36,7 @@ def parse_simulation(text: str, folder: Path) -> Simulation:
     else:
         raise InputError(
             f"--hw-simulate={text} is no backend, shipped machine or file; "
-            f"{did_you_mean(name, [*_NAMES, *shipped_machines()])} `hwmatrix machines` lists the machines."
+            f"{did_you_mean(meant_by(name), [*_NAMES, *shipped_machines()])} `hwmatrix machines` lists the machines."
         )
     return _simulation_of(machine, text)
 

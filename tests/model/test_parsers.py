@@ -11,6 +11,7 @@ from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.masks import left_by_masks
 from pytest_hwmatrix._model.sizes import format_size, parse_size
 from pytest_hwmatrix._settings import Settings, resolve
+from pytest_hwmatrix._simulate.request import parse_simulation
 from pytest_hwmatrix._vendors.cuda import cuda_visible
 
 UNITS = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -77,3 +78,8 @@ def test_the_flag_wins_and_then_the_variable():
 def test_a_bad_value_names_its_source(name):
     with pytest.raises(InputError, match=f"HWMATRIX_{name} should be .*; got '-3'"):
         resolve({}, {f"HWMATRIX_{name}": "-3"}, {})
+
+
+def test_a_misnomer_for_a_simulation_gets_the_backend_that_was_meant(tmp_path):
+    with pytest.raises(InputError, match="did you mean 'cuda'"):
+        parse_simulation("gpu:2", tmp_path)

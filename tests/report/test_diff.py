@@ -220,3 +220,9 @@ def test_a_smoke_test_fails_anew_on_each_runner(diff):
 
     assert diff(fleet("failed", "passed"), fleet("failed", "failed"))[0] == 1
     assert [each["runners"] for each in diff.json["newly_failing"]] == [["1"]]
+
+
+def test_asserts_that_differ_only_in_their_explanation_are_one_cause(diff):
+    new = {name: ("failed", {"reason": f"assert 0 + where 0 = <Model at {name}>.loss"}) for name in ("a", "b")}
+    diff([gpu(a="passed", b="passed")], [gpu(**new)])
+    assert "2 tests on cuda (gpu): assert 0\n" in diff.output

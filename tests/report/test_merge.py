@@ -209,7 +209,8 @@ def test_a_bad_result_is_named(merge):
 
 
 def test_a_file_that_is_missing_or_too_large(merge):
-    assert merge("missing.json")[::2] == (2, "hwmatrix: missing.json can't be read: No such file or directory.\n")
+    refusal = "hwmatrix: missing.json can't be read: No such file or directory. Check its path and permissions.\n"
+    assert merge("missing.json")[::2] == (2, refusal)
     Path("large.json").touch()
     os.truncate("large.json", SIZE_LIMIT + 1)
     assert "large.json is larger than the limit of 256 MiB" in merge("large.json")[2]
@@ -365,6 +366,7 @@ def test_a_gap_has_its_reason(merge):
         2
     ]
     assert "t::a: skipped: too small" in output
+    assert "Written:\n  out/fleet.json" in output.replace("\\", "/")
     plan = report("plan", ("t::a", "cuda", "would-run", ANY), machine="t4", evidence="planned", mode="plan")
     assert "t::a: it would run on a planned machine" in merge(CPU, plan, "--require-backends=cuda")[2]
 

@@ -23,6 +23,8 @@ def install(device, folder, lingers=False):
     )
     # As with TORCH_TRANSFER_TO_NPU=1.
     torch.cuda.is_available, torch.cuda.device_count = device.is_available, device.device_count
+    if mask := os.environ.get("ASCEND_RT_VISIBLE_DEVICES"):
+        device.number_of = lambda index: int(mask.split(",")[index or 0])
     TaskQueue().install(device)
     if lingers:
         Hccl(folder).install()

@@ -96,10 +96,10 @@ class Leases:
         return self._queue is not None and self._queue.is_contended()
 
     def _wait_for(self, item: pytest.Item, claim: "Claim") -> Json:
-        from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, default_folder
+        from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, lock_folder
 
         chosen, timeout = self._context.settings.lock_dir, self._context.settings.lock_timeout
-        folder = Path(chosen) if chosen else default_folder()
+        folder = lock_folder(chosen)
         try:
             if self._queue is None:
                 self._queue = _left_open.pop(folder, None) or Queue(folder, follow_link=chosen is not None)

@@ -145,12 +145,14 @@ class Reporter:
         if self._smoke_runs:
             from pytest_hwmatrix._smoke import text
 
+            label = "" if evidence == "real" else f"{evidence} "
             describe = text.describe if verbose else text.brief
-            lines += ["", *(f"smoke test, {describe(run)}" for run in self._smoke_runs)]
+            lines += ["", *(f"smoke test, {label}{describe(run)}" for run in self._smoke_runs)]
         if self._known is not None:
             lines += terminal.known_summary(self._known, self._results, verbose=verbose)
         lines += [printable(f"note: {notice}") for notice in self._recorder.notices]
         breaches = [f"--hw-expect is not met: {each}" for each in self._breaches]
+        breaches += ["To check each layer of this machine, run `hwmatrix doctor`."] if breaches else []
         if self._halt:
             breaches.append(self._halt)
         if not (lines or breaches or self._closing_lines):
