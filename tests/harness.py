@@ -32,6 +32,12 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file modes")
 
 
+def variations(*values):
+    """Further parameters of a slow test. A tuple is several arguments."""
+    rows = (value if isinstance(value, tuple) else (value,) for value in values)
+    return [pytest.param(*row, marks=pytest.mark.variation) for row in rows]
+
+
 def needs(*modules):
     missing = [module for module in modules if importlib.util.find_spec(module) is None]
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")

@@ -25,6 +25,7 @@ jobs:
           - { os: ubuntu-latest, environment: test }
           - { os: macos-latest, environment: test }
           - { os: windows-latest, environment: test }
+          - { os: ubuntu-latest, environment: variations }
           - { os: ubuntu-latest, environment: lint }
           - { os: ubuntu-latest, environment: docs }
           - { os: ubuntu-latest, environment: amdsmi }

@@ -43,7 +43,7 @@ def test_ranks(hw_rank, n): occupy("alone", [hw_rank.device])
 
 @pytest.mark.parametrize(
     ("mask", "options"),
-    [("0,2,3", []), ("2,3", ["--hw-tests-per-device=1"])],
+    [("0,2,3", []), pytest.param("2,3", ["--hw-tests-per-device=1"], marks=pytest.mark.variation)],
     ids=["a card each", "more workers than cards"],
 )
 def test_workers_use_every_card_in_the_mask_and_never_collide(project, machine, mask, options):

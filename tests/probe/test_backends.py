@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from harness import needs
+from harness import needs, variations
 from pytest_hwmatrix._model.backends import BACKENDS
 
 pytestmark = needs("torch")
@@ -34,11 +34,13 @@ def test_a_plain_machine_has_only_the_cpu(project, machine):
     ("backend", "name", "memory", "arch", "collective", "float64"),
     [
         ("npu", "Ascend910B2", 64 << 30, "Ascend910B2", "hccl", "unsupported"),
-        ("hpu", "GAUDI2", 102106132480, "GAUDI2", "hccl", "unsupported"),
         ("mlu", "mlu card", 64 << 30, "5.0", "cncl", "unsupported"),
-        ("musa", "musa card", 64 << 30, "5.0", "mccl", "native"),
-        ("neuron", "Trainium2", 24 << 30, None, "neuron", "unsupported"),
-        ("tpu", "TPU v6e", 32 << 30, "v6e", "tpu_dist", "native"),
+        *variations(
+            ("hpu", "GAUDI2", 102106132480, "GAUDI2", "hccl", "unsupported"),
+            ("musa", "musa card", 64 << 30, "5.0", "mccl", "native"),
+            ("neuron", "Trainium2", 24 << 30, None, "neuron", "unsupported"),
+            ("tpu", "TPU v6e", 32 << 30, "v6e", "tpu_dist", "native"),
+        ),
         ("gcu", "gcu card", 64 << 30, "5.0", None, "native"),
     ],
 )

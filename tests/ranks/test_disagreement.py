@@ -232,6 +232,7 @@ def test_ranks_that_fail_at_one_line_share_a_traceback(options):
     assert ("assert 0 == 7" in text, "assert 1 == 7" in text) == (True, True)
 
 
+@pytest.mark.variation
 def test_under_torchrun_too(project):
     project.write("test_it.py", PRELUDE + MISMATCHES + OPTIONS)
     # As after torch 2.13, where this call is deprecated.

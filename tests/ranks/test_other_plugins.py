@@ -1,12 +1,12 @@
 import pytest
 
-from harness import needs
+from harness import needs, variations
 
 pytestmark = needs("torch")
 
 
 @needs("pytest_cov", "xdist", "pytest_randomly")
-@pytest.mark.parametrize("options", [[], ["-n2"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize("options", [[], *variations(["-n2"])], ids=["alone", "xdist"])
 def test_lines_that_only_one_rank_runs_count(project, options):
     project.write("library.py", "def only_rank_one():\n    return 1\n\ndef never():\n    return 2\n").write(
         "test_it.py",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import REPOSITORY, finish, linux_only, needs
+from harness import REPOSITORY, finish, linux_only, needs, variations
 
 pytestmark = [needs("torch"), linux_only, pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
 HERE = Path(__file__).parent
@@ -108,10 +108,8 @@ def test_apple(hw_device):
     ("machine", "runs"),
     [
         ("h100x8", "hopper"),
-        ("mi300x8", "instinct"),
-        ("ascend910bx8", "ascend"),
-        ("box.json", "turing"),
         ("mps", "apple"),
+        *variations(("mi300x8", "instinct"), ("ascend910bx8", "ascend"), ("box.json", "turing")),
     ],
 )
 def test_a_machine_answers_the_markers_and_torch(project, machine, runs):
@@ -160,7 +158,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
 
 
 @needs("transformers", "accelerate")
-@pytest.mark.parametrize("name", ["cuda", "mps", "npu", "hpu", "sim"])
+@pytest.mark.parametrize("name", ["cuda", "npu", *variations("mps", "hpu", "sim")])
 def test_libraries_choose_the_device_by_themselves(project, name):
     project.write("test_it.py", (HERE / "with_libraries.py").read_text())
     run = project.pytest(f"--hw-simulate={name}")

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import needs
+from harness import needs, variations
 
 pytestmark = needs("torch")
 ON_DEVICE = Path(__file__).with_name("on_device.py").read_text()
@@ -19,7 +19,9 @@ def test_ranks(project):
     assert (run.status, run.row("npu (simulated)")[0] >= 9) == (0, True), run
 
 
-@pytest.mark.parametrize("name", ["mlu", "musa", "neuron", "tpu", pytest.param("hpu", marks=needs("xdist"))])
+@pytest.mark.parametrize(
+    "name", [pytest.param("hpu", marks=needs("xdist")), *variations("mlu", "musa", "neuron", "tpu")]
+)
 def test_every_name(project, name):
     options = ["-n2"] if name == "hpu" else []
     run = project.write("test_it.py", ON_DEVICE).pytest(
@@ -29,7 +31,7 @@ def test_every_name(project, name):
 
 
 @needs("transformers", "accelerate")
-@pytest.mark.parametrize("name", ["npu", "sim"])
+@pytest.mark.parametrize("name", ["npu", *variations("sim")])
 def test_from_pretrained_and_generate(project, name):
     project.write(
         "test_it.py",

@@ -102,6 +102,7 @@ def test_items_ignore_selection_and_do_not_count_as_tests(project):
 
 
 @needs("xdist")
+@pytest.mark.variation
 def test_a_vendors_library_under_xdist(project, machine):
     project.on(machine.vendor("tpu", model="TPU v5p")).write("test_it.py", "def test_it(): ...")
     run = project.pytest("--hw-smoke", "--hw-backends=tpu", "-n2")

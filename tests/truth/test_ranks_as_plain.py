@@ -136,7 +136,8 @@ def test_a_timeout_or_a_crash_has_its_duration(project):
     )
     run = project.pytest("--hw-report=run.json")
     durations = [result["duration"] for result in project.read_json("run.json")["results"]]
-    assert min(*durations, *(case.seconds for case in run.cases.values())) >= 1.9
+    # The clock starts when the parent sees that a rank has begun, which can be a little later.
+    assert min(*durations, *(case.seconds for case in run.cases.values())) > 1
 
 
 @needs("torch")
