@@ -76,9 +76,9 @@ class _Collectives:
             _check(part, _data(source), source)
         if size > 1:
             yield "send/receive"
-            try:
+            if _group_can_send():
                 self._pass_round_the_ring()
-            except NotImplementedError:
+            else:
                 self._channel.send(left_out=["send/receive"])
         if size > 1 and job["sizes"]:
             yield "bandwidth"
@@ -89,9 +89,6 @@ class _Collectives:
 
     def _pass_round_the_ring(self) -> None:
         rank, size = self._rank, self._size
-        kind = type(dist.group.WORLD)
-        if kind is not dist.ProcessGroup and kind.send is dist.ProcessGroup.send:
-            raise NotImplementedError  # a group that is written in Python has only the methods that it defines
         received = self._on_device(size)
         steps = [
             dist.P2POp(dist.isend, self._on_device(rank), (rank + 1) % size),
@@ -121,6 +118,12 @@ class _Collectives:
             dist.all_reduce(message)
         devices.synchronize(self._job["backend"], self._job["index"])
         return (time.perf_counter() - start) / times
+
+
+def _group_can_send() -> bool:
+    """A group that is written in Python has only the methods that it defines."""
+    kind = type(dist.group.WORLD)
+    return kind is dist.ProcessGroup or kind.send is not dist.ProcessGroup.send
 
 
 def _data(rank: int) -> Any:

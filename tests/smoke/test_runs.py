@@ -57,6 +57,14 @@ def test_a_fault_names_the_rank_and_the_phase(project, machine, operation, fault
     assert "rank 0 (cpu)" not in found["reason"]
 
 
+def test_a_send_that_raises_is_a_failure_and_is_not_left_out(project, machine):
+    found = smoke(
+        project.on(machine.patch_torch("bad_collectives", "install", operation="batch_isend_irecv", fault="lack"))
+    )
+    assert (found["status"], found["notes"]) == ("failed", [])
+    assert "raised NotImplementedError" in found["reason"]
+
+
 def test_one_gpu_proves_no_transport_and_then_shares_the_gpu(project, machine):
     found = smoke(project.on(machine.cuda(nvidia.pcie(1), nccl="2.30.7")), "--backend=cuda")
     assert (found["collective"], found["world_size"], found["timings"]) == ("nccl", 1, [])

@@ -28,6 +28,8 @@ def install(operation, fault, rank=1, devices=None, cured_by=None):
             os.abort()
         if hit and fault == "raise":
             raise RuntimeError("NCCL error: unhandled system error")
+        if fault == "lack":  # on every rank, as when torch has no kernel for the device
+            raise NotImplementedError("Could not run 'c10d::send' with arguments from this backend")
         works = real(tensor, *args, **kwargs)
         if operation == "batch_isend_irecv":
             tensor = [each.tensor for each in tensor if each.op is dist.irecv]
