@@ -135,7 +135,7 @@ def start_python(
             **streams,
         )
     # A venv's python.exe only starts the real one, whose pid we need. multiprocessing goes round it in the same way.
-    real_python = getattr(sys, "_base_executable", sys.executable)
+    real_python = sys._base_executable  # type: ignore[attr-defined, unused-ignore]  # seen for win32 alone
     venv = {} if real_python == sys.executable else {"__PYVENV_LAUNCHER__": sys.executable}
     process = subprocess.Popen(
         [real_python, *arguments],
