@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import importlib.metadata
 import io
 import os
 import sys
@@ -42,9 +41,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
 
 
+class _PrintVersion(argparse.Action):
+    """argparse's own action would have every command import `importlib.metadata` and look the version up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(version("pytest-hwmatrix"))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hwmatrix", description="Hardware checks and test reports for PyTorch.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("pytest-hwmatrix"))
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show program's version number and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, job: str, *, json: bool = False) -> argparse.ArgumentParser:
