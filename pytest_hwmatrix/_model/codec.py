@@ -1,4 +1,7 @@
-"""Frozen dataclasses to and from JSON values. Unknown fields are ignored, so documents may gain fields."""
+"""Frozen dataclasses to and from JSON values. Unknown fields are ignored, so documents may gain fields.
+
+Not msgspec, whose import takes several times as long as this module's, and would be part of every marked run.
+"""
 
 import dataclasses
 import functools
