@@ -119,6 +119,8 @@ RERUN_KINDS = {
         "failed", "assert not (first_try('NAME') and AT_FAULT)", "@pytest.mark.flaky(reruns=1, rerun_except='Assert')"
     ),
     "rerun_subtest": Kind("failed", _subtests(_FAIL), _FLAKY, "subtests"),
+    # Here pytest leaves the test's own report as passed, so only the subtest's report tells of the failure.
+    "rerun_case_subtest": Kind("failed", _subtests(_FAIL, context="self.subTest()"), _FLAKY, is_test_case=True),
 }
 #: For tests that have a device.
 CONTEXT_KINDS = {
@@ -133,6 +135,7 @@ PROCESS_KINDS = {
 }
 if not hasattr(os, "fork"):
     del PROCESS_KINDS["forks"]
+ONCE_FALSE_PASSES = ("kills", "rerun_subtest", "rerun_case_subtest", "mocks", "forks")
 CRASH = Kind("error", "os.abort()")
 PLACES = {
     "plain": [],
@@ -179,7 +182,7 @@ def plan(seed, places, *, size, crash, own_processes=True):
     for place in places:
         special = CONTEXT_KINDS if place == "device" or (own_processes and place in ("isolated", "ranks")) else {}
         special = special | (PROCESS_KINDS if own_processes and place not in ("plain", "device") else {})
-        always = [name for name in ("kills", "rerun_subtest", "mocks", "forks") if name in common | special]
+        always = [name for name in ONCE_FALSE_PASSES if name in common | special]
         others = sorted((common | special).keys() - always)
         names = always + draw.sample(others, min(size, len(others)))
         deck += [(name, (common | special)[name], place) for name in names]
