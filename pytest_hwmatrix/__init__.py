@@ -6,7 +6,6 @@ PYTEST_DONT_REWRITE, since ranks import this package before they start pytest.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pytest_hwmatrix import _imports  # noqa: F401 - it has to come first
 from pytest_hwmatrix._api import current_device, detect
 
 if TYPE_CHECKING:

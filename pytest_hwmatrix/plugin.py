@@ -4,7 +4,8 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_hwmatrix._hooks.always_on import old_reports, options
+from pytest_hwmatrix._hooks import compat, old_reports
+from pytest_hwmatrix._hooks.always_on import options
 from pytest_hwmatrix._hooks.always_on.fixtures import (
     hw_accelerate,
     hw_assert_close,
@@ -32,6 +33,7 @@ __all__ = [
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    compat.exempt_from_assert_rewriting("pytest_hwmatrix")  # again, for a rank, which has imported us before pytest
     options.add_options(parser)
     old_reports.discard_if_parsing_fails(pluginmanager)
 

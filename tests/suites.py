@@ -10,6 +10,9 @@ import pytest
 CONFTEST = """
 import json, os, pytest
 
+if "HWMATRIX_SIMULATED_SITE" in os.environ:
+    import standins.async_errors
+
 # The first process to get here is the one that reports. Under torchrun, that of rank 0.
 IS_MAIN = os.environ.setdefault("MAIN", str(os.getpid())) == str(os.getpid()) and os.environ.get("RANK", "0") == "0"
 LOG, ENCODE, PID = open("pytest.log", "ab", buffering=0), json.JSONEncoder().encode, os.getpid()
@@ -46,10 +49,19 @@ def first_try(name):
     return not os.path.exists(path) and not open(path, "w").close()
 
 def kill_the_context():
+    sys.modules["standins.async_errors"].poison()
+
+def meet_a_limit(*, caught=False):
     import torch
-    def synchronize(index=None):
-        raise RuntimeError("device-side assert triggered")
-    torch.sim.synchronize = synchronize
+    try:
+        torch.ones(2, device="sim").to_sparse()
+    except NotImplementedError:
+        if not caught:
+            raise
+
+def best_device():
+    import torch
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 def fail_if(condition, text="as planned"):
     if condition:
@@ -127,6 +139,27 @@ CONTEXT_KINDS = {
     "kills": Kind("failed", "AT_FAULT and kill_the_context()"),
     "kills_as_expected": Kind("xfailed", "AT_FAULT and kill_the_context()", _XFAIL.format(False)),
 }
+#: For tests on a simulated device.
+LIMIT_KINDS = {
+    "meets_a_limit": Kind("skipped", "AT_FAULT and meet_a_limit()"),
+    "meets_it_in_setup": Kind("skipped", _FAIL, fixture=("function", "AT_FAULT and meet_a_limit()")),
+    "meets_it_under_xfail": Kind("skipped", "AT_FAULT and meet_a_limit()", _XFAIL.format(True)),
+    "catches_a_limit": Kind("skipped", "AT_FAULT and meet_a_limit(caught=True)"),
+    "catches_and_fails": Kind("failed", f"meet_a_limit(caught=True)\n{_FAIL}"),
+    "catches_in_setup_and_fails": Kind("failed", _FAIL, fixture=("function", "meet_a_limit(caught=True)")),
+    "fails_where_others_meet_it": Kind("failed", f"{_FAIL}\nmeet_a_limit()"),
+    "sounds_like_a_limit": Kind("failed", "fail_if(AT_FAULT, 'kernel not found; CUDA_HOME is not set')"),
+    "quotes_a_limit": Kind("failed", "fail_if(AT_FAULT, 'needs a nap; the simulation lacks it')"),
+}
+#: For tests on stand-in cards. While CUDA works these are their outcomes, and afterwards all are errors.
+DYING_KINDS = {
+    "falls_back": Kind("passed", "import torch\ntorch.ones(1, device=best_device())"),
+    "insists": Kind("passed", "import torch\ntorch.ones(1, device='cuda')"),
+    "skips_without": Kind("passed", "best_device() == 'cuda' or pytest.skip('no GPU')"),
+    "skips_by_a_mark": Kind("passed", mark="@pytest.mark.skipif(best_device() == 'cpu', reason='no GPU')"),
+    "may_fail": Kind("xpassed", "assert best_device() == 'cuda'", _XFAIL.format(False)),
+    "fails_anyway": Kind("failed", "assert best_device() == 'npu'"),
+}
 #: For tests whose process is not pytest's own.
 PROCESS_KINDS = {
     "forks": Kind("failed", f"if os.fork() == 0: return\nos.wait()\n{_FAIL}"),
@@ -135,13 +168,23 @@ PROCESS_KINDS = {
 }
 if not hasattr(os, "fork"):
     del PROCESS_KINDS["forks"]
-ONCE_FALSE_PASSES = ("kills", "rerun_subtest", "rerun_case_subtest", "mocks", "forks")
+ONCE_FALSE_PASSES = (
+    "kills",
+    "rerun_subtest",
+    "rerun_case_subtest",
+    "mocks",
+    "forks",
+    "catches_and_fails",
+    "sounds_like_a_limit",
+)
 CRASH = Kind("error", "os.abort()")
 PLACES = {
     "plain": [],
     "device": ["@pytest.mark.requires_accelerator"],
     "isolated": ["@pytest.mark.requires_accelerator", "@pytest.mark.hw_isolated"],
     "ranks": ["@pytest.mark.requires_accelerator", "@pytest.mark.hw_distributed(2)"],
+    "cards": ["@pytest.mark.requires_backend('cuda')"],
+    "isolated cards": ["@pytest.mark.requires_backend('cuda')", "@pytest.mark.hw_isolated"],
     "cpu ranks": ["@pytest.mark.requires_backend('cpu')", "@pytest.mark.hw_distributed(2)"],
 }
 
@@ -155,7 +198,7 @@ class Planned:
 
     @property
     def backend(self):
-        return None if self.place == "plain" else "cpu" if self.place == "cpu ranks" else "sim"
+        return {"plain": None, "cpu ranks": "cpu", "cards": "cuda", "isolated cards": "cuda"}.get(self.place, "sim")
 
     def source(self):
         kind, lines = self.kind, []
@@ -182,6 +225,7 @@ def plan(seed, places, *, size, crash, own_processes=True):
     for place in places:
         special = CONTEXT_KINDS if place == "device" or (own_processes and place in ("isolated", "ranks")) else {}
         special = special | (PROCESS_KINDS if own_processes and place not in ("plain", "device") else {})
+        special = special | (LIMIT_KINDS if place in ("device", "isolated", "ranks") else {})
         always = [name for name in ONCE_FALSE_PASSES if name in common | special]
         others = sorted((common | special).keys() - always)
         names = always + draw.sample(others, min(size, len(others)))
@@ -194,6 +238,14 @@ def plan(seed, places, *, size, crash, own_processes=True):
     if crash:
         deck.insert(draw.randrange(len(deck) // 2, len(deck)), ("crashes", CRASH, "plain"))
     return [Planned(f"test_{at}_{name}", kind, place, draw.randrange(2)) for at, (name, kind, place) in enumerate(deck)]
+
+
+def plan_for_dying_cards(seed):
+    draw = random.Random(seed)
+    deck = [(name, kind, draw.choice(["cards", "cards", "isolated cards"])) for name, kind in DYING_KINDS.items()]
+    deck += [(name, KINDS[name], "plain") for name in ("passes", "skips", "xfails")]
+    draw.shuffle(deck)
+    return [Planned(f"test_{at}_{name}", kind, place, 0) for at, (name, kind, place) in enumerate(deck)]
 
 
 def write(project, tests, per_file=12):

@@ -11,7 +11,7 @@ from pytest_hwmatrix._report.diff import build_diff, is_bad
 from pytest_hwmatrix._report.html import changes_html
 from pytest_hwmatrix._report.markdown import changes_markdown
 from pytest_hwmatrix._report.merge import merge_files
-from pytest_hwmatrix._report.output import check_output, write_text
+from pytest_hwmatrix._report.output import check_writable, write_text
 from pytest_hwmatrix._report.terminal import section
 from pytest_hwmatrix._select.known import KnownFile
 from pytest_hwmatrix._settings import Settings
@@ -21,12 +21,12 @@ _CAUSES, _EXAMPLES = 15, 3
 
 def run(options: Namespace, settings: Settings) -> int:
     for path in options.out:
-        check_output(path)
+        check_writable(path, "diff")
     known = KnownFile.read(options.known, known_backends=None) if options.known else None
     old, new = (merge_files([side], options.out) for side in (options.old, options.new))
     diff = build_diff(old, new, known)
     for path in options.out:
-        write_text(path, _rendered(diff, path))
+        write_text(path, _rendered(diff, path), "diff")
     if options.json:
         print_json(diff)
     else:

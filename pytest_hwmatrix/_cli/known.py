@@ -28,13 +28,13 @@ def run(options: Namespace, settings: Settings) -> int:
     result = update(file, sightings)
     changes = bool(result.added or result.removed or not exists)
     if changes and not options.check:
-        check_writable(path, formats=None)
+        check_writable(path, "known")
         mark = "\ufeff" if exists and read_bytes(path).startswith(codecs.BOM_UTF8) else ""
-        write_text(path, mark + "".join(line + ("\r\n" if "\r\n" in text else "\n") for line in result.lines))
+        write_text(path, mark + "".join(line + ("\r\n" if "\r\n" in text else "\n") for line in result.lines), "known")
     added, removed = ("to add", "to remove") if options.check else ("added", "removed")
-    removals, too_wide = (
+    removals, too_wide, unproven = (
         [f"line {entry.line}: {entry.kind} {entry.id.test}" for entry in entries]
-        for entries in (result.removed, result.too_wide)
+        for entries in (result.removed, result.too_wide, result.unproven)
     )
     summary = f"{len(result.added)} {added}, {len(removals)} {removed}" if changes else "up to date"
     print(
@@ -42,6 +42,7 @@ def run(options: Namespace, settings: Settings) -> int:
         *section(added, result.added, more=_MORE),
         *section(removed, removals, more=_MORE),
         *section("pass in some places and fail in others, so narrow them", too_wide, None),
+        *section("kept, since some of their tests have no result in these reports", unproven, None),
         sep="\n",
     )
     return int(changes and options.check)

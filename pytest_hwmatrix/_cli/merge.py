@@ -10,7 +10,7 @@ from pytest_hwmatrix._report import findings
 from pytest_hwmatrix._report.allow import AllowList
 from pytest_hwmatrix._report.fleet import build_fleet, problems
 from pytest_hwmatrix._report.merge import merge_files
-from pytest_hwmatrix._report.output import check_output, write_fleet, write_text
+from pytest_hwmatrix._report.output import check_writable, write_fleet, write_text
 from pytest_hwmatrix._report.terminal import counts, grid, section
 from pytest_hwmatrix._settings import Settings
 
@@ -19,9 +19,9 @@ _LIST_LIMIT = 30
 
 def run(options: Namespace, settings: Settings) -> int:
     for path in options.out:
-        check_output(path)
+        check_writable(path, "fleet")
     if options.write_allow:
-        check_output(options.write_allow, formats=None)
+        check_writable(options.write_allow, "allow")
     allow = AllowList.read(options.allow) if options.allow else None
     merged = merge_files(options.reports, options.out)
     backends = list(dict.fromkeys(map(normalise, options.require_backends)))
@@ -32,7 +32,7 @@ def run(options: Namespace, settings: Settings) -> int:
         write_fleet(fleet, merged, path)
     if options.write_allow:
         earlier = AllowList.read(options.write_allow) if options.write_allow.is_file() else AllowList()
-        write_text(options.write_allow, earlier.updated(fleet))
+        write_text(options.write_allow, earlier.updated(fleet, merged.scopes), "allow")
     found = problems(fleet, strict=options.strict)
     written = section("Written", [str(path) for path in (*options.out, options.write_allow) if path])
     print(*_summary(fleet), *written, *section("The merge fails", found), sep="\n")

@@ -13,7 +13,7 @@ from pytest_hwmatrix._doctor.model import (
     worst_of,
 )
 from pytest_hwmatrix._model.backends import BUILT_IN, NVIDIA, spec_of
-from pytest_hwmatrix._model.inventory import known_to_driver
+from pytest_hwmatrix._model.inventory import known_to_driver, lacks_package
 from pytest_hwmatrix._model.oldest_torch import OLDEST_TORCH, age_warning
 from pytest_hwmatrix._select.patterns import matches, release_of
 from pytest_hwmatrix._smoke.nccl_log import remedy_for
@@ -43,8 +43,9 @@ def package(seen: Observations) -> Finding:
     inventory, findings = seen.inventory, []
     for name, backend in inventory.backends.items():
         cards, spec = inventory.cards_of(name), spec_of(name)
-        installed = (inventory.torch_build or "").lower() == name if name in BUILT_IN else backend.loader is not None
-        if not cards or backend.status != "absent" or installed or inventory.evidence != "real":
+        if not (cards or backend.status == "broken") or not lacks_package(inventory, name):
+            continue
+        if backend.status == "available" or inventory.evidence != "real":
             continue
         offered = name in seen.nodes or known_to_driver(cards)
         for_display = spec.drives_screens and not known_to_driver(cards)
@@ -52,7 +53,7 @@ def package(seen: Observations) -> Finding:
             findings.append(ok(f"the {spec.hardware} is left unused beside {seen.accelerators()[0]}"))
         else:
             which = "from pytorch.org" if name in BUILT_IN else "in the version for this torch"
-            status: CheckStatus = "failed" if offered and not for_display else "warning"
+            status: CheckStatus = "failed" if backend.status == "broken" or (offered and not for_display) else "warning"
             findings.append(Finding(status, str(backend.reason), f"Install {spec.package}, {which}."))
     return worst_of(
         findings, ok("no card lacks its package") if inventory.cards else not_applicable("there is no card")
@@ -80,7 +81,7 @@ def backends(seen: Observations) -> Finding:
             BUSY_REMEDY if backend.trouble == "busy" else remedy_for(backend.reason or "") or general,
         )
         for name, backend in seen.inventory.backends.items()
-        if backend.status == "broken"
+        if backend.status == "broken" and not lacks_package(seen.inventory, name)  # that has its own check
     ]
     return worst_of(findings, ok(f"computed a checked value on {', '.join(seen.inventory.present())}"))
 

@@ -3,7 +3,7 @@
 from pytest_hwmatrix._doctor.model import Finding, Observations, could_not_run, not_applicable, ok, worst_of
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.inventory import known_to_driver
-from pytest_hwmatrix._model.masks import describe_masks, left_by_masks, masks_in_force
+from pytest_hwmatrix._model.masks import describe_masks, hides_all_on_purpose, left_by_masks, masks_in_force
 from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._vendors.base import vendor_of
 
@@ -92,10 +92,10 @@ def _mask_of(name: str, seen: Observations) -> Finding:
     shown, values = describe_masks(masks), [value.strip() for value in masks.values()]
     allowed = _after_masks(name, seen, _in_driver(name, seen) or len(seen.inventory.cards_of(name)) or None)
     unset = f"Unset {' and '.join(masks)}, or list the cards as 0,1: each once, ascending, without spaces."
-    if allowed == 0 and "-1" in values:
-        return ok(f"{shown} switches {name} off on purpose")
     if allowed == 0 and "" in values:
         return Finding("warning", f"{shown} hides every card; an unset shell variable often causes this", unset)
+    if allowed == 0 and hides_all_on_purpose(masks):
+        return ok(f"{shown} switches {name} off on purpose")
     if allowed == 0:
         return Finding("failed", f"{shown} hides every card", unset)
     named = len(set(values[0].split(",")))

@@ -15,7 +15,9 @@ from pytest_hwmatrix._hooks.collection.selection import Selection
 from pytest_hwmatrix._hooks.devices.leases import Leases
 from pytest_hwmatrix._hooks.devices.placement import Place, Placement
 from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
+from pytest_hwmatrix._hooks.devices.recheck import Recheck
 from pytest_hwmatrix._hooks.lifecycle import Lifecycle
+from pytest_hwmatrix._hooks.old_reports import keeps_earlier_reports
 from pytest_hwmatrix._hooks.progress import say
 from pytest_hwmatrix._hooks.reporting.labels import PlainTests
 from pytest_hwmatrix._hooks.stash import RANK_JOB
@@ -25,7 +27,8 @@ from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.contract import Contract
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._probe.detect import detect
+from pytest_hwmatrix._probe.cache import Detected
+from pytest_hwmatrix._probe.detect import look_up
 from pytest_hwmatrix._process.torchrun import claim_torchrun
 from pytest_hwmatrix._select.matrix import Cell
 from pytest_hwmatrix._settings import Settings
@@ -44,19 +47,19 @@ if TYPE_CHECKING:
 _Plugin = TypeVar("_Plugin")
 
 
-def find_inventory(config: pytest.Config, settings: Settings, *, refresh: bool = False) -> Inventory:
+def find_inventory(config: pytest.Config, settings: Settings, *, refresh: bool = False) -> Detected:
     if RANK_JOB in config.stash:
-        return decode(Inventory, config.stash[RANK_JOB]["inventory"])
+        return Detected(decode(Inventory, config.stash[RANK_JOB]["inventory"]))
     if settings.plan is not None:
         from pytest_hwmatrix._select.machines import load_machine
 
-        return load_machine(settings.plan, config.invocation_params.dir)
-    inventory = detect(settings, refresh=refresh or settings.expect is not None, say=functools.partial(say, config))
+        return Detected(load_machine(settings.plan, config.invocation_params.dir))
+    found = look_up(settings, refresh=refresh or settings.expect is not None, say=functools.partial(say, config))
     if settings.simulate is not None:
         from pytest_hwmatrix._simulate.activate import check_registered
 
-        check_registered(settings.simulate, inventory)
-    return inventory
+        check_registered(settings.simulate, found.inventory)
+    return found
 
 
 class Assembly:
@@ -159,7 +162,8 @@ class Assembly:
     @cached_property
     def context(self) -> Context:
         worker = self._worker
-        inventory = worker.inventory(self._settings) if worker else find_inventory(self._config, self._settings)
+        found = worker.inventory(self._settings) if worker else find_inventory(self._config, self._settings)
+        inventory = found.inventory
         if inventory.import_breakers and inventory.evidence == "real":
             # Otherwise one vendor's broken package would fail `import torch` for every backend.
             os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
@@ -178,9 +182,11 @@ class Assembly:
             self._settings,
             inventory,
             visible_inventory=decode(Inventory, masked) if masked else inventory,
+            is_cached=found.is_cached,
             in_rank=RANK_JOB in self._config.stash,
             torchrun=claim_torchrun() if self._is_main else None,
             worker=(worker.slot, worker.count) if worker else None,
+            has_unlike_workers=bool(worker and worker.has_own_hardware),
         )
 
     @cached_property
@@ -199,6 +205,7 @@ class Assembly:
                 assign=self.cases.assign,
                 placement=self._placement,
                 leases=Leases(self.context),
+                recheck=Recheck(self.context),
                 rebuilding=self._plugin(Rebuilding(self.context)),
                 own_ranks=lambda: self._own_ranks,
                 torchrun_ranks=lambda: self._torchrun_ranks,
@@ -209,7 +216,9 @@ class Assembly:
     def reporter(self) -> "Reporter":
         from pytest_hwmatrix._hooks.reporting.reporter import Reporter
 
-        return self._plugin(Reporter(self._config, self._settings))
+        return self._plugin(
+            Reporter(self._config, self._settings, keeps_earlier_reports=keeps_earlier_reports(self._config))
+        )
 
     @cached_property
     def launcher(self) -> "RankLauncher":

@@ -139,9 +139,14 @@ class _UntilStale:
         return not self._is_stale() and (other is self._key or bool(other == self._key))
 
 
+def xfail_of(item: pytest.Item) -> Any:
+    """What pytest has made of the test's xfail marks: None, or its `reason`, `strict` and `raises`."""
+    return item.stash.get(_private("_pytest.skipping.xfailed_key"), None)
+
+
 def expected_failure(item: pytest.Item) -> str | None:
     """The reason of the test's xfail mark, if that excuses any kind of failure."""
-    expectation = item.stash.get(_private("_pytest.skipping.xfailed_key"), None)
+    expectation = xfail_of(item)
     return None if expectation is None or expectation.raises or item.config.option.runxfail else expectation.reason
 
 
@@ -195,6 +200,23 @@ def _never_skip(hook: Callable[..., object], *arguments: object) -> None:
 
 def tear_down_to(session: pytest.Session, keep: pytest.Item | pytest.Collector | None) -> None:
     _attribute(session, "_setupstate.teardown_exact")(keep)
+
+
+def finish_for_conftests(session: pytest.Session) -> int:
+    """Runs the `pytest_sessionfinish` of conftest files alone, and returns the exit status that they leave."""
+    plugins = session.config.pluginmanager
+    others = [
+        hook.plugin
+        for hook in plugins.hook.pytest_sessionfinish.get_hookimpls()
+        if getattr(hook.function, "__module__", "").rpartition(".")[2] != "conftest"
+    ]
+    session.exitstatus = pytest.ExitCode.OK
+    try:
+        plugins.subset_hook_caller("pytest_sessionfinish", others)(session=session, exitstatus=session.exitstatus)
+    except pytest.exit.Exception as ending:
+        print(ending.msg)
+        return int(ending.returncode or 0)
+    return int(session.exitstatus)
 
 
 def raise_end_of_run_errors(config: pytest.Config) -> None:

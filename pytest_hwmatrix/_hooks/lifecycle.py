@@ -15,11 +15,12 @@ from pytest_hwmatrix._hooks.devices import frames
 from pytest_hwmatrix._hooks.devices.leases import Leases
 from pytest_hwmatrix._hooks.devices.placement import Place, Placement
 from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
-from pytest_hwmatrix._hooks.devices.torch_side import give_back_memory, make_current
-from pytest_hwmatrix._hooks.reporting.labels import label, place_of
+from pytest_hwmatrix._hooks.devices.recheck import Recheck
+from pytest_hwmatrix._hooks.devices.torch_side import give_back_memory, has_started, make_current
+from pytest_hwmatrix._hooks.reporting.labels import label, label_failure, skip
 from pytest_hwmatrix._hooks.stash import RUNNING
-from pytest_hwmatrix._hooks.state import TIMER, Case, Context, case_of, is_refusal, refuse
-from pytest_hwmatrix._hooks.usage import is_test_case
+from pytest_hwmatrix._hooks.state import CASE, TIMER, Case, Context, case_of, is_refusal, refuse
+from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import listed
 
@@ -48,7 +49,7 @@ class Attempt:
         #: What the item itself had under the names of the methods that we have replaced. Other plugins do that too.
         self._replaced: dict[str, object] = {}
 
-    def replace_methods(self, **methods: Callable[[], object]) -> None:
+    def replace_methods(self, **methods: Callable[..., object]) -> None:
         self._replaced = {name: vars(self.item).get(name) for name in methods}
         vars(self.item).update(methods)
 
@@ -67,12 +68,13 @@ class Lifecycle:
         assign: Callable[[pytest.Item], Case],
         placement: Placement,
         leases: Leases,
+        recheck: Recheck,
         rebuilding: Rebuilding,
         own_ranks: Callable[[], "OwnRanks"],
         torchrun_ranks: Callable[[], "TorchrunRanks"],
     ) -> None:
         self._context, self._assign, self._placement = context, assign, placement
-        self._leases, self._rebuilding = leases, rebuilding
+        self._leases, self._recheck, self._rebuilding = leases, recheck, rebuilding
         self._start_own_ranks, self._torchrun_ranks = own_ranks, torchrun_ranks
         self._own_ranks: OwnRanks | None = None
         self._fixture_memory: FixtureMemory = {}
@@ -112,16 +114,21 @@ class Lifecycle:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         attempt = self._attempt_of(item)
+        if attempt.case is not None and attempt.replay is None:
+            attempt.case = item.stash[CASE] = self._recheck.up_to_date(attempt.case)
         if attempt.case is not None or getattr(item, "cls", None) in self._placed_late:
             self._take_over(attempt)
         return (yield)
 
-    # Before pytest's own skips, so that a mistake shows on every machine.
+    # Before pytest's own skips, so that a mistake shows on every machine, and no `skipif` hides broken hardware.
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
-    def pytest_runtest_setup_mistake(self, item: pytest.Item) -> None:
+    def pytest_runtest_setup_refusal(self, item: pytest.Item) -> None:
+        __tracebackhide__ = True
         case = case_of(item)
         if case is not None and case.mistake is not None:
             refuse(case.mistake)
+        if case is not None and case.verdict.is_error(self._context.settings.on_broken):
+            refuse(_with_way_out(case))
 
     def _attempt_of(self, item: pytest.Item) -> Attempt:
         if self._attempt is None or self._attempt.item is not item:
@@ -139,10 +146,13 @@ class Lifecycle:
                 teardown=lambda: attempt.is_set_up and tear_down(),
             )
         else:
+            attempt.details["elsewhere"] = True
             attempt.replace_methods(
                 setup=functools.partial(self._set_up_elsewhere, attempt),
                 runtest=functools.partial(self._replay, attempt, "call"),
                 teardown=functools.partial(self._replay, attempt, "teardown"),
+                # A doctest's own would read attributes that the likeness of a rank's exception lacks.
+                repr_failure=functools.partial(pytest.Item.repr_failure, item),
             )
 
     # Lease, and run here
@@ -159,8 +169,10 @@ class Lifecycle:
 
     def _enter(self, attempt: Attempt, case: Case) -> None:
         __tracebackhide__ = True
-        if case.verdict.reason is not None:  # what is merely lacking has been skipped by now
-            refuse(f"{case.verdict.reason}\nRun `hwmatrix doctor`, or pass --hw-on-broken=skip to skip such tests.")
+        if case.verdict.is_error(self._context.settings.on_broken):
+            refuse(_with_way_out(case))
+        if case.verdict.reason is not None:  # found out after collection, so it has no mark
+            pytest.skip(case.verdict.reason)
         attempt.details |= self._leases.acquire(attempt.item, case)
         if case.backend != "cpu" and not case.is_smoke:
             make_current(attempt.item, case, self._context.inventory)
@@ -195,9 +207,7 @@ class Lifecycle:
     def _place_late(self, attempt: Attempt) -> None:
         __tracebackhide__ = True
         self._placed_late.add(getattr(attempt.item, "cls", object))
-        case = attempt.case = self._assign(attempt.item)
-        if case.verdict.reason is not None and not case.verdict.is_error(self._context.settings.on_broken):
-            pytest.skip(case.verdict.reason)
+        case = attempt.case = attempt.item.stash[CASE] = self._recheck.up_to_date(self._assign(attempt.item))
         if self._placement.of(case) is Place.OWN_RANKS:
             refuse(
                 f"needs {case.backend}, which this process can't use, and asked for it too late to get another. "
@@ -210,6 +220,8 @@ class Lifecycle:
     def _set_up_elsewhere(self, attempt: Attempt) -> None:
         __tracebackhide__ = True
         if attempt.replay is None and attempt.case is not None:
+            if (reason := unittest_skip(attempt.item)) is not None:
+                pytest.skip(reason)
             attempt.details |= self._leases.acquire(attempt.item, attempt.case)
             self.give_back_memory()  # a wider fixture may have gone since the last device test
             self._own_ranks = self._start_own_ranks()
@@ -273,8 +285,10 @@ class Lifecycle:
             attempt.details["refused"] = True
         elif attempt.replay is not None:
             attempt.replay.apply_to(report, call)
-        if error is not None and attempt.case is not None and report.failed and not attempt.details.get("where"):
-            attempt.details["where"] = place_of(error, item.config)
+        if attempt.case is not None and call.when != "teardown" and not attempt.details.get("refused"):
+            self._check_the_cache(attempt, attempt.case, report)
+        if attempt.case is not None and report.failed:
+            label_failure(report, item, error, attempt.details)
         if error is not None and attempt.case is not None and attempt.is_set_up:
             attempt.failure = error
         label(report, item, attempt.case, attempt.details, self._context)
@@ -282,6 +296,31 @@ class Lifecycle:
             self._attempt = None
             attempt.restore_methods()
         return report
+
+    def _check_the_cache(self, attempt: Attempt, case: Case, report: pytest.TestReport) -> None:
+        """Whatever a test gave on a device that turns out to be broken, it did not run there."""
+        if not self._context.is_cached or (case.is_distributed and self._context.torchrun is not None):
+            return
+        is_exclusive = self._context.inventory.is_exclusive(case.backend)
+        have_ranks = self._own_ranks is not None and self._own_ranks.hold_devices
+        now = self._recheck.after(
+            report,
+            case,
+            attempt.details,
+            ran_elsewhere=attempt.replay is not None,
+            may_check=not (is_exclusive and (have_ranks or has_started(case.backend))),
+            has_lease=attempt.is_set_up or attempt.replay is not None,
+        )
+        if now is case:
+            return
+        attempt.case = attempt.item.stash[CASE] = now
+        vars(report).pop("wasxfail", None)
+        if now.verdict.is_error(self._context.settings.on_broken):
+            # pytest counts a failure as an error by its phase.
+            report.outcome, report.when, report.longrepr = "failed", "setup", _with_way_out(now)
+            attempt.details["refused"] = True
+        else:
+            skip(report, attempt.item, str(now.verdict.reason))
 
     # Release
 
@@ -312,7 +351,12 @@ class Lifecycle:
         if self._own_ranks is not None:
             is_next_theirs = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS
             errors = self._own_ranks.dismiss_idle(nextitem, lambda: is_next_theirs and not self._leases.is_contended())
+            attempt.details |= self._own_ranks.take_exit_status()
         if self._own_ranks is None or not self._own_ranks.hold_devices:
             self._leases.release(following=case_of(nextitem))
         if errors:
             refuse("Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))
+
+
+def _with_way_out(broken: Case) -> str:
+    return f"{broken.verdict.reason}\nRun `hwmatrix doctor`, or pass --hw-on-broken=skip to skip such tests."

@@ -1,18 +1,26 @@
-"""Under `--hw-simulate`: a test that meets a limit of the simulation is skipped. It neither fails nor passes."""
+"""Under `--hw-simulate`: a test that a limit of the simulation ends is skipped, and so is one that passes after one."""
 
 from collections.abc import Generator
 
 import pytest
 
+from pytest_hwmatrix._hooks.reporting.labels import add_details, skip
 from pytest_hwmatrix._hooks.state import is_refusal
-from pytest_hwmatrix._simulate.limits import limit_behind, take_raised
+from pytest_hwmatrix._model.words import listed
+from pytest_hwmatrix._simulate.limits import limit_behind, reason_for, take_raised
 
 
 class SimulationLimits:
+    def __init__(self) -> None:
+        #: Of the running test: all that it has met, and those that no report of a call has answered for yet.
+        self._met: dict[str, None] = {}
+        self._caught: list[str] = []
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self) -> Generator[None]:
         __tracebackhide__ = True
         take_raised()  # what was caught on import, or by an earlier test's fixture, is not this test's
+        self._met, self._caught = {}, []
         return (yield)
 
     # Innermost of the wrappers that judge a report, so that they all see a skip.
@@ -21,14 +29,19 @@ class SimulationLimits:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        error = call.excinfo and call.excinfo.value
-        is_decided = report.failed or call.when == "call"
-        reason = limit_behind(error) or (take_raised() if is_decided else None)
-        if reason is not None and not report.skipped and not (error and is_refusal(error)):
-            report.outcome, report.longrepr = (
-                "skipped",
-                (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}"),
-            )
+        error = call.excinfo.value if call.excinfo else None
+        ending = limit_behind(error) if report.failed and not (error and is_refusal(error)) else None
+        self._caught += [*take_raised(), *filter(None, [ending])]
+        self._met |= dict.fromkeys(self._caught)
+        if ending is not None or (report.passed and call.when == "call" and self._caught):
+            skip(report, item, reason_for(ending or self._caught[0]))
+        elif report.failed and self._caught:
+            note = f"Before this failure, the test caught a limit of the simulation: it lacks {listed(self._met)}."
+            report.sections.append(("hwmatrix", note))
+        if call.when == "call":
+            self._caught = []
+        if self._met:
+            add_details(report, limits=list(self._met), **({"category": "insufficient"} if report.skipped else {}))
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -37,6 +50,7 @@ class SimulationLimits:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         excinfo = getattr(getattr(report, "call", None), "excinfo", None)
-        if report.failed and excinfo and (reason := limit_behind(excinfo.value)):
-            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"Skipped: {reason}")
+        if report.failed and excinfo and (needed := limit_behind(excinfo.value)):
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"Skipped: {reason_for(needed)}")
+            add_details(report, limits=[needed], category="insufficient")
         return report

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import pytest
 
-from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks import compat, snapshots
 from pytest_hwmatrix._hooks.always_on.gate import Gate
 from pytest_hwmatrix._hooks.assembly import Assembly
-from pytest_hwmatrix._hooks.ranks import worker_identity
+from pytest_hwmatrix._hooks.ranks import marks, worker_identity
 from pytest_hwmatrix._hooks.ranks.debugger import Debugger
 from pytest_hwmatrix._hooks.ranks.finder import Finder, TestNotFoundError
 from pytest_hwmatrix._hooks.ranks.in_rank import TestInRank, failed_to_start
@@ -26,6 +26,7 @@ from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.rank import Rank
 from pytest_hwmatrix._process import exit_handlers
+from pytest_hwmatrix._process.blame import has_lost_a_peer
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
 from pytest_hwmatrix._ranks import coverage, leftovers
@@ -128,24 +129,25 @@ class RankSession:
 
     def _tear_down(self, parts: Assembly, session: pytest.Session, order: Json) -> None:
         self._keep = self._keep.listchain()[order["keep"] - 1] if self._keep and order["keep"] else None
-        error = None
+        error, lost_peer, exit_status = None, False, 0
         try:
             compat.tear_down_to(session, self._keep)
             if order["do"] == "close":
+                exit_status = compat.finish_for_conftests(session)
                 compat.raise_end_of_run_errors(session.config)
             if order.get("in_step") and self._observer is not None:
                 from pytest_hwmatrix._torch.group import close_group
 
                 close_group(self._job["backend"])
-        except BaseException:  # the parent reports it
-            error = traceback.format_exc()
+        except BaseException as raised:  # the parent reports it
+            error, lost_peer = traceback.format_exc(), has_lost_a_peer(raised)
         if order["do"] != "close":
             parts.lifecycle.give_back_memory()
         self._save_coverage()
         if order["do"] == "close":
             exit_handlers.run()
         flush_output()
-        self._channel.send(error=error)
+        self._channel.send(error=error, lost_peer=lost_peer, exit_status=exit_status)
 
     def _serve(self, parts: Assembly, session: pytest.Session, order: Json) -> None:
         self._warnings, self._is_clean, lifecycle = [], False, parts.lifecycle
@@ -157,8 +159,7 @@ class RankSession:
         else:
             item.stash[CASE] = self._placed(case_of(item) or parts.cases.assign(item), parts.context.inventory, order)
             self._finder.overrule_skips(item)
-            if order["known_xfail"]:
-                item.add_marker(pytest.mark.xfail(**order["known_xfail"]), append=False)
+            marks.apply(item, order["marks"])
             self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
             self._trail.note("started")
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -178,6 +179,7 @@ class RankSession:
 
         loading.ensure_backend(job["backend"], inventory.backend(job["backend"]).loader)
         rank, size = job["rank"], job["world_size"]
+        group.keep_stores_on_loopback()
         if job["init_group"]:
             store = group.file_store(os.path.join(job["folder"], "store"), size)
             self._group = group.join_group(
@@ -209,6 +211,7 @@ class RankSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         self._is_clean = TestInRank(item, self._keep, self._send_phase, self._trail.note).run()
+        snapshots.write_from_rank(item.config, Path(self._job["folder"]))
         return True
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -235,6 +238,8 @@ class RankSession:
             )
 
     def _send_phase(self, phase: Phase) -> None:
+        if self._observer is not None and self._observer.notice is not None:
+            phase.details["notice"] = self._observer.notice
         if phase.outcome != "passed":
             self._save_coverage()  # this rank may be stopped before it finishes
         self._trail.note("result", vars(phase))

@@ -9,7 +9,6 @@ import pytest
 from pytest_hwmatrix._hooks.state import CASE, SMOKE_RUN, Case, Context
 from pytest_hwmatrix._model.codec import encode
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._report.recorder import SMOKE_PREFIX
 from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.matrix import Cell
 from pytest_hwmatrix._smoke.local import smoke_test
@@ -37,7 +36,9 @@ class Smoke:
         items: list[pytest.Item] = []
         inventory, needs = self._context.inventory, Needs(world_size="all")
         for name in self._context.settings.backends or inventory.present():
-            item = SmokeItem.from_parent(session, name=f"smoke[{name}]", nodeid=f"{SMOKE_PREFIX}{name}]", run=self.run)
+            item = SmokeItem.from_parent(
+                session, name=f"smoke[{name}]", nodeid=f"hwmatrix::smoke[{name}]", run=self.run
+            )
             verdict = self._context.matrix.judge(needs, Cell(name))
             devices = tuple(inventory.device_string(name, index) for index in verdict.devices)
             item.stash[CASE] = Case(Marked(), needs, verdict, devices=devices, is_smoke=True)

@@ -24,12 +24,16 @@ class Context(NamedTuple):
     inventory: Inventory
     #: What a running test sees: in a rank, only its team's devices. Collection must see what the parent saw.
     visible_inventory: Inventory
+    #: The inventory is from an earlier run, so the hardware may have gone bad since.
+    is_cached: bool
     #: This process is one of the ranks that we have started.
     in_rank: bool
     #: This process's place in a job that torchrun has started.
     torchrun: Torchrun | None
     #: Of an xdist worker: (its number among the living workers, how many there are).
     worker: tuple[int, int] | None
+    #: Other xdist workers may see other devices.
+    has_unlike_workers: bool
 
     @property
     def known_backends(self) -> tuple[str, ...]:
@@ -96,8 +100,8 @@ class Case(NamedTuple):
 CASE = pytest.StashKey[Case]()
 #: pytest-timeout's settings for the test.
 TIMER = pytest.StashKey[Any]()
-#: The arguments of the xfail mark that the known-failures file has added.
-KNOWN_XFAIL = pytest.StashKey[Json]()
+#: The kind of its entry in the known-failures file.
+KNOWN = pytest.StashKey[str]()
 #: What a smoke item has found.
 SMOKE_RUN = pytest.StashKey[Json]()
 

@@ -136,3 +136,16 @@ def _names_used(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_used(constant)
+
+
+def unittest_skip(item: pytest.Item) -> str | None:
+    """The reason, if one of unittest's decorators skips it."""
+    owners = (getattr(item, "cls", None), getattr(item, "function", None))
+    return next(
+        (
+            str(getattr(each, "__unittest_skip_why__", ""))
+            for each in owners
+            if getattr(each, "__unittest_skip__", False)
+        ),
+        None,
+    )

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import json
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -19,9 +21,14 @@ from pytest_hwmatrix._settings import Settings
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._model.inventory import Inventory
+    from pytest_hwmatrix._probe.cache import Detected
 
 _KEY = "hwmatrix"
+# Fits all vendors' masks, without loading the table of backends into a run that may not use us.
+_MASK = re.compile("VISIBLE|AFFINITY_MASK|DEVICE_(SELECTOR|ORDINAL)")
 _INVENTORY, _MANIFEST, _FINDINGS = "inventory.json", "manifest.json", "findings.json"
+#: A worker's that holds for no other.
+_OWN_INVENTORY = "own-inventory.json"
 
 
 class Listener(Protocol):
@@ -38,8 +45,15 @@ class Controller:
     """Always on under xdist, so it writes nothing and imports nothing heavy. `inventory` is None until it is used."""
 
     def __init__(
-        self, config: pytest.Config, *, inventory: "Inventory | None", halted: bool, listener: Callable[[], Listener]
+        self,
+        config: pytest.Config,
+        *,
+        inventory: "Inventory | None",
+        is_cached: bool,
+        halted: bool,
+        listener: Callable[[], Listener],
     ) -> None:
+        self._is_cached = is_cached
         self._config, self._inventory, self._halted, self._listener = config, inventory, halted, listener
         self._slots: dict[Any, int] = {}
         self._folder: Path | None = None
@@ -49,23 +63,24 @@ class Controller:
     def pytest_configure_node(self, node: Any) -> None:
         # A worker that replaces a crashed one takes over its device.
         self._slots[node] = next(slot for slot in itertools.count() if slot not in self._slots.values())
-        given: Json = {"slot": self._slots[node], "halted": self._halted}
+        given: Json = {"slot": self._slots[node], "halted": self._halted, "masks": _masks()}
         node.workerinput[_KEY] = given
         try:
             is_local, base = compat.is_local(node), compat.base_temp(self._config)
         except IncompatibleError as error:
             given["error"] = str(error)  # for a worker that turns out to need us
             return
-        # A worker on another machine has to detect its own hardware.
-        if self._inventory is not None and (is_local or self._inventory.evidence == "planned"):
-            given["inventory"] = encode(self._inventory)
+        # Another machine, interpreter or environment may have other devices.
+        given["are_alike"] = all(spec.rpartition("*")[2] == "popen" for spec in self._config.getoption("tx"))
+        if self._inventory is not None:
+            given["found"] = {"inventory": encode(self._inventory), "is_cached": self._is_cached}
         if is_local and base is not None:
             self._folder = base / "hwmatrix"
             given["folder"] = str(self._folder)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self) -> None:
-        for name in {_INVENTORY, _MANIFEST, _FINDINGS} - self._taken:
+        for name in {_INVENTORY, _OWN_INVENTORY, _MANIFEST, _FINDINGS} - self._taken:
             if self._folder is not None and (self._folder / name).exists():
                 self._take(name, (self._folder / name).read_bytes())
         if self._taken or self._inventory is not None:
@@ -83,7 +98,7 @@ class Controller:
         elif name == _FINDINGS:
             self._listener().take_findings(json.loads(document))
         elif name not in self._taken:
-            self._listener().take_inventory(_inventory_in(json.loads(document)))
+            self._listener().take_inventory(_found_in(json.loads(document)).inventory)
         self._taken.add(name)
 
 
@@ -96,21 +111,25 @@ class Worker:
         self.count = compat.worker_count(config)
         self.is_halted: bool = self._given.get("halted", False)
         self._folder = Path(self._given["folder"]) if "folder" in self._given else None
+        #: By its `--tx`, or by a conftest file that gives each worker a mask.
+        self.has_own_hardware = not self._given.get("are_alike") or self._given["masks"] != _masks()
 
-    def inventory(self, settings: Settings) -> "Inventory":
+    def inventory(self, settings: Settings) -> "Detected":
         """One worker detects for all. The cache can't promise that: it keeps no faults, and may be unwritable."""
-        from pytest_hwmatrix._probe.detect import CLEAN_UP_ALLOWANCE, detect
+        from pytest_hwmatrix._probe.detect import CLEAN_UP_ALLOWANCE, look_up
 
-        if "inventory" in self._given:
-            return _inventory_in(self._given["inventory"])
+        if "found" in self._given and (settings.plan is not None or not self.has_own_hardware):
+            return _found_in(self._given["found"])
+        shared = None if self.has_own_hardware else self._folder
         # The first worker may wait for another run's probe, and then for its own.
         timeout = 2 * (settings.probe_timeout + CLEAN_UP_ALLOWANCE)
-        with locked(self._folder / "inventory.lock", timeout) if self._folder else contextlib.nullcontext():
-            if self._folder is not None and (self._folder / _INVENTORY).exists():
-                return _inventory_in(json.loads((self._folder / _INVENTORY).read_bytes()))
-            inventory = detect(settings, say=functools.partial(say, self._config))
-            self._publish(_INVENTORY, encode(inventory))
-            return inventory
+        with locked(shared / "inventory.lock", timeout) if shared else contextlib.nullcontext():
+            if shared is not None and (shared / _INVENTORY).exists():
+                return _found_in(json.loads((shared / _INVENTORY).read_bytes()))
+            found = look_up(settings, say=functools.partial(say, self._config))
+            document = {"inventory": encode(found.inventory), "is_cached": found.is_cached}
+            self._publish(_OWN_INVENTORY if self.has_own_hardware else _INVENTORY, document)
+            return found
 
     def publish_manifest(self, build: Callable[[], Json]) -> None:
         if self._folder is None or not (self._folder / _MANIFEST).exists():
@@ -129,7 +148,12 @@ class Worker:
         compat.worker_output(self._config).setdefault(_KEY, {})[name] = text
 
 
-def _inventory_in(document: Json) -> "Inventory":
-    from pytest_hwmatrix._model.inventory import Inventory
+def _masks() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _MASK.search(name)}
 
-    return decode(Inventory, document)
+
+def _found_in(document: Json) -> "Detected":
+    from pytest_hwmatrix._model.inventory import Inventory
+    from pytest_hwmatrix._probe.cache import Detected
+
+    return Detected(decode(Inventory, document["inventory"]), document["is_cached"])

@@ -19,12 +19,13 @@ class Claim:
     holder: str = ""
 
 
-def describe_holder(test: str) -> str:
+def describe_holder() -> str:
+    """Every user of the host can read this, so it names no test: an id may hold a password."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         user = "unknown"
-    return f"{test[:500]} (pid {os.getpid()}, user {user})"
+    return f"pid {os.getpid()} (user {user})"
 
 
 def blockers(claim: Claim, earlier: Sequence[Claim]) -> list[int]:

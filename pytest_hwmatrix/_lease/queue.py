@@ -6,9 +6,11 @@ Windows won't remove a file that another process is reading, so an empty claim h
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,6 +36,12 @@ class LeaseTimeoutError(Exception):
 def lock_folder(chosen: str | None) -> Path:
     """By default not TMPDIR, which schedulers set per job: all runs on the host have to meet in one place."""
     return Path(chosen) if chosen else Path(shared_temporary_folder(), "pytest-hwmatrix-locks")
+
+
+def own_lock_folder() -> Path:
+    """For when the shared one can't be used. At least this user's runs, and their workers, meet here."""
+    user = hashlib.sha256(os.path.expanduser("~").encode(errors="replace")).hexdigest()[:8]
+    return Path(tempfile.gettempdir(), f"pytest-hwmatrix-locks-{user}")
 
 
 class _Presence(filelock.FileLock):

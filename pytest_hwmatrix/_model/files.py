@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,11 +16,20 @@ def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".hwmatrix-{os.urandom(6).hex()}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        create_like(draft, path)
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.write(text)
         retry_while_in_use(lambda: os.replace(draft, path))
     finally:
         draft.unlink(missing_ok=True)
+
+
+def create_like(path: Path, model: Path) -> None:
+    """An empty file with the mode of `model`, if that exists. Others can't open it before it has that mode."""
+    has_model = model.exists()
+    path.touch(0o600 if has_model else 0o666, exist_ok=False)
+    if has_model:
+        path.chmod(stat.S_IMODE(model.stat().st_mode) | stat.S_IWUSR)
 
 
 @contextlib.contextmanager

@@ -182,5 +182,13 @@ def known_to_driver(cards: Iterable[Card]) -> list[Card]:
     return [card for card in cards if card.source != "pci"]
 
 
+def lacks_package(inventory: Inventory, name: str) -> bool:
+    """Whether torch works, but without this backend's package, or in another build than its own."""
+    if inventory.torch_build is None or name == "cpu":
+        return False
+    build = spec_of(name).build
+    return inventory.torch_build != build if build else inventory.backend(name).loader is None
+
+
 def describe_fault(inventory: Inventory, backend: str, device: Device) -> str:
     return f"{inventory.device_string(backend, device.index)} is {device.trouble}: {device.problem}"

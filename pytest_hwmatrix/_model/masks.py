@@ -9,6 +9,8 @@ from pytest_hwmatrix._model.backends import BackendSpec, spec_of
 MANY = 1 << 16
 _LEADING_INTEGER = re.compile(r"\s*([+-]?[0-9]{1,9})")
 _RANGE = re.compile(r"([0-9]{1,4})-([0-9]{1,4})")
+# Beside the usual two: Slurm's word, those of NVIDIA's container runtime, and HTCondor's number.
+_NO_CARDS = ("", "-1", "nodevfiles", "none", "void", "10000")
 _TILE = re.compile(r"[0-9]+\.[0-9]+")
 
 
@@ -25,6 +27,11 @@ def innermost_mask(backend: str, environment: Mapping[str, str]) -> str | None:
 
 def describe_masks(masks: Mapping[str, str]) -> str:
     return ", ".join(f'{name}="{value}"' for name, value in masks.items())
+
+
+def hides_all_on_purpose(masks: Mapping[str, str]) -> bool:
+    """Any other mask that leaves no card is a mistake. An env file keeps the quotes around a value."""
+    return any(value.strip("\"' ").lower() in _NO_CARDS for value in masks.values())
 
 
 def by_index(entry: str, count: int) -> int | None:

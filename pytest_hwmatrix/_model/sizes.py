@@ -1,5 +1,6 @@
 """Memory sizes as people write them."""
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -38,5 +39,12 @@ class MemoryReading(NamedTuple):
     current: int | None = 0
     #: On the fullest device, since the last reset.
     peak: int | None = 0
-    #: All that has ever been allocated, so any use of the device changes it.
-    total: int | None = 0
+    #: For each device that has started: all that has ever been allocated there, and its peak.
+    marks: tuple[tuple[int, int], ...] | None = ()
+
+    def shows_use_since(self, earlier: "MemoryReading") -> bool | None:
+        """A test may reset either mark. That sets the total to 0, and never raises the peak."""
+        if self.marks is None or earlier.marks is None:
+            return None
+        pairs = itertools.zip_longest(self.marks, earlier.marks, fillvalue=(0, 0))
+        return any(total not in (0, old_total) or peak > old_peak for (total, peak), (old_total, old_peak) in pairs)

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable
 
-#: Ends the reason of a skip at a limit of the simulation.
-LACKS_IT = "; the simulation lacks it"
 _CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 

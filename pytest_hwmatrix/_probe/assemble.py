@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict
 from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Status
+from pytest_hwmatrix._model.masks import masks_in_force
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
 from pytest_hwmatrix._probe.status import build_name, explain_no_devices
@@ -78,7 +79,7 @@ def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
     own_cards = {position: card for position, card in enumerate(cards) if card.vendor == spec.vendor}
     devices = [_joined(device, own_cards) for device in _identified(reading)]
     if devices:
-        devices += vendor.uncounted(devices, own_cards, readings.masks)
+        devices += vendor.uncounted(devices, own_cards, masks_in_force(name, readings.masks), _given(name, readings))
     good = tuple(device for device in devices if device.problem is None)
     faulty, unused = [], []
     for device in (device for device in devices if device.problem is not None):
@@ -98,6 +99,14 @@ def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
         peers=reading.peers,
         loader=reading.loader,
     )
+
+
+def _given(name: str, readings: Readings) -> int:
+    """How many devices the bus and /dev agree on. A node may outlive its card."""
+    spec = spec_of(name)
+    if spec.nodes_tell != "count" or spec.devices_are_cores:
+        return 0
+    return min(readings.nodes.get(name, 0), sum(card.vendor == spec.vendor for card in readings.pci_cards))
 
 
 def _status(

@@ -30,13 +30,16 @@ def busy_cards(inventory: Inventory) -> list[str]:
 
 
 @contextlib.contextmanager
-def leased(cards: Iterable[str], settings: Settings, timeout: float, say: Callable[[str], None]) -> Iterator[None]:
-    """Goes on without the lease if it can't be had: a card that is still in use then shows as busy."""
-    claim = Claim(cards=tuple(cards), exclusive=True, holder=describe_holder("the hardware probe"))
+def leased(cards: Iterable[str], settings: Settings, timeout: float, say: Callable[[str], None]) -> Iterator[bool]:
+    """Yields False if another process still has one of them. A probe then finds that card busy."""
+    claim, is_ours = Claim(cards=tuple(cards), exclusive=True, holder=describe_holder()), True
     with contextlib.ExitStack() as undo:
         if claim.cards:
-            with contextlib.suppress(LeaseTimeoutError, OSError, NotImplementedError):
-                queue = Queue(lock_folder(settings.lock_dir), follow_link=settings.lock_dir is not None)
-                undo.callback(queue.close)
-                queue.acquire(claim, timeout, lambda who: say(f"the hardware probe waits for {who}"))
-        yield
+            try:
+                with contextlib.suppress(OSError, NotImplementedError):  # then no test holds a lease there either
+                    queue = Queue(lock_folder(settings.lock_dir), follow_link=settings.lock_dir is not None)
+                    undo.callback(queue.close)
+                    queue.acquire(claim, timeout, lambda who: say(f"the hardware probe waits for {who}"))
+            except LeaseTimeoutError:
+                is_ours = False
+        yield is_ours

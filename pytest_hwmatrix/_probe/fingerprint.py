@@ -19,21 +19,20 @@ _KERNEL_MODULES = [name for spec in BACKENDS.values() for name in spec.kernel_mo
 _INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
-def fingerprint(extra_backends: Iterable[str], modes: object = ()) -> str:
+def fingerprint(extra_backends: Iterable[str], nvml_state: object = ()) -> str:
     root = sysfs.system_root()
     variables = sorted(
         item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES) or _VARIABLE_SUFFIX in item[0]
     )
     libraries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     parts = (
-        socket.gethostname(),
-        sysfs.read_text(root / "proc/sys/kernel/random/boot_id") or _boot_time(),
+        this_boot(),
         # Containers and scheduler jobs on one host may each be given other cards.
         sysfs.read_text(root / "proc/self/cgroup"),
         (sys.executable, sys.version),
         _packages(extra_backends),
         variables,
-        modes,
+        nvml_state,
         sysfs.read_text(root / "proc/driver/nvidia/version"),
         [sysfs.read_text(root / "sys/module" / name / "version") for name in _KERNEL_MODULES],
         _stamp(str(root / "etc/ld.so.cache")),
@@ -42,6 +41,11 @@ def fingerprint(extra_backends: Iterable[str], modes: object = ()) -> str:
         _listing(str(root / "sys/bus/pci/devices")),
     )
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def this_boot() -> str:
+    boot = sysfs.read_text(sysfs.system_root() / "proc/sys/kernel/random/boot_id") or _boot_time()
+    return f"{socket.gethostname()} {boot}"
 
 
 def _boot_time() -> int:

@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from pytest_hwmatrix import _system
 from pytest_hwmatrix._model.backends import BACKENDS, MASK_VARIABLES, spec_of
 from pytest_hwmatrix._model.codec import decode
-from pytest_hwmatrix._model.inventory import Device, Source
+from pytest_hwmatrix._model.inventory import Device, Inventory, Source
 from pytest_hwmatrix._model.masks import left_by_masks, masks_in_force
 from pytest_hwmatrix._probe import sysfs
 from pytest_hwmatrix._probe.packages import Package, is_installed, vendor_packages
@@ -34,11 +34,15 @@ class _ProbeReader(Protocol):
 
 def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
     """Every child has exited when this returns."""
+    nodes = sysfs.device_nodes()
     readings = Readings(
         platform=_system.NAME,
         masks={name: os.environ[name] for name in MASK_VARIABLES if name in os.environ},
         pci_cards=sysfs.pci_cards(),
-        with_nodes=frozenset(sysfs.device_nodes()),
+        has_pci_bus=sysfs.has_pci_bus(),
+        own_graphics=sysfs.own_graphics(),
+        nodes={name: len(own) for name, own in nodes.items() if own},
+        withheld=frozenset(name for name, own in nodes.items() if not own),
         torch_installed=is_installed("torch"),
     )
     packages = vendor_packages(extra_backends) if readings.torch_installed else []
@@ -51,9 +55,19 @@ def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
     return readings
 
 
+def check_again(inventory: Inventory, backend: str, indices: Sequence[int], timeout: float) -> list[Device]:
+    """Those of these devices that no longer pass their check. No other device is used."""
+    found = inventory.backend(backend)
+    names = tuple(device.mask_name or str(device.index) for device in found.devices)
+    reading = BackendReading(mask_names=names)
+    package = Package(found.loader, backend, autoloads=False) if found.loader else None
+    _run([_TorchReader(Readings(backends={backend: reading}), package, _Counted(backend, list(indices)))], timeout)
+    return [device for device in reading.devices.values() if device.problem]
+
+
 def _managers_to_ask(readings: Readings) -> Iterator[str]:
     for name, spec in BACKENDS.items():
-        is_there = is_installed(spec.manager_package) if spec.manager_package else name in readings.with_nodes
+        is_there = is_installed(spec.manager_package) if spec.manager_package else name in readings.nodes
         if spec.manager and is_there:
             yield spec.manager
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pynvml
@@ -28,18 +28,30 @@ def main(channel: Channel, _: None) -> None:
     channel.send(event="done", reading=encode(read()))
 
 
-def modes(channel: Channel, _: None) -> None:
-    """Much quicker than `main`."""
-    cards = []
+def changeable_state(channel: Channel, _: None) -> None:
+    """What can change at any time, and only NVML shows: the cards' modes and links. Quicker than `main`."""
+    cards, links = [], []
     if _fact(lambda: pynvml.nvmlInit() or True):
-        for index in range(_fact(pynvml.nvmlDeviceGetCount) or 0):
-            if (handle := _fact(pynvml.nvmlDeviceGetHandleByIndex, index)) is not None:
-                mig, mode = _fact(pynvml.nvmlDeviceGetMigMode, handle), _fact(pynvml.nvmlDeviceGetComputeMode, handle)
-                uuid = _text(_fact(pynvml.nvmlDeviceGetUUID, handle))
-                cards.append(
-                    Card(vendor="nvidia", uuid=uuid, mig=mig and mig[0] == 1, compute_mode=_COMPUTE_MODES.get(mode))
-                )
-    channel.send(cards=encode(cards))
+        indices = range(_fact(pynvml.nvmlDeviceGetCount) or 0)
+        found = (_fact(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices)
+        handles = [handle for handle in found if handle is not None]
+        cards = [_modes_of(handle) for handle in handles]
+        ports = [_fact(lambda handle: list(_live_ports(handle)), handle) for handle in handles]
+        linked = [handle for handle, live in zip(handles, ports, strict=True) if live]
+        pairs = itertools.combinations(linked, 2)
+        links = [ports, [_fact(pynvml.nvmlDeviceGetP2PStatus, *pair, _P2P_INDEX_NVLINK) for pair in pairs]]
+    channel.send(cards=encode(cards), links=links)
+
+
+def _modes_of(handle: Any) -> Card:
+    mig = _fact(pynvml.nvmlDeviceGetMigMode, handle)
+    return Card(
+        vendor="nvidia",
+        uuid=_text(_fact(pynvml.nvmlDeviceGetUUID, handle)),
+        mig=mig and mig[0] == 1,
+        compute_mode=_COMPUTE_MODES.get(_fact(pynvml.nvmlDeviceGetComputeMode, handle)),
+        fabric=_fact(_read_fabric, handle),
+    )
 
 
 def read() -> ManagementReading:
@@ -127,16 +139,19 @@ def _read_card(index: int) -> tuple[Any, ManagedCard]:
     return (None if lost else handle), ManagedCard(card=card, ports=ports)
 
 
+def _live_ports(handle: Any) -> Iterator[int]:
+    for port in range(max(_MAX_PORTS, pynvml.NVML_NVLINK_MAX_LINKS)):  # they can have gaps
+        try:
+            if pynvml.nvmlDeviceGetNvLinkState(handle, port):
+                yield port
+        except pynvml.NVMLError as error:
+            if error.value not in (_NOT_SUPPORTED, _INVALID_ARGUMENT):
+                raise
+
+
 def _read_ports(handle: Any) -> tuple[Port, ...]:
     ports = []
-    for port in range(max(_MAX_PORTS, pynvml.NVML_NVLINK_MAX_LINKS)):  # live ports can have gaps
-        try:
-            if not pynvml.nvmlDeviceGetNvLinkState(handle, port):
-                continue
-        except pynvml.NVMLError as error:
-            if error.value in (_NOT_SUPPORTED, _INVALID_ARGUMENT):
-                continue
-            raise
+    for port in _live_ports(handle):
         kind = _REMOTE_KINDS.get(_fact(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, port))
         address = _address(_fact(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, port))
         ports.append(Port(remote_kind=kind, remote_address=address))

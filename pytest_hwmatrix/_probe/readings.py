@@ -65,8 +65,13 @@ class Readings:
     platform: str = "linux"
     masks: Mapping[str, str] = field(default_factory=dict)
     pci_cards: tuple[Card, ...] = ()
-    #: The backends that have a device node under /dev.
-    with_nodes: frozenset[str] = frozenset()
+    has_pci_bus: bool = True
+    #: The addresses of those that are part of a processor.
+    own_graphics: frozenset[str] = frozenset()
+    #: By backend: how many of its nodes under /dev are this process's.
+    nodes: Mapping[str, int] = field(default_factory=dict)
+    #: The backends whose nodes are all kept from this process by device rules, as a scheduler sets them.
+    withheld: frozenset[str] = frozenset()
     management: dict[str, ManagementReading] = field(default_factory=dict)
     torch_installed: bool = True
     #: Why even a bare `import torch` did not work.

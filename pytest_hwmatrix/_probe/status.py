@@ -1,10 +1,17 @@
-"""Whether a backend with no usable device is absent or broken, and why."""
+"""Whether hardware that does not compute is absent or broken, and why. Pure functions.
 
-from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
-from pytest_hwmatrix._model.inventory import Card, Source, Status, known_to_driver
-from pytest_hwmatrix._model.masks import MANY, describe_masks, left_by_masks, masks_in_force
+What this process was given and can't use is broken. What it was not given, or was told to leave alone, is absent.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from pytest_hwmatrix._model.backends import BUILT_IN, NVIDIA, spec_of
+from pytest_hwmatrix._model.codec import FrozenDict
+from pytest_hwmatrix._model.inventory import Card, Inventory, Source, Status, known_to_driver, lacks_package
+from pytest_hwmatrix._model.masks import MANY, describe_masks, hides_all_on_purpose, left_by_masks, masks_in_force
 from pytest_hwmatrix._model.words import are_present
-from pytest_hwmatrix._probe.readings import BackendReading, Readings
+from pytest_hwmatrix._probe.readings import Readings
 from pytest_hwmatrix._vendors.base import vendor_of
 
 Explanation = tuple[Status, str]
@@ -14,32 +21,100 @@ def build_name(readings: Readings) -> str | None:
     return (spec_of(readings.built_in or "cpu").build or "CPU") if readings.versions else None
 
 
-def explain_no_devices(name: str, readings: Readings, cards: list[Card]) -> Explanation:
-    spec = spec_of(name)
-    reading = readings.backends.get(name)
-    has_hardware = bool(cards) or (name in readings.with_nodes and spec.nodes_tell != "nothing")
+def explain_no_devices(name: str, readings: Readings, cards: Sequence[Card]) -> Explanation:
+    """For a backend of which torch has counted no device. `cards` are its vendor's."""
+    spec, reading = spec_of(name), readings.backends.get(name)
+    has_nodes = name in readings.nodes and spec.nodes_tell != "nothing"
+    has_hardware = bool(cards or has_nodes or _manager_failure(name, readings))
+    masks = masks_in_force(name, readings.masks)
+    present = _describe_hardware(name, cards)
+
     if not readings.torch_installed:
-        return _not_installed(name, readings, cards, "torch is not installed")
+        return "absent", _describe_lack(name, readings, cards, "torch is not installed")
     if readings.torch_failure:
-        suspect = name == "cpu" or has_hardware or reading is not None or _manager_failure(name, readings)
-        return ("broken" if suspect else "absent"), readings.torch_failure
-    if reading is None and name in BUILT_IN:
-        build = build_name(readings)
-        return _not_installed(name, readings, cards, f"this torch is {'an' if build == 'XPU' else 'a'} {build} build")
+        return ("broken" if name == "cpu" or has_hardware or reading else "absent"), readings.torch_failure
+    if has_hardware and hides_all_on_purpose(masks):
+        return "absent", f"{present}, but masked by {describe_masks(masks)}"
+
     if reading is None:
-        return _not_installed(name, readings, cards, f"{spec.package} is not installed")
+        reason = _describe_lack(name, readings, cards, _missing_package(name, readings))
+        if not _is_given(name, readings, cards) or _is_spare(name, readings, cards):
+            return "absent", reason
+        return "broken", f"{reason}. Install {spec.package}, or leave {name} out of --hw-backends"
     if reading.failure:
         return "broken", reading.failure
     if reading.import_error:
-        if has_hardware:
-            return "broken", f"importing {spec.package} raised {reading.import_error}"
-        return "absent", f"no {spec.hardware} was found, and importing {spec.package} raised {reading.import_error}"
-    masks = masks_in_force(name, readings.masks)
-    own = vendor_of(name).explain_no_devices(cards, masks, _manager(name, readings), _runtime_says(reading))
-    if own is None:
-        return _explain_zero_count(name, reading, readings, cards, has_hardware)
-    status, reason = own
-    return _masked(name, readings, known_to_driver(cards) or cards) if reason is None else (status, reason)
+        raised = f"importing {spec.package} raised {reading.import_error}"
+        if has_hardware or not (spec.pci_ids and readings.has_pci_bus):
+            return "broken", raised
+        return "absent", f"no {spec.hardware} was found, and {raised}"
+
+    runtime_says = f": {reading.error}" if reading.error else ""
+    if not has_hardware:
+        return "absent", f"no {spec.hardware} was found{'' if name in BUILT_IN else runtime_says}"
+    if not reading.registered and spec.may_register_nothing:
+        return "absent", f"{present}, but the installed {spec.package} provides no torch.{name}"
+    if not _is_given(name, readings, cards):
+        return _explain_not_given(name, readings, cards)
+    if masks and not _count_left(name, readings, cards):
+        remedy = "List cards that are there, each once, or set it to -1 to hide them all"
+        return "broken", f"{present}, but {describe_masks(masks)} selects none of them. {remedy}"
+    finding = vendor_of(name).why_none_starts(cards, _manager(name, readings)) or "torch finds none"
+    return "broken", f"{present}, but {finding}{runtime_says}"
+
+
+def without_left_out(inventory: Inventory, wanted: Collection[str]) -> Inventory:
+    """Nobody has to install the package for cards that `--hw-backends` leaves out."""
+    left_out = {
+        name: dataclasses.replace(backend, status="absent", reason="--hw-backends leaves it out")
+        for name, backend in inventory.backends.items()
+        if wanted and name not in wanted and backend.status == "broken" and lacks_package(inventory, name)
+    }
+    if not left_out:
+        return inventory
+    return dataclasses.replace(inventory, backends=FrozenDict({**inventory.backends, **left_out}))
+
+
+def _is_given(name: str, readings: Readings, cards: Sequence[Card]) -> bool:
+    """The bus also shows the cards that a container or a scheduler has kept back."""
+    if name in readings.withheld:
+        return False
+    has_nodes = name in readings.nodes and (bool(cards) or spec_of(name).nodes_tell != "nothing")
+    return bool(has_nodes or known_to_driver(cards) or _manager_failure(name, readings))
+
+
+def _is_spare(name: str, readings: Readings, cards: Sequence[Card]) -> bool:
+    """Whether its cards are there for something other than this torch."""
+    uses_another = any(other != "cpu" and reading.count for other, reading in readings.backends.items())
+    only_draws = spec_of(name).drives_screens and all(card.pci_address in readings.own_graphics for card in cards)
+    return uses_another or only_draws
+
+
+def _explain_not_given(name: str, readings: Readings, cards: Sequence[Card]) -> Explanation:
+    on_bus = f"{_describe_hardware(name, cards)} on the PCI bus"
+    if name in readings.withheld:
+        return "absent", f"{on_bus}, but this job's device rules allow none"
+    if name == NVIDIA and _manager(name, readings).state == "missing":  # the library comes with the driver
+        return "absent", f"{on_bus}, but no driver is installed here"
+    if all(card.kernel_driver for card in cards):
+        return "absent", f"{on_bus}, but none was passed to this container (no node under /dev)"
+    return "broken", f"{on_bus}, but the kernel driver is not loaded"
+
+
+def _count_left(name: str, readings: Readings, cards: Sequence[Card]) -> int:
+    """How many of the cards that this process was given its masks leave."""
+    uuids = [card.uuid for card in known_to_driver(cards)]
+    if uuids and (count := vendor_of(name).count_visible(readings.masks, uuids)) is not None:
+        return count
+    nodes = readings.nodes.get(name) if spec_of(name).nodes_tell == "count" else None
+    return len(left_by_masks(name, readings.masks, nodes or len(cards) or MANY))
+
+
+def _missing_package(name: str, readings: Readings) -> str:
+    if name not in BUILT_IN:
+        return f"{spec_of(name).package} is not installed"
+    build = build_name(readings)
+    return f"this torch is {'an' if build == 'XPU' else 'a'} {build} build"
 
 
 def _manager_failure(name: str, readings: Readings) -> str | None:
@@ -51,38 +126,15 @@ def _manager(name: str, readings: Readings) -> Source:
     return reading.source if reading else Source(state="missing")
 
 
-def _not_installed(name: str, readings: Readings, cards: list[Card], lack: str) -> Explanation:
-    text = f"{are_present(len(cards), spec_of(name).hardware)}, but {lack}" if cards else lack
+def _describe_hardware(name: str, cards: Sequence[Card]) -> str:
+    hardware = spec_of(name).hardware
+    count = len(known_to_driver(cards) or cards)
+    return are_present(count, hardware) if count else f"there are signs of a driver for {hardware}s"
+
+
+def _describe_lack(name: str, readings: Readings, cards: Sequence[Card], lack: str) -> str:
+    has_nodes = name in readings.nodes and spec_of(name).nodes_tell == "count"
+    text = f"{_describe_hardware(name, cards)}, but {lack}" if cards or has_nodes else lack
     if failure := _manager_failure(name, readings):
         text += f", and {failure}" + ("" if cards else ", so the cards are unknown")
-    return "absent", text
-
-
-def _masked(name: str, readings: Readings, cards: list[Card]) -> Explanation:
-    masks = describe_masks(masks_in_force(name, readings.masks))
-    if cards:
-        return "absent", f"{are_present(len(cards), spec_of(name).hardware)}, but masked by {masks}"
-    return "absent", f"every {spec_of(name).hardware} is masked by {masks}"
-
-
-def _runtime_says(reading: BackendReading) -> str:
-    return f": {reading.error}" if reading.error else ""
-
-
-def _explain_zero_count(
-    name: str, reading: BackendReading, readings: Readings, cards: list[Card], has_hardware: bool
-) -> Explanation:
-    spec = spec_of(name)
-    if not has_hardware:
-        said = "" if name in BUILT_IN else _runtime_says(reading)
-        return "absent", f"no {spec.hardware} was found{said}"
-    if not left_by_masks(name, readings.masks, len(cards) or MANY):
-        return _masked(name, readings, cards)
-    present = are_present(len(cards), spec.hardware) if cards else f"there are {spec.hardware} nodes under /dev"
-    if not reading.registered and spec.may_register_nothing:
-        return "absent", f"{present}, but the installed {spec.package} provides no torch.{name}"
-    if name in readings.with_nodes:
-        return "broken", f"{present}, but torch finds none{_runtime_says(reading)}"
-    if all(card.kernel_driver for card in cards):
-        return "absent", f"{present} on the PCI bus, but none was passed to this container (no node under /dev)"
-    return "broken", f"{present} on the PCI bus, but the kernel driver is not loaded"
+    return text

@@ -1,5 +1,6 @@
 """Cards as the kernel shows them, with no driver or vendor package needed. Finds nothing outside Linux."""
 
+import errno
 import glob
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.inventory import Card
 from pytest_hwmatrix._vendors.base import vendor_of
 
+_BUS = "sys/bus/pci/devices"
 _BY_PCI_VENDOR = {spec.pci_ids[:4]: spec for spec in BACKENDS.values() if spec.pci_ids}
 
 
@@ -24,12 +26,25 @@ def read_text(path: Path) -> str | None:
 
 
 def pci_cards() -> tuple[Card, ...]:
-    folders = sorted(glob.glob(os.path.join(glob.escape(str(system_root())), "sys/bus/pci/devices/*")))
-    return tuple(card for card in map(_read_card, map(Path, folders)) if card is not None)
+    return tuple(card for card in map(_read_card, _on_bus()) if card is not None)
+
+
+def has_pci_bus() -> bool:
+    return (system_root() / _BUS).is_dir()
+
+
+def own_graphics() -> frozenset[str]:
+    """The addresses of the cards that are part of a processor."""
+    ids = {folder.name: (_read_id(folder / "vendor"), _read_id(folder / "device")) for folder in _on_bus()}
+    return frozenset(
+        address
+        for address, (vendor, device) in ids.items()
+        if vendor in _BY_PCI_VENDOR and vendor_of(_BY_PCI_VENDOR[vendor].name).is_in_processor(device)
+    )
 
 
 def device_nodes() -> dict[str, list[str]]:
-    """For each backend that has any, its nodes under /dev."""
+    """For each backend that has nodes under /dev, those that no device rule keeps from this process."""
     folder = system_root() / "dev"
     entries = " " + " ".join(os.listdir(folder) if os.access(folder, os.R_OK) else ())
 
@@ -40,14 +55,33 @@ def device_nodes() -> dict[str, list[str]]:
     found = {
         name: sorted(node for pattern in spec.nodes for node in matching(pattern)) for name, spec in BACKENDS.items()
     }
-    return {name: nodes for name, nodes in found.items() if nodes}
+    return {name: [node for node in nodes if not _is_withheld(folder / node)] for name, nodes in found.items() if nodes}
+
+
+def _is_withheld(node: Path) -> bool:
+    """A control group refuses with EPERM. A file's mode refuses with EACCES, and that is a fault of the set-up."""
+    if os.access(node, os.R_OK | os.W_OK):  # so the `open` below never reaches a driver
+        return False
+    try:
+        os.close(os.open(node, os.O_RDWR))
+    except OSError as error:
+        return error.errno == errno.EPERM
+    return False
+
+
+def _on_bus() -> list[Path]:
+    return sorted((system_root() / _BUS).glob("*"))
+
+
+def _read_id(path: Path) -> str:
+    return (read_text(path) or "").removeprefix("0x")
 
 
 def _read_card(folder: Path) -> Card | None:
-    vendor = (read_text(folder / "vendor") or "").removeprefix("0x")
+    vendor = _read_id(folder / "vendor")
     if (spec := _BY_PCI_VENDOR.get(vendor)) is None:
         return None
-    device, kind = ((read_text(folder / name) or "").removeprefix("0x") for name in ("device", "class"))
+    device, kind = _read_id(folder / "device"), _read_id(folder / "class")
     is_listed = not {device, f"class:{kind[:2]}", f"class:{kind[:4]}"}.isdisjoint(spec.pci_ids.split()[1:])
     if not is_listed or not vendor_of(spec.name).is_card(folder.name):
         return None

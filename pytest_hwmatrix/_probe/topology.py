@@ -2,9 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from pytest_hwmatrix._model.inventory import Card, Link
+from pytest_hwmatrix._model.inventory import Card, Inventory, Link
 from pytest_hwmatrix._probe.readings import ManagedCard, ManagementReading, Pair, Readings
 
 _PEER_STATUS = {
@@ -30,6 +30,29 @@ def physical_view(readings: Readings) -> tuple[tuple[Card, ...], tuple[Link, ...
         if one.vendor == other.vendor and (i, j) not in linked
     ]
     return tuple(cards), tuple(sorted(links, key=lambda link: link.cards))
+
+
+def nvlink_pairs(inventory: Inventory) -> set[str]:
+    """The pairs of cards that NVLink joins, by names that hold in every process on this host."""
+    return {name for link in inventory.links if link.kind == "nvlink" and (name := _pair_name(inventory, link))}
+
+
+def with_lost_links(inventory: Inventory, seen: Collection[str]) -> Inventory:
+    """`seen` are the `nvlink_pairs` since this boot. To NVML, links that have gone down look like no links."""
+    problem = "its links were up earlier since this machine started, and are down now"
+    links = tuple(
+        dataclasses.replace(link, kind="nvlink-broken", problem=problem)
+        if link.kind == "pcie" and _pair_name(inventory, link) in seen
+        else link
+        for link in inventory.links
+    )
+    return dataclasses.replace(inventory, links=links)
+
+
+def _pair_name(inventory: Inventory, link: Link) -> str | None:
+    """None under MIG, which switches NVLink off."""
+    uuids = [card.uuid for at in link.cards if (card := inventory.cards[at]).uuid and not card.mig]
+    return " ".join(sorted(map(str, uuids))) if len(uuids) == 2 else None
 
 
 def _with_bus(managed: list[Card], on_bus: Sequence[Card]) -> list[Card]:
@@ -62,7 +85,12 @@ def _links(reading: ManagementReading, offset: int) -> Iterator[Link]:
 
 def _judge_nvlink(link: Link, one: ManagedCard, other: ManagedCard, pair: Pair, listed: set[str | None]) -> Link:
     pcie = dataclasses.replace(link, kind="pcie")
-    if one.card.mig or other.card.mig or one.ports == () or other.ports == ():
+    if one.card.mig or other.card.mig:
+        return pcie
+    if one.ports == () or other.ports == ():
+        if one.card.fabric and other.card.fabric:
+            problem = "both cards belong to a switch fabric, but all the links of one are down"
+            return dataclasses.replace(link, kind="nvlink-broken", switched=True, problem=problem)
         return pcie
     if one.ports is None or other.ports is None:
         return link

@@ -4,6 +4,9 @@ import linecache
 import os
 import re
 
+from pytest_hwmatrix._model.errors import members_of
+from pytest_hwmatrix._model.places import is_raised_by_torch
+
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Connection refused|Socket closed|remote process exited|"
     r"ncclRemoteError|communicator was aborted|Timed out waiting \d+ms for (recv|send)|"
@@ -16,7 +19,17 @@ _IDLE = 0.05
 _WAITING_PLACES = ("/torch/distributed/", "/torch/nn/parallel/", "/pytest_hwmatrix/_torch/private.py")
 
 
+def has_lost_a_peer(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError for everything, so its words have to tell. Nobody else's count."""
+    if members := members_of(error):
+        return all(map(has_lost_a_peer, members))
+    if isinstance(error, RuntimeError) and is_raised_by_torch(error) and tells_of_lost_peer(str(error)):
+        return True
+    return error.__cause__ is not None and has_lost_a_peer(error.__cause__)
+
+
 def tells_of_lost_peer(error: str) -> bool:
+    """For the words of a collective library."""
     return bool(_LOST_PEER.search(error))
 
 

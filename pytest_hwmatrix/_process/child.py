@@ -3,7 +3,6 @@
 import contextlib
 import os
 import selectors
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel, Message, Socket
 from pytest_hwmatrix._process.interpreter import start_interpreter
+from pytest_hwmatrix._process.scratch import Scratch
 from pytest_hwmatrix._process.stack_requests import REQUESTS, STALLED_STACKS
 from pytest_hwmatrix._process.worker import STACKS, STDERR, STDOUT
 from pytest_hwmatrix._system import CAN_FORK_WORKERS, DUMP_SIGNAL, SOCKETS_ARE_TCP, socket_pair
@@ -53,7 +53,8 @@ class Child:
     ) -> None:
         self.pid: int | None = None
         self.exit_status: int | None = None
-        self.folder = Path(tempfile.mkdtemp(prefix="hwmatrix-", dir=forker and forker.folder))
+        self._scratch = Scratch(within=str(forker.folder) if forker else None)
+        self.folder = self._scratch.path
         self._offsets = dict.fromkeys((STDOUT, STDERR, STACKS), 0)
         for name in self._offsets:
             (self.folder / name).touch()
@@ -195,7 +196,7 @@ class Child:
                 self._supervisor.kill()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._supervisor.wait(1)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._scratch.close()
 
 
 def ask(target: str, payload: Any, environment: Mapping[str, str], timeout: float) -> Message | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from _socket import SO_REUSEADDR, SOL_SOCKET, SOMAXCONN
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,6 +60,15 @@ def spare_port() -> int:
     with contextlib.closing(Socket()) as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])
+
+
+def listen_on_loopback(port: int) -> int:
+    """Returns the socket's descriptor, which is the caller's to close. Raises `OSError`."""
+    with contextlib.closing(Socket()) as listener:
+        listener.setsockopt(SOL_SOCKET, SO_REUSEADDR, 1)
+        listener.bind(("127.0.0.1", port))
+        listener.listen(SOMAXCONN)
+        return int(listener.detach())
 
 
 def binding(inventory: "Inventory", backend: str, index: int, *, is_rank: bool) -> dict[str, str]:

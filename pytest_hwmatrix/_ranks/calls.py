@@ -69,7 +69,9 @@ def difference(calls: Mapping[int, Call]) -> str | None:
     if not first.is_point_to_point and _differ(calls, lambda call: call.operation):
         return f"the ranks call different collectives: {_by_rank(calls, lambda call: call.operation)}"
     for field in ("dtype", "root", "reduction"):
-        if _differ(calls, value_of := operator.attrgetter(field)):
+        value_of = operator.attrgetter(field)
+        # An older torch does not tell every call's reduction.
+        if _differ(calls, value_of) and (field != "reduction" or all(map(value_of, calls.values()))):
             return f"the ranks disagree on the {field} of {name}: {_by_rank(calls, value_of)}"
     if not _shapes_fit([call.shapes for call in calls.values()]):
         return f"the ranks disagree on the shape of {name}: {_by_rank(calls, _shapes)}"

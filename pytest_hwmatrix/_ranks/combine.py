@@ -1,12 +1,13 @@
 """One verdict from the results of all ranks, led by the rank at fault. A pure function."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pytest_hwmatrix._model.words import LACKS_IT, name_ranks, one_line
-from pytest_hwmatrix._process.blame import main_thread, tells_of_lost_peer
+from pytest_hwmatrix._model.words import name_ranks, one_line
+from pytest_hwmatrix._process.blame import main_thread
 from pytest_hwmatrix._ranks.results import PHASES, Disagreement, Phase, RankResult, When
 
 _OUR_FRAMES = ("/_pytest/", "/pluggy/", "/pytest_hwmatrix/", "/unittest/", "<string>")
@@ -49,7 +50,7 @@ def combine(
     in_body = [problem for problem in problems if problem.phase.when != "teardown"]
     skips = [problem for problem in in_body if problem.kind == "skipped"]
     crashed = False
-    limits = [problem for problem in skips if problem.phase.message.endswith(LACKS_IT)]
+    limits = [problem for problem in skips if problem.phase.details.get("limits")]
     if limits and not any(_is_cause(problem) for problem in problems if problem not in skips):
         # The others only waited for that rank, or never needed what it lacks.
         problems = []
@@ -96,10 +97,14 @@ def _passed(when: When, ranks: Sequence[RankResult]) -> Phase:
         sections=[(f"{title}{_tag(rank, ranks)}", text) for rank, title, text in sections],
         properties=_unique([pair for _, phase in reported for pair in phase.properties]),
         details={
-            key: max(phase.details[key] for _, phase in reported if key in phase.details)
+            key: _most([phase.details[key] for _, phase in reported if key in phase.details])
             for key in {key for _, phase in reported for key in phase.details}
         },
     )
+
+
+def _most(values: list[Any]) -> Any:
+    return list(dict.fromkeys(itertools.chain(*values))) if isinstance(values[0], list) else max(values)
 
 
 def _tag(rank: RankResult, ranks: Sequence[RankResult]) -> str:
@@ -137,11 +142,12 @@ def _problems(rank: RankResult, test_path: str, timeout: float | None) -> list[_
     wait = [rank.wait] if rank.wait and kind != "died" else []
     text = "\n".join([*wait, "Stack (most recent call last):", *stack] if stack else wait)
     phase = Phase(when=when, outcome="failed", message=message, text=text, path=path, line=line, at=rank.died_at)
+    phase.crashed = rank.death is not None or timeout is not None
     return [*found, _Problem(rank, kind, phase)]
 
 
 def _is_cause(problem: _Problem) -> bool:
-    return not problem.is_hang and not tells_of_lost_peer(problem.phase.message)
+    return not problem.is_hang and not problem.phase.lost_peer
 
 
 def _by_blame(problems: list[_Problem]) -> list[_Problem]:

@@ -50,7 +50,7 @@ def _likeness(classes: list[list[str]], text: str) -> BaseException:
     }
     members["__getattr__"] = object.__getattribute__  # its own may delegate to something that the constructor sets
     # pytest's own outcomes expect attributes that only their constructors set.
-    for kind in filter(None, (_loaded(*each) for each in classes if not each[0].startswith("_pytest."))):
+    for kind in filter(None, (loaded_class(*each) for each in classes if not each[0].startswith("_pytest."))):
         try:
             is_exact = module == "builtins" and kind.__name__ == name and kind.__str__ is BaseException.__str__
             made: type[BaseException] = kind if is_exact else type(name.rpartition(".")[2], (kind,), members)
@@ -62,6 +62,6 @@ def _likeness(classes: list[list[str]], text: str) -> BaseException:
     return Exception(text)
 
 
-def _loaded(module: str, name: str) -> type[BaseException] | None:
+def loaded_class(module: str, name: str) -> type[BaseException] | None:
     found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
     return found if isinstance(found, type) and issubclass(found, BaseException) else None

@@ -34,6 +34,9 @@ class Phase:
     properties: list[tuple[str, object]] = field(default_factory=list)
     #: Of a failure: the exception and its causes.
     exception: list[Json] = field(default_factory=list)
+    #: Of a failure: the rank died or timed out, or its collective library says that another rank is gone.
+    crashed: bool = False
+    lost_peer: bool = False
     #: Our own attribute of the report.
     details: Json = field(default_factory=dict)
 

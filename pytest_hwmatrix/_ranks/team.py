@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._process.blame import tells_of_lost_peer
 from pytest_hwmatrix._process.child import Child, stop_all, wait_for_any
 from pytest_hwmatrix._ranks.console import Console
 from pytest_hwmatrix._ranks.results import TeamResult, are_in_step
@@ -28,6 +27,8 @@ class Team:
         self.is_reusable = True
         #: All ranks are there and in step, so that their fixtures can still use the group.
         self.is_in_step = True
+        #: Once it is closed: a failing exit status that a rank's session has ended with, and what that printed.
+        self.verdict: tuple[int, str] | None = None
 
     def is_ready(self) -> bool:
         for child in self._children:
@@ -79,8 +80,10 @@ class Team:
                 answers = child.poll()
                 if answers or child.ended:
                     waiting.remove(child)
+                    if answers and answers[0]["exit_status"]:
+                        self.verdict = (answers[0]["exit_status"], child.new_stdout() + child.new_stderr())
                     if error := answers[0]["error"] if answers else child.ending():
-                        is_own = answers and not tells_of_lost_peer(error)
+                        is_own = answers and not answers[0]["lost_peer"]
                         (errors if is_own else lost).append(f"rank {self._children.index(child)}: {error}")
                         deadline = min(deadline, time.monotonic() + _TEARDOWN_TIMEOUT_AFTER_FAULT)
         lost += [f"rank {self._children.index(child)}: did not finish in time" for child in waiting]

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.documents import read_text
-from pytest_hwmatrix._model.ids import IdIndex, content_of, lines_of, read_id, write_id
+from pytest_hwmatrix._model.ids import IdIndex, WrittenId, content_of, lines_of, read_id, write_id
+from pytest_hwmatrix._model.scope import Scope
 
 _GAP = re.compile(r"gap\s+(\w+)\s+(\S.*)")
 _HEADING = """\
@@ -22,10 +23,14 @@ _HEADING = """\
 @dataclass
 class _Allowance:
     line: int
-    #: With its comment, until `AllowList.resolve` knows where the id ends.
-    test: str
+    #: The id and its comment. Only the known ids tell where one ends.
+    text: str
     backend: str | None
     used: bool = False
+    #: Once it is resolved.
+    id: WrittenId = WrittenId("", False, "")  # noqa: RUF009 - it is immutable
+    #: The reports list every test that it can stand for.
+    is_covered: bool = False
 
 
 class AllowList:
@@ -42,11 +47,13 @@ class AllowList:
     def read(cls, path: Path) -> "AllowList":
         return cls(read_text(path))
 
-    def resolve(self, tests: Collection[str]) -> None:
+    def resolve(self, tests: Collection[str], scopes: Collection[Scope]) -> None:
         known = set(tests) if self._entries else set()
-        ids = [read_id(entry.test, known) for entry in self._entries]
+        ids = [read_id(entry.text, known) for entry in self._entries]
         for entry, written in zip(self._entries, ids, strict=True):
-            entry.test = written.test
+            entry.id = written
+            is_listed = not written.is_pattern and written.test in known
+            entry.is_covered = is_listed or any(scope.covers(written) for scope in scopes)
         self._index = IdIndex(zip(ids, self._entries, strict=True))
 
     def accepts(self, test: str, backend: str | None) -> bool:
@@ -58,19 +65,21 @@ class AllowList:
 
     def unneeded(self, checked_backends: Collection[str]) -> list[Json]:
         """Nothing is known of a gap on a backend that this merge does not require."""
-        unused = [entry for entry in self._entries if not entry.used and entry.backend in (None, *checked_backends)]
-        return [{"line": entry.line, "test": entry.test, "backend": entry.backend} for entry in unused]
+        judged = [entry for entry in self._entries if entry.is_covered and entry.backend in (None, *checked_backends)]
+        return [{"line": each.line, "test": each.id.test, "backend": each.backend} for each in judged if not each.used]
 
-    def updated(self, fleet: Json) -> str:
+    def updated(self, fleet: Json, scopes: Collection[Scope]) -> str:
         """This file less its unneeded entries, plus whatever it lacks. Comments stay."""
-        self.resolve(fleet["matrix"])
+        self.resolve(fleet["matrix"], scopes)
         never_ran = {entry["test"] for entry in fleet["never_ran"]}
         added = [_written(test) for test in sorted(never_ran) if not self.accepts(test, None)]
         for gap in fleet["gaps"]:
             if not self.accepts(gap["test"], gap["backend"]) and gap["test"] not in never_ran:
                 added.append(f"gap {gap['backend']} {_written(gap['test'])}")
         dropped = {entry["line"] for entry in self.unneeded(fleet["required_backends"])}
-        kept = "\n".join(line for number, line in enumerate(self._lines, start=1) if number not in dropped).rstrip()
+        comments = {entry.line: entry.id.comment for entry in self._entries if entry.line in dropped}
+        lines = [comments.get(at, line) for at, line in enumerate(self._lines, start=1) if comments.get(at) != ""]
+        kept = "\n".join(lines).rstrip()
         return "".join([f"{kept}\n" if kept else _HEADING, *(f"{line}\n" for line in added)])
 
 

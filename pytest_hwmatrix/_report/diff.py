@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._report.merge import PASSED, ColumnKey, Entry, Lane, Merged, Runner
-from pytest_hwmatrix._report.recorder import KNOWN_SKIP, STRICT_PASS, tells_of_crash
 from pytest_hwmatrix._report.run import situation_of
 from pytest_hwmatrix._report.runner_changes import environment_changes, successors
 from pytest_hwmatrix._select.conditions import Situation
@@ -191,16 +190,16 @@ class _Diff:
         return found[-1].kind if found else None
 
     def _is_known(self, test: str, lane: Lane, failure: Entry) -> bool:
-        covering = KINDS_FOR_A_CRASH if tells_of_crash(failure.reason) else KINDS
+        covering = KINDS_FOR_A_CRASH if failure.crashed else KINDS
         return not failure.refused and self._kind(test, lane) in covering
 
     def _is_known_skip(self, test: str, old: Lane, skip: Entry) -> bool:
-        was_listed = bool(self._known) and (skip.reason or "").startswith(KNOWN_SKIP)
+        was_listed = bool(self._known) and skip.is_listed
         return was_listed or self._kind(test, self._heir.get(old, old)) == "skip"
 
     def _is_mended(self, entry: Entry) -> bool:
         """It fails its run only for passing while it is listed."""
-        return bool(self._known) and (entry.reason or "").startswith(f"{STRICT_PASS} It passes")
+        return bool(self._known) and entry.has_failed and entry.is_listed
 
 
 def _measured(merged: Merged) -> list[Runner]:

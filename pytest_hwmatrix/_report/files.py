@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import LIVE_REPORTS_VARIABLE
+from pytest_hwmatrix._model.secrets import Secrets
 from pytest_hwmatrix._report.journal import Journal
 from pytest_hwmatrix._report.output import unwritable, write_run
 from pytest_hwmatrix._report.rescuer import Rescuer
@@ -17,10 +18,11 @@ class ReportFiles:
     def __init__(self, paths: Sequence[Path], heading: Json) -> None:
         """`heading` is the report without results. Raises `InputError`."""
         self._paths, self._owner, self._finished = paths, getpid(), False
+        self._secrets = Secrets(os.environ)
         for path in paths:
-            write_run(heading, path)
+            write_run(self._secrets.conceal_in(heading), path)
         try:
-            self.journal = Journal(paths, heading)
+            self.journal = Journal(paths, heading, self._secrets)
         except OSError as error:
             raise unwritable(Path(error.filename), error) from None
         self._rescuer = Rescuer(heading["run_id"], self.journal.paths[0], paths)
@@ -31,7 +33,7 @@ class ReportFiles:
         """Returns the errors."""
         if getpid() != self._owner:  # a test's fork that went on running pytest
             return []
-        errors = []
+        errors, report = [], self._secrets.conceal_in(report)
         for path in self._paths:
             try:
                 write_run(report, path)

@@ -27,7 +27,7 @@ def build_fleet(
     allow = allow or AllowList()
     columns = {key: merged.columns[key] for key in sorted(merged.columns, key=_column_order)}
     tests = _tests(merged)
-    allow.resolve(tests)
+    allow.resolve(tests, merged.scopes)
     real = {backend: column for (backend, evidence), column in columns.items() if evidence == "real"}
     ran = set().union(*(column.ran for column in real.values()))
     cells_of = {test: [column.cells.get(test) for column in columns.values()] for test in tests}

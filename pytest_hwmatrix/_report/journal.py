@@ -14,6 +14,8 @@ from pathlib import Path
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.documents import read_bytes
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.files import create_like
+from pytest_hwmatrix._model.secrets import Secrets
 from pytest_hwmatrix._process.channel import to_json
 from pytest_hwmatrix._report.recorder import new_result
 from pytest_hwmatrix._system import remove_file
@@ -26,24 +28,32 @@ def journal_of(report: Path) -> Path:
     return target.with_name(f"{target.name}.journal")
 
 
+def journals_of(reports: Sequence[Path]) -> dict[Path, Path]:
+    """Those that a run keeps, each with its report."""
+    mergeable = [path for path in reports if path.suffix.lower() == ".json"]
+    return {journal_of(report): report for report in mergeable or reports[:1]}
+
+
 class Journal:
     """Unbuffered, so that each line is with the kernel when the call returns. Raises `OSError` if it can't start."""
 
-    def __init__(self, reports: Sequence[Path], heading: Json) -> None:
-        mergeable = [path for path in reports if path.suffix.lower() == ".json"]
-        self.paths = list(dict.fromkeys(map(journal_of, mergeable or reports[:1])))
-        self._owner = getpid()
+    def __init__(self, reports: Sequence[Path], heading: Json, secrets: Secrets) -> None:
+        journals = journals_of(reports)
+        self.paths, self._owner, self._secrets = list(journals), getpid(), secrets
+        for path, report in journals.items():
+            path.unlink(missing_ok=True)
+            create_like(path, report)
         self._files = [path.open("wb", buffering=0) for path in self.paths]
-        self._append(to_json(heading))
+        self._append(to_json(secrets.conceal_in(heading)))
 
     def update(self, **fields: object) -> None:
-        self._append(to_json({"update": fields}))
+        self._append(to_json({"update": self._secrets.conceal_in(fields)}))
 
     def started(self, nodeid: str) -> None:
-        self._append(f'{{"started": {to_json(nodeid)}}}')
+        self._append(f'{{"started": {to_json(self._secrets.conceal_in_id(nodeid))}}}')
 
     def result(self, result: Json) -> None:
-        self._append(f'{{"result": {to_json(result)}}}')
+        self._append(f'{{"result": {to_json(self._secrets.conceal_in(result))}}}')
 
     def close(self) -> None:
         while self._files:
@@ -96,7 +106,7 @@ def _replay(report: Json, events: list[Json]) -> Json:
             results |= {result["nodeid"]: result for result in event["update"].get("results", ())}
     for nodeid in running:
         result = results.setdefault(nodeid, new_result(nodeid, nodeid, None))
-        result.update(outcome="error", category=None, reason=f"{_DIED} while this test was running")
+        result.update(outcome="error", category=None, crashed=True, reason=f"{_DIED} while this test was running")
     reason = f"{_DIED} in {', '.join(running)}" if running else f"{_DIED} while no test was running"
     duration = round(sum(result["duration"] for result in results.values()), 3)
     return report | {"incomplete_reason": reason, "duration": duration, "results": list(results.values())}

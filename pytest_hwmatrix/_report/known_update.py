@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.ids import write_id
+from pytest_hwmatrix._model.scope import Scope
 from pytest_hwmatrix._model.words import printable
-from pytest_hwmatrix._report.recorder import FAILURES, SMOKE_PREFIX, STRICT_PASS, Outcome, tells_of_crash
+from pytest_hwmatrix._report.recorder import FAILURES, Outcome
 from pytest_hwmatrix._report.run import read_heading, situation_of
 from pytest_hwmatrix._select.conditions import SIMULATED, Section, Situation, parse_section
 from pytest_hwmatrix._select.known import KINDS_FOR_A_CRASH, STRICT_KINDS, KnownEntry, KnownFile, KnownIndex
@@ -19,10 +20,10 @@ _PREFACE = [
     "# Known failures, for `pytest --hw-known`. `hwmatrix known` adds and removes entries, and keeps comments.",
     "# Under a [condition], each line is fail, flaky, crash or skip, and a test. * stands for any text.",
 ]
-_SILENT = ("deselected", "unknown")
+_SILENT = ("deselected", "skipped", "unknown")
 #: Where one test needs several kinds, the later one covers the earlier.
 _STRENGTH = ("", "fail", "flaky", "crash")
-State = Literal["passed", "fail", "crash", "flaky", "as expected", "deselected", "unknown"]
+State = Literal["passed", "fail", "crash", "flaky", "as expected", "deselected", "skipped", "unknown"]
 
 
 @dataclass(kw_only=True)
@@ -31,12 +32,15 @@ class _ReportedResult:
     test: str
     backend: str | None
     outcome: Outcome
-    reason: str | None = None
     known: str | None = None
     collector: bool = False
     refused: bool = False
     context_lost: bool = False
     only_teardown: bool = False
+    smoke: bool = False
+    crashed: bool = False
+    unexpected_pass: bool = False
+    xfailed_early: bool = False
 
 
 class Sighting(NamedTuple):
@@ -45,12 +49,12 @@ class Sighting(NamedTuple):
     situation: Situation
     #: Of a failure: the kind of entry that would cover it.
     state: State
-    #: Its run was given single tests, so it can't speak for all that a wildcard covers.
-    is_narrowed: bool
+    #: Of its run.
+    scope: Scope
 
 
 def sightings_in(document: Json) -> list[Sighting]:
-    """Raises `InputError`. Skips are left out, as they say nothing."""
+    """Raises `InputError`."""
     heading, situations, found = read_heading(document), {}, []
     if heading.mode != "run":
         return []
@@ -58,26 +62,23 @@ def sightings_in(document: Json) -> list[Sighting]:
         backend = result.backend or "cpu"
         if backend not in situations:
             situations[backend] = situation_of(heading, backend)
-        if not (result.collector or result.nodeid.startswith(SMOKE_PREFIX)) and (state := _state_of(result)):
-            found.append(Sighting(result.test, result.nodeid, situations[backend], state, heading.narrowed))
+        if not (result.collector or result.smoke):
+            found.append(Sighting(result.test, result.nodeid, situations[backend], _state_of(result), heading.scope))
     return found
 
 
-def _state_of(result: _ReportedResult) -> State | None:
-    reason = result.reason or ""
-    if result.outcome in ("passed", "xpassed") or (result.known and reason.startswith(STRICT_PASS)):
+def _state_of(result: _ReportedResult) -> State:
+    if result.outcome in ("passed", "xpassed") or (result.known and result.unexpected_pass):
         return "passed"
-    if result.outcome == "xfailed" or (result.outcome == "skipped" and reason.startswith("xfailed in ")):
+    if result.outcome == "xfailed" or result.xfailed_early:
         return "as expected"
-    if result.outcome == "skipped":
-        return None
-    if result.outcome == "deselected":
-        return "deselected"
+    if result.outcome in ("skipped", "deselected"):
+        return "skipped" if result.outcome == "skipped" else "deselected"
     if result.outcome not in FAILURES or result.refused:
         return "unknown"
-    if result.only_teardown or reason.startswith(STRICT_PASS):  # its body passes, so a strict entry can't hold
+    if result.only_teardown or result.unexpected_pass:  # its body passes, so a strict entry can't hold
         return "flaky"
-    return "crash" if result.context_lost or tells_of_crash(reason) else "fail"
+    return "crash" if result.context_lost or result.crashed else "fail"
 
 
 class Update(NamedTuple):
@@ -86,6 +87,8 @@ class Update(NamedTuple):
     removed: list[KnownEntry]
     #: Entries that stay, although some of their tests pass.
     too_wide: list[KnownEntry]
+    #: Entries that stay, since the reports have no result for some of their tests.
+    unproven: list[KnownEntry]
 
 
 def update(file: KnownFile, sightings: Sequence[Sighting]) -> Update:
@@ -93,14 +96,14 @@ def update(file: KnownFile, sightings: Sequence[Sighting]) -> Update:
     index = KnownIndex(entries)
     sightings = _without_other_shards(sightings)
     matches = [index.matching(each.test, each.nodeid, each.situation) for each in sightings]
-    removed, too_wide = _settled(sightings, matches)
+    removed, too_wide, unproven = _settled(sightings, matches)
     editor, added = _Editor(file, entries), []
     for entry in removed:
         editor.remove(entry)
     for (test, heading), (kind, beaten) in sorted(_new_entries(sightings, matches).items()):
         editor.add(heading, kind, test, beaten)
         added.append(f"[{heading}] {kind} {test}")
-    return Update(editor.lines(), added, removed, too_wide)
+    return Update(editor.lines(), added, removed, too_wide, unproven)
 
 
 def _without_other_shards(sightings: Sequence[Sighting]) -> list[Sighting]:
@@ -110,11 +113,15 @@ def _without_other_shards(sightings: Sequence[Sighting]) -> list[Sighting]:
         return each.nodeid, each.situation.backend, each.situation.archs[:1], each.situation.is_simulated
 
     answered_by: dict[object, set[str]] = {}
+    answered: set[tuple[str, str, bool]] = set()
     for each in sightings:
         if each.state not in _SILENT:
             answered_by.setdefault(hardware_of(each), set()).add(each.situation.runner)
+            answered.add((each.test, each.situation.backend, each.situation.is_simulated))
 
     def is_answered(silent: Sighting) -> bool:
+        if silent.state == "skipped":  # as on every runner that lacks the hardware
+            return (silent.test, silent.situation.backend, silent.situation.is_simulated) in answered
         runners = answered_by.get(hardware_of(silent), ())
         return bool(runners) if silent.state == "deselected" else silent.situation.runner in runners
 
@@ -123,23 +130,26 @@ def _without_other_shards(sightings: Sequence[Sighting]) -> list[Sighting]:
 
 def _settled(
     sightings: Sequence[Sighting], matches: list[list[KnownEntry]]
-) -> tuple[list[KnownEntry], list[KnownEntry]]:
-    """(those to remove, those that are too wide). It takes the former out of `matches`."""
+) -> tuple[list[KnownEntry], list[KnownEntry], list[KnownEntry]]:
+    """(those to remove, those that are too wide, those that are unproven). It takes the first out of `matches`."""
     removed: set[KnownEntry] = set()
     while True:
         states: dict[KnownEntry, set[State]] = {}
+        scopes: dict[KnownEntry, dict[int, Scope]] = {}
         for sighting, found in zip(sightings, matches, strict=True):
             while found and found[-1] in removed:
                 found.pop()
             if found and found[-1].kind in STRICT_KINDS and _may_change(found[-1].section, sighting):
-                seen = states.setdefault(found[-1], set())
-                seen.add(sighting.state)
-                if sighting.is_narrowed and found[-1].id.is_pattern:
-                    seen.add("unknown")
+                states.setdefault(found[-1], set()).add(sighting.state)
+                scopes.setdefault(found[-1], {})[id(sighting.scope)] = sighting.scope
+        for entry, seen in states.items():
+            if entry.id.is_pattern and not any(scope.covers(entry.id) for scope in scopes[entry].values()):
+                seen.add("unknown")
         # An entry that goes may uncover an earlier one.
         if not (fixed := {entry for entry, seen in states.items() if seen == {"passed"}}):
-            too_wide = [entry for entry, seen in states.items() if "passed" in seen and seen - {"passed", *_SILENT}]
-            return sorted(removed), sorted(too_wide)
+            passing = {entry for entry, seen in states.items() if "passed" in seen}
+            too_wide = {entry for entry in passing if states[entry] - {"passed", *_SILENT}}
+            return sorted(removed), sorted(too_wide), sorted(passing - too_wide)
         removed |= fixed
 
 

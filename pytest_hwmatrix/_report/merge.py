@@ -10,8 +10,9 @@ from typing import NamedTuple
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._model.scope import Scope
 from pytest_hwmatrix._report.reading import read_reports
-from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY, SMOKE_PREFIX, Outcome
+from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY, Outcome
 from pytest_hwmatrix._report.run import Heading, read_heading
 
 FAILED, PASSED, SKIPPED = SEVERITY["error"], SEVERITY["passed"], SEVERITY["skipped"]
@@ -28,6 +29,9 @@ class Entry(NamedTuple):
     touched: bool | None
     #: An error that no known failure excuses.
     refused: bool
+    crashed: bool
+    #: The known-failures file has decided it: by a skip, or by failing it for a pass.
+    is_listed: bool
 
     @property
     def outcome(self) -> str:
@@ -54,11 +58,13 @@ class Entry(NamedTuple):
 
 @functools.cache
 def _entry(
-    outcome: str, reason: str | None, category: str | None, where: str | None, touched: bool | None, refused: object
+    outcome: str, reason: str | None, category: str | None, where: str | None, touched: bool | None, *flags: object
 ) -> Entry:
     if not all(isinstance(text, str | None) for text in (reason, category, where)):
         raise TypeError(reason)
-    return Entry(SEVERITY[outcome], reason, category, where, None if touched is None else bool(touched), bool(refused))
+    return Entry(
+        SEVERITY[outcome], reason, category, where, None if touched is None else bool(touched), *map(bool, flags)
+    )
 
 
 @dataclass(kw_only=True)
@@ -73,6 +79,8 @@ class _Result:
     where: str | None = None
     touched: bool | None = None
     refused: bool = False
+    crashed: bool = False
+    unexpected_pass: bool = False
     requirements: int | None = None
 
 
@@ -157,6 +165,10 @@ class Merged:
     def lanes(self) -> list[Lane]:
         return [lane for lane in self._lanes.values() if lane.entries]
 
+    @property
+    def scopes(self) -> set[Scope]:
+        return {heading.scope for runner in self.runners for heading in runner.headings}
+
     @functools.cached_property
     def columns(self) -> dict[ColumnKey, Column]:
         """Ask once all reports are in."""
@@ -184,11 +196,19 @@ class Merged:
         lanes: dict[str | None, Lane] = {}
         for result in results:
             test, backend, get = intern(result["test"]), result["backend"], result.get
+            is_listed = (known := get("known")) is not None and (known == "skip" or get("unexpected_pass", False))
             entry = _entry(
-                result["outcome"], get("reason"), get("category"), get("where"), get("touched"), get("refused")
+                result["outcome"],
+                get("reason"),
+                get("category"),
+                get("where"),
+                get("touched"),
+                get("refused", False),
+                get("crashed", False),
+                is_listed,
             )
             counts[entry[0]] += 1
-            if test.startswith(SMOKE_PREFIX):
+            if get("smoke"):
                 if entry.has_failed:
                     self.smoke_failures.append((test, runner, entry.reason))
                 continue

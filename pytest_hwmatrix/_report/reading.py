@@ -4,13 +4,13 @@ import contextlib
 import gc
 import hashlib
 import os
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.documents import parse_document, read_bytes
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._report.earlier import upgraded
 from pytest_hwmatrix._report.journal import journal_of, recover
 from pytest_hwmatrix._report.run import KIND, SCHEMA
 
@@ -33,7 +33,7 @@ def read_reports(paths: Sequence[Path], take: Callable[[Json], None], outputs: C
                 if document.get("complete") is False:
                     document = recover(journal_of(path), document.get("run_id")) or document
                 if named or document.keys().isdisjoint({"never_ran", "newly_failing"}):
-                    take(document)
+                    take(upgraded(document))
                     taken += 1
             except InputError as error:
                 raise InputError(f"{path} is not {KIND}: {error}.") from None
@@ -41,13 +41,6 @@ def read_reports(paths: Sequence[Path], take: Callable[[Json], None], outputs: C
     if not taken:
         raise InputError(f"no report was found in {', '.join(map(str, paths))}. Each should be {KIND}.")
     return duplicates
-
-
-def is_run_report(path: Path) -> bool:
-    try:
-        return os.path.isfile(path) and "results" in parse_document(read_bytes(path), path, KIND, sys.maxsize)
-    except InputError:
-        return False
 
 
 def _report_files(paths: Sequence[Path], outputs: Collection[str]) -> Iterator[tuple[Path, bool]]:

@@ -1,11 +1,11 @@
 """Folds pytest's reports into one result per test. Results are plain dicts, in the report's JSON form."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
-from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.words import LACKS_IT, one_line
+from pytest_hwmatrix._model.codec import Json, decode
+from pytest_hwmatrix._model.scope import Scope
+from pytest_hwmatrix._model.words import one_line
 
 #: Best first. A test has the worst outcome of its phases.
 Outcome = Literal["deselected", "not-run", "skipped", "would-run", "passed", "xfailed", "xpassed", "error", "failed"]
@@ -13,20 +13,13 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 FAILURES = frozenset({"failed", "error"})
-SMOKE_PREFIX = "hwmatrix::smoke["
-MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost", "touched")
+MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost", "touched", "limits")
 #: The detail by which a rank, whose subtests are not logged, says that all of them were skipped.
 ONLY_SKIPS = "only_skips"
 _KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused"})
-#: How pytest's message starts for a test that passes against a strict xfail, and ours for a known skip.
-STRICT_PASS, KNOWN_SKIP = "[XPASS(strict)]", "listed as skip in "
+_KEPT_OF_FAILURES = ("crashed", "unexpected_pass")
 _NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
-# What the journal, xdist and our ranks say of a test that took its process down, or never ended.
-_CRASH = (
-    r"pytest was killed or crashed|worker '.*' crashed|"
-    r"(the test's process|ranks? \d).* (without a result|timed out after)"
-)
 
 
 def new_result(nodeid: str, test: str, backend: str | None) -> Json:
@@ -50,22 +43,12 @@ def counts_for(result: Json) -> str:
     return "cpu" if stayed_on_cpu else result["backend"] or "cpu"
 
 
-def tells_of_crash(reason: str | None) -> bool:
-    return re.match(_CRASH, reason or "") is not None
-
-
 def is_smoke(result: Json) -> bool:
-    return bool(result["nodeid"].startswith(SMOKE_PREFIX))
+    return bool(result.get("smoke"))
 
 
 def skip_reason(longrepr: Any) -> str:
     return str(longrepr[2] if isinstance(longrepr, tuple | list) else longrepr).removeprefix("Skipped: ")
-
-
-def category_of(longrepr: Any) -> str:
-    """Of a skip that no verdict has made."""
-    reason = skip_reason(longrepr)
-    return "insufficient" if reason.endswith(LACKS_IT) else "excluded" if reason.startswith(KNOWN_SKIP) else "other"
 
 
 def crash_message(longrepr: Any) -> str:
@@ -97,13 +80,19 @@ class Recorder:
         self._attempts: dict[tuple[str, object], list[Any]] = {}
         self.requirements: list[Json] = []
         self.has_manifest = False
+        self.scope = Scope()
         #: Why results may be missing.
         self.incomplete_reason: str | None = None
         self.smoke_runs: list[Json] = []
         self.notices: dict[str, None] = {}
+        #: What a conftest file has asked for in a rank.
+        self.exit_status = 0
+        #: From a new probe, where a test has shown the cached one wrong.
+        self.inventory: Json | None = None
 
     def take_manifest(self, manifest: Json) -> None:
         self.has_manifest, self.requirements = True, manifest["requirements"]
+        self.scope = decode(Scope, manifest["scope"])
         self._note_incomplete(manifest.get("omission"))
         for listed in manifest["results"]:
             known = self._results.setdefault(listed["nodeid"], listed)
@@ -118,9 +107,8 @@ class Recorder:
         nodeid = report.nodeid or "."
         result = self._results[nodeid] = new_result(nodeid, nodeid, None) | {"collector": True}
         if report.skipped:
-            result.update(
-                outcome="skipped", category=category_of(report.longrepr), reason=_short(skip_reason(report.longrepr))
-            )
+            result.update(outcome="skipped", category="other", reason=_short(skip_reason(report.longrepr)))
+            result.update(getattr(report, "hwmatrix", ()))
         else:
             result.update(outcome="error", reason=_short(crash_message(report.longrepr)))
             self._note_incomplete(f"{nodeid} could not be collected")
@@ -131,7 +119,7 @@ class Recorder:
         key = (report.nodeid, getattr(report, "node", None))
         self._attempts.setdefault(key, []).append(report)
         if report.outcome not in ("passed", "failed", "skipped"):  # it will be tried again
-            self._take_notice(_details_of(self._attempts.pop(key)))
+            self._take_news(_details_of(self._attempts.pop(key)))
         elif report.when not in ("setup", "call"):
             if report.when != "teardown":
                 self._note_incomplete(f"an xdist worker crashed in {report.nodeid}")
@@ -150,13 +138,16 @@ class Recorder:
         """The first reason stands."""
         self.incomplete_reason = self.incomplete_reason or reason
 
-    def _take_notice(self, details: Json) -> None:
+    def _take_news(self, details: Json) -> None:
+        """What concerns the whole run."""
+        self.exit_status = self.exit_status or details.get("exit_status", 0)
+        self.inventory = details.get("inventory") or self.inventory
         if "notice" in details:
             self.notices[details["notice"]] = None
 
     def _close(self, reports: list[Any]) -> None:
         nodeid, details = reports[0].nodeid, _details_of(reports)
-        self._take_notice(details)
+        self._take_news(details)
         outcome, reason, category = _outcome_of_test(reports, details)
         result = self._results.get(nodeid) or self._results.setdefault(nodeid, new_result(nodeid, nodeid, None))
         if details:
@@ -164,7 +155,9 @@ class Recorder:
             if details.get("placed"):
                 result.setdefault("requirements", None)  # it has some; only a manifest says which
             if "smoke" in details:
-                self.smoke_runs.append(details["smoke"])
+                result["smoke"] = True
+            if "smoke_run" in details:
+                self.smoke_runs.append(details["smoke_run"])
         if outcome == "not-run":
             return
         # A test that runs on every xdist worker, or twice, keeps its worst outcome.
@@ -176,10 +169,15 @@ class Recorder:
             result.update({key: details[key] for key in details.keys() & _KEPT})
             if outcome in FAILURES:
                 result["where"] = details.get("where")
+                result.update({key: True for key in _KEPT_OF_FAILURES if details.get(key)})
+                if reports[-1].when not in ("setup", "call", "teardown"):  # xdist's report of a worker that died
+                    result["crashed"] = True
                 if all(report.when == "teardown" for report in reports if report.failed):
                     result["only_teardown"] = True
             elif outcome == "skipped":
                 result["touched"] = None
+                if any(hasattr(report, "wasxfail") for report in reports):
+                    result["xfailed_early"] = True
         self._on_result(result)
 
 
@@ -216,13 +214,14 @@ def _outcome_of_test(reports: list[Any], details: Json) -> tuple[str, str | None
 def _outcome_of(report: Any, details: Json, body_ran: bool) -> tuple[str, str | None, str | None]:
     expectation = getattr(report, "wasxfail", None)
     if report.failed:
-        return "error" if report.when in ("setup", "teardown") else "failed", crash_message(report.longrepr), None
+        reason = getattr(report, "hwmatrix_reason", None) or crash_message(report.longrepr)
+        return "error" if report.when in ("setup", "teardown") else "failed", reason, None
     if expectation is not None and not body_ran:  # so it must not count as run
         return "skipped", f"xfailed in {report.when}: {expectation}".strip(), "other"
     if expectation is not None:
         return "xfailed" if report.skipped else "xpassed", expectation or None, None
     if report.skipped:
-        return "skipped", skip_reason(report.longrepr), details.get("category") or category_of(report.longrepr)
+        return "skipped", skip_reason(report.longrepr), details.get("category") or "other"
     return "passed", None, None
 
 

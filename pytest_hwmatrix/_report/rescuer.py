@@ -50,7 +50,7 @@ def main(descriptor: str, run_id: str, journal: str, *reports: str) -> NoReturn:
 
 def _write_reports(run_id: str, journal: Path, reports: list[Path]) -> None:
     from pytest_hwmatrix._model.errors import InputError
-    from pytest_hwmatrix._report.journal import journal_of, recover
+    from pytest_hwmatrix._report.journal import journals_of, recover
     from pytest_hwmatrix._report.output import write_run
 
     try:
@@ -61,5 +61,5 @@ def _write_reports(run_id: str, journal: Path, reports: list[Path]) -> None:
             write_run(document, path)
     except InputError as error:
         sys.exit(f"hwmatrix: {error}")
-    for path in reports:
-        remove_file(journal_of(path))
+    for path in journals_of(reports):
+        remove_file(path)

@@ -4,7 +4,7 @@ import datetime
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ from pytest_hwmatrix._model.contract import Contract
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Evidence, Inventory
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._model.scope import Scope
 from pytest_hwmatrix._select.conditions import Situation
 
 SCHEMA = 1
@@ -26,6 +27,7 @@ def build_run(
     runner: str,
     mode: str,
     narrowed: bool,
+    scope: Scope,
     why_incomplete: str | None,
     inventory: Inventory,
     results: list[Json],
@@ -42,6 +44,7 @@ def build_run(
         "runner": runner,
         "mode": mode,
         "narrowed": narrowed,
+        "scope": encode(scope),
         "complete": why_incomplete is None,
         "incomplete_reason": why_incomplete,
         "commit": _commit(root),
@@ -83,7 +86,7 @@ class Heading:
     incomplete_reason: str | None = None
     commit: str | None = None
     created: str | None = None
-    narrowed: bool = False
+    scope: Scope = field(default_factory=Scope)
     contract: _RecordedContract | None = None
     collective_settings: Mapping[str, str] = empty_mapping()
     inventory: Inventory | None = None
@@ -96,7 +99,10 @@ def read_heading(document: Json) -> Heading:
     heading = decode(Heading, {**document, "inventory": document.get("inventory") or None})
     if heading.inventory is not None and heading.inventory.evidence != heading.evidence:
         raise InputError(f"it says {heading.evidence} evidence, but its inventory is {heading.inventory.evidence}")
-    return heading
+    collectors = [
+        str(each.get("test")) for each in document["results"] if isinstance(each, dict) and "collector" in each
+    ]
+    return replace(heading, scope=heading.scope.without(collectors))
 
 
 def situation_of(heading: Heading, backend: str | None) -> Situation:

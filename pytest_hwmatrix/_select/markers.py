@@ -11,8 +11,7 @@ from pytest_hwmatrix._model.dtypes import dtype_name
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 from pytest_hwmatrix._model.needs import Needs, WorldSize
 from pytest_hwmatrix._model.sizes import parse_size
-from pytest_hwmatrix._select.patterns import can_all_hold, check_specifier, is_specifier
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._select.patterns import can_all_hold, check_arch, check_specifier, is_specifier
 from pytest_hwmatrix._vocabulary import MARKERS
 
 DEFAULT_TIMEOUT = 120.0
@@ -231,8 +230,7 @@ def _arch_pattern(backend: str, pattern: object) -> str:
     if not isinstance(pattern, str) or not pattern.strip():
         raise InputError(f"{backend}={pattern!r} is neither a specifier nor a glob.")
     pattern = pattern.strip()
-    if mistake := vendor_of(backend).arch_mistake(pattern, is_specifier(pattern)):
-        raise InputError(mistake)
+    check_arch(backend, pattern)
     return check_specifier(pattern) if is_specifier(pattern) else pattern
 
 

@@ -8,7 +8,14 @@ from typing import NamedTuple, TypeVar
 from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.dtypes import dtype_name
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._select.patterns import is_arch_suffix, is_specifier, matches, read_arch_suffix, release_of
+from pytest_hwmatrix._select.patterns import (
+    check_arch,
+    is_arch_suffix,
+    is_specifier,
+    matches,
+    read_arch_suffix,
+    release_of,
+)
 
 T = TypeVar("T")
 _ANY = "*"
@@ -88,7 +95,8 @@ def _specificity(key: object, backend: str, arch: str | None, known: Collection[
         if (name, pattern) == ("default", ""):
             return (0,)
         check_name(name, known)
-        pattern = read_arch_suffix(pattern)
+        if pattern := read_arch_suffix(pattern):
+            check_arch(name, pattern)
     except InputError as error:
         raise InputError(f"hw_expected, in the key {key!r}: {error}") from None
     if name != backend or (pattern and (arch is None or not matches(arch, pattern))):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._vendors.base import vendor_of
 
 _RELEASE = re.compile(r"[0-9]{1,12}(?:\.[0-9]{1,12})*")
 
@@ -34,6 +35,12 @@ def is_arch_suffix(text: str) -> bool:
 def read_arch_suffix(suffix: str) -> str:
     """Its specifier or glob. Raises `InputError`."""
     return check_specifier(suffix) if is_specifier(suffix) else suffix.removeprefix(":").strip()
+
+
+def check_arch(backend: str, pattern: str) -> None:
+    vendor = vendor_of(backend)
+    if mistake := vendor.arch_mistake(pattern, is_specifier(pattern)) or vendor.arch_misspelling(pattern):
+        raise InputError(mistake)
 
 
 def release_of(version: str | None) -> str | None:

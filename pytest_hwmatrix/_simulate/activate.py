@@ -3,9 +3,7 @@
 import contextlib
 import json
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -24,6 +22,7 @@ from pytest_hwmatrix._model.simulation import (
 )
 from pytest_hwmatrix._probe.detect import cache_folder
 from pytest_hwmatrix._probe.packages import is_installed, vendor_packages
+from pytest_hwmatrix._process.scratch import Scratch
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.autoload import autoload
 from pytest_hwmatrix._simulate.installed_torch import torch_build
@@ -59,8 +58,8 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
         needed = f"needs torch {OLDEST_TO_SIMULATE} or later, and this is {version}"
         raise InputError(f"--hw-simulate={request} {needed}. Upgrade torch. {_ALTERNATIVE}")
     with contextlib.ExitStack() as undo:
-        site = _write_site(simulation)
-        undo.callback(shutil.rmtree, site, ignore_errors=True)
+        site = str(undo.enter_context(contextlib.closing(Scratch("simulated-"))).path)
+        _write_site(simulation, site)
         variables |= {
             SIMULATION_VARIABLE: simulation.backend,
             _REQUEST_VARIABLE: request,
@@ -109,8 +108,7 @@ def _refuse_clashes(request: str, simulation: Simulation) -> None:
             )
 
 
-def _write_site(simulation: Simulation) -> str:
-    folder = tempfile.mkdtemp(prefix="hwmatrix-simulated-")
+def _write_site(simulation: Simulation, folder: str) -> None:
     metadata = Path(folder, "hwmatrix_simulated_device-1.dist-info")
     metadata.mkdir()
     Path(folder, MACHINE_FILE).write_text(json.dumps(encode(simulation.machine)), encoding="utf-8")
@@ -119,7 +117,6 @@ def _write_site(simulation: Simulation) -> str:
         "entry_points.txt": f"[torch.backends]\nhwmatrix_simulated = {LOADER}\n",
     }.items():
         (metadata / name).write_text(text, encoding="utf-8")
-    return folder
 
 
 def _set_variable(name: str, value: str | None) -> None:

@@ -1,51 +1,66 @@
-"""What the simulation can't do, and how to tell that from a failure."""
+"""What the simulation can't do, and how to tell that from a failure: by an exception's type, and by who raised it."""
 
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from pytest_hwmatrix._model.errors import members_of
-from pytest_hwmatrix._model.words import LACKS_IT
+from pytest_hwmatrix._model.places import is_raised_by_torch, modules_passed_by
 
 #: What is needed, for the limits that are met in several places.
 OTHER_LAYOUTS = "sparse, nested or quantized tensors"
 CAPABILITIES = "the capabilities of a device"
 MANAGEMENT_LIBRARY = "the GPU's management library"
+HALF_KERNEL = "a half-precision kernel that the CPU lacks"
+_EXTENSION = "a compiled CUDA extension"
 
-#: Limits that torch and others word themselves, where we can't step in: what is needed, and how it shows.
-_BY_TEXT = {
-    "Inductor": r"InductorError|TritonMissing|GPUTooOldForTriton|backend='inductor' raised",
-    "Triton": r"No module named 'triton|active drivers|libcuda\.so cannot",
-    "a compiled CUDA extension": r"CUDA_HOME|lib(cu\w+|nv\w+|\w+_cuda)\.so|[Nn]ot compiled with (GPU|CUDA) support",
-    "a part of torch that only its GPU builds have": (
-        r"'torch\._C' has no attribute '_(cuda|mps|nccl|host|scatter|gather|broadcast|nvtx|cudnn)|dummy base class|"
-        r"cannot import name '\w+' from 'torch\._C|only available on CUDA|is only supported on CUDA|"
-        r"type torch\.cuda\.\w+ not available|without ATen_cuda|not linked with support for|"
-        r"DispatchStub: (missing kernel|unsupported device)|kernel not found|Cannot execute \w+\(\) without MPS"
+_OUR_MESSAGE = re.compile(r"needs ([^;\n]+); the simulation lacks it")
+_GPU_BINDING = re.compile(r"_(cuda|mps|nccl|host|scatter|gather|broadcast|nvtx|cudnn)")
+#: torch and the system's loader give these no type of their own. They count only if one of those has raised them.
+_TORCHS_WORDS = {
+    _EXTENSION: (
+        r"lib(cuda|cudart|cublas(Lt)?|cudnn|cufft|curand|cusolver|cusparse|nccl|nvrtc|(c10|torch)_cuda)\.so[.\d]*: "
+        r"cannot open|^CUDA_HOME environment variable is not set|[Nn]ot compiled with (GPU|CUDA) support"
     ),
-    "a half-precision kernel that the CPU lacks": r"FFT doesn't support tensors|not implemented for 'ComplexHalf'",
-    MANAGEMENT_LIBRARY: r"NVML Shared Library Not Found",
-    "more memory than the host has": r"DefaultCPUAllocator: can't allocate",
+    "a part of torch that only its GPU builds have": (
+        r"^Tried to instantiate dummy base class|^cannot import name '\w+' from 'torch\._C|"
+        r"^type torch\.cuda\.\w+ not available|DispatchStub: (missing kernel|unsupported device)"
+    ),
     "a feature that torch keeps from devices written in Python": (
-        r"PrivateUse1HooksInterface|Backend doesn't support|Unknown device type .* for Dlpack|"
-        r"device \w+ nyi|Device \w+ not supported|Expected storage != nullptr"
+        r"PrivateUse1HooksInterface|^Backend doesn't support|^Unknown device type .* for Dlpack|"
+        r"device \w+ nyi|^Device \w+ not supported|^Expected storage != nullptr"
     ),
 }
 
-#: The reasons of the limits that were raised since `take_raised`, in case a test has caught them.
+#: What the limits needed that were raised since `take_raised`, in case a test has caught them.
 _raised: list[str] = []
 #: Further places that note one.
 sources: list[Callable[[], str | None]] = []
 
 
+def reason_for(needed: str) -> str:
+    return f"needs {needed}; the simulation lacks it"
+
+
 class SimulationLimitError(NotImplementedError):
     def __init__(self, needed: str) -> None:
-        _raised.append(f"needs {needed}{LACKS_IT}")
-        super().__init__(_raised[-1])
+        # DataParallel and DataLoader raise a worker's exception anew, from the text of its traceback.
+        self.needed = [needed, *_OUR_MESSAGE.findall(needed)][-1]
+        _raised.append(self.needed)
+        super().__init__(reason_for(self.needed))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NotImplementedError, self.args
+        return SimulationLimitError, (self.needed,)
+
+
+class MissingFunctionError(AttributeError):
+    """A limit that is not noted when it is caught, since libraries probe device modules with `hasattr`."""
+
+    def __init__(self, needed: str) -> None:
+        self.needed = needed
+        super().__init__(reason_for(needed))
 
 
 def lacking(needed: str) -> Callable[..., NoReturn]:
@@ -55,21 +70,58 @@ def lacking(needed: str) -> Callable[..., NoReturn]:
     return raise_limit
 
 
-def take_raised() -> str | None:
-    reasons = [*_raised, *filter(None, (take() for take in sources))]
+def take_raised() -> list[str]:
+    needs = [*_raised, *filter(None, (take() for take in sources))]
     _raised.clear()
-    return next(iter(reasons), None)
+    return needs
 
 
 def limit_behind(error: BaseException | None) -> str | None:
-    """The reason for a skip, if this error or its cause is a limit. A failed assertion may quote anything."""
-    if error is None or isinstance(error, AssertionError):
+    """What is needed, if this error is a limit or follows from one. That it came after one is not enough."""
+    if error is None:
         return None
-    text = "".join(traceback.format_exception_only(error))
-    if ours := re.search(f"needs [^;\n]+{LACKS_IT}", text):
-        return ours[0]
-    for needed, pattern in _BY_TEXT.items():
-        if re.search(pattern, text):
-            return f"needs {needed}{LACKS_IT}"
-    members = [limit_behind(member) for member in members_of(error)]
-    return members[0] if members and all(members) else limit_behind(error.__cause__)
+    if members := [limit_behind(member) for member in members_of(error)]:
+        return members[0] if all(members) else None
+    passes_it_on = type(error).__module__.startswith("torch._dynamo") or _is_a_mismatch(error)
+    return _limit_in(error) or limit_behind(error.__cause__ or (error.__context__ if passes_it_on else None))
+
+
+def _limit_in(error: BaseException) -> str | None:
+    kind, modules = type(error), modules_passed_by(error)
+    if isinstance(error, SimulationLimitError | MissingFunctionError):
+        return getattr(error, "needed", None)  # the likeness of a rank's exception has none, and has been judged
+    if kind.__module__ == "torch._inductor.exc" or (
+        kind.__name__ == "BackendCompilerFailed" and getattr(error, "backend_name", None) == "inductor"
+    ):
+        return "Inductor"
+    if isinstance(error, ModuleNotFoundError):
+        return "Triton" if (error.name or "").partition(".")[0] == "triton" else None
+    if modules and modules[-1].startswith(("triton.runtime.driver", "triton.backends.")):
+        return "Triton"
+    if kind.__name__ in ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded"):
+        return MANAGEMENT_LIBRARY
+    if isinstance(error, AttributeError):
+        is_binding = error.obj is sys.modules.get("torch._C", ...) and _GPU_BINDING.match(error.name or "")
+        return f"torch._C.{error.name}" if is_binding else None
+    is_torchs_kind = kind.__module__.startswith("torch") or isinstance(
+        error, RuntimeError | TypeError | ValueError | BufferError | OSError | ImportError
+    )
+    return _limit_in_words(str(error)) if is_torchs_kind and is_raised_by_torch(error) else None
+
+
+def _limit_in_words(text: str) -> str | None:
+    """The shim's limits come as torch's own errors, and TorchScript and `spawn` pass ours on as text."""
+    text = text.rpartition("Traceback (most recent call last)")[2]
+    if ours := _OUR_MESSAGE.search(text):
+        return ours[1]
+    return next((needed for needed, words in _TORCHS_WORDS.items() if re.search(words, text)), None)
+
+
+def _is_a_mismatch(error: BaseException) -> bool:
+    """Whether `pytest.raises` or `assertRaisesRegex` has raised it, about the exception that it caught."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        frame.f_code.co_name == "__exit__"
+        and str(frame.f_globals.get("__name__")).startswith(("_pytest.", "unittest."))
+        for frame in frames[-2:]
+    )

@@ -1,6 +1,6 @@
 """One start of the smoke test's ranks, under the parent's deadline."""
 
-import tempfile
+import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from pytest_hwmatrix._probe.launch_variables import LaunchError, launch_variable
 from pytest_hwmatrix._process.blame import is_waiting_for_peers
 from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_any
 from pytest_hwmatrix._process.environment import binding, quiet_environment, rank_variables, spare_port
+from pytest_hwmatrix._process.scratch import Scratch
 from pytest_hwmatrix._process.torchrun import Torchrun
 from pytest_hwmatrix._smoke.results import SmokeRank
 from pytest_hwmatrix._vendors.base import vendor_of
@@ -72,8 +73,8 @@ class Trial(NamedTuple):
     ) -> TrialResult:
         start = time.monotonic()
         children: list[Child] = []
-        with tempfile.TemporaryDirectory(prefix="hwmatrix-smoke-", ignore_cleanup_errors=True) as name:
-            folder = Path(name)
+        with contextlib.closing(Scratch("smoke-")) as scratch:
+            folder = scratch.path
             try:
                 states: list[Json] = []
                 for place, index, variables in places:

@@ -18,8 +18,9 @@ import torch
 import torch.distributed as dist
 
 from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._model.words import describe_error
-from pytest_hwmatrix._process.blame import tells_of_lost_peer
+from pytest_hwmatrix._process.blame import has_lost_a_peer
 from pytest_hwmatrix._torch import private
 
 __tracebackhide__ = True
@@ -61,8 +62,15 @@ class Observer:
         self._place = (rank, world_size)
         self._numbers = itertools.count()
         self._thread = threading.local()
-        self._kernels = private.intercept_collectives(_OPERATORS, self._issue)
-        private.before_new_group(self._note_group)
+        #: Why it sees nothing, on a torch that it can't watch.
+        self.notice: str | None = None
+        try:
+            private.members_and_libraries(private.default_group())  # so that these don't fail in the midst of a test
+            kernels = private.intercept_collectives(_OPERATORS, self._issue)
+            private.before_new_group(self._note_group)
+            self._kernels = kernels
+        except IncompatibleError as error:
+            self.notice = f"the ranks' collectives were not compared. For that, {error}"
 
     def _issue(self, operator: str, arguments: dict[str, Any], go_on: Callable[[], Any]) -> Any:
         listener = self.listener
@@ -77,7 +85,7 @@ class Observer:
         try:
             return go_on()
         except Exception as error:
-            if not tells_of_lost_peer(str(error)):  # its arguments were refused, so the others won't meet it
+            if not has_lost_a_peer(error):  # its arguments were refused, so the others won't meet it
                 listener("withdrawn", number)
             raise
         finally:
@@ -119,9 +127,18 @@ def _describe(operator: str, arguments: dict[str, Any]) -> Json | None:
             call[field] = members[arguments[name]]
     if operator == "recv_any_source_" and len(members) == 2:
         call["peer"] = members[1 - group.rank()]
-    if "reduce_op" in arguments and _TELLS_REDUCTIONS:
-        call["reduction"] = private.reduction_of(arguments["reduce_op"])
+    if "reduce_op" in arguments:
+        call["reduction"] = private.reduction_of(arguments["reduce_op"]) if _TELLS_REDUCTIONS else _reduction_as_given()
     return call | {"tag": 0 if library == "nccl" else arguments.get("tag", 0)}  # NCCL matches by order alone
+
+
+def _reduction_as_given() -> str | None:
+    """The argument of torch's Python function. None for a call from C++."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_filename.endswith("distributed_c10d.py") and "op" in frame.f_locals:
+            given = frame.f_locals["op"]
+            return getattr(getattr(given, "op", given), "name", None)
+    return None
 
 
 @functools.cache

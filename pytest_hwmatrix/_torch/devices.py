@@ -12,10 +12,42 @@ from pytest_hwmatrix._model.backends import BUILT_IN, SIMULATION_VARIABLE, spec_
 from pytest_hwmatrix._torch import private
 
 _checks = itertools.count()
+#: What we call while a test's mocks are in force.
+_WATCHING = (
+    "synchronize",
+    "is_initialized",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_allocated",
+    "max_memory_allocated",
+)
+_unmocked: dict[str, "_Unmocked"] = {}
+
+
+class _Unmocked:
+    """A module whose functions stay those that it had at first."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        vars(self).update({name: getattr(module, name) for name in _WATCHING if hasattr(module, name)})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+
+def remember_functions(backend: str) -> None:
+    """Call it between tests. What a test mocks after that is not taken for the device's own answer."""
+    for name in (_device_type(backend), "accelerator"):
+        if name not in _unmocked and hasattr(torch, name):
+            _unmocked[name] = _Unmocked(getattr(torch, name))
+
+
+def _module(name: str) -> Any:
+    return _unmocked.get(name) or getattr(torch, name, None)
 
 
 def device_module(backend: str) -> Any:
-    return getattr(torch, _device_type(backend), None)
+    return _module(_device_type(backend))
 
 
 @functools.cache
@@ -25,7 +57,7 @@ def _device_type(backend: str) -> str:
 
 
 def _api(backend: str) -> Any:
-    return device_module(backend) if spec_of(backend).own_device_api else torch.accelerator
+    return device_module(backend) if spec_of(backend).own_device_api else _module("accelerator")
 
 
 def device_count(backend: str) -> int:
@@ -87,7 +119,8 @@ def synchronize(backend: str, index: int) -> None:
 
 def says_busy(error: Exception) -> bool:
     """Whether a first, tiny allocation failed for other processes: the card is full, or theirs alone (CUDA's 46)."""
-    return re.search("out of memory|busy or unavailable", str(error), re.IGNORECASE) is not None
+    is_full = isinstance(error, torch.OutOfMemoryError)  # where not even a context fits, the error has no such type
+    return is_full or re.search("out of memory|busy or unavailable", str(error), re.IGNORECASE) is not None
 
 
 def check_arithmetic(device: str) -> None:

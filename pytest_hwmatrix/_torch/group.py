@@ -1,11 +1,15 @@
 """Joining a process group, in the order that each vendor needs."""
 
+import contextlib
 import datetime
+import functools
+import importlib
 from typing import Any
 
 import torch
 
 from pytest_hwmatrix._model.backends import own_device_string, spec_of
+from pytest_hwmatrix._process.environment import listen_on_loopback
 from pytest_hwmatrix._system import path_for_narrow_open
 from pytest_hwmatrix._torch import devices
 from pytest_hwmatrix._vendors.base import vendor_of
@@ -14,6 +18,23 @@ from pytest_hwmatrix._vendors.base import vendor_of
 def file_store(path: str, world_size: int) -> Any:
     """A rendezvous that needs no port."""
     return torch.distributed.FileStore(path_for_narrow_open(path), world_size)
+
+
+@functools.cache
+def keep_stores_on_loopback() -> None:
+    """The store of a group that a test makes listens on every interface, whatever address its ranks are given."""
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    stock = rendezvous.TCPStore
+
+    def on_loopback(*args: Any, **options: Any) -> Any:
+        given = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | options
+        if given.get("is_master") and given["host_name"] in ("127.0.0.1", "localhost") and given["port"]:
+            # If the port is taken, torch either shares this process's server there, or says so.
+            with contextlib.suppress(OSError):
+                options["master_listen_fd"] = listen_on_loopback(given["port"])
+        return stock(*args, **options)
+
+    vars(rendezvous)["TCPStore"] = on_loopback
 
 
 def join_group(

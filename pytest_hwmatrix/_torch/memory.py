@@ -18,9 +18,9 @@ def read(backend: str, indices: Sequence[int]) -> MemoryReading:
         return MemoryReading()
     try:
         counters = [_counters(module, index) for index in indices]
-        total = sum([each["allocated"] for each in counters]) if _counts_allocations() else None
+        marks = tuple([(each["allocated"], each["peak"]) for each in counters]) if _counts_allocations() else None
         return MemoryReading(
-            sum([each["current"] for each in counters]), max([each["peak"] for each in counters]), total
+            sum([each["current"] for each in counters]), max([each["peak"] for each in counters]), marks
         )
     except (AttributeError, KeyError, TypeError, RuntimeError):  # its statistics are not like CUDA's
         current = _each(backend, indices, spec_of(backend).memory_query)

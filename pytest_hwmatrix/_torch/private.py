@@ -75,8 +75,10 @@ def default_group() -> Any:
 
 def members_and_libraries(group: Any) -> tuple[list[int], str]:
     """Both are empty for a group that was made behind the back of `torch.distributed`."""
-    world = _private("distributed.distributed_c10d._world")
-    return list(world.pg_group_ranks.get(group, ())), world.pg_backend_config.get(group, "")
+    ranks, libraries = (
+        _private(f"distributed.distributed_c10d._world.{name}") for name in ("pg_group_ranks", "pg_backend_config")
+    )
+    return list(ranks.get(group, ())), libraries.get(group, "")
 
 
 def can_tell_reductions() -> bool:

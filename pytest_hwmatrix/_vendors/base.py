@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
-from pytest_hwmatrix._model.dtypes import EMULATED, FLOAT8, NATIVE, SUPPORTED
-from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, Status
+from pytest_hwmatrix._model.dtypes import DTYPES, EMULATED, FLOAT8, NATIVE, SUPPORTED
+from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 WIDE = ("float64", "complex128")
+ALL_BUT_FLOAT8 = tuple(name for name in DTYPES if name not in FLOAT8)
 
 
 class Machine(NamedTuple):
@@ -47,6 +48,8 @@ class Vendor:
     link_kinds = ("unknown", "unknown")
     #: The dtypes that some of its devices only emulate.
     may_emulate: tuple[str, ...] = ("bfloat16", *FLOAT8)
+    #: The dtypes that all of its devices compute in.
+    always_has: tuple[str, ...] = ("float32", "float16", "int32")
     #: The first architecture that has each dtype in hardware, if that is how it is known.
     native_from: Mapping[str, tuple[int, ...]] = {}
     #: For a card that this torch has no kernels for. None where torch does not list its kernels.
@@ -65,6 +68,9 @@ class Vendor:
     def is_card(self, pci_address: str) -> bool:
         """Of one that has the ids in the table."""
         return True
+
+    def is_in_processor(self, pci_device_id: str) -> bool:
+        return False
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
         """How to read the fields of a `Device` that its properties lack, or give otherwise."""
@@ -102,6 +108,10 @@ class Vendor:
         """Why this argument of `requires_arch` could never match."""
         return None
 
+    def arch_misspelling(self, pattern: str) -> str | None:
+        """Why a pattern that could match is surely not what was meant. Stored known failures may hold such a one."""
+        return None
+
     def count_visible(self, masks: Mapping[str, str], uuids: Sequence[str | None]) -> int | None:
         """How many of these cards the masks leave. None unless the runtime's own rules are known."""
         return None
@@ -110,18 +120,19 @@ class Vendor:
         """What selects it whatever the order of the cards, if anything does."""
         return None
 
-    def uncounted(self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str]) -> list[Device]:
-        """Faulty devices that torch should have counted beside `devices`, and did not."""
-        return []
+    def uncounted(
+        self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str], given: int
+    ) -> list[Device]:
+        """Faulty devices that torch should have counted beside `devices`. `given` cards have a node under /dev."""
+        problem = "it is on the PCI bus and has a node under /dev, but torch does not count it"
+        return [] if masks else [Device(index=index, problem=problem) for index in range(len(devices), given)]
 
     def manager_failure(self, source: Source) -> str | None:
         """How its management library has failed, where that is a sign of its hardware."""
         return None
 
-    def explain_no_devices(
-        self, cards: Sequence[Card], masks: Mapping[str, str], source: Source, runtime_says: str
-    ) -> tuple[Status, str | None] | None:
-        """None leaves it to the general rules. A reason of None means that the masks hide every card."""
+    def why_none_starts(self, cards: Sequence[Card], source: Source) -> str | None:
+        """To follow "the cards are present, but", where torch counts none of those that this process was given."""
         return None
 
     def hint_if_absent(self, also_allowed: Callable[[str], bool], present: Sequence[str]) -> str:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_hwmatrix._model.dtypes import FLOAT8
-from pytest_hwmatrix._vendors.base import Machine, Vendor
+from pytest_hwmatrix._vendors.base import ALL_BUT_FLOAT8, Machine, Vendor
 
 
 class Host(Vendor):
     machines = {"cpu": Machine("no accelerator")}
+    always_has = ALL_BUT_FLOAT8
     may_emulate = ("float16", "bfloat16", *FLOAT8)
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:

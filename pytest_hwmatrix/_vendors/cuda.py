@@ -1,13 +1,18 @@
 """NVIDIA. NVML, NVLink and NCCL, which have readers and checks of their own, are not here."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, Status
-from pytest_hwmatrix._model.masks import MANY, by_index, left_by_masks
-from pytest_hwmatrix._model.words import are_present
-from pytest_hwmatrix._vendors.base import FP8, Machine, Vendor
+from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, known_to_driver
+from pytest_hwmatrix._model.masks import by_index
+from pytest_hwmatrix._vendors.base import ALL_BUT_FLOAT8, FP8, Machine, Vendor
+
+_CAPABILITIES = "NVIDIA architectures are capabilities such as 8.0"
+_SEE_YOURS = "`hwmatrix show` prints a card's."
+# As nvcc names them: sm_89, 90a, 120. A bare 10 or 12 is a major version.
+_WITHOUT_ITS_DOT = re.compile(r"(?i)(?<![\w.])(?:sm_?|compute_)?([3-9]|1[0-9])([0-9])[af]?(?![\w.])")
 
 
 def cuda_visible(mask: str | None, uuids: Sequence[str | None]) -> list[int | None]:
@@ -72,6 +77,7 @@ class Nvidia(Vendor):
     machines = {name: machine._replace(float8=FP8) for name, machine in _MACHINES.items()}
     versions = {"cuda": "12.6", "nccl": "2.29.3", "driver": "580.65.06", "driver_cuda": "13.0"}
     link_kinds = ("nvlink", "pcie")
+    always_has = ALL_BUT_FLOAT8
     native_from = {"bfloat16": (8, 0), **dict.fromkeys(FP8, (8, 9))}
     kernel_advice = "Install a torch that covers the card: CUDA 12.6 wheels have 5.0 to 9.0, CUDA 13 has 7.5 and up."
     fault_advice = "Look for Xid errors in `dmesg`, check the card's power and seating, and reboot."
@@ -81,8 +87,13 @@ class Nvidia(Vendor):
         return bool(torch.version.cuda and not torch.version.hip)
 
     def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
-        fits = is_specifier or re.fullmatch(r"[0-9.*?\[\]!-]*[.*][0-9.*?\[\]!-]*", pattern)
-        return None if fits else f"NVIDIA architectures are capabilities such as 8.0, so {pattern!r} can't match."
+        if is_specifier or re.fullmatch(r"[0-9.*?\[\]!-]*[.*][0-9.*?\[\]!-]*", pattern):
+            return None
+        return self.arch_misspelling(pattern) or f"{_CAPABILITIES}, so {pattern!r} can't match. {_SEE_YOURS}"
+
+    def arch_misspelling(self, pattern: str) -> str | None:
+        meant = _WITHOUT_ITS_DOT.sub(r"\1.\2", pattern)
+        return None if meant == pattern else f"{_CAPABILITIES}, so write {meant!r} for {pattern!r}."
 
     def count_visible(self, masks: Mapping[str, str], uuids: Sequence[str | None]) -> int:
         return len(cuda_visible(masks.get("CUDA_VISIBLE_DEVICES"), uuids))
@@ -92,9 +103,16 @@ class Nvidia(Vendor):
         card = inventory.card_of(device)
         return card.uuid if card and card.uuid == device.uuid and not card.mig else None
 
-    def uncounted(self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str]) -> list[Device]:
-        """Cards that NVML lists and the mask allows."""
+    def uncounted(
+        self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str], given: int
+    ) -> list[Device]:
+        """Cards that the mask allows, and that NVML lists or should list."""
         listed = {position: card for position, card in cards.items() if card.source == "nvml"}
+        if listed:
+            unlisted = [position for position in cards if position not in listed]
+            problem = "it is on the PCI bus and has a node under /dev, but the driver does not list it"
+            for position in unlisted[: max(0, given - len(listed))]:
+                listed[position] = dataclasses.replace(cards[position], problem=problem)
         if any(card.mig for card in listed.values()):
             return []  # a process sees slices then, not cards
         missing = self.count_visible(masks, [card.uuid for card in listed.values()]) - len(devices)
@@ -122,20 +140,12 @@ class Nvidia(Vendor):
     def manager_failure(self, source: Source) -> str | None:
         return f"NVML failed: {source.detail}" if source.state in ("mismatch", "failed") else None
 
-    def explain_no_devices(
-        self, cards: Sequence[Card], masks: Mapping[str, str], source: Source, runtime_says: str
-    ) -> tuple[Status, str | None] | None:
-        if listed := [card.uuid for card in cards if card.source == "nvml"]:
-            reason = f"{are_present(len(listed), 'NVIDIA GPU')}, but CUDA does not start{runtime_says}"
-            return ("broken", reason) if self.count_visible(masks, listed) else ("absent", None)
-        if failure := self.manager_failure(source):
-            reason = f"{failure}, and CUDA does not start{runtime_says}"
-            return ("broken", reason) if left_by_masks("cuda", masks, MANY) else ("absent", None)
-        if not cards:
-            return "absent", "no NVIDIA GPU was found"
+    def why_none_starts(self, cards: Sequence[Card], source: Source) -> str:
+        if known_to_driver(cards):
+            return "CUDA does not start"
         if source.state == "missing":
-            return "absent", f"{are_present(len(cards), 'NVIDIA GPU')} on the PCI bus, but no driver is installed here"
-        return None
+            return "the driver's library is missing (install it, or start the container with `--gpus all`)"
+        return f"{self.manager_failure(source) or 'the driver lists none'}, and CUDA does not start"
 
     def hint_if_absent(self, also_allowed: Callable[[str], bool], present: Sequence[str]) -> str:
         """ROCm answers as `torch.cuda`, so its users expect `cuda` to cover it."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pytest_hwmatrix._model.inventory import Device
-from pytest_hwmatrix._vendors.base import FP8, Machine, Vendor
+from pytest_hwmatrix._vendors.base import ALL_BUT_FLOAT8, FP8, Machine, Vendor
 
 _FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 _NATIVE_ON = {
@@ -30,6 +30,7 @@ class Amd(Vendor):
     }
     versions = {"hip": "7.0", "nccl": "2.26.6"}
     link_kinds = ("xgmi", "unknown")
+    always_has = ALL_BUT_FLOAT8
     kernel_advice = "Install a ROCm build of torch that lists this architecture."
     fault_advice = "Look for amdgpu's errors in `dmesg`, check the card's power and seating, and reboot."
     # "XX", for a card without a serial number.
@@ -37,6 +38,10 @@ class Amd(Vendor):
 
     def is_built_into(self, torch: Any) -> bool:
         return bool(torch.version.hip)
+
+    def is_in_processor(self, pci_device_id: str) -> bool:
+        """In the table of Linux's amdgpu driver, the ids of cards run from 6600 to 75xx. All others are APUs."""
+        return not pci_device_id.startswith(("6", "7"))
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
         def arch() -> str:
@@ -60,3 +65,8 @@ class Amd(Vendor):
 
     def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
         return f"AMD architectures are names, so {pattern!r} can't match; give a glob." if is_specifier else None
+
+    def arch_misspelling(self, pattern: str) -> str | None:
+        if pattern.lower().startswith(("g", "*", "?", "[")):
+            return None
+        return f"AMD architectures are names like gfx942, so {pattern!r} can't match. `hwmatrix show` prints a card's."

@@ -234,3 +234,15 @@ def test_failures_are_placed_in_the_projects_own_code_and_grouped(project):
         "test_twice": "test_it.py:14",
     }
     assert "failures by line:\n     5  src/ops.py:3 [cpu, plain tests]  json.decoder.JSONDecodeError" in run.stdout
+
+
+def test_ids_that_pytest_numbers_by_row_line_up_across_devices_and_machines(project):
+    source = """
+        import itertools, os, pytest
+        @pytest.mark.parametrize("device,dtype", list(itertools.product(os.environ["ON"].split(), [[], {}])))
+        def test_it(device, dtype): ...
+        """
+    for devices in ("cpu cuda", "npu cuda cpu"):
+        project.write("test_it.py", source).pytest("--hw-device-param=device", "--hw-report=run.json", ON=devices)
+        tests = [result["test"] for result in project.read_json("run.json")["results"]]
+        assert tests == ["test_it.py::test_it[dtype0]", "test_it.py::test_it[dtype1]"] * len(devices.split())

@@ -16,8 +16,8 @@ from pytest_hwmatrix._select.conditions import Situation
 from pytest_hwmatrix._select.known import KnownFile, KnownIndex
 
 H100 = Situation("cuda", ("9.0",), {"torch": "2.13.0+cu130", "driver": "580.65.06"}, "Box-B", is_simulated=False)
-FIXED = {"outcome": "failed", "reason": "[XPASS(strict)] It passes", "known": "fail"}
-DIED = {"outcome": "error", "reason": "pytest was killed or crashed while this test was running"}
+FIXED = {"outcome": "failed", "unexpected_pass": True, "known": "fail"}
+DIED = {"outcome": "error", "crashed": True}
 
 
 def kind_of(text, test="t.py::a", known=()):
@@ -61,7 +61,7 @@ def test_the_last_entry_wins_however_the_file_was_saved():
         ("[npuu]", "did you mean 'npu'"),
         ("[npu, cuda]", "Give each a section"),
         ("[torch 2.9]", "not a version specifier"),
-        ("[cuda:sm90]", "can't match"),
+        ("[cuda:sm90]", "write '9.0' for 'sm90'"),
         ("[]", "is no condition"),
     ],
 )
@@ -87,7 +87,7 @@ def update(tmp_path, capsys):
             file.write_bytes(text.encode())
         for number, tests in enumerate(reports):
             heading = {"runner": tests.pop("runner", "box"), "evidence": tests.pop("evidence", "real")}
-            heading["narrowed"] = tests.pop("narrowed", False)
+            heading["scope"] = {"whole": [] if tests.pop("narrowed", False) else tests.pop("whole", [""])}
             results = [
                 {"nodeid": test, "test": test, "backend": "cuda"}
                 | (each if isinstance(each, dict) else {"outcome": each})
@@ -132,7 +132,7 @@ def test_an_update_keeps_comments_order_and_line_ends(update):
 
 @pytest.mark.parametrize(
     ("second", "stays"),
-    [(FIXED, False), ("skipped", False), ("xfailed", True), ("deselected", True), ("not-run", True)],
+    [(FIXED, False), ("skipped", True), ("xfailed", True), ("deselected", True), ("not-run", True)],
 )
 def test_a_wildcard_goes_only_when_all_its_tests_have_passed(update, second, stays):
     assert ("t[*]" in update("[cuda]\nfail t[*]\n", {"t[1]": FIXED, "t[2]": second})) == stays
@@ -184,3 +184,26 @@ def test_a_new_entry_fails_no_case_that_passes(update):
     assert "[cuda, runner=Box 2]\ncrash" in update("#\n", {"t": DIED, "runner": "Box 2"}, {"t": "passed"})
     in_teardown = {"outcome": "error", "only_teardown": True}
     assert update("#\n", {"t": in_teardown}, {"t": "failed", "runner": "other"}).endswith("flaky  t\n")
+
+
+@pytest.mark.parametrize(
+    ("entry", "rest", "stays"),
+    [
+        ("test_*", {"whole": ["test_a.py::"]}, True),
+        ("*::test_x", {"whole": ["test_a.py::"]}, True),
+        ("test_a.py::*", {"whole": ["test_a.py::"]}, False),
+        ("test_*", {}, False),
+        ("test_*", {"test_b.py": {"outcome": "skipped", "collector": True}}, True),
+        ("test_a.py::*", {"test_b.py": {"outcome": "error", "collector": True}}, False),
+        ("test_a.py::test_x", {"whole": []}, False),
+    ],
+)
+def test_an_entry_goes_only_if_the_run_collected_all_that_it_covers(update, entry, rest, stays):
+    assert (entry in update(f"[cuda]\nfail {entry}\n", {"test_a.py::test_x": FIXED, **rest})) == stays
+    assert ("have no result in these reports" in update.output) == stays
+
+
+def test_the_words_of_a_failure_decide_nothing(update):
+    timeout = {"outcome": "failed", "reason": "rank 1: TimeoutError: download timed out after 5 s"}
+    quoting = {"outcome": "failed", "reason": "[XPASS(strict)] is what the inner pytest said"}
+    assert update("[cuda]\n", {"a": timeout, "b": quoting}) == "[cuda]\nfail   a\nfail   b\n"

@@ -26,7 +26,7 @@ def test_simulation_is_refused_before_a_conftest_imports_torch(project, device, 
 
 
 @needs("torch")
-def test_ranks_disagree_on_the_reduction_where_torch_tells_it(project):
+def test_ranks_disagree_on_the_reduction(project):
     source = """
         import pytest, torch, torch.distributed as dist
         @pytest.mark.hw_distributed(2)
@@ -34,10 +34,7 @@ def test_ranks_disagree_on_the_reduction_where_torch_tells_it(project):
             dist.all_reduce(torch.ones(1), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][dist.get_rank()])
         """
     (case,) = project.write("test_it.py", source).pytest().cases.values()
-    if is_older(VERSION, "2.10"):
-        assert case.outcome == "passed", case
-    else:
-        assert "the reduction of all_reduce: SUM on rank 0 and MAX on rank 1" in case.message
+    assert "the reduction of all_reduce: SUM on rank 0 and MAX on rank 1" in case.message
 
 
 @on_older_torch

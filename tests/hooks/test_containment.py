@@ -7,17 +7,9 @@ pytestmark = needs("torch")
 FAULTS = """
 import os, unittest, pytest, torch
 from pytest_hwmatrix import current_device
+from standins.async_errors import poison
 
 pytestmark = pytest.mark.requires_accelerator
-
-def poison(times):
-    \"\"\"Like a kernel that fails after its launch has returned.\"\"\"
-    left = [times]
-    def synchronize(index=None):
-        if left[0]:
-            left[0] -= 1
-            raise RuntimeError("device-side assert triggered")
-    torch.sim.synchronize = synchronize
 
 @pytest.fixture(scope="session")
 def model(hw_device):

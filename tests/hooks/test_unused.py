@@ -257,3 +257,8 @@ def test_pytest_does_not_rewrite_our_modules(project):
     )
     run = project.pytest("--hw-backends=cpu")
     assert run.outcomes == {"test_it[cpu]": "passed"}, run
+
+
+def test_no_finder_of_ours_is_left_among_pythons(project):
+    source = "import sys\ndef test_it(): assert 'hwmatrix' not in str(sys.meta_path)"
+    assert project.write("test_it.py", source).pytest().status == 0

@@ -25,13 +25,19 @@ def cuda(listed=4, counted=(), mask=None, state="ok", error=None, lost=(), mig=F
     return assemble(readings).backend("cuda")
 
 
-@pytest.mark.parametrize("mask", ["", "-1", "0,0", "9", "GPU-ff"])
+@pytest.mark.parametrize("mask", ["", "-1", "NoDevFiles"])
 def test_cards_that_a_mask_hides_are_absent(mask):
     found = cuda(mask=mask)
     assert (found.status, found.reason) == (
         "absent",
         f'4 NVIDIA GPUs are present, but masked by CUDA_VISIBLE_DEVICES="{mask}"',
     )
+
+
+@pytest.mark.parametrize("mask", ["4,5", "0,0", "all", "GPU-ff"])
+def test_a_mask_that_names_no_card_is_a_fault(mask):
+    found = cuda(mask=mask)
+    assert (found.status, "selects none of them" in found.reason) == ("broken", True)
 
 
 @pytest.mark.parametrize("mask", ["2,3", "GPU-2,GPU-3a"])
@@ -64,24 +70,67 @@ def test_a_card_that_torch_does_not_count_is_faulty(lost):
     assert (found.status, [device.card for device in found.faulty]) == ("available", [2])
 
 
-@pytest.mark.parametrize(
-    ("driver", "nodes", "mask", "status", "words"),
-    [
-        ("davinci", {"npu"}, {}, "broken", "torch finds none"),
-        ("davinci", {"npu"}, {"ASCEND_RT_VISIBLE_DEVICES": "1,0"}, "absent", "masked"),
-        ("davinci", set(), {}, "absent", "none was passed to this container"),
-        (None, set(), {}, "broken", "the kernel driver is not loaded"),
-    ],
-)
-def test_a_vendor_package_that_counts_no_device(driver, nodes, mask, status, words):
-    cards = tuple(Card(vendor="huawei", source="pci", kernel_driver=driver, pci_address=str(n)) for n in range(2))
-    readings = Readings(
-        pci_cards=cards,
-        with_nodes=frozenset(nodes),
-        masks=mask,
-        versions={"torch": "2"},
-        backends={"npu": BackendReading(count=0)},
-    )
-    found = assemble(readings).backend("npu")
-    assert found.status == status
-    assert words in found.reason
+def on_bus(vendor, count=2, driver="vendor"):
+    cards = (Card(vendor=vendor, source="pci", kernel_driver=driver, pci_address=str(n)) for n in range(count))
+    return {"pci_cards": tuple(cards)}
+
+
+def nvml(count, state="ok"):
+    cards = (Card(vendor="nvidia", source="nvml", uuid=f"GPU-{n}a", pci_address=str(n)) for n in range(count))
+    managed = tuple(ManagedCard(card=card) for card in cards)
+    return {"management": {"nvml": ManagementReading(source=Source(state=state), cards=managed)}}
+
+
+def counts(backend, count=0, **fields):
+    devices = {index: Device(index=index, uuid=f"{index}a") for index in range(count)}
+    return {"backends": {backend: BackendReading(count=count, devices=devices, **fields)}}
+
+
+NVIDIA = on_bus("nvidia") | {"nodes": {"cuda": 2}}
+ASCEND = on_bus("huawei") | {"nodes": {"npu": 2}}
+RADEON = on_bus("amd", 1) | {"nodes": {"rocm": 1}}
+RAISES = {"import_error": "OSError: libascendcl.so"}
+#: name: (backend, readings, status, words of the reason)
+CASES = {
+    "a CPU build": ("cuda", NVIDIA | nvml(2), "broken", "CPU build. Install a CUDA build"),
+    "no package": ("npu", ASCEND, "broken", "leave npu out of --hw-backends"),
+    "no library": ("cuda", NVIDIA | nvml(0, "missing") | counts("cuda"), "broken", "the driver's library is missing"),
+    "the driver lists none": ("cuda", NVIDIA | nvml(0) | counts("cuda"), "broken", "the driver lists none"),
+    "the package counts none": ("npu", ASCEND | counts("npu"), "broken", "torch finds none"),
+    "a bad mask": (
+        "npu",
+        ASCEND | counts("npu") | {"masks": {"ASCEND_RT_VISIBLE_DEVICES": "5"}},
+        "broken",
+        "selects none",
+    ),
+    "no kernel driver": ("npu", on_bus("huawei", driver=None) | counts("npu"), "broken", "driver is not loaded"),
+    "a Radeon card": ("rocm", RADEON, "broken", "CPU build"),
+    "an import that raises": ("npu", ASCEND | counts("npu", **RAISES), "broken", "libascendcl.so"),
+    "that, and no bus to look at": ("npu", counts("npu", **RAISES) | {"has_pci_bus": False}, "broken", "raised"),
+    "that, of an unlisted vendor": ("acme", counts("acme", **RAISES), "broken", "raised"),
+    "that, and no card": ("npu", counts("npu", **RAISES), "absent", "no Huawei Ascend card was found"),
+    "an empty mask": ("cuda", NVIDIA | nvml(2) | {"masks": {"CUDA_VISIBLE_DEVICES": ""}}, "absent", "masked"),
+    "a mask of -1": ("cuda", NVIDIA | nvml(2) | {"masks": {"CUDA_VISIBLE_DEVICES": "-1"}}, "absent", "masked"),
+    "a processor's graphics": ("rocm", RADEON | {"own_graphics": frozenset({"0"})}, "absent", "CPU build"),
+    "not handed over": ("npu", on_bus("huawei") | counts("npu"), "absent", "none was passed to this container"),
+    "that, and a CPU build": ("cuda", on_bus("nvidia"), "absent", "CPU build"),
+    "device rules": ("cuda", on_bus("nvidia") | counts("cuda") | {"withheld": {"cuda"}}, "absent", "device rules"),
+    "another accelerator": ("rocm", RADEON | counts("cuda", 1) | {"built_in": "cuda"}, "absent", "CUDA build"),
+    "no torch": ("cuda", NVIDIA | nvml(2) | {"torch_installed": False}, "absent", "torch is not installed"),
+}
+
+
+def inventory_of(readings):
+    return assemble(Readings(versions={"torch": "2.13.0"}, **readings))
+
+
+@pytest.mark.parametrize(("backend", "readings", "status", "words"), CASES.values(), ids=CASES)
+def test_what_this_process_was_given_and_can_not_use_is_broken(backend, readings, status, words):
+    found = inventory_of(readings).backend(backend)
+    assert (found.status, words in found.reason) == (status, True), found.reason
+
+
+@pytest.mark.parametrize(("nodes", "faulty"), [(2, 1), (1, 0)])
+def test_a_card_that_has_a_node_and_that_the_driver_does_not_list_is_faulty(nodes, faulty):
+    found = inventory_of(NVIDIA | nvml(1) | counts("cuda", 1) | {"nodes": {"cuda": nodes}}).backend("cuda")
+    assert (len(found.devices), len(found.faulty)) == (1, faulty)

@@ -21,7 +21,7 @@ def probes(tmp_path):
         return real("t4")
 
     def detect(path=tmp_path / "inventory.json", **options):
-        assert cache.read_or_probe(path, probe, timeout=60, **options) == real("t4")
+        assert cache.read_or_probe(path, probe, timeout=60, **options).inventory == real("t4")
         return len(calls)
 
     return detect

@@ -138,4 +138,4 @@ def test_a_pynvml_that_warns_on_import_has_no_effect(project, machine):
     )
     project.on(machine).write("test_it.py", "import pytest\n@pytest.mark.requires_backend('cuda')\ndef test_it(): ...")
     run = project.pytest("-W", "error", PYTHONWARNINGS="error")
-    assert run.cases["test_it"].message == "needs cuda; 1 NVIDIA GPU is present, but this torch is a CPU build", run
+    assert "1 NVIDIA GPU is present, but this torch is a CPU build" in run.cases["test_it"].message, run

@@ -66,6 +66,7 @@ def test_a_skip_needs_every_rank_and_an_xfail_excuses_no_other_failure():
 
 def test_the_rank_at_fault_leads_even_if_its_victim_spoke_first():
     victim = rank(0, "passed", "failed", "passed", at=1, message="Connection closed by peer")
+    victim.phases[1].lost_peer = True
     dead = rank(1, "passed", finished=False, death="was killed by SIGSEGV", died_at=2)
     result = combine([victim, dead], "t.py")
     assert (result.phases["call"].message, result.crashed) == (

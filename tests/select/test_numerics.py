@@ -54,3 +54,11 @@ def test_a_bad_tolerance_names_its_line(line):
     with pytest.raises(InputError, match="Each line is") as raised:
         parse_tolerances([line], ())
     assert repr(line) in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"), [("cuda:sm_89", "write '8.9'"), ("cuda>=89", "write '>=8.9'"), ("cuda:RTX4090", "can't match")]
+)
+def test_a_key_that_could_only_fall_to_the_default_is_refused(key, advice):
+    with pytest.raises(InputError, match=advice):
+        pick_expected({key: 1, "default": 2}, "cpu", None, ())

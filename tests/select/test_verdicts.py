@@ -82,7 +82,7 @@ def test_all_markers_hold_on_one_set_of_devices(inventory, marks, devices):
         (T4, [m.skip_backend("cuda", reason="too slow")], "excluded", "other than cuda; too slow"),
         (broken(T4, "cuda"), [m.skip_backend("cuda")], "excluded", "other than cuda"),
         (with_device(T4, "cuda", 0, memory_bytes=None), [m.min_gpu_memory("1GB")], "insufficient", "is unknown"),
-        (with_device(T4, "cuda", 0, arch=None), [m.requires_arch(cuda="<99")], "insufficient", "is unknown"),
+        (with_device(T4, "cuda", 0, arch=None), [m.requires_arch(cuda="<99.0")], "insufficient", "is unknown"),
         (with_device(T4, "cuda", 0, dtypes={}), [m.requires_dtype("half")], "insufficient", "is unknown"),
         (with_links(H100, kind="unknown"), [m.requires_nvlink], "insufficient", "is unknown"),
         (with_backend(H100, "cuda", peers=None), [m.requires_p2p], "insufficient", "is unknown"),

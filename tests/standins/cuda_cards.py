@@ -33,7 +33,22 @@ from pytest_hwmatrix._simulate.device.install import install as install_simulati
 _kept = []
 
 
-def install(devices, folder, *, hip=None, nccl="2.29.3", peers=(), error=None, nccl_log="", nvml_count=None):
+def install(
+    devices,
+    folder,
+    *,
+    hip=None,
+    nccl="2.29.3",
+    peers=(),
+    error=None,
+    nccl_log="",
+    nvml_count=None,
+    dead_if=None,
+    bfloat16_faults=(),
+):
+    """While the file `dead_if` exists, CUDA does not start, as after a suspend. NVML goes on working."""
+    if dead_if is not None and os.path.exists(dead_if):
+        error = "CUDA unknown error - this may be due to an incorrectly set up environment"
     name = "rocm" if hip else "cuda"
     described = [
         Device(index=index, name=each["name"], uuid=each["uuid"], memory_bytes=each["memory"], arch=each["arch"])
@@ -47,7 +62,7 @@ def install(devices, folder, *, hip=None, nccl="2.29.3", peers=(), error=None, n
     process.answer_for_the_runtime(error, nvml_count)
     process.answer_for_graphs()
     Nccl(process, nccl_log, peers).install()
-    _kept.append(Calls(process).__enter__())
+    _kept.append(Calls(process, bfloat16_faults).__enter__())
     # The smoke test's largest messages would take gloo seconds.
     zeros = torch.zeros
     torch.zeros = lambda *size, **options: zeros(
@@ -152,9 +167,9 @@ class Process:
 
 
 class Calls(TorchDispatchMode):
-    def __init__(self, process):
+    def __init__(self, process, bfloat16_faults):
         super().__init__()
-        self._process = process
+        self._process, self._bfloat16_faults = process, bfloat16_faults
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -172,6 +187,8 @@ class Calls(TorchDispatchMode):
             process.wait()
         if operator is torch.ops.aten.mm.default and process.workspace is None:
             process.workspace = (object(), torch.empty(1 << 20, dtype=torch.uint8, device=devices[0]))
+        if self._bfloat16_faults and operator is torch.ops.aten.add.Tensor and args[0].dtype == torch.bfloat16:
+            return _faulty_sum(self._bfloat16_faults[devices[0].index], args[0])
         try:
             return operator(*args, **kwargs)
         except IndexError:
@@ -182,6 +199,18 @@ class Calls(TorchDispatchMode):
 
     # The real thing is C++, and has no frame that could pass for the caller's.
     __torch_dispatch__.__code__ = __torch_dispatch__.__code__.replace(co_filename="<cuda>")
+
+
+def _faulty_sum(fault, operand):
+    if fault == "wrong":
+        return operand.clone()
+    raise {
+        "no kernel image": torch.AcceleratorError(
+            "CUDA error: no kernel image is available for execution on the device"
+        ),
+        "out of memory": torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB."),
+        "refusal": NotImplementedError("\"add_cuda\" not implemented for 'BFloat16'"),
+    }[fault]
 
 
 class Nccl:

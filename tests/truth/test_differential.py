@@ -11,6 +11,7 @@ import pytest
 import suites
 from harness import needs, torchrun, validate
 from pytest_hwmatrix._cli.main import main
+from standins import nvidia
 
 pytestmark = needs("torch", "xdist", "pytest_rerunfailures")
 
@@ -117,6 +118,24 @@ def test_every_account_agrees_with_the_known_outcomes(project, way, seed, capsys
     if not died:
         check_table(run, tests, known)
     check_merge(project, known, report["evidence"])
+    capsys.readouterr()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_cards_that_die_between_two_runs_with_one_cache_give_only_errors(project, machine, seed, capsys):
+    gpus, dead, tests = nvidia.pcie(2), machine.folder / "dead", suites.plan_for_dying_cards(seed)
+    suites.write(project.on(machine.nvml(gpus).cuda(gpus, dead_if=str(dead))), tests)
+    for is_dead in (False, True):
+        known = {test.name: "error" if is_dead and test.backend else test.kind.outcome for test in tests}
+        run = project.pytest("--hw-report=out/run.json", *["-n2"] * (seed % 2))
+        check_pytest(PytestsView(project.read("pytest.log")), known, False, run)
+        report = project.read_json("out/run.json")
+        assert {name_of(result["nodeid"]): result["outcome"] for result in report["results"]} == known, run
+        assert (run.status, project.survivors()) == (1, [])
+        check_table(run, tests, known)
+        check_merge(project, known, "real")
+        (project.folder / "pytest.log").unlink()
+        dead.touch()
     capsys.readouterr()
 
 

@@ -6,11 +6,7 @@ from harness import needs, posix_only
 
 DEAD_CONTEXT = """
 import pytest, torch
-
-def kill_the_context():
-    def synchronize(index=None):
-        raise RuntimeError("device-side assert triggered")
-    torch.sim.synchronize = synchronize
+from standins.async_errors import poison as kill_the_context
 """
 MOCKS = """
 import os, pytest

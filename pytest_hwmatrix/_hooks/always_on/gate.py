@@ -33,7 +33,7 @@ class EarlySession:
         from pytest_hwmatrix._hooks.assembly import find_inventory
 
         settings = options.read_settings(self._config, self._config.known_args_namespace)
-        return find_inventory(self._config, settings, refresh=refresh)
+        return find_inventory(self._config, settings, refresh=refresh).inventory
 
     def current_device(self) -> None:
         return None
@@ -78,7 +78,7 @@ class Gate:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         if self._is_main:
-            options.warn_of_lost_ini(self._config)
+            options.refuse_lost_ini(self._config)
         if self._settings != Settings():
             with options.usage_errors():
                 options.check_names(self._settings, lambda: self.assembly.context.known_backends)
@@ -91,6 +91,7 @@ class Gate:
             controller = Controller(
                 self._config,
                 inventory=assembly.context.inventory if assembly else None,
+                is_cached=bool(assembly and assembly.context.is_cached),
                 halted=bool(assembly and assembly.is_halted),
                 listener=lambda: self.assembly.reporter,
             )

@@ -79,7 +79,7 @@ def start_simulation(config: pytest.Config, settings: Settings) -> None:
         stack.enter_context(activated(settings, config.invocation_params.dir, lambda text: say(config, text)))
 
 
-def warn_of_lost_ini(config: pytest.Config) -> None:
+def refuse_lost_ini(config: pytest.Config) -> None:
     """pytest looks for its ini file before it knows our options, and takes an existing path for a test path."""
     args = list(config.invocation_params.args)
     spaced = [at for at, arg in enumerate(args[:-1]) if arg in _PATH_FLAGS]
@@ -94,5 +94,4 @@ def warn_of_lost_ini(config: pytest.Config) -> None:
         if intended in (None, config.inipath):
             return
         finding = f"pytest took {path} for a test path, and so did not read {intended}."
-    warning = pytest.PytestConfigWarning(f"{finding} Write {flag}={path}, with '='.")
-    config.issue_config_time_warning(warning, stacklevel=2)
+    raise pytest.UsageError(f"{finding} Write {flag}={path}, with '='.")

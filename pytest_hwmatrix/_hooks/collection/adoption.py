@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytest
@@ -14,6 +14,7 @@ from pytest_hwmatrix._model.words import count_of, one_line
 from pytest_hwmatrix._select.matrix import Cell
 
 _DEVICE = re.compile(r"([a-z_]+)(?::([0-9]{1,4}))?")
+_ROW = type(pytest.param())
 
 
 class DeviceParameters:
@@ -24,6 +25,8 @@ class DeviceParameters:
         self._known = {*BACKENDS, *context.known_backends}
         #: By function: the names in each call of `parametrize`, which are one piece of the id.
         self._groups: dict[str, list[list[str]]] = {}
+        #: By function and names, of the calls that give a device beside other arguments: their rows of values.
+        self._rows: dict[tuple[str, ...], list[Sequence[Any]]] = {}
         self._seen: set[str] = set()
         self._strange: collections.Counter[tuple[str, str]] = collections.Counter()
 
@@ -33,10 +36,15 @@ class DeviceParameters:
         groups = self._groups[metafunc.definition.nodeid] = []
         stock: Callable[..., None] = metafunc.parametrize
 
-        def parametrize(argnames: Any, *args: Any, **kwargs: Any) -> None:
+        def parametrize(argnames: Any, argvalues: Any, *args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
-            groups.append(argnames.replace(",", " ").split() if isinstance(argnames, str) else list(argnames))
-            stock(argnames, *args, **kwargs)
+            groups.append(group := argnames.replace(",", " ").split() if isinstance(argnames, str) else list(argnames))
+            is_mixed = len(group) > 1 and not set(group).isdisjoint(self._names)
+            argvalues = list(argvalues) if is_mixed else argvalues
+            stock(argnames, argvalues, *args, **kwargs)
+            if is_mixed:
+                rows = [row.values if isinstance(row, _ROW) else row for row in argvalues]
+                self._rows[(metafunc.definition.nodeid, *group)] = rows
 
         vars(metafunc)["parametrize"] = parametrize
 
@@ -66,7 +74,14 @@ class DeviceParameters:
         if len(groups) != len(pieces):  # some are hidden
             groups, pieces = [list(item.callspec.params)], ["-".join(pieces)]
         kept = [
-            _without(piece, group, name, str(item.callspec.params[name])) if name in group else piece
+            _without(
+                _renumbered(piece, group, name, self._rows.get((function, *group), [])),
+                group,
+                name,
+                str(item.callspec.params[name]),
+            )
+            if name in group
+            else piece
             for group, piece in zip(groups, pieces, strict=True)
             if group != [name]
         ]
@@ -84,6 +99,19 @@ class DeviceParameters:
                 for (name, value), count in self._strange.items()
             ),
         ]
+
+
+def _renumbered(piece: str, group: list[str], name: str, rows: list[Sequence[Any]]) -> str:
+    """pytest names an object by its row, as in `dtype2`. Here only the rows of the same device count."""
+    column, others = group.index(name), "|".join(re.escape(each) for each in group if each != name)
+
+    def among_its_own(found: re.Match[str]) -> str:
+        row = int(found[2])
+        if row >= len(rows) or isinstance(rows[row][group.index(found[1])], str):  # a string that only looks like one
+            return found[0]
+        return f"{found[1]}{sum(str(each[column]) == str(rows[row][column]) for each in rows[:row])}"
+
+    return re.sub(rf"(?<![^-])({others})([0-9]+)(?![^-])", among_its_own, piece)
 
 
 def _without(piece: str, group: list[str], name: str, device: str) -> str:

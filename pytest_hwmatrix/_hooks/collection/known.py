@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Generator, Sequence, Set
-from pathlib import Path
 
 import pytest
 
 from pytest_hwmatrix._hooks.collection.cases import Cases, test_id
+from pytest_hwmatrix._hooks.collection.manifest import scope_of
 from pytest_hwmatrix._hooks.reporting.labels import add_details
-from pytest_hwmatrix._hooks.state import KNOWN_XFAIL, Context, case_of
+from pytest_hwmatrix._hooks.state import KNOWN, Context, case_of
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._report.recorder import KNOWN_SKIP, SMOKE_PREFIX, STRICT_PASS, is_subtest
+from pytest_hwmatrix._model.scope import Scope
+from pytest_hwmatrix._report.recorder import is_subtest
 from pytest_hwmatrix._select.conditions import Situation
 from pytest_hwmatrix._select.known import STRICT_KINDS, KnownEntry, KnownFile, KnownIndex
 
-_NARROWING_OPTIONS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "pyargs")
+_SELECTING_OPTIONS = ("keyword", "markexpr", "deselect")
 
 
 class KnownFailures:
@@ -28,7 +29,7 @@ class KnownFailures:
 
     def apply(self, collected: Sequence[pytest.Item], selected: Set[pytest.Item], uncollected: Sequence[str]) -> Json:
         """`uncollected` are the modules that were skipped whole or failed. Returns what the summary says."""
-        ids = {item: test_id(item) for item in collected if not item.nodeid.startswith(SMOKE_PREFIX)}
+        ids = {item: test_id(item) for item in collected if not getattr(case_of(item), "is_smoke", False)}
         entries = self._file.entries({*ids.values(), *(item.nodeid for item in ids)})
         index = KnownIndex(entries)
         matched: set[int] = set()
@@ -41,12 +42,14 @@ class KnownFailures:
         in_force = {
             each for each in {entry.section for entry in entries} if any(index.holds(each, at) for at in situations)
         }
-        whole, unseen = tuple(self._whole_paths()), tuple(uncollected)
+        config = self._context.config
+        is_selective = self._context.settings.only or any(config.getoption(name, None) for name in _SELECTING_OPTIONS)
+        scope = Scope() if is_selective else scope_of(config).without(uncollected)
         stale = [
             f"line {entry.line}: {entry.kind} {entry.id.test}"
             for entry in entries
             if entry.line not in matched and entry.section in in_force
-            if entry.id.test.startswith(whole) and not entry.id.test.startswith(unseen)
+            if scope.covers(entry.id)
         ]
         used = {entry.line for entry in self._entry_of.values()}
         return {"name": self._name, "entries": len(entries), "used": len(used), "stale": stale}
@@ -66,32 +69,15 @@ class KnownFailures:
         case = case_of(item)
         if case is not None and not case.devices:  # it is skipped, or has an error that no entry excuses
             return
-        self._entry_of[item] = entry
+        self._entry_of[item], item.stash[KNOWN] = entry, entry.kind
         place = f"{self._name}:{entry.line}" + (f": {entry.id.comment.lstrip('# ')}" if entry.id.comment else "")
         if entry.kind == "skip":
-            item.add_marker(pytest.mark.skip(reason=KNOWN_SKIP + place))
+            item.add_marker(pytest.mark.skip(reason=f"listed as skip in {place}"))
             return
         # pytest's own strictness would fail a test for each of its subtests that passes.
-        item.stash[KNOWN_XFAIL] = {"reason": f"listed as {entry.kind} in {place}", "strict": False}
-        item.add_marker(pytest.mark.xfail(**item.stash[KNOWN_XFAIL]), append=False)
+        item.add_marker(pytest.mark.xfail(reason=f"listed as {entry.kind} in {place}", strict=False), append=False)
         if entry.kind == "crash":
             self._cases.isolate(item)
-
-    def _whole_paths(self) -> list[str]:
-        """What the ids start with of which all were collected, so that an entry for none of them is stale."""
-        config = self._context.config
-        if self._context.settings.only or any(config.getoption(name, None) for name in _NARROWING_OPTIONS):
-            return []
-        if config.args_source is not pytest.Config.ArgsSource.ARGS and config.invocation_params.dir == config.rootpath:
-            return [""]
-        paths = [Path(os.path.abspath(config.invocation_params.dir / each)) for each in config.args if "::" not in each]
-        return [
-            ""
-            if path == config.rootpath
-            else path.relative_to(config.rootpath).as_posix() + ("/" if path.is_dir() else "::")
-            for path in paths
-            if path.is_relative_to(config.rootpath)
-        ]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self) -> Generator[None]:
@@ -120,7 +106,8 @@ class KnownFailures:
                 advice = "Remove the entry, or let `hwmatrix known` do it."
                 report.outcome, report.longrepr = (
                     "failed",
-                    f"{STRICT_PASS} It passes, but is {report.wasxfail}. {advice}",
+                    f"[XPASS(strict)] It passes, but is {report.wasxfail}. {advice}",
                 )
                 del report.wasxfail
+                add_details(report, unexpected_pass=True)
         return report

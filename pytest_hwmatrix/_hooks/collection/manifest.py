@@ -1,14 +1,19 @@
 """The list of all collected tests, with what is known of each before any of them runs."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import pytest
 
 from pytest_hwmatrix._hooks.collection.cases import test_id
+from pytest_hwmatrix._hooks.reporting.labels import skip_category
 from pytest_hwmatrix._hooks.state import Case, Context, case_of
+from pytest_hwmatrix._hooks.usage import unittest_skip
 from pytest_hwmatrix._model.codec import Json, encode
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._report.recorder import category_of, new_result
+from pytest_hwmatrix._model.scope import Scope
+from pytest_hwmatrix._report.recorder import new_result
 
 
 def build_manifest(context: Context, collected: Sequence[pytest.Item], selected: Sequence[pytest.Item]) -> Json:
@@ -21,12 +26,36 @@ def build_manifest(context: Context, collected: Sequence[pytest.Item], selected:
         result = new_result(item.nodeid, test_id(item), case.verdict.backend if case else None)
         if case is not None and case.mistake is None:
             result["requirements"] = requirements.setdefault(case.needs, len(requirements))
+        if case is not None and case.is_smoke:
+            result["smoke"] = True
         if item not in chosen:
             result["outcome"] = "deselected"
         elif context.settings.plan is not None:
             result |= _planned(item, case, context.settings.on_broken)
         results.append(result)
-    return {"results": results, "requirements": encode(list(requirements)), "omission": _omission(context.config)}
+    return {
+        "results": results,
+        "requirements": encode(list(requirements)),
+        "scope": encode(scope_of(context.config)),
+        "omission": _omission(context.config),
+    }
+
+
+def scope_of(config: pytest.Config) -> Scope:
+    if any(config.getoption(name, None) for name in ("ignore_glob", "lf", "pyargs")):
+        return Scope()
+    root = config.rootpath
+
+    def in_suite(arguments: Sequence[str]) -> list[Path]:
+        paths = (Path(os.path.abspath(config.invocation_params.dir / each)) for each in arguments if "::" not in each)
+        return [path for path in paths if path.is_relative_to(root)]
+
+    paths, suite = in_suite(config.args), {root / each for each in config.getini("testpaths")}
+    is_default = config.args_source is not pytest.Config.ArgsSource.ARGS and config.invocation_params.dir == root
+    is_all = is_default or root in paths or (suite and suite <= set(paths))
+    starts = [path.relative_to(root).as_posix() + ("/" if path.is_dir() else "::") for path in paths]
+    ignored = [path.relative_to(root).as_posix() for path in in_suite(config.getoption("ignore") or ())]
+    return Scope(whole=("",) if is_all else tuple(starts), unseen=tuple(ignored))
 
 
 def _omission(config: pytest.Config) -> str | None:
@@ -45,7 +74,7 @@ def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
     if verdict is not None and verdict.reason is not None:
         return {"outcome": "skipped", "category": verdict.category, "reason": verdict.reason}
     if (reason := _unconditional_skip(item)) is not None:
-        return {"outcome": "skipped", "category": category_of(reason), "reason": reason}
+        return {"outcome": "skipped", "category": skip_category(item, {}), "reason": reason}
     conditional = item.get_closest_marker("skipif") is not None
     return {
         "outcome": "would-run",
@@ -58,7 +87,5 @@ def _unconditional_skip(item: pytest.Item) -> str | None:
         return str(mark.kwargs.get("reason") or next(iter(mark.args), "unconditional skip"))
     if any(mark.kwargs.get("run") is False and not mark.args for mark in item.iter_markers("xfail")):
         return "xfail(run=False)"
-    owners = (getattr(item, "cls", None), getattr(item, "function", None))
-    reasons = [getattr(owner, "__unittest_skip_why__", None) for owner in owners]
     # unittest's own conditions have been judged on this machine, and can't be told from a plain skip.
-    return next((f"{reason} (as judged here)" for reason in reasons if reason is not None), None)
+    return None if (reason := unittest_skip(item)) is None else f"{reason} (as judged here)"

@@ -28,7 +28,7 @@ class Selection:
         if settings.only is not None and (dropped := [item for item in selected if not self._is_wanted(item)]):
             selected[:] = filter(self._is_wanted, selected)
             self._context.config.hook.pytest_deselected(items=dropped)
-        _group_by_device(selected, list(self._context.inventory.backends))
+        _group_by_device(selected, list(self._context.inventory.backends), self._context.has_unlike_workers)
         if self._smoke_items is not None:
             smoke = self._smoke_items(session)
             for item in smoke:
@@ -48,14 +48,18 @@ class Selection:
         return case.backend != "cpu" and (self._context.settings.only == "accelerator" or case.needs.multi_device)
 
 
-def _group_by_device(items: list[pytest.Item], backend_order: Sequence[str]) -> None:
+def _group_by_device(items: list[pytest.Item], backend_order: Sequence[str], has_unlike_workers: bool) -> None:
     """So that a wider fixture is built once per device. Other tests keep their places in the first group."""
     rank_of = {name: position for position, name in enumerate(backend_order)}
     wider: dict[int, set[str]] = {}
 
     def group_of(item: pytest.Item) -> tuple[Any, ...] | None:
         case, fixtures = case_of(item), getattr(item, "fixturenames", ())
-        if case is None or not case.devices or (MATRIX_FIXTURES.isdisjoint(fixtures) and not case.is_distributed):
+        if case is None or (MATRIX_FIXTURES.isdisjoint(fixtures) and not case.is_distributed):
+            return None
+        if has_unlike_workers:  # xdist needs the same order from all of them
+            return (rank_of.get(case.backend, len(rank_of)),)
+        if not case.devices:
             return None
         if id(fixtures) not in wider:
             outliving = (fixture for fixture in compat.fixtures_in_use(item) if fixture.scope != "function")

@@ -28,7 +28,8 @@ class Leases:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._queue: Queue | None = None
-        self._is_unusable = False
+        #: In place of the default folder, once that has turned out unusable.
+        self._other_folder: Path | None = None
         #: CPU tests queue only in a suite where one of them is `hw_exclusive`.
         self._covers_cpu = False
         #: The case whose lease may outlast its test, and when we last looked for others that want the card.
@@ -54,12 +55,12 @@ class Leases:
             return {}
         context = self._context
         is_rank = context.in_rank or (case.is_distributed and context.torchrun is not None)
-        if is_rank or self._is_unusable or (case.backend == "cpu" and not self._covers_cpu):
+        if is_rank or (case.backend == "cpu" and not self._covers_cpu):
             return {}
         from pytest_hwmatrix._lease.claims import Claim, card_key, describe_holder
 
         is_adopted = case.origin in ("default", "parameter") and not (case.marked.exclusive or case.marked.isolated)
-        holder = describe_holder(f"{item.nodeid} or a later test" if is_adopted else item.nodeid)
+        holder = describe_holder()
         if case.backend == "cpu":
             return self._wait_for(item, Claim(cards=("cpu",), exclusive=case.marked.exclusive, holder=holder))
         inventory, indices = context.inventory, self.indices_of(item, case)
@@ -96,10 +97,10 @@ class Leases:
         return self._queue is not None and self._queue.is_contended()
 
     def _wait_for(self, item: pytest.Item, claim: "Claim") -> Json:
-        from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, lock_folder
+        from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue, lock_folder, own_lock_folder
 
         chosen, timeout = self._context.settings.lock_dir, self._context.settings.lock_timeout
-        folder = lock_folder(chosen)
+        folder = self._other_folder or lock_folder(chosen)
         try:
             if self._queue is None:
                 self._queue = _left_open.pop(folder, None) or Queue(folder, follow_link=chosen is not None)
@@ -115,10 +116,11 @@ class Leases:
             refuse(printable(f"{found}. End that run, or raise --hw-lock-timeout."))
         except (OSError, NotImplementedError) as error:
             problem = f"device leases can't be kept in {folder} ({error})"
-            if chosen:
+            if chosen or self._other_folder:
                 refuse(f"{problem}. Give --hw-lock-dir a writable folder on a local disk.")
-            self._queue, self._is_unusable = None, True
-            return {"notice": f"{problem}, so tests may have shared their cards. Set --hw-lock-dir."}
+            self._queue, self._other_folder = None, own_lock_folder()
+            notice = f"{problem}, so other users' runs don't see them in {self._other_folder}. Set --hw-lock-dir."
+            return self._wait_for(item, claim) | {"notice": notice}
         return {}
 
 

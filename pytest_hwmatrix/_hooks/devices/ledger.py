@@ -23,17 +23,17 @@ class MemoryLedger:
         self.may_have_freed = False
         reading = self._read()
         self._baseline = self._loose_bytes(reading)
-        #: What the allocator's total would be had the test itself allocated nothing.
-        self._total_if_unused = reading.total
-        self._first_reading = reading
         if reading.peak != reading.current and reading.peak is not None:
             torch_side("memory").reset_peak(self._backend, indices)
+            reading = self._read()
+        self._first_reading = reading
+        #: From this reading on, all that is allocated is the test's. And whether it had allocated anything before.
+        self._since, self._has_used = reading, False
 
     def note_use(self, details: Json) -> None:
         """After the test's call. What wider fixtures and our own checks have allocated does not count."""
-        total = self._read().total
-        if total is not None and self._total_if_unused is not None:
-            details["touched"] = total != self._total_if_unused
+        if (has_used := self._has_used or self._read().shows_use_since(self._since)) is not None:
+            details["touched"] = has_used
 
     @contextlib.contextmanager
     def accounting_for(self, fixture: pytest.FixtureDef[Any]) -> Iterator[None]:
@@ -51,10 +51,9 @@ class MemoryLedger:
     def leaving_out_others(self) -> Iterator[None]:
         """What is allocated inside is no use of the device by this test."""
         __tracebackhide__ = True
-        before, unused = self._read().total, self._total_if_unused
+        self._has_used = self._has_used or bool(self._read().shows_use_since(self._since))
         yield
-        after = self._read().total
-        self._total_if_unused = None if before is None or after is None or unused is None else unused + after - before
+        self._since = self._read()
 
     def _read(self) -> MemoryReading:
         if "torch" not in sys.modules:
@@ -73,7 +72,7 @@ class MemoryLedger:
 
     def measure(self, details: Json) -> None:
         reading, first = self._read(), self._first_reading
-        self.may_have_freed = reading.total is None or (reading.total, reading.current) != (first.total, first.current)
+        self.may_have_freed = reading.marks is None or reading != first
         if reading.peak is not None:
             details["peak_memory_bytes"] = reading.peak
         # Each step is slower than the last, so it is taken only while something is still left.

@@ -35,8 +35,13 @@ def make_current(item: pytest.Item, case: Case, inventory: Inventory) -> None:
     if "torch" in sys.modules or case.device_index != 0 or (names_a_device and not autoloads):
         devices = torch_side("devices")
         torch_side("loading").ensure_backend(case.backend, loader)
+        devices.remember_functions(case.backend)
         if devices.current_index(case.backend) != case.device_index:
             devices.make_current(case.backend, case.device_index)
+
+
+def has_started(backend: str) -> bool:
+    return "torch" in sys.modules and bool(torch_side("devices").is_started(backend))
 
 
 def give_back_memory(backends: Iterable[str]) -> None:

@@ -2,9 +2,11 @@
 
 import glob
 import os
+import unittest
 import warnings
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -28,6 +30,28 @@ class Finder:
         self._items: dict[tuple[str, ...], pytest.Item] = {}
         self._collection_errors: list[str] = []
         self._own_marks: dict[pytest.Item, list[pytest.Mark]] = {}
+        self._is_in_test = False
+        if masked_to is not None:
+            self._ignore_unittest_skips()
+
+    def _ignore_unittest_skips(self) -> None:
+        """The parent has judged them with all devices in sight. They replace the test, so later is too late."""
+        stock = unittest.skip
+
+        def skip(reason: Any) -> Any:
+            if callable(reason):  # a bare `@skip`
+                return skip("")(reason)
+            return lambda test: stock(reason)(test) if self._is_in_test else test
+
+        vars(unittest)["skip"] = vars(unittest.case)["skip"] = skip
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        self._is_in_test = True
+        try:
+            return (yield)
+        finally:
+            self._is_in_test = False
 
     @property
     def has_collected(self) -> bool:

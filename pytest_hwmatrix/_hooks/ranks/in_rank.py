@@ -12,6 +12,7 @@ from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._hooks.ranks.phases import phase_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._process.blame import has_lost_a_peer
 from pytest_hwmatrix._process.worker import leave
 from pytest_hwmatrix._ranks import exceptions, leftovers
 from pytest_hwmatrix._ranks.results import NON_PASSES, Phase
@@ -20,7 +21,9 @@ from pytest_hwmatrix._ranks.results import NON_PASSES, Phase
 def failed_to_start(error: Exception, text: str | None = None) -> Phase:
     """The only phase of a rank that could not join its group, or find the test."""
     text = text or "".join(traceback.format_exception(error))
-    return Phase(when="setup", outcome="failed", message=describe_error(error), text=text)
+    return Phase(
+        when="setup", outcome="failed", message=describe_error(error), text=text, lost_peer=has_lost_a_peer(error)
+    )
 
 
 class TestInRank:
@@ -38,7 +41,7 @@ class TestInRank:
         self._snapshot: leftovers.Snapshot | None = None
         self._subtests: list[pytest.TestReport] = []
         self._exception: list[Json] = []
-        self._in_call = False
+        self._in_call = self._has_lost_a_peer = False
 
     def run(self) -> bool:
         """Afterwards only the fixtures of `keep` remain. False if it has left state that can't be put back."""
@@ -103,9 +106,12 @@ class TestInRank:
         report = yield
         if report.failed and call.excinfo is not None:
             self._exception = exceptions.describe(call.excinfo.value)
+        if call.excinfo is not None:
+            self._has_lost_a_peer = has_lost_a_peer(call.excinfo.value)
         if not self._in_call:  # subtests make their reports during the call
             phase = phase_of(report, self._item, self._subtests)
             phase.exception, self._exception, self._subtests = self._exception, [], []
+            phase.lost_peer, self._has_lost_a_peer = self._has_lost_a_peer, False
             self._note("phase", {"when": phase.when, "passed": phase.outcome not in NON_PASSES})
             self._send(phase)
         return report

@@ -1,7 +1,6 @@
 """Starts ranks: forks of the template where that is safe, and fresh interpreters elsewhere."""
 
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +14,7 @@ from pytest_hwmatrix._probe.packages import is_installed
 from pytest_hwmatrix._process.child import Child, Forker
 from pytest_hwmatrix._process.environment import binding, rank_variables, spare_port
 from pytest_hwmatrix._process.interpreter import interpreter_flags
+from pytest_hwmatrix._process.scratch import Scratch
 from pytest_hwmatrix._process.torchrun import without_torchrun
 from pytest_hwmatrix._ranks.template import Template
 from pytest_hwmatrix._settings import Settings
@@ -33,7 +33,7 @@ class RankLauncher:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config, self._settings = config, settings
         self._template: Template | None = None
-        self._own_folder: str | None = None
+        self._own_folder: Scratch | None = None
         self._environment: dict[str, str] = {}
         # The same in all ranks, so that parameters drawn from a set come in the same order.
         self._hash_seed = str(int.from_bytes(os.urandom(3), "big"))
@@ -56,8 +56,9 @@ class RankLauncher:
     def new_folder(self, prefix: str) -> Path:
         base = compat.base_temp(self._config)
         if base is None:
-            self._own_folder = self._own_folder or tempfile.mkdtemp(prefix="hwmatrix-")
-        return Path(tempfile.mkdtemp(prefix=prefix, dir=base or self._own_folder))
+            self._own_folder = self._own_folder or Scratch()
+            base = self._own_folder.path
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=base))
 
     def start(self, inventory: "Inventory", case: "Case", world_size: int | None, folder: Path) -> list[Child]:
         """Without a `world_size`, one process that sees the devices as this one does."""
@@ -115,7 +116,7 @@ class RankLauncher:
         if self._template is not None:
             self._template.stop()
         if self._own_folder is not None:
-            shutil.rmtree(self._own_folder, ignore_errors=True)
+            self._own_folder.close()
 
     @property
     def notice(self) -> str | None:

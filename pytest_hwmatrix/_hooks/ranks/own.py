@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.ranks import marks
 from pytest_hwmatrix._hooks.ranks.console import PytestConsole
 from pytest_hwmatrix._hooks.ranks.launcher import RankLauncher
 from pytest_hwmatrix._hooks.ranks.phases import names_in_file
 from pytest_hwmatrix._hooks.ranks.replay import Replay
-from pytest_hwmatrix._hooks.state import CASE, KNOWN_XFAIL, Case, Context, case_of, refuse
+from pytest_hwmatrix._hooks.state import CASE, Case, Context, case_of, refuse
+from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import IncompatibleError
+from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._probe.launch_variables import LaunchError
 from pytest_hwmatrix._ranks.coverage import collect_from_ranks
 from pytest_hwmatrix._ranks.results import TeamResult
@@ -45,6 +48,7 @@ class OwnRanks:
         #: Least recently used first.
         self._teams: dict[_TeamKey, _LiveTeam] = {}
         self._close_errors: list[str] = []
+        self._exit_status: Json = {}
         #: For each backend, when ranks last ended without closing their collective library.
         self._killed_at: dict[str, float] = {}
         context.config.add_cleanup(self._abandon)
@@ -75,7 +79,7 @@ class OwnRanks:
         kept[:] = [] if is_single_use else _shared_parents(item.listchain()[:-1], nextitem)
         shared_path = self._launcher.new_folder("shared-") if "hw_rank" in getattr(item, "fixturenames", ()) else folder
         job: dict[str, Any] = {"path": str(item.path), "names": names_in_file(item), "keep": len(kept)}
-        job["known_xfail"] = item.stash.get(KNOWN_XFAIL, None)
+        job["marks"] = marks.describe(item)
         timeout = case.marked.timeout
         terms = Terms(max(timeout or 0, self._context.settings.probe_timeout), timeout, case.marked.check_collectives)
         result = team.run(job | {"shared_path": str(shared_path)}, terms, console)
@@ -101,6 +105,11 @@ class OwnRanks:
                 self._close_errors += live.team.tear_down_to(len(shared))
         errors, self._close_errors = self._close_errors, []
         return errors
+
+    def take_exit_status(self) -> Json:
+        """Details for a report, if a conftest file has ended a rank's session with a failing one."""
+        details, self._exit_status = self._exit_status, {}
+        return details
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -133,6 +142,10 @@ class OwnRanks:
     def _close(self, key: _TeamKey, *, quickly: bool = False) -> None:
         live = self._teams.pop(key)
         self._close_errors += live.team.close(quickly=quickly)
+        if live.team.verdict is not None:
+            status, said = live.team.verdict
+            notice = f"in a rank, a conftest file's pytest_sessionfinish has set the exit status to {status}."
+            self._exit_status = {"exit_status": status, "notice": one_line(f"{notice} {said}")}
         if not live.team.is_in_step:
             self._killed_at[key.backend] = time.monotonic()
         collect_from_ranks(live.folder)
@@ -158,12 +171,6 @@ def _refuse_if_unfit(item: pytest.Item) -> None:
         compat.check_for_ranks()
     except IncompatibleError as error:
         refuse(f"To run a test in another process, {error}")
-    if "snapshot" in getattr(item, "fixturenames", ()) and item.config.getoption("update_snapshots", False):
-        item.config.option.no_cleanup = True  # or syrupy would delete this test's snapshots as unused
-        refuse(
-            "syrupy writes snapshots when pytest ends, and does not see those of a test that runs in another process. "
-            "Update this one while it is a plain test, or compare with hw_expected."
-        )
 
 
 def _wants_new_processes(case: Case) -> bool:

@@ -8,7 +8,6 @@ from pytest_hwmatrix._ranks.results import Phase
 from pytest_hwmatrix._report.recorder import (
     MEASUREMENTS,
     ONLY_SKIPS,
-    STRICT_PASS,
     crash_message,
     only_skips,
     skip_reason,
@@ -52,7 +51,7 @@ def phase_of(report: pytest.TestReport, item: pytest.Item, subtests: list[pytest
     elif report.skipped:
         phase.outcome, phase.message = "skipped", skip_reason(report.longrepr)
         phase.path, phase.line = report.longrepr[:2] if isinstance(report.longrepr, tuple) else ("", 0)
-    elif report.failed and report.longreprtext.startswith(STRICT_PASS):
+    elif report.failed and report.when == "call" and details.get("unexpected_pass"):
         phase.outcome, phase.message = "strict-xpassed", report.longreprtext
     elif report.failed:
         _describe_failure(phase, report, item)
@@ -65,7 +64,8 @@ def _plain(pair: tuple[str, object]) -> tuple[str, object]:
 
 
 def _describe_failure(phase: Phase, report: pytest.TestReport, item: pytest.Item) -> None:
-    phase.outcome, phase.message, phase.text = "failed", crash_message(report.longrepr), report.longreprtext
+    phase.outcome, phase.text = "failed", report.longreprtext
+    phase.message = getattr(report, "hwmatrix_reason", None) or crash_message(report.longrepr)
     if "initialize the default process group twice" in phase.message:
         phase.message, phase.text = f"{phase.message} {_OWN_GROUP}", f"{phase.text}\n\n{_OWN_GROUP}"
     # The test's own line says more than a line inside the library that raised.

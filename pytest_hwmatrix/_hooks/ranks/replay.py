@@ -41,6 +41,8 @@ class Replay:
             self._item.add_report_section(when, title, text)
         self._item.user_properties.extend((name, value) for name, value in phase.properties)
         details.update(phase.details, **({"notice": self._notice} if self._notice else {}))
+        if phase.crashed or phase.outcome == "strict-xpassed":
+            details["crashed" if phase.crashed else "unexpected_pass"] = True
         if phase.outcome == "failed" and not details.get("where"):
             details["where"] = phase.where or last_own_place([(phase.path, phase.line)], self._item.config.rootpath)
         if phase.outcome == "failed" and phase.exception:

@@ -92,7 +92,7 @@ class TorchrunRanks:
             self._tear_down_together(item, topic, result.ranks)
         elif not case.marked.init_group or (self._made_the_group and following is None):
             self._drop_group()
-        return Replay(item, result)
+        return Replay(item, result, self._observer.notice)
 
     def _kind_of(self, case: Case) -> tuple[str, str]:
         return case.backend, case.collective(self._context.inventory)
@@ -145,6 +145,7 @@ class TorchrunRanks:
         if self._kind is None:
             self._kind, self._made_the_group = self._kind_of(case), not torch.distributed.is_initialized()
         if not case.marked.init_group:
+            group.keep_stores_on_loopback()
             # The agent's store still has the keys of the groups that earlier tests have made.
             _set_for_now(undo, MASTER_PORT=str(venue.port), TORCHELASTIC_USE_AGENT_STORE="False")
             return

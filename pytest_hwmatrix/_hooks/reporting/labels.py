@@ -1,21 +1,25 @@
 """Labels pytest's reports with a test's backend, its skip's category and its failure's place, for us and for JUnit."""
 
+import os
 import traceback
 from collections.abc import Generator
 
 import pytest
 
-from pytest_hwmatrix._hooks.state import CASE, SMOKE_RUN, Case, Context
+from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.state import CASE, KNOWN, SMOKE_RUN, Case, Context
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.places import last_own_place
-from pytest_hwmatrix._report.recorder import category_of, skip_reason
+from pytest_hwmatrix._model.secrets import Secrets
+from pytest_hwmatrix._report.recorder import crash_message, skip_reason
 
 
 def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, details: Json, context: Context) -> None:
+    details.update(getattr(report, "hwmatrix", ()))
     if case is not None and case.origin != "plain":
         if report.outcome == "skipped" and not hasattr(report, "wasxfail"):
             is_ours = skip_reason(report.longrepr) == case.verdict.reason
-            details["category"] = case.verdict.category if is_ours else category_of(report.longrepr)
+            details["category"] = case.verdict.category if is_ours else skip_category(item, details)
             if not context.in_rank:
                 _add_property(report, item, "hw_skip_category", details["category"])
         if "backend" not in details:
@@ -24,17 +28,38 @@ def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, detai
                 details["by_default"] = True
             if not context.in_rank:
                 _add_property(report, item, "hw_backend", case.verdict.backend)
-        if case.is_smoke and SMOKE_RUN in item.stash:
-            details["smoke"] = item.stash[SMOKE_RUN]
+        if case.is_smoke:
+            details["smoke"] = True
+            if SMOKE_RUN in item.stash:
+                details["smoke_run"] = item.stash[SMOKE_RUN]
     if details:
         report.hwmatrix = details  # type: ignore[attr-defined]
 
 
-def add_details(report: pytest.TestReport, **details: object) -> None:
+def label_failure(report: pytest.TestReport, item: pytest.Item, error: BaseException | None, details: Json) -> None:
+    if error is not None and not details.get("where"):
+        details["where"] = _place_of(error, item.config)
+    # This is how pytest fails a test that passes against a strict xfail.
+    if error is None and isinstance(report.longrepr, str) and getattr(compat.xfail_of(item), "strict", False):
+        details["unexpected_pass"] = True
+    # Here, since the process that reports does not see the variables of a worker, or of a test's fixtures.
+    vars(report)["hwmatrix_reason"] = Secrets(os.environ).conceal(crash_message(report.longrepr))
+
+
+def skip_category(item: pytest.Item, details: Json) -> str:
+    """Of a skip that no verdict has made."""
+    return "excluded" if item.stash.get(KNOWN, None) == "skip" else "insufficient" if details.get("limits") else "other"
+
+
+def skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
+    report.outcome, report.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}")
+
+
+def add_details(report: pytest.TestReport | pytest.CollectReport, **details: object) -> None:
     vars(report)["hwmatrix"] = getattr(report, "hwmatrix", {}) | details
 
 
-def place_of(error: BaseException, config: pytest.Config) -> str | None:
+def _place_of(error: BaseException, config: pytest.Config) -> str | None:
     """Like pytest, this leaves out the helpers that hide their frames."""
     frames = [
         (frame.f_code.co_filename, line)
@@ -52,12 +77,14 @@ class PlainTests:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if call.excinfo is None or CASE in item.stash:
+        if CASE in item.stash or report.passed:
             return report
-        if report.skipped and not hasattr(report, "wasxfail"):
-            _add_property(report, item, "hw_skip_category", category_of(report.longrepr))
-        elif report.failed:
-            add_details(report, where=place_of(call.excinfo.value, item.config))
+        details = vars(report).setdefault("hwmatrix", {})
+        if report.failed:
+            label_failure(report, item, call.excinfo.value if call.excinfo else None, details)
+        elif not hasattr(report, "wasxfail"):
+            details["category"] = skip_category(item, details)
+            _add_property(report, item, "hw_skip_category", details["category"])
         return report
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_hwmatrix._hooks import compat
+from pytest_hwmatrix._hooks.snapshots import SnapshotKeeper, has_syrupy
 from pytest_hwmatrix._model.codec import Json, decode, encode
 from pytest_hwmatrix._model.contract import Breach, Contract
 from pytest_hwmatrix._model.files import is_live_report
@@ -28,10 +29,11 @@ _INTERNAL_ERROR = "pytest had an internal error"
 
 
 class Reporter:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, *, keeps_earlier_reports: bool) -> None:
         self._config, self._settings = config, settings
         self._recorder = Recorder(self._keep_result)
         self._files: ReportFiles | None = None
+        self._snapshots = SnapshotKeeper(config, settings.extra_backends) if has_syrupy(config) else None
         self._run_id = os.urandom(8).hex()
         self._running: dict[str, None] = {}
         self._started = time.monotonic()
@@ -47,15 +49,21 @@ class Reporter:
         self._known: Json | None = None
         paths = [config.invocation_params.dir / os.path.expanduser(path) for path in settings.report]
         self._paths = [path for path in paths if not is_live_report(path)]
+        #: Reports of a real run, which one that runs nothing leaves alone.
+        self._kept = [path for path in self._paths if keeps_earlier_reports and path.exists()]
+        self._paths = [path for path in self._paths if path not in self._kept]
         if (job := claim_torchrun()) is not None and job.rank != 0:
             self._paths = []
             compat.stop_writing_junit(config)
 
     def check_paths(self) -> None:
+        from pytest_hwmatrix._report.journal import journals_of
         from pytest_hwmatrix._report.output import check_writable
 
         for path in self._paths:
-            check_writable(path)
+            check_writable(path, "run")
+        for path in journals_of(self._paths):
+            check_writable(path, "journal")
 
     def take_inventory(self, inventory: Inventory) -> None:
         self._inventory = self._inventory or inventory
@@ -63,7 +71,11 @@ class Reporter:
     def take_manifest(self, manifest: Json) -> None:
         self._recorder.take_manifest(manifest)
         if self._files is not None:
-            self._files.journal.update(results=self._recorder.results, requirements=self._recorder.requirements)
+            self._files.journal.update(
+                results=self._recorder.results,
+                requirements=self._recorder.requirements,
+                scope=encode(self._recorder.scope),
+            )
 
     def take_findings(self, findings: Json) -> None:
         """Of collection."""
@@ -117,6 +129,8 @@ class Reporter:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._recorder.take(report)
+        if self._snapshots is not None:
+            self._snapshots.take(report)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         where = f" in {', '.join(self._running)}" if self._running else ""
@@ -136,6 +150,8 @@ class Reporter:
             self._settle_exit_status(session)
             errors = self._files.finish(self._document(self._why_incomplete(session))) if self._files else []
             self._closing_lines = [printable(line) for line in errors or (f"report: {path}" for path in self._paths)]
+            if self._config.get_verbosity() >= 0:  # scripts read the output of `--collect-only -q`
+                self._closing_lines += [printable(f"kept, as this runs no test: {path}") for path in self._kept]
             session.exitstatus = session.exitstatus or (_Exit.TESTS_FAILED if errors else _Exit.OK)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -202,6 +218,12 @@ class Reporter:
             passed_with_smoke = self._settings.smoke and session.exitstatus == _Exit.OK
             if passed_with_smoke and session.testscollected <= sum(map(is_smoke, self._results)):
                 session.exitstatus = _Exit.NO_TESTS_COLLECTED
+            met_limits = any(result.get("limits") for result in self._results)
+            if met_limits and session.exitstatus == _Exit.OK and not any(each["outcome"] in RAN for each in tests):
+                session.exitstatus = _Exit.NO_TESTS_COLLECTED
+                self._recorder.notices["no test ran, for the limits of the simulation, so the exit status is 5."] = None
+            if self._recorder.exit_status and session.exitstatus != _Exit.TESTS_FAILED:
+                session.exitstatus = self._recorder.exit_status
             if self._contract is not None and not (self._breaches or self._halt):
                 self._contract = self._contract._replace(breaches=_idle_backends(self._contract, tests))
         if self._halt is not None or self._breaches:
@@ -231,8 +253,9 @@ class Reporter:
             runner=self._settings.runner_name,
             mode=self._mode,
             narrowed=any("::" in each for each in self._config.args) or bool(self._config.getoption("lf", False)),
+            scope=self._recorder.scope,
             why_incomplete=why_incomplete,
-            inventory=self._inventory,
+            inventory=decode(Inventory, self._recorder.inventory) if self._recorder.inventory else self._inventory,
             results=self._results,
             requirements=self._recorder.requirements,
             contract=self._contract,

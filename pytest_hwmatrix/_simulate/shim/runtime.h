@@ -30,6 +30,11 @@ auto& pinned = *new std::map<const char*, size_t, std::greater<>>;
 auto& unsynchronised = *new std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>;
 auto& generators = *new std::vector<at::Generator>;
 
+[[noreturn]] void meet_limit(const char* needed) {
+  last_limit = needed;
+  C10_THROW_ERROR(NotImplementedError, c10::str("needs ", needed, "; the simulation lacks it"));
+}
+
 DeviceIndex checked(DeviceIndex index) {
   TORCH_CHECK(!state.bad_fork, "Cannot re-initialize ", c10::DeviceTypeName(kind),
               " in forked subprocess. To use it with multiprocessing, you must use the 'spawn' start method");
@@ -63,8 +68,7 @@ template <class Allocate> DataPtr on_device(DeviceIndex index, size_t size, Allo
                    " out of memory. Tried to allocate ", bytes >> 20, " MiB. GPU ", int(index), " has a total capacity of ",
                    of.capacity >> 20, " MiB, of which ", of.bytes >> 20, " MiB is allocated by PyTorch.");
   // A test that fills its card would otherwise have the kernel kill pytest.
-  if (bytes > state.host_bytes_left)
-    C10_THROW_ERROR(NotImplementedError, last_limit = "needs more than half of the host's memory; the simulation lacks it");
+  if (bytes > state.host_bytes_left) meet_limit("more than half of the host's memory");
   auto* block = new Block{allocate(), of, bytes};
   state.host_bytes_left -= bytes;
   of.bytes += bytes, of.total += bytes, of.blocks++;

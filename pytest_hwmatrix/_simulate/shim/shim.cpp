@@ -126,7 +126,7 @@ struct Call {
       if (each.alias.is_same(tensor)) return each.device;
     if (!tensor.defined() || !tensor.is_cpu()) return tensor;
     if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.is_quantized())
-      C10_THROW_ERROR(NotImplementedError, last_limit = "needs sparse, nested or quantized tensors; the simulation lacks it");
+      meet_limit("sparse, nested or quantized tensors");
     if (widened && tensor.scalar_type() == at::toOpMathType(*widened)) tensor = tensor.to(*widened);
     check_dtype(tensor.scalar_type());
     if (tensor.use_count() > 1 || tensor.storage().use_count() > 1) tensor = tensor.clone();  // someone else has it
@@ -134,6 +134,18 @@ struct Call {
     impl->set_storage_keep_dtype(up(tensor.storage()));
     impl->_change_backend_component_keys(Device(kind, index));
     return tensor;
+  }
+
+  // Throws another error, where the CPU's kernel has failed for a reason that the device would not have.
+  void explain(const std::string& said) const {
+    auto says = [&](const char* words) { return said.find(words) != std::string::npos; };
+    if (says("FFT doesn't support tensors") || says("not implemented for 'ComplexHalf'"))
+      meet_limit("a half-precision kernel that the CPU lacks");
+    const std::string before_size = "you tried to allocate ";
+    if (says("DefaultCPUAllocator") && says(before_size.c_str())) {
+      size_t size = std::stoull(said.substr(said.find(before_size) + before_size.size()));
+      on_device(index, size, []() -> DataPtr { meet_limit("more memory than the host has"); });
+    }
   }
 
   void write_back() {
@@ -177,7 +189,12 @@ struct OnHost final : c10::OperatorKernel {
       if (name == "input_dtype" && values[at].toScalarType() != values[0].toTensor().scalar_type())
         call.widened = values[at].toScalarType(), values[at] = values[0].toTensor().scalar_type();
     }
-    op.redispatchBoxed(CPU, stack);
+    try {
+      op.redispatchBoxed(CPU, stack);
+    } catch (const c10::Error& error) {
+      call.explain(error.msg());
+      throw;
+    }
     call.write_back();
     for (auto result = stack->end() - op.schema().returns().size(); result != stack->end(); ++result) {
       if (result->isTensor()) *result = call.up(std::move(*result).toTensor());

@@ -75,7 +75,7 @@ class Shim:
         usage.peak, usage.peak_reserved = usage.bytes, usage.reserved
 
     def reset_totals(self, index: int) -> None:
-        self._usage_of(index).total = self.usage[index].bytes
+        self._usage_of(index).total = 0
 
     def empty_cache(self) -> None:
         for index in range(self.state.count):

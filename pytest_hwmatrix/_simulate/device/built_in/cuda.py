@@ -2,6 +2,7 @@
 
 import os
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from pytest_hwmatrix._simulate.device.built_in import parallel, streams
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._simulate.limits import MANAGEMENT_LIBRARY, lacking
 from pytest_hwmatrix._vendors.cuda import cuda_visible
+
+#: Logging asks for these, and a limit there would skip a whole suite. In percent, °C, mW and MHz.
+_IDLE_CARD = {"utilization": 0, "memory_usage": 0, "temperature": 35, "power_draw": 60_000, "clock_rate": 1400}
 
 
 class Runtime:
@@ -65,6 +69,13 @@ class Runtime:
     def can_access_peer(self, one: int, other: int) -> bool:
         pair = tuple(sorted((self.devices[one].index, self.devices[other].index)))
         return pair in (self._simulation.machine.backend(self._simulation.backend).peers or ())
+
+    def gauge(self, reading: Callable[[int], int]) -> Callable[..., int]:
+        def read(device: Any = None) -> int:
+            with torch.cuda.device(device):
+                return reading(torch.cuda.current_device())
+
+        return read
 
     def exchange_device(self, index: int) -> int:
         if index < 0:
@@ -124,6 +135,8 @@ def provide(shim: Shim, simulation: Simulation) -> None:
             # These would ask the real driver.
             **dict.fromkeys(("_device_count_nvml", "_device_count_amdsmi"), lambda: -1),
             **dict.fromkeys(("_get_pynvml_handler", "_get_amdsmi_handler"), lacking(MANAGEMENT_LIBRARY)),
+            **{name: runtime.gauge(lambda _, value=value: value) for name, value in _IDLE_CARD.items()},  # type: ignore[misc]
+            "device_memory_used": runtime.gauge(lambda index: shim.usage[index].reserved),
             "Stream": streams.CudaStream,
             "Event": streams.CudaEvent,
         },

@@ -22,7 +22,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
         )
     if owner := extension_slot_owner():
         raise RuntimeError(f"torch has room for one such backend, and this process already has {owner}.")
-    memory = Memory(simulation.device_type, len(simulation.devices))
+    memory = Memory(simulation.device_type, [device.memory_bytes for device in simulation.devices])
     module = DeviceModule(memory, simulation.machine.backend(simulation.backend))
     private.register_python_backend(memory.name, module)
     kept = register_kernels(memory)

@@ -1,10 +1,13 @@
 """Device tensors as relabelled host tensors, and the count of their bytes."""
 
 import os
+import re
 import weakref
+from collections.abc import Sequence
 from os import getpid
 from typing import Any
 
+import psutil
 import torch
 
 from pytest_hwmatrix._model.backends import SIMULATED_MASK
@@ -14,8 +17,9 @@ from pytest_hwmatrix._simulate.limits import OTHER_LAYOUTS, SimulationLimitError
 
 
 class Memory:
-    def __init__(self, name: str, count: int) -> None:
-        self.name, self._all = name, list(range(count))
+    def __init__(self, name: str, capacities: Sequence[int | None]) -> None:
+        count = len(capacities)
+        self.name, self._all, self._capacities = name, list(range(count)), capacities
         self.current = 0
         self.allocated = [0] * count
         self.peak = [0] * count
@@ -39,6 +43,16 @@ class Memory:
 
     def place_of(self, device: Any) -> int:
         return self.visible[self.index_of(device)]
+
+    def capacity_of(self, device: Any) -> int:
+        return self._capacities[self.place_of(device)] or psutil.virtual_memory().total
+
+    def explain_if_out_of_memory(self, error: RuntimeError, index: int) -> None:
+        """Where the host had no room for a device's tensor: a limit, unless the device would have had none either."""
+        if asked := re.search(r"DefaultCPUAllocator: .* allocate (\d+) bytes", str(error)):
+            if int(asked[1]) <= self.capacity_of(index):
+                raise SimulationLimitError("more memory than the host has") from None
+            raise torch.OutOfMemoryError(f"{self.name} out of memory. Tried to allocate {asked[1]} bytes.") from None
 
     @property
     def is_in_bad_fork(self) -> bool:

@@ -5,15 +5,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 
 from pytest_hwmatrix._model.inventory import Backend
-from pytest_hwmatrix._model.words import LACKS_IT
 from pytest_hwmatrix._simulate.device.extension.memory import Memory
 from pytest_hwmatrix._simulate.device.extension.patches import follow_current_device
 from pytest_hwmatrix._simulate.device.extension.streams import Event, Stream
-from pytest_hwmatrix._simulate.limits import CAPABILITIES, lacking
+from pytest_hwmatrix._simulate.limits import CAPABILITIES, MissingFunctionError, lacking
 
 
 class DeviceModule(types.ModuleType):
@@ -26,8 +24,10 @@ class DeviceModule(types.ModuleType):
         self.memory_reserved, self.max_memory_reserved = self.memory_allocated, self.max_memory_allocated
 
     def __getattr__(self, name: str) -> Any:
-        """An `AttributeError`, since libraries probe device modules with `hasattr`."""
-        raise AttributeError(f"needs {self.__name__}.{name}{LACKS_IT}")
+        """A name that `torch.cuda` lacks too is a typo, and no limit."""
+        if hasattr(torch.cuda, name):
+            raise MissingFunctionError(f"{self.__name__}.{name}")
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
     def is_available(self) -> bool:
         return True
@@ -67,6 +67,10 @@ class DeviceModule(types.ModuleType):
     def synchronize(self, device: Any = None) -> None:
         self._memory.index_of(device)
 
+    def utilization(self, device: Any = None) -> int:
+        self._memory.index_of(device)
+        return 0
+
     def empty_cache(self) -> None:
         """Nothing is cached."""
 
@@ -80,7 +84,7 @@ class DeviceModule(types.ModuleType):
         return types.SimpleNamespace(name=self.get_device_name(device), total_memory=self.mem_get_info(device)[1])
 
     def mem_get_info(self, device: Any = None) -> tuple[int, int]:
-        total = self._backend.devices[self._memory.place_of(device)].memory_bytes or psutil.virtual_memory().total
+        total = self._memory.capacity_of(device)
         return max(0, total - self.memory_allocated(device)), total
 
     def memory_allocated(self, device: Any = None) -> int:
@@ -88,6 +92,9 @@ class DeviceModule(types.ModuleType):
 
     def max_memory_allocated(self, device: Any = None) -> int:
         return self._memory.peak[self._memory.index_of(device)]
+
+    def reset_accumulated_memory_stats(self, device: Any = None) -> None:
+        self._memory.total[self._memory.index_of(device)] = 0
 
     def reset_peak_memory_stats(self, device: Any = None) -> None:
         self._memory.peak[self._memory.index_of(device)] = self.memory_allocated(device)
@@ -153,6 +160,6 @@ class DeviceModule(types.ModuleType):
             "getDeviceStats": self.memory_stats,
             "getMemoryInfo": self.mem_get_info,
             "resetPeakStats": self.reset_peak_memory_stats,
-            "resetAccumulatedStats": self.synchronize,
+            "resetAccumulatedStats": self.reset_accumulated_memory_stats,
             "getDeviceCapability": lacking(CAPABILITIES),
         }

@@ -1,6 +1,7 @@
 """Runs any operator on CPU aliases of its arguments, after checking their devices as hardware would."""
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.aliases import CPU, on_host
 from pytest_hwmatrix._simulate.device.extension.memory import Memory, point_at
 from pytest_hwmatrix._simulate.device.substitutes import HOST_ARGUMENTS
-from pytest_hwmatrix._simulate.limits import SimulationLimitError
+from pytest_hwmatrix._simulate.limits import HALF_KERNEL, SimulationLimitError
 
 # A placement error then ends at the user's line, as it does on hardware.
 __tracebackhide__ = True
@@ -62,6 +63,9 @@ class OperatorCall:
         except RuntimeError as error:
             if "from the 'CPU' backend" in str(error):
                 raise SimulationLimitError(f"{self._operator}, which has no CPU kernel") from None
+            if re.search("FFT doesn't support tensors|not implemented for 'ComplexHalf'", str(error)):
+                raise SimulationLimitError(HALF_KERNEL) from None
+            self._memory.explain_if_out_of_memory(error, self._index or 0)
             outputs = [name for name in kwargs if name in self._plan.written]
             if "not resizable" not in str(error):
                 raise

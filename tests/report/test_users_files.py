@@ -1,0 +1,166 @@
+"""We replace only our own kind of file, keep its mode, and drop nothing from a list without evidence."""
+
+import json
+import os
+import shutil
+import signal
+import stat
+from pathlib import Path
+
+import pytest
+
+from harness import REPOSITORY, needs, posix_only, wait_until
+from pytest_hwmatrix._cli.main import main
+from pytest_hwmatrix._model.needs import Needs
+from reports import report
+
+FORMATS = REPOSITORY / "tests/formats"
+USERS = {
+    "package.json": '{"name": "mine", "results": []}',
+    "README.md": "# Mine\n",
+    "index.html": "<title>Mine</title>",
+    "conftest.py": "import os\n",
+    "notes.py": "# Only a comment\n",
+    "requirements.txt": "numpy\npytest\n",
+    ".gitignore": "*.pyc\nbuild/\n",
+}
+TEST = "import pytest\n@pytest.mark.requires_backend('cpu')\ndef test_it(): ..."
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, capsys):
+    """It has the user's files, and one of each kind of ours."""
+    monkeypatch.chdir(tmp_path)
+    for name, text in USERS.items():
+        Path(name).write_text(text)
+    for name in ("run-1.json", "inventory-1.json", "allow-1.txt", "known-1.txt"):
+        shutil.copy(FORMATS / name, name)
+    for suffix in ("json", "md", "html"):
+        main(["merge", "run-1.json", f"--out=fleet.{suffix}"])
+        main(["diff", "run-1.json", "run-1.json", f"--out=diff.{suffix}"])
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("command", "own"),
+    [
+        ("merge run-1.json --out={}", {"fleet.json", "fleet.md", "fleet.html"}),
+        ("diff run-1.json run-1.json --out={}", {"diff.json", "diff.md", "diff.html"}),
+        ("merge run-1.json --write-allow={}", {"allow-1.txt"}),
+        ("known {} run-1.json", {"known-1.txt"}),
+    ],
+)
+def test_a_command_replaces_only_its_own_kind(folder, command, own):
+    failing = report("new", ("t.py::a", "cpu", "failed"), ("t.py::b", "cuda", "skipped"))
+    for path in sorted(folder.iterdir()):
+        Path("run-1.json").write_text(json.dumps(failing))
+        before = path.read_bytes()
+        status = main(command.format(path.name).split())
+        assert (status != 2) == (path.name in own), path.name
+        assert path.name in own or path.read_bytes() == before
+
+
+def test_pytest_leaves_a_file_of_another_kind_alone(project):
+    project.write("test_it.py", TEST).write("run.json.journal", "my diary")
+    shutil.copy(FORMATS / "inventory-1.json", project.folder / "box.json")
+    for name in ("package.json", "README.md", "index.html"):
+        project.write(name, USERS[name])
+    before = {path: path.read_bytes() for path in project.folder.iterdir()}
+    assert project.pytest("--hw-report=package.json,README.md,index.html", "--mistyped").status == 4
+    run = project.pytest("--hw-report=README.md")
+    assert (run.status, "README.md is not a run report" in run.stderr) == (4, True), run
+    assert project.pytest("--hw-plan=box.json", "--hw-report=box.json").status == 4
+    assert project.pytest("--hw-report=run.json").status == 4
+    assert {path: path.read_bytes() for path in before} == before
+
+
+@pytest.mark.parametrize("setting", ["hw_report = run.json", "addopts = --hw-report=run.json"])
+def test_a_run_of_no_test_keeps_the_last_results(project, setting):
+    project.write("test_it.py", TEST).write("pytest.ini", f"[pytest]\n{setting}").pytest()
+    results = project.read("run.json")
+    for flag in ("--fixtures", "--help", "--collect-only", "--setup-plan", "--hw-plan=t4"):
+        assert (flag, project.pytest(flag).status, project.read("run.json")) == (flag, 0, results)
+    project.pytest("--collect-only", "--hw-report=run.json")
+    assert project.read_json("run.json")["mode"] == "collect-only"
+
+
+@posix_only
+def test_modes_stay(project):
+    source = (
+        "import os\ndef test_it(): assert os.stat('run.json.journal').st_mode & 0o777 == 0o600\ndef test_b(): 1 / 0"
+    )
+    project.write("test_it.py", source).write("known.txt", "# mine\n").pytest("--hw-report=run.json")
+    paths = [project.folder / name for name in ("run.json", "known.txt")]
+    for path in paths:
+        path.chmod(0o600)
+    assert project.pytest("--hw-report=run.json").outcomes["test_it"] == "passed"
+    assert "1 added" in project.hwmatrix("known", "known.txt", "run.json").stdout
+    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o600, 0o600]
+
+
+def test_the_report_of_a_part_drops_no_entry_for_the_rest(project):
+    project.write("test_a.py", TEST).write("test_b.py", TEST).write(
+        "test_c.py", "import pytest\npytest.importorskip('x')"
+    )
+    rest = "test_b.py::test_it  # needs 64 cards\ntest_*::test_big\ntest_c.py::test_it\n"
+    project.write("allow.txt", f"test_a.py::test_it  # runs now\ntest_a.py::test_gone\n{rest}")
+    for arguments, left in [(["test_a.py"], rest), (["--ignore=test_b.py"], f"{rest}test_c.py\n")]:
+        project.pytest(*arguments, "--hw-report=run.json")
+        project.hwmatrix("merge", "run.json", "--write-allow=allow.txt")
+        assert project.read("allow.txt") == f"# runs now\n{left}"
+
+
+def test_an_earlier_releases_report_speaks_only_for_its_own_files(folder):
+    Path("run.json").write_text(json.dumps(report("cpu", ("a.py::t", "cpu", "passed", Needs()))))
+    Path("allow.txt").write_text("a.py::t\na.py::gone\nb.py::t\n")
+    main(["merge", "run.json", "--write-allow=allow.txt"])
+    assert Path("allow.txt").read_text() == "b.py::t\n"
+
+
+@posix_only
+@needs("torch")
+def test_the_next_run_removes_a_killed_runs_folders_but_no_live_ones(project, tmp_path):
+    project.environment["TMPDIR"] = str(tmp_path)
+    project.write("test_it.py", TEST).write(
+        "test_waits.py", "import time\ndef test_it(): open('up', 'w'); time.sleep(200)"
+    )
+    (tmp_path / "hwmatrix-mine").mkdir()
+    with project.start(*project.pytest_command("test_waits.py", "--hw-simulate=sim", "-Wignore")) as waiting:
+        wait_until((project.folder / "up").exists)
+        project.pytest("test_it.py")
+        is_kept = any(tmp_path.glob("hwmatrix-simulated-*"))
+        os.kill(waiting.pid, signal.SIGTERM)
+    project.pytest("test_it.py")
+    assert (is_kept, [path.name for path in tmp_path.glob("hwmatrix-*")]) == (True, ["hwmatrix-mine"])
+
+
+SNAPSHOTS = """
+import pytest
+
+def test_here(hw_device, snapshot):
+    assert hw_device == snapshot
+    assert 2 == snapshot
+
+@pytest.mark.hw_isolated
+def test_apart(snapshot): assert "apart" == snapshot
+
+@pytest.mark.hw_distributed(2)
+def test_ranks(hw_rank, snapshot): assert hw_rank.rank == snapshot(name=f"rank {hw_rank.rank}")
+
+def test_plain(snapshot): assert "plain" == snapshot
+"""
+
+
+@needs("torch", "syrupy", "xdist")
+def test_syrupy_keeps_the_snapshots_of_other_backends_and_processes(project):
+    project.with_plugin("syrupy").write("test_it.py", SNAPSHOTS)
+    assert project.pytest("--hw-simulate=npu:2", "--snapshot-update").status == 0
+    recorded = project.read("__snapshots__/test_it.ambr")
+    assert recorded.count("# name: ") == 10
+    for arguments in ([], ["--snapshot-update"], ["--snapshot-update", "-n2"]):
+        run = project.pytest(*arguments)
+        assert (run.status, project.read("__snapshots__/test_it.ambr")) == (0, recorded), run
+    project.write("test_it.py", SNAPSHOTS.replace("assert 2 == snapshot", "").replace('"apart"', '"changed"'))
+    project.pytest("--snapshot-update")
+    updated = project.read("__snapshots__/test_it.ambr")
+    assert [each in updated for each in ("test_here[cpu].1", "test_here[npu].1", "'changed'")] == [False, True, True]
