@@ -15,6 +15,7 @@ exclude_docs: |
 watch:
   - README.md
   - CONTRIBUTING.md
+  - CHANGELOG.md
 
 validation:
   omitted_files: warn
@@ -42,5 +43,6 @@ nav:
       - backends.md
       - benchmarks.md
   - Project:
+      - changelog.md
       - contributing.md
       - architecture.md

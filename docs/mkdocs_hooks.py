@@ -9,7 +9,11 @@ from mkdocs.structure.files import File
 DOCS = Path(__file__).resolve().parent
 REPOSITORY = DOCS.parent
 #: The site's pages whose text is kept outside this folder.
-BORROWED = {"index.md": REPOSITORY / "README.md", "contributing.md": REPOSITORY / "CONTRIBUTING.md"}
+BORROWED = {
+    "index.md": REPOSITORY / "README.md",
+    "contributing.md": REPOSITORY / "CONTRIBUTING.md",
+    "changelog.md": REPOSITORY / "CHANGELOG.md",
+}
 #: Code comes first, so that what only looks like a link in it is passed over.
 CODE_OR_LINK = re.compile(
     r"^```.*?^```|`[^`]*`|\[(?P<label>[^\[\]]*)\]\((?P<path>[^()#:\s]+)(?P<anchor>#[^()\s]*)?\)", re.S | re.M
