@@ -81,7 +81,7 @@ def test_each_kind(project, workers):
         (["test_a.py"], "a"),
         (["test_a.py::test_it"], ""),
         (["-k", "it"], ""),
-        (["--ignore=test_b.py"], ""),
+        (["--ignore=test_b.py"], "a"),
     ],
 )
 def test_an_entry_is_stale_only_where_all_tests_were_collected(project, arguments, stale):

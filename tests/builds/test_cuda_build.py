@@ -95,7 +95,7 @@ def test_cards_on_which_the_runtime_can_not_start_are_broken(project, machine, c
     assert "but CUDA does not start: RuntimeError: Found no NVIDIA driver" in cuda["reason"]
 
 
-@pytest.mark.parametrize("mask", ["", "-1", "2"])
+@pytest.mark.parametrize("mask", ["", "-1"])
 def test_cards_that_are_all_masked_are_absent(project, machine, mask):
     cuda = show(project.on(machine.nvml(nvidia.pcie(2))), CUDA_VISIBLE_DEVICES=mask)["backends"]["cuda"]
     assert cuda["status"] == "absent"

@@ -54,11 +54,12 @@ def test_a_bad_option_is_refused_before_any_test(project, arguments, words):
     assert "Traceback" not in run.output
 
 
-def test_a_path_after_a_space_that_loses_the_ini_file_gets_a_warning(project):
+def test_a_path_after_a_space_that_loses_the_ini_file_is_refused(project):
     project.write("repo/tests/pytest.ini", "[pytest]").write("repo/tests/test_it.py", TEST).write("out/run.json", "")
     project.write("pytest.ini", "[pytest]")
-    assert "Write --hw-report=out/run.json" in project.pytest("repo/tests", "--hw-report", "out/run.json").stdout
-    assert "warning" not in project.pytest("repo/tests", "--hw-report=out/run.json").stdout
+    run = project.pytest("repo/tests", "--hw-report", "out/run.json")
+    assert (run.status, "Write --hw-report=out/run.json" in run.stderr) == (4, True)
+    assert project.pytest("repo/tests", "--hw-report=out/run.json").status == 0
 
 
 @pytest.mark.parametrize(

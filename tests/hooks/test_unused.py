@@ -244,18 +244,17 @@ def test_a_modules_setup_may_ask_for_all_its_testcases(project):
 
 def test_pytest_does_not_rewrite_our_modules(project):
     """Where no bytecode may be written, it would do so in every run."""
-    project.write(
+    # As for any plugin that was installed from a wheel.
+    project.write("as_a_wheel.py", "import pytest\npytest.register_assert_rewrite('pytest_hwmatrix')").write(
         "test_it.py",
         """
-        import sys, pytest
-        pytest.register_assert_rewrite("pytest_hwmatrix")  # as for any plugin that was installed from a wheel
-
+        import sys
         def test_it(hw_device):
-            ours = [module for name, module in sys.modules.items() if name.startswith("pytest_hwmatrix._hooks.")]
+            ours = [module for name, module in sys.modules.items() if name.startswith("pytest_hwmatrix._select.")]
             assert {type(module.__loader__).__name__ for module in ours} == {"SourceFileLoader"}
         """,
     )
-    run = project.pytest("--hw-backends=cpu")
+    run = project.pytest("-p", "as_a_wheel")
     assert run.outcomes == {"test_it[cpu]": "passed"}, run
 
 

@@ -97,7 +97,7 @@ def test_a_second_run_is_told_who_holds_the_card(project, machine):
     holder.kill()
     finish(holder)
     assert run.outcomes == {"test_waits": "error"}
-    assert f"test_waits waits for test_it.py::test_holds (pid {holder.pid}," in run.stderr
+    assert f"test_waits waits for pid {holder.pid} (user " in run.stderr
     assert project.pytest("-k", "waits", "--hw-lock-timeout=1").status == 0
 
 

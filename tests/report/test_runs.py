@@ -151,7 +151,7 @@ def test_a_gpu_runner_with_a_cpu_wheel_fails_its_contract(project, machine, opti
     report = project.read_json("run.json")
     assert (report["complete"], outcomes(report), len(report["contract"]["breaches"])) == (
         False,
-        {"test_it[cpu]": "not-run"},
+        {"test_it[cpu]": "not-run", "test_it[cuda]": "not-run"},
         1,
     )
 

@@ -65,10 +65,10 @@ def test_it_is_never_evidence(project, machine):
 
 
 def test_a_limit_is_a_skip_also_where_torch_words_it(project):
-    source = "import torch\ndef test_pins(): torch.ones(1, pin_memory=True)\ndef test_graph(): torch.sim.Graph"
+    source = "import torch\ndef test_pins(): torch.ones(1, pin_memory=True)\ndef test_graph(): torch.sim.CUDAGraph"
     run = project.write("test_it.py", source).pytest("--hw-simulate=sim")
     assert list(run.outcomes.values()) == ["skipped"] * 2, run
-    assert run.cases["test_graph"].message == "needs torch.sim.Graph; the simulation lacks it"
+    assert run.cases["test_graph"].message == "needs torch.sim.CUDAGraph; the simulation lacks it"
 
 
 @pytest.mark.parametrize(("autoload", "advice"), [(False, "--hw-simulate=sim:2"), (True, "--hw-plan")])

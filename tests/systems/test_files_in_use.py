@@ -7,6 +7,7 @@ import pytest
 from pytest_hwmatrix._lease.claims import Claim
 from pytest_hwmatrix._lease.queue import Queue
 from pytest_hwmatrix._model.files import write_atomically
+from pytest_hwmatrix._model.secrets import Secrets
 from pytest_hwmatrix._report.journal import Journal
 
 CARD = Claim(cards=("a",), exclusive=True)
@@ -102,7 +103,7 @@ def test_a_lasting_refusal_is_raised_and_leaves_no_draft(refuse, tmp_path):
 
 
 def test_a_journal_that_is_being_read_is_removed_a_moment_later(refuse, tmp_path):
-    journal = Journal([tmp_path / "run.json"], {})
+    journal = Journal([tmp_path / "run.json"], {}, Secrets({}))
     refuse("unlink", times=3)
     journal.remove()
     assert list(tmp_path.iterdir()) == []

@@ -20,7 +20,7 @@ def test_adopted(device):
 def test_bare(hw_device):
     torch.ones(1, device=hw_device)
 """
-ON_CUDA = ("test_falls_back[cuda]", "test_adopted[cuda]", "test_bare[cuda]")
+ON_CUDA = ("test_falls_back", "test_adopted[cuda]", "test_bare[cuda]")
 ADOPT = "--hw-device-param=device"
 
 
@@ -55,10 +55,10 @@ def test_cuda_that_stops_starting_is_not_hidden_by_the_cache(project, machine):
 
     run = run_on_the_stale_cache("test_it.py", "--hw-report=run.json")
     assert (run.status, run.outcomes) == (1, outcomes("error")), run
-    assert "CUDA unknown error" in run.cases["test_falls_back[cuda]"].message
+    assert "CUDA unknown error" in run.cases["test_falls_back"].message
     assert project.read_json("run.json")["inventory"]["backends"]["cuda"]["status"] == "broken"
     assert run_on_the_stale_cache("test_it.py::test_adopted").outcomes == {"test_adopted[cuda]": "error"}
-    assert run_on_the_stale_cache("test_isolated.py::test_apart").outcomes == {"test_apart[cuda]": "error"}
+    assert run_on_the_stale_cache("test_isolated.py::test_apart").outcomes == {"test_apart": "error"}
     assert run_on_the_stale_cache("test_it.py", "--hw-on-broken=skip").outcomes == outcomes("skipped")
 
 
@@ -84,10 +84,10 @@ def test_nvlink_that_goes_down_is_an_error(project, machine):
     gpus = nvidia.direct(2, {(0, 1): 4})
     project.on(machine.nvml(gpus).cuda(gpus))
     project.write("test_it.py", "import pytest\n@pytest.mark.requires_nvlink\ndef test_it(): ...")
-    assert project.pytest().outcomes == {"test_it[cuda]": "passed"}
+    assert project.pytest().outcomes == {"test_it": "passed"}
     (machine.folder / "nvml.txt").write_text(nvidia.nvml_table(nvidia.pcie(2)))
     run = project.pytest()
-    assert (run.outcomes, "are down now" in run.output) == ({"test_it[cuda]": "error"}, True), run
+    assert (run.outcomes, "are down now" in run.output) == ({"test_it": "error"}, True), run
 
 
 def test_only_a_refusal_of_a_dtype_is_a_skip(project, machine):

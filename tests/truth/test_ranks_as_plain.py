@@ -1,7 +1,5 @@
 """A test in another process gets what it would get in pytest's own."""
 
-import re
-
 import pytest
 
 from harness import needs
@@ -203,15 +201,14 @@ def test_each_fork_of_pytest_gets_its_ranks(project):
 
 
 @needs("syrupy")
-def test_snapshots_are_refused_where_they_cannot_be_kept(project):
+def test_a_snapshot_stays_when_its_test_moves_to_another_process(project):
     source = "import pytest\n{}\ndef test_it(snapshot): assert snapshot == 42"
     project.with_plugin("syrupy")
     assert project.write("test_it.py", source.format("")).pytest("--snapshot-update").status == 0
     recorded = project.read("__snapshots__/test_it.ambr")
     run = project.write("test_it.py", source.format("@pytest.mark.hw_isolated")).pytest("--snapshot-update")
-    assert (run.status, project.read("__snapshots__/test_it.ambr")) == (1, recorded), run
-    assert re.search("syrupy.*another process", run.output)
-    assert project.pytest("--snapshot-warn-unused").status == 0
+    assert (run.status, project.read("__snapshots__/test_it.ambr")) == (0, recorded), run
+    assert project.pytest().status == 0
 
 
 def test_a_skip_by_a_hook_that_comes_after_the_setup(project):

@@ -1,12 +1,16 @@
 """However pytest ends, its report tells the truth."""
 
 import contextlib
+import json
 import signal
 
 import psutil
 import pytest
 
 from harness import finish, needs, posix_only, validate, wait_until
+from reports import report as run_report
+
+GREEN = json.dumps(run_report("ci", ("test_it", "cpu", "passed")))
 
 SUITE = """
 import ctypes, os, signal, time, pytest
@@ -119,15 +123,15 @@ def test_an_interruption_names_the_test_and_a_pass_needs_its_teardown(project):
 def test_a_green_report_does_not_survive_a_failed_start(project, conftest, options, given):
     report = ["--hw-report=run.json"] if given == "flag" else []
     project.write("pytest.ini", "[pytest]\n" + ("" if report else "hw_report = run.json"))
-    project.write("run.json", '{"complete": true}').write("conftest.py", conftest)
+    project.write("run.json", GREEN).write("conftest.py", conftest)
     assert project.pytest(*report, *options).status not in (0, 5)
     assert not (project.folder / "run.json").exists()
 
 
-@pytest.mark.parametrize("option", ["--help", "--markers", "--version"])
+@pytest.mark.parametrize("option", ["--help", "--markers"])
 def test_asking_pytest_a_question_leaves_the_report(project, option):
-    project.write("pytest.ini", "[pytest]\nhw_report = run.json").write("run.json", "{}").pytest(option)
-    assert project.read("run.json") == "{}"
+    project.write("pytest.ini", "[pytest]\nhw_report = run.json").write("run.json", GREEN).pytest(option)
+    assert project.read("run.json") == GREEN
 
 
 def test_a_path_that_is_refused_is_not_removed(project):

@@ -15,7 +15,8 @@ from pytest_hwmatrix._report.recorder import crash_message, skip_reason
 
 
 def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, details: Json, context: Context) -> None:
-    details.update(getattr(report, "hwmatrix", ()))
+    first_place = {"where": details["where"]} if details.get("where") else {}
+    details.update(getattr(report, "hwmatrix", ()), **first_place)
     if case is not None and case.origin != "plain":
         if report.outcome == "skipped" and not hasattr(report, "wasxfail"):
             is_ours = skip_reason(report.longrepr) == case.verdict.reason
