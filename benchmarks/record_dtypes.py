@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.activate import activated
-from pytest_hwmatrix._simulate.shim.records import DTYPES_FILE, read_operators
+from pytest_hwmatrix._simulate.shim.records import DTYPES_FILE, torchs_operators
 
 #: Its lists depend on the GPU that is present when it is imported, so it is imported on a simulated one.
 MACHINES = {"cuda": "h100x8", "rocm": "mi300x8", "mps": "apple-m2"}
@@ -24,7 +24,7 @@ KNOWN = INTEGERS | HALVES | {"float32", "complex64"}
 def differences(device_type: str) -> dict[str, dict[str, list[str]]]:
     from torch.testing._internal.common_methods_invocations import op_db
 
-    operators = {name.partition(".")[0] for name in read_operators()}
+    operators = {name.partition(".")[0] for name in torchs_operators()}
     on_cpu: dict[str, set[str]] = {}
     on_device: dict[str, set[str]] = {}
     for entry in op_db:

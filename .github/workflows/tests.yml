@@ -40,7 +40,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # On Linux, PyPI has only the CUDA build, over which CUDA can't be simulated.
+      # On Linux, PyPI has only the CUDA build, which is several GB.
       - name: Prefer torch's CPU build
         if: runner.os == 'Linux' && matrix.environment != 'cuda-build'
         run: echo PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu >> "$GITHUB_ENV"

@@ -8,6 +8,8 @@ from pytest_hwmatrix._model.inventory import Inventory
 OLDEST_TORCH = "2.8"
 # 2.10 can't swap two storages' memory, which resizing one, and so FSDP, needs. 2.11 has not been tried.
 OLDEST_TO_SIMULATE = "2.12"
+# The first whose storages can refuse a read, which is how an unfinished copy to the host shows.
+OLDEST_FOR_THE_SHIM = "2.13"
 
 
 def is_older(version: str, than: str) -> bool:

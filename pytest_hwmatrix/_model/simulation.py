@@ -39,3 +39,7 @@ def active_simulation() -> Simulation | None:
         return None
     machine = json.loads(Path(os.environ[FOLDER_VARIABLE], MACHINE_FILE).read_bytes())
     return Simulation(os.environ[SIMULATION_VARIABLE], decode(Inventory, machine))
+
+
+def shim_path() -> Path:
+    return Path(os.environ[SHIM_VARIABLE])

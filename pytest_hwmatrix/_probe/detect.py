@@ -30,6 +30,8 @@ def look_up(settings: Settings, *, refresh: bool = False, say: Callable[[str], N
         return Detected(_probe(settings))
     folder = cache_folder(settings)
     cards, links = _nvml_state(settings.probe_timeout)
+    if folder is None:
+        return Detected(_as_wanted(_probe_in_turn(settings, cards, say), settings))
 
     def probe() -> Inventory:
         from pytest_hwmatrix._probe.topology import nvlink_pairs, with_lost_links
@@ -117,9 +119,14 @@ def is_cacheable(inventory: Inventory) -> bool:
     )
 
 
-def cache_folder(settings: Settings) -> Path:
+def cache_folder(settings: Settings) -> Path | None:
+    """None for a user without a home folder, as in a container that runs under an arbitrary id."""
     if settings.cache_dir:
         return Path(settings.cache_dir)
     import platformdirs
 
-    return platformdirs.user_cache_path("pytest-hwmatrix", appauthor=False)
+    try:
+        folder = platformdirs.user_cache_path("pytest-hwmatrix", appauthor=False)
+    except RuntimeError:
+        return None
+    return folder if folder.is_absolute() else None

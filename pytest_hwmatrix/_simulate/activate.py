@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pytest_hwmatrix._model.backends import MASK_VARIABLES, SIMULATION_VARIABLE
@@ -26,7 +26,9 @@ from pytest_hwmatrix._process.scratch import Scratch
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.autoload import autoload
 from pytest_hwmatrix._simulate.installed_torch import torch_build
+from pytest_hwmatrix._simulate.real_drivers import hiding_variables, load_stubs
 from pytest_hwmatrix._simulate.request import parse_simulation
+from pytest_hwmatrix._simulate.self_check import check_once
 from pytest_hwmatrix._simulate.shim.build import built_shim
 
 _REQUEST_VARIABLE = "HWMATRIX_SIMULATED_REQUEST"
@@ -45,34 +47,39 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
     _refuse_clashes(request, simulation)
     version = str(torch_build()["__version__"])
     is_too_old = is_older(version, OLDEST_TO_SIMULATE)
-    # A hard-coded `.cuda()` has to fail here if it would on the simulated machine.
-    variables: dict[str, str | None] = {"CUDA_VISIBLE_DEVICES": ""}
-    if simulation.needs_shim:
-        try:
-            library = built_shim(simulation.device_type, cache_folder(settings), progress)
-        except InputError as error:
-            instead = _ALTERNATIVE if is_too_old else "--hw-simulate=sim:2 works without that."
-            raise InputError(f"--hw-simulate={request}: {error} {instead}") from None
-        variables = {**dict.fromkeys(MASK_VARIABLES), SHIM_VARIABLE: str(library)}
-    elif is_too_old and simulation.backend != "cpu":
+    if is_too_old and simulation.backend != "cpu" and not simulation.needs_shim:
         needed = f"needs torch {OLDEST_TO_SIMULATE} or later, and this is {version}"
         raise InputError(f"--hw-simulate={request} {needed}. Upgrade torch. {_ALTERNATIVE}")
     with contextlib.ExitStack() as undo:
-        site = str(undo.enter_context(contextlib.closing(Scratch("simulated-"))).path)
+        site = undo.enter_context(contextlib.closing(Scratch("simulated-"))).path
         _write_site(simulation, site)
-        variables |= {
+        variables = {
             SIMULATION_VARIABLE: simulation.backend,
             _REQUEST_VARIABLE: request,
-            FOLDER_VARIABLE: site,
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), site])),
+            FOLDER_VARIABLE: str(site),
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(site)])),
             # Otherwise transformers looks for the real vendor's kernels, and refuses a vendor that has none.
             "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "NO"),
         }
-        for name, value in variables.items():
-            undo.callback(_set_variable, name, os.environ.get(name))
-            _set_variable(name, value)
-        _put_on_path(request, site)
+        _set_variables(variables, undo)
+        if simulation.needs_shim:
+            try:
+                _use_shim(simulation.device_type, cache_folder(settings) or site, progress, undo)
+            except InputError as error:
+                instead = _ALTERNATIVE if is_too_old else "--hw-simulate=sim:2 works without that."
+                raise InputError(f"--hw-simulate={request}: {error} {instead}") from None
+        else:  # a hard-coded `.cuda()` has to fail here if it would on the simulated machine
+            _set_variables({"CUDA_VISIBLE_DEVICES": ""}, undo)
+        _put_on_path(request, str(site))
         yield
+
+
+def _use_shim(device_type: str, cache: Path, progress: Callable[[str], None], undo: contextlib.ExitStack) -> None:
+    shim = built_shim(device_type, cache, progress)
+    hiding = hiding_variables(shim, torch_build())
+    _set_variables({**dict.fromkeys(MASK_VARIABLES), **hiding, SHIM_VARIABLE: str(shim)}, undo)
+    load_stubs(shim)
+    check_once(shim, device_type)
 
 
 def _put_on_path(request: str, site: str) -> None:
@@ -108,15 +115,21 @@ def _refuse_clashes(request: str, simulation: Simulation) -> None:
             )
 
 
-def _write_site(simulation: Simulation, folder: str) -> None:
-    metadata = Path(folder, "hwmatrix_simulated_device-1.dist-info")
+def _write_site(simulation: Simulation, folder: Path) -> None:
+    metadata = folder / "hwmatrix_simulated_device-1.dist-info"
     metadata.mkdir()
-    Path(folder, MACHINE_FILE).write_text(json.dumps(encode(simulation.machine)), encoding="utf-8")
+    (folder / MACHINE_FILE).write_text(json.dumps(encode(simulation.machine)), encoding="utf-8")
     for name, text in {
         "METADATA": "Metadata-Version: 2.1\nName: hwmatrix-simulated-device\nVersion: 1\n",
         "entry_points.txt": f"[torch.backends]\nhwmatrix_simulated = {LOADER}\n",
     }.items():
         (metadata / name).write_text(text, encoding="utf-8")
+
+
+def _set_variables(variables: Mapping[str, str | None], undo: contextlib.ExitStack) -> None:
+    for name, value in variables.items():
+        undo.callback(_set_variable, name, os.environ.get(name))
+        _set_variable(name, value)
 
 
 def _set_variable(name: str, value: str | None) -> None:

@@ -15,19 +15,27 @@ CAPABILITIES = "the capabilities of a device"
 MANAGEMENT_LIBRARY = "the GPU's management library"
 HALF_KERNEL = "a half-precision kernel that the CPU lacks"
 _EXTENSION = "a compiled CUDA extension"
+_DRIVER = "the CUDA driver"
 
 _OUR_MESSAGE = re.compile(r"needs ([^;\n]+); the simulation lacks it")
-_GPU_BINDING = re.compile(r"_(cuda|mps|nccl|host|scatter|gather|broadcast|nvtx|cudnn)")
+#: The names in `torch._C` that lead to a GPU's runtime.
+GPU_BINDING = re.compile(
+    r"_(cuda|cudnn|mps|xpu|nccl|nvtx|gds)|_(host|graph_pool|rocm)_|_(scatter|gather|broadcast)(_out|_coalesced)?$"
+)
+#: The real runtime's codes for a stub, for no driver and for no card: all that it can find under the simulation.
+_NO_DRIVER = (34, 35, 100)
+_GPU_BUILDS_PART = re.compile(
+    r"^Tried to instantiate dummy base class (\w+)|^cannot import name '(\w+)' from 'torch\._C|"
+    r"^type (torch\.cuda\.\w+) not available"
+)
 #: torch and the system's loader give these no type of their own. They count only if one of those has raised them.
 _TORCHS_WORDS = {
     _EXTENSION: (
         r"lib(cuda|cudart|cublas(Lt)?|cudnn|cufft|curand|cusolver|cusparse|nccl|nvrtc|(c10|torch)_cuda)\.so[.\d]*: "
         r"cannot open|^CUDA_HOME environment variable is not set|[Nn]ot compiled with (GPU|CUDA) support"
     ),
-    "a part of torch that only its GPU builds have": (
-        r"^Tried to instantiate dummy base class|^cannot import name '\w+' from 'torch\._C|"
-        r"^type torch\.cuda\.\w+ not available|DispatchStub: (missing kernel|unsupported device)"
-    ),
+    _DRIVER: r"undefined symbol: (cu|nvml)[A-Z]|CUDA driver is a stub library",
+    "a kernel that only torch's GPU builds have": r"DispatchStub: (missing kernel|unsupported device)",
     "a feature that torch keeps from devices written in Python": (
         r"PrivateUse1HooksInterface|^Backend doesn't support|^Unknown device type .* for Dlpack|"
         r"device \w+ nyi|^Device \w+ not supported|^Expected storage != nullptr"
@@ -96,15 +104,17 @@ def _limit_in(error: BaseException) -> str | None:
         return "Inductor"
     if isinstance(error, ModuleNotFoundError):
         return "Triton" if (error.name or "").partition(".")[0] == "triton" else None
-    if modules and modules[-1].startswith(("triton.runtime.driver", "triton.backends.")):
+    if any(module.startswith(("triton.runtime.driver", "triton.backends.")) for module in modules):
         return "Triton"
+    if kind.__name__ == "AcceleratorError" and getattr(error, "error_code", None) in _NO_DRIVER:
+        return _DRIVER
     if kind.__name__ in ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded"):
         return MANAGEMENT_LIBRARY
-    if isinstance(error, AttributeError):
-        is_binding = error.obj is sys.modules.get("torch._C", ...) and _GPU_BINDING.match(error.name or "")
+    if isinstance(error, AttributeError) and modules[-1:] != ["ctypes"]:
+        is_binding = error.obj is sys.modules.get("torch._C", ...) and GPU_BINDING.match(error.name or "")
         return f"torch._C.{error.name}" if is_binding else None
     is_torchs_kind = kind.__module__.startswith("torch") or isinstance(
-        error, RuntimeError | TypeError | ValueError | BufferError | OSError | ImportError
+        error, RuntimeError | TypeError | ValueError | BufferError | OSError | ImportError | AttributeError
     )
     return _limit_in_words(str(error)) if is_torchs_kind and is_raised_by_torch(error) else None
 
@@ -114,6 +124,8 @@ def _limit_in_words(text: str) -> str | None:
     text = text.rpartition("Traceback (most recent call last)")[2]
     if ours := _OUR_MESSAGE.search(text):
         return ours[1]
+    if part := _GPU_BUILDS_PART.search(text):
+        return f"{next(filter(None, part.groups()))}, which only torch's GPU builds have"
     return next((needed for needed, words in _TORCHS_WORDS.items() if re.search(words, text)), None)
 
 

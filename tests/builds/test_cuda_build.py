@@ -114,8 +114,3 @@ def test_a_runtime_that_can_not_start_fails_the_doctor_and_only_cudas_tests(proj
         "test_on_ranks[cpu]": "passed",
     }, run
     assert "Found no NVIDIA driver" in run.cases["test_on_cuda"].message
-
-
-def test_cuda_can_not_be_simulated_over_the_real_runtime(project, machine):
-    run = project.on(machine).pytest("--hw-simulate=cuda:2")
-    assert (run.status, "pip install --force-reinstall torch==" in run.stderr) == (4, True), run

@@ -22,8 +22,8 @@ def laptop(new_machine):
     """The shim is already in its cache."""
     machine = new_machine()
     cache = Path(machine.environment["HWMATRIX_CACHE_DIR"])
-    cache.mkdir(exist_ok=True)
-    shutil.copy(machine.shim(), cache)
+    built = machine.shim().parent
+    shutil.copytree(built, cache / built.name)
     return machine
 
 

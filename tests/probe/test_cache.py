@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from harness import posix_only
 from inventories import real
 from pytest_hwmatrix._probe import cache
 from pytest_hwmatrix._probe.fingerprint import fingerprint
@@ -90,3 +91,13 @@ def test_the_key_follows_what_changes_the_answer(machine, monkeypatch, change, m
     before = fingerprint(())
     change(machine, monkeypatch)
     assert (fingerprint(()) != before) == matters
+
+
+@posix_only
+def test_a_user_without_a_home_folder_has_no_cache(project):
+    """As in a container that runs under an arbitrary id."""
+    project.write("nobody.py", "import pwd\npwd.getpwuid = {}.__getitem__")
+    project.write("test_it.py", "def test_it(hw_device): ...")
+    del project.environment["HWMATRIX_CACHE_DIR"], project.environment["HOME"]
+    run = project.pytest("-p", "nobody")
+    assert (run.outcomes, (project.folder / "~").exists()) == ({"test_it[cpu]": "passed"}, False), run

@@ -64,7 +64,8 @@ def test_memory_statistics():
     assert torch.cuda.mem_get_info(1) == (free, total)
     assert "Allocated memory" in torch.cuda.memory_summary(1)
     with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(total + 1, dtype=torch.uint8, device="cuda")
+        torch.empty(total + 1, dtype=torch.uint8, device="cuda:1")
+    assert torch.cuda.memory_stats(1)["num_ooms"] == 1
 
 
 def test_each_device_has_its_generator():

@@ -1,7 +1,9 @@
 """Simulated `cuda`, `mps` and whole machines, which need the shim."""
 
 import json
+import platform
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -36,7 +38,9 @@ def test_the_shim_is_built_once_and_says_so(first_runs):
     cache, runs = first_runs
     assert [run.status for run in runs] == [0, 0], runs
     assert sum("building the simulated cuda" in run.stderr for run in runs) == 1
-    assert sorted(path.suffix for path in cache.iterdir()) == [".lock", ".so"]
+    assert [path.parent.name.split("-")[1:3] for path in cache.glob("*/shim.so")] == [["linux", platform.machine()]]
+    assert [run.stderr for run in runs if "building" not in run.stderr] == [""]
+    assert not any("Warning" in run.output for run in runs), runs
 
 
 def test_an_unedited_suite_and_ordinary_code_on_every_index(project):
@@ -131,7 +135,11 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
         def sparse(): return torch.ones(2, device="cuda").to_sparse()
         def test_graph(): torch.cuda.CUDAGraph()
         def test_inductor(): torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="cuda"))
-        def test_triton(): import triton
+        def test_triton(): import triton; triton.runtime.driver.active.get_current_device()
+        def test_runtime(): torch.cuda.cudart().cudaHostRegister(0, 0, 0)
+        def test_binding(): torch.cuda.memory._record_memory_history()
+        def test_external_stream(): torch.cuda.ExternalStream(1)
+        def test_legacy_type(): torch.cuda.FloatTensor(1)
         def test_extension(): import ctypes; ctypes.CDLL("libcudart.so.99")
         def test_full(): torch.empty(torch.cuda.mem_get_info()[0] - 4096, dtype=torch.uint8, device="cuda")
         def test_caught():
@@ -154,7 +162,9 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
     assert {name: (each["outcome"], each["category"]) for name, each in results.items()} == dict.fromkeys(
         results, ("skipped", "insufficient")
     ), run
-    assert (len(results), results["test_graph"]["reason"]) == (10, "needs CUDA graphs; the simulation lacks it")
+    assert (len(results), results["test_graph"]["reason"]) == (14, "needs CUDA graphs; the simulation lacks it")
+    named = {"test_runtime": "cudaHostRegister", "test_binding": "record_memory", "test_legacy_type": "FloatTensor"}
+    assert [name for name, words in named.items() if words not in results[name]["reason"]] == []
 
 
 @needs("transformers", "accelerate")
@@ -167,8 +177,8 @@ def test_libraries_choose_the_device_by_themselves(project, name):
 
 @pytest.mark.parametrize(
     ("compiler", "words"),
-    [("no-such-c++", "sudo apt-get install g++"), ("false", "It needs C++20")],
-    ids=["none", "bad"],
+    [("no-such-c++", "sudo apt-get install g++"), ("false", "It needs C++20"), ('"g++', "No closing quotation")],
+    ids=["none", "bad", "misquoted"],
 )
 def test_without_a_compiler_it_is_refused_and_the_other_names_work(project, tmp_path, compiler, words):
     project.write("test_it.py", "def test_it(hw_device): ...").environment |= {
@@ -181,7 +191,96 @@ def test_without_a_compiler_it_is_refused_and_the_other_names_work(project, tmp_
         assert project.pytest("--hw-simulate=npu").row("npu (simulated)")[0] == 1
 
 
-@pytest.mark.parametrize("build", ["__version__ = '2.9.1+cpu'", "__version__ = '2.13.0+cu130'\ncuda = '13.0'"])
-def test_a_torch_that_it_cannot_use_is_refused_with_the_command(project, build):
-    run = project.write("torch/__init__.py", "").write("torch/version.py", build).pytest("--hw-simulate=cuda")
-    assert (run.status, "pip install --force-reinstall torch==" in run.stderr) == (4, True), run
+def test_a_torch_that_is_too_old_is_refused_with_the_command(project):
+    project.write("torch/__init__.py", "").write("torch/version.py", "__version__ = '2.12.1+cpu'")
+    run = project.pytest("--hw-simulate=cuda")
+    assert (run.status, "2.13 or later" in run.stderr, "--upgrade torch" in run.stderr) == (4, True, True), run
+
+
+@pytest.fixture
+def own_shim(project, first_runs):
+    """The folder of a built shim that this test may damage."""
+    cache = shutil.copytree(first_runs[0], project.folder / "cache")
+    project.environment["HWMATRIX_CACHE_DIR"] = str(cache)
+    return next(cache.glob("shim-*"))
+
+
+def test_a_truncated_shim_is_built_again(project, own_shim):
+    library = own_shim / "shim.so"
+    library.write_bytes(library.read_bytes()[:20_000])
+    run = project.pytest("--hw-simulate=cuda", CXX="false")
+    assert (run.status, "building the simulated cuda" in run.stderr) == (4, True), run
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [("native_kernel", "aten::_cslt_compress still has its real CUDA kernel"), ("wrong_gradients", "other values")],
+)
+def test_a_torch_that_fails_the_self_check_is_refused_with_what_failed(project, own_shim, machine, change, fault):
+    for passed in own_shim.glob("checked-*"):
+        passed.unlink()
+    project.environment["PYTHONPATH"] = machine.patch_torch("other_builds", change).environment["PYTHONPATH"]
+    run = project.pytest("--hw-simulate=cuda")
+    assert (run.status, fault in run.stderr, "--hw-simulate=sim:2" in run.stderr) == (4, True, True), run
+    assert list(own_shim.glob("checked-*")) == []
+
+
+def test_a_mac_simulates_cuda(project, own_shim):
+    """A second copy of the shim plays the Mac's build: its hooks, guard and kernels are there before ours."""
+    other = shutil.copy(own_shim / "shim.so", project.folder / "mps.so")
+    project.write(
+        "mac.py",
+        f"""
+        import ctypes, torch
+        ctypes.PyDLL({str(other)!r}).install(b"mps", 1)
+        torch._C._has_mps = True
+        assert torch.backends.mps.is_built() and torch.ones(1).is_cpu and torch.empty(1, device="mps").is_mps
+        """,
+    ).write(
+        "test_it.py",
+        """
+        import torch
+        def test_it():
+            weight = torch.ones(2, device="cuda", requires_grad=True)
+            (3 * weight).sum().backward()
+            assert (weight.grad.tolist(), torch.accelerator.current_accelerator().type) == ([3, 3], "cuda")
+            assert (torch.backends.mps.is_available(), torch.backends.mps.is_built()) == (False, False)
+        """,
+    )
+    assert project.pytest("-p", "mac", "--hw-simulate=cuda").outcomes == {"test_it": "passed"}
+
+
+REAL_DRIVER = """
+#include <stdio.h>
+static int called(void) { fclose(fopen("the-driver-was-called", "w")); return 0; }
+int cuInit(unsigned flags) { return called(); }
+int cuDriverGetVersion(int *version) { *version = 13020; return called(); }
+int nvmlInit_v2(void) { return called(); }
+int nvmlInitWithFlags(unsigned flags) { return called(); }
+"""
+
+
+def test_no_process_of_the_run_reaches_the_hosts_driver(project):
+    project.write("driver/driver.c", REAL_DRIVER).environment["LD_LIBRARY_PATH"] = str(project.folder / "driver")
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, "driver.c"]
+        subprocess.run(command, cwd=project.folder / "driver", check=True)
+    project.write(
+        "test_it.py",
+        """
+        import ctypes, subprocess, sys, pynvml, pytest, torch
+        def starts(): return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+        def test_here(): assert torch.ones(1).cuda().is_cuda and not starts()
+        def test_nvml(): pynvml.nvmlInit()
+        def test_child():
+            assert subprocess.call([sys.executable, "-c", "import ctypes; exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"])
+        @pytest.mark.requires_accelerator
+        @pytest.mark.hw_distributed(2)
+        def test_rank(): assert not starts()
+        """,
+    )
+    run = project.pytest("--hw-simulate=cuda:2", "-n1")
+    assert not_passed(run) == {"test_nvml": "needs the GPU's management library; the simulation lacks it"}, run
+    assert not (project.folder / "the-driver-was-called").exists()
+    project.python("-c", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    assert (project.folder / "the-driver-was-called").exists()

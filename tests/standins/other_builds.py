@@ -2,6 +2,7 @@
 
 import os
 import types
+import warnings
 
 import torch
 
@@ -19,6 +20,8 @@ def _keep_on_cpu(device_type, check=lambda tensor, device: None):
 
 
 def cpu():
+    if os.environ.get("HWMATRIX_SIMULATED_SHIM"):  # the simulation, or the stand-in cards, have done more than this
+        return
     torch.version.cuda = torch.version.hip = torch.version.xpu = None
     torch.cuda.is_available = torch.xpu.is_available = torch.backends.mps.is_built = lambda: False
 
@@ -100,3 +103,16 @@ def mps(error=None):
 
 def without_python_backends():
     del torch.utils.backend_registration._setup_privateuseone_for_python_backend
+
+
+def native_kernel():
+    """As torch 2.16 registers those that it has written in Triton, but where we don't look for them."""
+    source = "torch.kept = torch.library.Library('aten', 'IMPL'); torch.kept.impl('_cslt_compress', abs, 'CUDA')"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        exec(compile(source, "torch/_native/new.py", "exec"), {"torch": torch})
+
+
+def wrong_gradients():
+    backward = torch.Tensor.backward
+    torch.Tensor.backward = lambda loss: backward(-loss if loss.is_cuda else loss)

@@ -30,7 +30,7 @@ class _MakesGloo(type):
 
     just_made: ClassVar[list[Any]] = []
 
-    def __call__(cls, store: Any, rank: int, size: int, options: Any) -> Any:
+    def __call__(cls, store: Any, rank: int, size: int, options: Any, device: Any = None) -> Any:
         gloo = private.new_gloo(store, rank, size, options)
         cls.just_made[:] = [gloo]
         return gloo
@@ -52,6 +52,7 @@ def provide(card_of: Callable[[int], int]) -> None:
 
 
 def serves(group: Any, device: Any) -> bool:
+    """Also under its other names, such as "nccl2"."""
     return bool(_card_of) and f"{device.type}:nccl" in dist.get_backend_config(group)
 
 

@@ -19,6 +19,7 @@ _SCALAR_TYPES = (
     *("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"),
     *("complex32", "complex64", "complex128", "bool", "qint8", "quint8", "qint32", "bfloat16"),
 )
+_GPU_KERNEL = re.compile(r"^(?!Auto)(\w*(?:CUDA|HIP|MPS|XPU)): (.*?) ::", re.MULTILINE)
 _EXTENSION_DEVICE = 12  # kDLExtDev
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -119,6 +120,14 @@ def names_with_kernel(namespace: str, key: str) -> list[str]:
     return [name.removeprefix(prefix) for name in registered if name.startswith(prefix)]
 
 
+def accelerator_kernels() -> Iterator[tuple[str, str, str]]:
+    """(operator, dispatch key, where it was registered) for the kernels that a GPU's tensors would reach."""
+    for operator in _private("_C._dispatch_get_all_op_names")():
+        if not operator.startswith("_native::"):  # only torch's overrides of other operators call these
+            for key, place in _GPU_KERNEL.findall(_private("_C._dispatch_dump")(operator)):
+                yield operator, key, place
+
+
 def is_defined_in_python(operator: str) -> bool:
     return re.search(r"debug: registered at \S*(\.py|/dev/null)", _private("_C._dispatch_dump")(operator)) is not None
 
@@ -165,12 +174,13 @@ def accelerator_call(name: str, *arguments: Any) -> Any:
 def provide_nccl(backend_class: type) -> None:
     c10d = torch.distributed.distributed_c10d
     # Splitting a communicator only saves time, and takes methods that gloo lacks.
-    replace(c10d, {"_NCCL_AVAILABLE": True, "_get_split_source": lambda group: None})
+    replace(c10d, {"_NCCL_AVAILABLE": True, "_get_split_source": lambda *arguments: None})
     replace(c10d, {"default_pg_nccl_timeout": c10d.default_pg_timeout / 3})
     # From its second step on, DDP would time itself with CUDA's own events.
     replace(torch.distributed.Logger, {"set_runtime_stats_and_log": lambda logger: None})
+    newer = ("ProcessGroupNCCL2", "ProcessGroupNCCLLazy") if hasattr(c10d, "_create_nccl2_process_group") else ()
     for module in (c10d, torch.distributed, _private("_C._distributed_c10d")):
-        module.ProcessGroupNCCL = backend_class
+        vars(module).update(dict.fromkeys(("ProcessGroupNCCL", *newer), backend_class))
 
 
 def new_gloo(store: Any, rank: int, size: int, options: Any) -> Any:

@@ -1,7 +1,10 @@
 """Compiles the shim against the installed torch, once. Imports no torch, so that a refusal is quick."""
 
+import contextlib
 import hashlib
+import json
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -11,52 +14,69 @@ from pathlib import Path
 
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import locked
+from pytest_hwmatrix._model.oldest_torch import OLDEST_FOR_THE_SHIM, is_older
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import Child
+from pytest_hwmatrix._process.scratch import Scratch
 from pytest_hwmatrix._process.worker import leave
 from pytest_hwmatrix._simulate.installed_torch import torch_build, torch_folder, torch_headers
+from pytest_hwmatrix._simulate.real_drivers import STUBS
+from pytest_hwmatrix._simulate.shim import records
 from pytest_hwmatrix._system import NAME as SYSTEM
 
-_TESTED = ("2.13",)
-_GET_TORCH = "pip install --force-reinstall torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu"
 _GET_COMPILER = {"darwin": "xcode-select --install"}.get(SYSTEM, "sudo apt-get install g++")
-_SOURCES = [Path(__file__).with_name(name) for name in ("shim.cpp", "runtime.h")]
+_HERE = Path(__file__).parent
+_SOURCES = ("shim.cpp", "runtime.h", "real_build.h", "no_driver.cpp", "records.py")
+_LIBRARY, _DIGEST = "shim.so", "sha256"
+_PRODUCTS = (_LIBRARY, records.OPERATORS_FILE, *STUBS)
 _TIMEOUT = 600.0
 
 
 def built_shim(device_type: str, cache: Path, progress: Callable[[str], None]) -> Path:
-    """Raises `InputError`, with the command that mends it."""
-    torch = torch_folder()
-    _check_torch(device_type, torch_build())
-    key = hashlib.sha256(b"".join(path.read_bytes() for path in (*_SOURCES, torch / "version.py")))
-    library = cache / f"shim-{key.hexdigest()[:24]}.so"
-    if library.exists():
-        return library
-    compiler = _find_compiler()
-    with locked(cache / "shim.lock", _TIMEOUT):
-        if not library.exists():
-            progress(f"building the simulated {device_type} for this torch; that takes about half a minute, once")
-            _compile(compiler, torch, library)
-    return library
+    """The library, in a folder with the other products. Raises `InputError`, with the command that mends it."""
+    _check_torch(device_type, str(torch_build()["__version__"]))
+    key = _digest_of([*(_HERE / name for name in _SOURCES), torch_folder() / "version.py"])
+    # Machines of several kinds may share a home folder.
+    folder = cache.absolute() / f"shim-{SYSTEM}-{platform.machine()}-{key[:24]}"
+    if not _is_whole(folder):
+        compiler = _find_compiler()
+        with locked(cache / "shim.lock", _TIMEOUT):
+            if not _is_whole(folder):
+                progress(f"building the simulated {device_type} for this torch; that takes up to a minute, once")
+                _build(compiler, folder)
+    return folder / _LIBRARY
 
 
-def _check_torch(device_type: str, build: dict[str, object]) -> None:
-    version = str(build["__version__"])
+def _digest_of(files: list[Path]) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _is_whole(folder: Path) -> bool:
+    """Loading a truncated library kills the process."""
+    try:
+        return (folder / _DIGEST).read_bytes() == _digest_of([folder / name for name in _PRODUCTS]).encode()
+    except OSError:
+        return False
+
+
+def _check_torch(device_type: str, version: str) -> None:
     if SYSTEM == "win32":
         raise InputError("it needs Linux or macOS. Run `wsl --install`, and run pytest there.")
     if SYSTEM == "darwin" and device_type == "mps":
         raise InputError("this torch has the real mps. Drop --hw-simulate.")
-    if ".".join(version.split(".")[:2]) not in _TESTED:
-        raise InputError(f"it is tested with torch {' and '.join(_TESTED)}, and this is {version}. Run `{_GET_TORCH}`.")
-    if any(build.get(name) for name in ("cuda", "hip", "xpu")):
+    if is_older(version, OLDEST_FOR_THE_SHIM):
         raise InputError(
-            f"it needs a CPU build of torch, and {version} has a GPU runtime of its own. Run `{_GET_TORCH}`."
+            f"it needs torch {OLDEST_FOR_THE_SHIM} or later, and this is {version}. Run `pip install --upgrade torch`."
         )
 
 
 def _find_compiler() -> list[str]:
-    choices = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX", "").strip() else [["c++"], ["g++"], ["clang++"]]
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise InputError(f"CXX={os.environ['CXX']} is not a command ({error}). Mend it, or unset it.") from None
+    choices = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
     for command in choices:
         if shutil.which(command[0]):
             return command
@@ -64,27 +84,54 @@ def _find_compiler() -> list[str]:
     raise InputError(f"it needs a C++ compiler, and found none (tried {tried}). Run `{_GET_COMPILER}`, or set CXX.")
 
 
-def _compile(compiler: list[str], torch: Path, library: Path) -> None:
-    """In a supervised child, so that no compiler outlives pytest."""
-    draft = library.with_suffix(f".{os.getpid()}.tmp")
-    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-w", f"-I{torch_headers()}", f"-L{torch / 'lib'}"]
-    command = [*compiler, *flags, str(_SOURCES[0]), "-lc10", "-ltorch_cpu", "-ltorch_python", "-o", str(draft)]
-    if not os.access(library.parent, os.W_OK):
-        raise InputError(f"{library.parent} can't be written. Give --hw-cache-dir a writable folder.")
-    child, deadline = Child(f"{__name__}:run_compiler", command, os.environ), time.monotonic() + _TIMEOUT
+def _build(compiler: list[str], folder: Path) -> None:
+    """Files are moved in, not written over, since other processes may have the old ones loaded."""
+    if not os.access(folder.parent, os.W_OK):
+        raise InputError(f"{folder.parent} can't be written. Give --hw-cache-dir a writable folder.")
+    with contextlib.closing(Scratch("build-", within=str(folder.parent))) as scratch:
+        draft = scratch.path
+        # A supervised child, so that no compiler outlives pytest.
+        with contextlib.ExitStack() as running:
+            child = Child(f"{__name__}:run_commands", _commands(compiler, draft), os.environ)
+            running.callback(child.stop)
+            _write_operators(draft / records.OPERATORS_FILE)
+            child.wait(time.monotonic() + _TIMEOUT)
+            if child.exit_status != 0:
+                raise InputError(_why_it_failed(compiler[0], child))
+        (draft / _DIGEST).write_bytes(_digest_of([draft / name for name in _PRODUCTS]).encode())
+        folder.mkdir(exist_ok=True)
+        for name in (*_PRODUCTS, _DIGEST):
+            (draft / name).replace(folder / name)
+
+
+def _commands(compiler: list[str], draft: Path) -> list[list[str]]:
+    start = [*compiler, "-std=c++20", "-O2", "-shared", "-fPIC", "-w"]
+    # real_build.h reads private members of the dispatcher.
+    shim = ["-fno-access-control", f"-I{torch_headers()}", f"-L{torch_folder() / 'lib'}", str(_HERE / "shim.cpp")]
+    return [
+        [*start, *shim, "-lc10", "-ltorch_cpu", "-ltorch_python", "-o", str(draft / _LIBRARY)],
+        *([*start, str(_HERE / "no_driver.cpp"), f"-Wl,-soname,{name}", "-o", str(draft / name)] for name in STUBS),
+    ]
+
+
+def _write_operators(path: Path) -> None:
     try:
-        child.wait(deadline)
-        if child.exit_status != 0:
-            errors = (line for line in child.new_stderr().splitlines() if "error" in line)
-            said = next(errors, child.ending() if child.ended else "it took too long")
-            raise InputError(
-                f"{compiler[0]} failed ({one_line(said)}). It needs C++20: run `{_GET_COMPILER}`, or set CXX."
-            )
-        draft.replace(library)
-    finally:
-        child.stop()
-        draft.unlink(missing_ok=True)
+        operators = records.torchs_operators()
+    except (ModuleNotFoundError, FileNotFoundError) as error:
+        raise InputError(f"this torch comes without its list of operators ({error}).") from None
+    path.write_text(json.dumps(operators), encoding="utf-8")
 
 
-def run_compiler(channel: Channel, command: list[str]) -> None:
-    leave(subprocess.run(command).returncode)
+def _why_it_failed(compiler: str, child: Child) -> str:
+    errors = (line for line in child.new_stderr().splitlines() if "error" in line)
+    said = next(errors, child.ending() if child.ended else "it took too long")
+    return (
+        f"{compiler} failed on the headers of torch {torch_build()['__version__']} ({one_line(said)}). It needs C++20: "
+        f"run `{_GET_COMPILER}`, or set CXX. If this torch is newer than pytest-hwmatrix, upgrade that."
+    )
+
+
+def run_commands(channel: Channel, commands: list[list[str]]) -> None:
+    for command in commands:
+        if status := subprocess.run(command).returncode:
+            leave(status)

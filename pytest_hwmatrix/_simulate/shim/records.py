@@ -2,18 +2,18 @@
 
 import importlib.resources
 import json
-import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 #: Dtypes by operator, where they differ from the CPU's. `python -m benchmarks.record_dtypes` writes it from `op_db`.
 DTYPES_FILE = Path(__file__).with_name("dtypes.json")
-_FIELD = re.compile(r"^ +([\w, ]+): *(\S*)", re.MULTILINE)
+#: Beside the built shim, since the YAML would take seconds in every process.
+OPERATORS_FILE = "operators.json"
 
 
 class Record(NamedTuple):
     #: The dispatch keys for which it has a kernel.
-    kernels: frozenset[str]
+    kernels: list[str]
     #: The generated wrapper refuses every CPU tensor. Otherwise the kernel checks, and takes scalars.
     is_strict: bool
     is_view: bool
@@ -21,24 +21,35 @@ class Record(NamedTuple):
     waits: bool
 
 
-def read_operators() -> dict[str, Record]:
-    """From the list that torch's wheel ships. It is YAML, but a parser would take over a second in every process."""
-    text = (
-        importlib.resources.files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_text("utf-8")
+def torchs_operators() -> dict[str, Record]:
+    """From the list that torch's wheel ships."""
+    listing = importlib.resources.files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml")
+    return parse_operators(listing.read_text("utf-8"))
+
+
+def parse_operators(listing: str) -> dict[str, Record]:
+    import yaml
+
+    entries = {entry["func"].partition("(")[0]: entry for entry in yaml.safe_load(listing)}
+    return {name: _record(entry, entries.get(entry.get("structured_delegate"), {})) for name, entry in entries.items()}
+
+
+def _record(entry: dict[str, Any], delegate: dict[str, Any]) -> Record:
+    both = (delegate, entry)
+    kernels = {key.strip() for each in both for keys in each.get("dispatch", ()) for key in keys.split(",")}
+    if any("ufunc_inner_loop" in each for each in both):
+        kernels |= {"CPU", "CUDA"}
+    tags = entry.get("tags", [])  # a list, or a single one
+    return Record(
+        kernels=sorted(kernels),
+        is_strict=entry.get("device_check") != "NoCheck" and all("structured_inherits" not in each for each in both),
+        is_view="-> Tensor(a)" in entry["func"],
+        waits="data_dependent_output" in tags or "dynamic_output_shape" in tags,
     )
-    texts = {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
-    entries = {name: dict(_FIELD.findall(entry)) for name, entry in texts.items()}
-    records = {}
-    for name, fields in entries.items():
-        source = entries.get(fields.get("structured_delegate", ""), {}) | fields
-        kernels = {key for keys in source for key in keys.split(", ")}
-        if "ufunc_inner_loop" in source:
-            kernels |= {"CPU", "CUDA"}
-        is_strict = fields.get("device_check") != "NoCheck" and "structured_inherits" not in source
-        is_view = "-> Tensor(a)" in texts[name].partition("\n")[0]
-        waits = "data_dependent_output" in texts[name] or "dynamic_output_shape" in texts[name]
-        records[name] = Record(frozenset(kernels), is_strict, is_view, waits)
-    return records
+
+
+def stored_operators(shim: Path) -> dict[str, Record]:
+    return {name: Record(*fields) for name, fields in json.loads(shim.with_name(OPERATORS_FILE).read_bytes()).items()}
 
 
 def read_dtypes(backend: str) -> dict[str, dict[str, list[str]]]:

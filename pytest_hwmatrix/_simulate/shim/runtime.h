@@ -17,7 +17,7 @@ using c10::DataPtr, c10::Device, c10::DeviceIndex, c10::Stream;
 constexpr int MOST = 64;
 
 // Python reads and resets these through ctypes.
-struct Usage { int64_t capacity, bytes, peak, reserved, peak_reserved, total, blocks, touched; } usage[MOST];
+struct Usage { int64_t capacity, bytes, peak, reserved, peak_reserved, total, blocks, touched, refusals; } usage[MOST];
 struct State { int64_t count, started, bad_fork, host_bytes_left; } state;
 const char* last_limit = nullptr;
 
@@ -64,6 +64,7 @@ template <class Allocate> DataPtr on_device(DeviceIndex index, size_t size, Allo
   int64_t bytes = (size + 511) / 512 * 512;
   state.started = of.touched = true;
   if (!size) return {nullptr, Device(kind, index)};
+  of.refusals += bytes > of.capacity - of.bytes;
   TORCH_CHECK_WITH(OutOfMemoryError, bytes <= of.capacity - of.bytes, c10::DeviceTypeName(kind),
                    " out of memory. Tried to allocate ", bytes >> 20, " MiB. GPU ", int(index), " has a total capacity of ",
                    of.capacity >> 20, " MiB, of which ", of.bytes >> 20, " MiB is allocated by PyTorch.");
@@ -191,10 +192,4 @@ struct MpsHooks final : Hooks<at::MPSHooksInterface> {
   bool isOnMacOSorNewer(unsigned, unsigned) const override { return true; }
   c10::Allocator* getMPSDeviceAllocator() const override { return &device_allocator; }
 };
-
-// torch keeps the first hooks object that it makes, so this rebuilds that one in place.
-template <class Ours, class Theirs> void replace(const Theirs& hooks) {
-  static_assert(sizeof(Ours) == sizeof(Theirs));
-  new (const_cast<Theirs*>(&hooks)) Ours;
-}
 }  // namespace

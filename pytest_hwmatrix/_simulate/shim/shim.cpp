@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <torch/library.h>
 
+#include "real_build.h"
 #include "runtime.h"
 
 struct _object;
@@ -259,6 +260,7 @@ bool tensor_is_pinned(const Tensor& tensor, std::optional<Device>) { return is_p
 
 extern "C" {
 void install(const char* device_type, int count) {
+  remove_real_accelerators();
   kind = Device(device_type).type(), state.count = count;
   for (int index = 0; index < count; index++) generators.push_back(at::make_generator<Generator>(index));
   c10::impl::registerDeviceGuard(kind, new Guard);
@@ -268,6 +270,8 @@ void install(const char* device_type, int count) {
   auto key = c10::computeDispatchKey(c10::kFloat, c10::kStrided, Device(kind));
   kernels = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
   kernels->impl("empty.memory_format", empty).impl("empty_strided", empty_strided).impl("copy_", copy);
+  struct : c10::WarningHandler { void process(const c10::Warning&) override {} } silence;
+  c10::WarningUtils::WarningHandlerGuard about_overriding(&silence);
   (new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__))->impl("is_pinned", tensor_is_pinned);
 }
 

@@ -1,12 +1,11 @@
 """The shim's functions and counters, through ctypes."""
 
 import ctypes
-import os
 from typing import Any
 
 import psutil
 
-from pytest_hwmatrix._model.simulation import SHIM_VARIABLE, Simulation
+from pytest_hwmatrix._model.simulation import Simulation, shim_path
 from pytest_hwmatrix._simulate.limits import CAPABILITIES, lacking
 
 _SEGMENT = 2 << 20
@@ -21,7 +20,7 @@ class Rules(ctypes.Structure):
 
 
 class _Counters(ctypes.Structure):
-    _fields_ = _fields("capacity bytes peak reserved peak_reserved total blocks touched")
+    _fields_ = _fields("capacity bytes peak reserved peak_reserved total blocks touched refusals")
 
 
 class _State(ctypes.Structure):
@@ -30,7 +29,7 @@ class _State(ctypes.Structure):
 
 class Shim:
     def __init__(self, simulation: Simulation) -> None:
-        self._library = library = ctypes.PyDLL(os.environ[SHIM_VARIABLE])
+        self._library = library = ctypes.PyDLL(str(shim_path()))
         library.get_state.restype, library.get_usage.restype = ctypes.POINTER(_State), ctypes.POINTER(_Counters)
         library.take_limit.restype, library.default_generator.restype = ctypes.c_char_p, ctypes.py_object
         library.install(simulation.device_type.encode(), len(simulation.devices))
@@ -66,7 +65,7 @@ class Shim:
             **dict.fromkeys(("oversize_allocations", "oversize_segments"), _statistic(0, 0, 0)["all"]),
             "reserved_bytes": reserved,
             "num_alloc_retries": 0,
-            "num_ooms": 0,
+            "num_ooms": usage.refusals,
             "max_split_size": -1,
         }
 
@@ -75,7 +74,8 @@ class Shim:
         usage.peak, usage.peak_reserved = usage.bytes, usage.reserved
 
     def reset_totals(self, index: int) -> None:
-        self._usage_of(index).total = 0
+        usage = self._usage_of(index)
+        usage.total = usage.refusals = 0
 
     def empty_cache(self) -> None:
         for index in range(self.state.count):

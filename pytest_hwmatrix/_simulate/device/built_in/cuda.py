@@ -14,10 +14,20 @@ from pytest_hwmatrix._simulate.device import nccl, private
 from pytest_hwmatrix._simulate.device.built_in import parallel, streams
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._simulate.limits import MANAGEMENT_LIBRARY, lacking
+from pytest_hwmatrix._simulate.real_drivers import without_hiding_masks
 from pytest_hwmatrix._vendors.cuda import cuda_visible
 
 #: Logging asks for these, and a limit there would skip a whole suite. In percent, °C, mW and MHz.
 _IDLE_CARD = {"utilization": 0, "memory_usage": 0, "temperature": 35, "power_draw": 60_000, "clock_rate": 1400}
+
+
+class _CudaRuntime(types.SimpleNamespace):
+    """What `torch.cuda.cudart()` returns."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("cuda"):
+            raise AttributeError(name)
+        return lacking(f"the CUDA runtime's {name}")
 
 
 class Runtime:
@@ -31,7 +41,10 @@ class Runtime:
     def devices(self) -> list[Device]:
         if self._started_with is not None:
             return self._started_with
-        all_devices, mask = self._simulation.devices, innermost_mask(self._simulation.backend, os.environ)
+        all_devices, mask = (
+            self._simulation.devices,
+            innermost_mask(self._simulation.backend, without_hiding_masks(os.environ)),
+        )
         return [all_devices[at] for at in cuda_visible(mask, [each.uuid for each in all_devices]) if at is not None]
 
     def start(self) -> None:
@@ -127,7 +140,7 @@ def provide(shim: Shim, simulation: Simulation) -> None:
     private.replace(
         torch.cuda,
         {
-            "_cudart": types.SimpleNamespace(cudaMemGetInfo=shim.memory_info),
+            "_cudart": _CudaRuntime(cudaMemGetInfo=shim.memory_info),
             "_is_in_bad_fork": functions["isInBadFork"],
             # Dynamo needs two functions.
             "_exchange_device": lambda index: runtime.exchange_device(index),
@@ -146,6 +159,8 @@ def provide(shim: Shim, simulation: Simulation) -> None:
     private.replace(torch.cuda.graphs, {"_cuda_isCurrentStreamCapturing": functions["isCurrentStreamCapturing"]})
     private.replace(torch.cuda.graphs, {"_graph_pool_handle": lacking("CUDA graphs")})
     torch.cuda.CUDAGraph.__new__ = lacking("CUDA graphs")
+    torch.cuda.MemPool.__new__ = lacking("torch.cuda.MemPool")
+    torch.cuda.ExternalStream.__new__ = lacking("torch.cuda.ExternalStream")
     # These would warn that torch was built without them. It has other ways to the same results.
     private.replace(torch.backends.cudnn.m, {"is_acceptable": lambda tensor: False})
     private.replace(torch.cuda.nccl, {"is_available": lambda tensors: False})

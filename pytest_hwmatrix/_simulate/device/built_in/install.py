@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._model.simulation import Simulation, shim_path
 from pytest_hwmatrix._simulate import limits
 from pytest_hwmatrix._simulate.device import private, substitutes
 from pytest_hwmatrix._simulate.device.aliases import aten_operator
-from pytest_hwmatrix._simulate.device.built_in import cuda, mps
+from pytest_hwmatrix._simulate.device.built_in import cuda, mps, real_build
 from pytest_hwmatrix._simulate.device.built_in.binding import Rules, Shim
 from pytest_hwmatrix._simulate.shim import records
 
@@ -24,14 +24,15 @@ _COMPOSITE = {"CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunction
 
 def register(simulation: Simulation) -> tuple[str, list[Any]]:
     """Returns the dispatch key, and what has to stay alive."""
-    key, operators = simulation.device_type.upper(), records.read_operators()
+    key, operators = simulation.device_type.upper(), records.stored_operators(shim_path())
+    real_build.remove_accelerators()
     shim = Shim(simulation)
     limits.sources.append(shim.take_limit)
     dtypes, on_cpu = records.read_dtypes(simulation.backend), private.names_with_kernel("aten", "CPU")
     falls_back = key == "MPS" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"
     for name in {*on_cpu, *_CONVOLUTIONS} - {*_IN_THE_SHIM, *substitutes.KERNELS}:
         record = operators.get(name)
-        exists = record is not None and not record.kernels.isdisjoint({key, *_COMPOSITE})
+        exists = record is not None and not {key, *_COMPOSITE}.isdisjoint(record.kernels)
         if record is not None and (exists or falls_back or (key == "MPS" and name in _MPS_FALLBACKS)):
             shim.run_on_host(name, _rules(name, record, dtypes))
 

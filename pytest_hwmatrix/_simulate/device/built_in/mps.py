@@ -51,4 +51,3 @@ def provide(shim: Shim, simulation: Simulation, aten: Any) -> None:
     }
     private.provide_bindings({"_has_mps": True, **{f"_mps_{name}": each for name, each in functions.items()}})
     private.replace(torch.mps, {"_is_in_bad_fork": functions["is_in_bad_fork"]})
-    torch.backends.mps.is_available.cache_clear()

@@ -1,0 +1,68 @@
+"""Takes the accelerator that torch was built for out of its Python side, so that all builds start as a CPU build.
+
+A real binding would answer for a runtime that sees none of the simulated work. What the simulation does not supply
+afterwards is missing or raises, and either is a limit that names it. Like `private.py`, this is about torch's insides.
+"""
+
+import importlib
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.limits import GPU_BINDING, lacking
+
+_SUBMODULES = ("_cudart", "_cudnn", "_cusparselt", "_nvtx")
+_BUILD_FLAGS = re.compile(r"_has_(cuda|cudnn|cusparselt|gds|magma|mps|xpu)")
+#: Every build has these, and a CPU build's say no.
+_ABOUT_FUSED_ATTENTION = (
+    "_is_flash_attention_available",
+    "_can_use_flash_attention",
+    "_can_use_mem_efficient_attention",
+    "_can_use_cudnn_attention",
+)
+
+
+def remove_accelerators() -> None:
+    _remove_bindings()
+    private.provide_bindings({name: False for name in vars(torch._C) if _BUILD_FLAGS.fullmatch(name)})
+    private.replace(torch._C, dict.fromkeys(_ABOUT_FUSED_ATTENTION, lambda *arguments: False))
+    torch.version.cuda = torch.version.hip = torch.version.xpu = None
+    torch.cuda.has_magma = False
+    torch.backends.mps.is_available.cache_clear()
+    # TorchScript would compile its fused kernels for a card.
+    torch._C._jit_override_can_fuse_on_gpu(False)
+    # torch puts kernels written in Triton and CuTe over some operators, at the very end of its import.
+    overrides = importlib.import_module("torch._native.registry")
+    overrides.deregister_op_overrides(disable_dispatch_keys=["CUDA", "MPS", "XPU"])
+
+
+def real_bindings() -> Iterator[tuple[dict[str, Any], str, str]]:
+    """(the members of a module of torch, the name there, its own name), wherever one can be reached."""
+    for path, module in list(sys.modules.items()):
+        if path.partition(".")[0] == "torch" and isinstance(module, types.ModuleType):
+            members = vars(vars(module).get("m", module) if path.startswith("torch.backends.") else module)
+            for name, member in list(members.items()):
+                if type(member) is types.BuiltinFunctionType and GPU_BINDING.match(member.__name__):
+                    if member.__module__ == "torch._C" and not member.__name__.startswith("_mps_"):
+                        yield members, name, member.__name__
+                elif type(member) is types.ModuleType and member.__name__.removeprefix("torch._C.") in _SUBMODULES:
+                    yield members, name, member.__name__
+
+
+def _remove_bindings() -> None:
+    """Those of MPS stay: every build has them, and they only ask the hooks, which the shim replaces."""
+    found = list(real_bindings())
+    for members, name, _ in found:
+        del members[name]
+    for members, name, binding in found:
+        if binding.startswith("torch._C."):
+            sys.modules.pop(binding, None)
+            if members is not vars(torch._C):
+                members[name] = None
+        elif members is not vars(torch._C):  # a CPU build has a placeholder for what torch imports by name
+            members[name] = vars(torch._C)[binding] = lacking(f"torch._C.{binding}")

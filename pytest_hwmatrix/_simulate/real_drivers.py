@@ -1,0 +1,44 @@
+"""Keeps a process that simulates a GPU away from the host's real ones.
+
+CUDA_VISIBLE_DEVICES can't do it, since it belongs to the simulated cards. Instead, stubs take the names of NVIDIA's
+libraries: the loader hands out the first library of a name that it has loaded, and otherwise searches its path.
+"""
+
+import ctypes
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from unittest import mock
+
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._system import NAME as SYSTEM
+
+_DRIVER = "libcuda.so.1"
+STUBS = (_DRIVER, "libnvidia-ml.so.1") if SYSTEM == "linux" else ()
+#: By the field of `torch.version` that marks the build. These builds link to their runtimes, so no stub can come first.
+_HIDING_MASKS = {
+    "hip": ("ROCR_VISIBLE_DEVICES", "GPU-0000000000000000"),
+    "xpu": ("ONEAPI_DEVICE_SELECTOR", "!*:*"),
+}
+
+
+def hiding_variables(shim: Path, build: Mapping[str, object]) -> dict[str, str]:
+    variables = dict(mask for field, mask in _HIDING_MASKS.items() if build.get(field))
+    if STUBS:
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(shim.parent), os.getenv("LD_LIBRARY_PATH")]))
+    return variables
+
+
+def without_hiding_masks(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if (name, value) not in _HIDING_MASKS.values()}
+
+
+def load_stubs(shim: Path) -> None:
+    """For a process that started without them on its path. Raises `InputError`."""
+    for name in STUBS:
+        ctypes.CDLL(str(shim.with_name(name)))
+    if STUBS and not hasattr(driver := ctypes.CDLL(_DRIVER), "hwmatrix_no_driver"):
+        # Importing torch has loaded the real one. It reads the mask once, when it starts.
+        with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""}):
+            if driver.cuInit(0) == 0:
+                raise InputError("a plugin has already started the real CUDA. Leave it out with `-p no:NAME`.")
