@@ -157,6 +157,11 @@ def test_what_cuda_lacks():
         only_cpu(lambda x: 2 * x)(whole)
 
 
+def test_the_libraries_of_a_cuda_build_are_not_there():
+    assert (torch.backends.cudnn.is_available(), torch.backends.cudnn.version()) == (False, None)
+    assert torch.profiler.supported_activities() == {torch.profiler.ProfilerActivity.CPU}
+
+
 def test_data_parallel():
     model = nn.Linear(2, 1).cuda()
     nn.DataParallel(model)(torch.ones(4, 2)).sum().backward()
@@ -167,7 +172,7 @@ def test_storages_and_other_ways_out():
     values, buffer = torch.arange(4.0, device="cuda:1"), io.BytesIO()
     torch.save(values, buffer, _use_new_zipfile_serialization=False)
     for location, expected in ((None, "cuda:1"), ("cpu", "cpu"), ("cuda", "cuda:0")):
-        loaded = torch.load(io.BytesIO(buffer.getvalue()), map_location=location)
+        loaded = torch.load(io.BytesIO(buffer.getvalue()), map_location=location, weights_only=False)
         assert (str(loaded.device), loaded.tolist()) == (expected, [0, 1, 2, 3])
     with torch.cuda.device(1):
         assert torch.from_dlpack(values).data_ptr() == values.data_ptr()

@@ -1,6 +1,7 @@
 """Run by `test_cuda`, under `--hw-simulate`: torch.distributed on simulated devices."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -58,7 +59,8 @@ def test_point_to_point(hw_rank):
 def test_what_nccl_refuses(hw_rank):
     ones = torch.ones(2, 2, device=hw_rank.device)
     assert (dist.get_backend(), dist.is_nccl_available()) == ("nccl", True)
-    dist.all_reduce(ones.to(1 - ones.device.index))  # a group that is bound to no card makes another communicator
+    if dist.group.WORLD.bound_device_id is None:  # from torch 2.16 on, every group is bound
+        dist.all_reduce(ones.to(1 - ones.device.index))
     bound = dist.new_group(device_id=ones.device)
     for words, call in {
         "device type cpu": lambda: dist.all_reduce(ones.cpu()),
@@ -80,6 +82,7 @@ def test_what_nccl_refuses(hw_rank):
 @pytest.mark.hw_distributed(2, fresh=True)
 def test_a_group_of_its_own_with_every_rank_on_card_0(hw_rank):
     dist.destroy_process_group()
+    os.environ["LOCAL_RANK"] = "0"  # which is the card that torch 2.16 binds
     dist.init_process_group("nccl", f"file://{hw_rank.shared_path}/store", rank=hw_rank.rank, world_size=2)
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
         dist.all_reduce(torch.ones(1, device="cuda:0"))

@@ -100,11 +100,15 @@ def test_apple(hw_device):
     layer = torch.nn.TransformerEncoderLayer(8, 2, 8).to(hw_device)
     layer(torch.ones(3, 1, 8, device=hw_device)).sum().backward()
     torch.mps.synchronize()
+    torch.manual_seed(0)
+    assert torch.compile(torch.neg, backend="eager")(torch.ones(1, device=hw_device)).item() == -1
+    with pytest.raises(AssertionError, match="not compiled with CUDA"):
+        torch.ones(1).cuda()
     assert torch.mps.current_allocated_memory() > 0
     with pytest.raises(TypeError, match="float64"):
         torch.arange(6, dtype=torch.float64).to(hw_device)
     with pytest.raises(NotImplementedError, match="not currently implemented for the MPS device"):
-        torch.linalg.eig(torch.eye(2, device=hw_device))
+        torch.special.airy_ai(torch.eye(2, device=hw_device))
 """
 
 
@@ -139,7 +143,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
         def test_runtime(): torch.cuda.cudart().cudaHostRegister(0, 0, 0)
         def test_binding(): torch.cuda.memory._record_memory_history()
         def test_external_stream(): torch.cuda.ExternalStream(1)
-        def test_legacy_type(): torch.cuda.FloatTensor(1)
+        def test_placeholder(): torch.cuda.MemPool()
         def test_extension(): import ctypes; ctypes.CDLL("libcudart.so.99")
         def test_full(): torch.empty(torch.cuda.mem_get_info()[0] - 4096, dtype=torch.uint8, device="cuda")
         def test_caught():
@@ -163,7 +167,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
         results, ("skipped", "insufficient")
     ), run
     assert (len(results), results["test_graph"]["reason"]) == (14, "needs CUDA graphs; the simulation lacks it")
-    named = {"test_runtime": "cudaHostRegister", "test_binding": "record_memory", "test_legacy_type": "FloatTensor"}
+    named = {"test_runtime": "cudaHostRegister", "test_binding": "record_memory", "test_placeholder": "MemPool"}
     assert [name for name, words in named.items() if words not in results[name]["reason"]] == []
 
 
@@ -234,7 +238,7 @@ def test_a_mac_simulates_cuda(project, own_shim):
         import ctypes, torch
         ctypes.PyDLL({str(other)!r}).install(b"mps", 1)
         torch._C._has_mps = True
-        assert torch.backends.mps.is_built() and torch.ones(1).is_cpu and torch.empty(1, device="mps").is_mps
+        assert torch.backends.mps.is_built() and torch.accelerator.current_accelerator().type == "mps"
         """,
     ).write(
         "test_it.py",
@@ -247,7 +251,8 @@ def test_a_mac_simulates_cuda(project, own_shim):
             assert (torch.backends.mps.is_available(), torch.backends.mps.is_built()) == (False, False)
         """,
     )
-    assert project.pytest("-p", "mac", "--hw-simulate=cuda").outcomes == {"test_it": "passed"}
+    run = project.pytest("-p", "mac", "--hw-simulate=cuda", PYTHONPATH="")
+    assert run.outcomes == {"test_it": "passed"}, run
 
 
 REAL_DRIVER = """

@@ -31,6 +31,14 @@ def remove_accelerators() -> None:
     _remove_bindings()
     private.provide_bindings({name: False for name in vars(torch._C) if _BUILD_FLAGS.fullmatch(name)})
     private.replace(torch._C, dict.fromkeys(_ABOUT_FUSED_ATTENTION, lambda *arguments: False))
+    for library in (torch.backends.cudnn.m, torch.backends.cusparselt):
+        private.replace(library, {"_init": lambda: False})
+    for runtime in (torch.cuda, torch.xpu):
+        private.replace(runtime, {"_is_in_bad_fork": lambda: False})
+        for name in ("_exchange_device", "_maybe_exchange_device"):  # Dynamo needs a function for each
+            private.replace(runtime, {name: lambda index: _exchange_no_device(index)})
+    for owner in (torch._C._autograd, torch.autograd, torch.autograd.profiler):
+        vars(owner)["_supported_activities"] = lambda: {torch.profiler.ProfilerActivity.CPU}
     torch.version.cuda = torch.version.hip = torch.version.xpu = None
     torch.cuda.has_magma = False
     torch.backends.mps.is_available.cache_clear()
@@ -39,6 +47,12 @@ def remove_accelerators() -> None:
     # torch puts kernels written in Triton and CuTe over some operators, at the very end of its import.
     overrides = importlib.import_module("torch._native.registry")
     overrides.deregister_op_overrides(disable_dispatch_keys=["CUDA", "MPS", "XPU"])
+
+
+def _exchange_no_device(index: int) -> int:
+    if index >= 0:
+        raise RuntimeError("PyTorch was compiled without support for this device")
+    return -1
 
 
 def real_bindings() -> Iterator[tuple[dict[str, Any], str, str]]:

@@ -28,6 +28,9 @@ class Event(_Done):
 
 
 class Stream(_Done):
+    #: From torch 2.16 on, FSDP makes a `torch.Stream` of these. The last is the number of the extension's device type.
+    stream_id, device_index, device_type = 0, 0, 20
+
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
         event.record()
