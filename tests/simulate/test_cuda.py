@@ -108,7 +108,7 @@ def test_apple(hw_device):
     with pytest.raises(TypeError, match="float64"):
         torch.arange(6, dtype=torch.float64).to(hw_device)
     with pytest.raises(NotImplementedError, match="not currently implemented for the MPS device"):
-        torch.special.airy_ai(torch.eye(2, device=hw_device))
+        torch.special.ndtri(torch.eye(2, device=hw_device))
 """
 
 
