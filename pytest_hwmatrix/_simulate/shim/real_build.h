@@ -61,7 +61,7 @@ class SetAside {
   }
 } set_aside;
 
-void remove_real_accelerators() {
+void remove_real_accelerators(c10::DeviceType simulated) {
   using c10::BackendComponent, c10::DispatchKey;
   for (auto backend : {BackendComponent::CUDABit, BackendComponent::HIPBit, BackendComponent::MPSBit, BackendComponent::XPUBit})
     for (auto layout : {DispatchKey::Dense, DispatchKey::Sparse, DispatchKey::SparseCsr, DispatchKey::Quantized, DispatchKey::NestedTensor})
@@ -74,6 +74,6 @@ void remove_real_accelerators() {
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);
   at::native::_fused_sdp_choice_stub.set_hip_dispatch_ptr(nullptr);
   auto no_timer = [](c10::Device) { return std::unique_ptr<c10d::Timer>(); };
-  c10d::TimerRegistry()->Register(c10::kCUDA, no_timer, c10::REGISTRY_PREFERRED);
+  c10d::TimerRegistry()->Register(simulated, no_timer, c10::REGISTRY_PREFERRED);
 }
 }  // namespace

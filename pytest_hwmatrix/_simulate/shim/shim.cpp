@@ -260,7 +260,7 @@ bool tensor_is_pinned(const Tensor& tensor, std::optional<Device>) { return is_p
 
 extern "C" {
 void install(const char* device_type, int count) {
-  remove_real_accelerators();
+  remove_real_accelerators(Device(device_type).type());
   kind = Device(device_type).type(), state.count = count;
   for (int index = 0; index < count; index++) generators.push_back(at::make_generator<Generator>(index));
   c10::impl::registerDeviceGuard(kind, new Guard);
