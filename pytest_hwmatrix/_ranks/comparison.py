@@ -68,6 +68,8 @@ class Comparison:
         for kind, content in events:
             if kind == "call" and content["number"] not in withdrawn:
                 self._add(rank, Call(**content, when=progress.when, is_excused=progress.has_failed))
+            elif kind == "withdrawn" and progress.last is not None and progress.last.number == content:
+                self._withdraw(rank, progress.last)
             elif kind == "synchronize":
                 progress.steps.append(_Step(None, blocks=True))
             elif kind == "asleep":
@@ -153,6 +155,16 @@ class Comparison:
         if len(meeting.calls) == len(expected):
             del self._open[key]
         self._check_fit(meeting, rank, is_complete=key not in self._open)
+
+    def _withdraw(self, rank: int, call: Call) -> None:
+        """A call that waited a while before it was refused, as the first one does for its communicator."""
+        progress = self._ranks[rank]
+        for key, meeting in list(self._open.items()):
+            if meeting.calls == {rank: call} and not call.is_point_to_point:
+                del self._open[key]
+                progress.counts[key[0]] -= 1
+                progress.steps = collections.deque(step for step in progress.steps if step.meeting is not meeting)
+                progress.queued = [each for each in progress.queued if each is not meeting]
 
     def _check_fit(self, meeting: _Meeting, newcomer: int, *, is_complete: bool) -> None:
         """Against the first, and in the end all together: with many ranks, all against all each time is too slow."""

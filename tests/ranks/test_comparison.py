@@ -121,6 +121,14 @@ def test_a_call_whose_arguments_were_refused_meets_nothing():
     assert (comparison.disagreement(), comparison.is_in_step) == (None, True)
 
 
+def test_a_call_that_is_refused_after_a_wait_meets_nothing_either():
+    comparison, refused = Comparison(["cpu", "cpu"]), call()
+    for events in ([refused], [], [["withdrawn", refused[1]["number"]], call("barrier"), PASSES, ENDS]):
+        comparison.take(0, events)
+    comparison.take(1, [call("barrier"), PASSES, ENDS])
+    assert (comparison.disagreement(), comparison.is_in_step) == (None, True)
+
+
 def test_unmet_asynchronous_calls_are_a_deadlock_once_their_ranks_are_asleep():
     receives = [call("recv", peer=1 - rank, blocks=False, library="gloo") for rank in (0, 1)]
     asleep = ["asleep", True]

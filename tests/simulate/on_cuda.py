@@ -138,6 +138,9 @@ def test_branches_that_only_cuda_takes():
         attention.cpu(), F.scaled_dot_product_attention(*[half.cpu()] * 3, is_causal=True), atol=5e-3, rtol=5e-3
     )
     assert torch.mm(half[0, 0], half[0, 1], out_dtype=torch.float32).dtype == torch.float32
+    assert torch.ldexp(torch.ones(1).cuda(), torch.tensor([3]).cuda()).item() == 8
+    lengths = torch.tensor([4])
+    assert F.ctc_loss(torch.zeros(4, 1, 2).cuda(), torch.ones(1, 4).long().cuda(), lengths, lengths).is_cuda
     assert F.avg_pool3d(half, 2).dtype == torch.float16  # the CPU has no such kernel
     assert nn.LSTMCell(8, 3).cuda().half()(half[0, 0])[0].shape == (8, 3)
 

@@ -141,7 +141,11 @@ KERNELS: dict[str, Any] = {
     "batch_norm_elemt": _normalise,
     "batch_norm_backward_reduce": _gradient_sums,
     "batch_norm_backward_elemt": _input_gradient,
-    **dict.fromkeys(("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor"), lambda *arguments: False),
+    **{
+        f"_use_{library}_ctc_loss{overload}": lambda *arguments: False
+        for library in ("cudnn", "miopen")
+        for overload in ("", ".Tensor")
+    },
     "record_stream": lambda tensor, stream: None,
     # Keeps TransformerEncoder's inference path off nested tensors.
     "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,

@@ -15,8 +15,8 @@ from pytest_hwmatrix._simulate.shim import records
 
 __tracebackhide__ = True
 _IN_THE_SHIM = ("empty.memory_format", "empty_strided", "copy_", "is_pinned")
-# Composites that would look for cuDNN, or for Metal.
-_CONVOLUTIONS = ("convolution", "convolution_backward", "_convolution")
+# Composites that would look for cuDNN or Metal, or call a GPU's kernel past the dispatcher.
+_WHOLE_ON_HOST = ("convolution", "convolution_backward", "_convolution", "ldexp.Tensor", "ldexp.out", "ldexp_")
 # MPSFallback.mm runs these on the CPU without being asked.
 _MPS_FALLBACKS = ("embedding_renorm_", "_linalg_svd.U", "_slow_conv2d_forward")
 _COMPOSITE = {"CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd"}
@@ -30,7 +30,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     limits.sources.append(shim.take_limit)
     dtypes, on_cpu = records.read_dtypes(simulation.backend), private.names_with_kernel("aten", "CPU")
     falls_back = key == "MPS" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"
-    for name in {*on_cpu, *_CONVOLUTIONS} - {*_IN_THE_SHIM, *substitutes.KERNELS}:
+    for name in {*on_cpu, *_WHOLE_ON_HOST} - {*_IN_THE_SHIM, *substitutes.KERNELS}:
         record = operators.get(name)
         exists = record is not None and not {key, *_COMPOSITE}.isdisjoint(record.kernels)
         if record is not None and (exists or falls_back or (key == "MPS" and name in _MPS_FALLBACKS)):
