@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_hwmatrix._api import current_device, detect
 
 if TYPE_CHECKING:
-    from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Link
-    from pytest_hwmatrix._model.rank import Rank
+    from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Link, Rank
 
 __all__ = ["Backend", "Card", "Device", "Inventory", "Link", "Rank", "current_device", "detect"]
 
@@ -18,4 +17,4 @@ __all__ = ["Backend", "Card", "Device", "Inventory", "Link", "Rank", "current_de
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}._model.{'rank' if name == 'Rank' else 'inventory'}"), name)
+    return getattr(importlib.import_module(f"{__name__}._model.inventory"), name)

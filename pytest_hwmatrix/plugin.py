@@ -4,9 +4,9 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_hwmatrix._hooks import compat, old_reports
-from pytest_hwmatrix._hooks.always_on import options
-from pytest_hwmatrix._hooks.always_on.fixtures import (
+from pytest_hwmatrix import _compat
+from pytest_hwmatrix._hooks import options
+from pytest_hwmatrix._hooks.fixtures import (
     hw_accelerate,
     hw_assert_close,
     hw_device,
@@ -16,9 +16,9 @@ from pytest_hwmatrix._hooks.always_on.fixtures import (
     hw_inventory,
     hw_rank,
 )
-from pytest_hwmatrix._hooks.always_on.gate import EarlySession, Gate, announce
+from pytest_hwmatrix._hooks.gate import EarlySession, Gate, announce
 from pytest_hwmatrix._hooks.usage import SIGNATURE
-from pytest_hwmatrix._vocabulary import MARKERS
+from pytest_hwmatrix._names import MARKERS
 
 __all__ = [
     "hw_accelerate",
@@ -33,15 +33,15 @@ __all__ = [
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
-    compat.exempt_from_assert_rewriting("pytest_hwmatrix")  # again, for a rank, which has imported us before pytest
+    _compat.exempt_from_assert_rewriting("pytest_hwmatrix")  # again, for a rank, which has imported us before pytest
     options.add_options(parser)
-    old_reports.discard_if_parsing_fails(pluginmanager)
+    options.discard_if_parsing_fails(pluginmanager)
 
 
 # A wrapper, to come before conftest files and other plugins that import torch.
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    old_reports.discard(early_config, early_config.known_args_namespace)
+    options.discard_old_reports(early_config, early_config.known_args_namespace)
     options.start_simulation_early(early_config)
     announce(early_config, EarlySession(early_config))
     return (yield)
@@ -50,7 +50,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 def pytest_configure(config: pytest.Config) -> None:
     for form, meaning in MARKERS.values():
         config.addinivalue_line("markers", f"{form}: {meaning} {SIGNATURE}")
-    old_reports.discard(config, config.option)  # if a conftest file loaded the plugin
+    options.discard_old_reports(config, config.option)  # if a conftest file loaded the plugin
     settings = options.read_settings(config, config.option)
     options.start_simulation(config, settings)  # if a conftest file loaded the plugin
     gate = Gate(config, settings)

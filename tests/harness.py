@@ -90,6 +90,8 @@ class Project:
         self.environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | environment
         # Lets `survivors` tell this project's processes from all others.
         self.environment |= {"HARNESS_PROJECT": str(folder), "COLUMNS": "200"}
+        # Idle threads would spin on the cores that other tests are waiting for.
+        self.environment |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
         if sys.platform == "win32":  # pipes would use the code page
             self.environment["PYTHONIOENCODING"] = "utf-8"
         # Any other costs every run, and every rank, the time of its import.

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import importlib.metadata
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import pytest_hwmatrix
 from harness import REPOSITORY, needs, validate
 from pytest_hwmatrix._cli.main import main
 from pytest_hwmatrix._model.codec import encode
-from pytest_hwmatrix._select.known import KnownFile
+from pytest_hwmatrix._select.known_file import KnownFile
 from pytest_hwmatrix._select.machines import load_machine
 
 FORMATS = Path(__file__).parent / "formats"
@@ -29,7 +30,7 @@ COMMANDS = {
     "merge": "--out --strict --allow --write-allow --require-runners --require-backends",
     "known": "--check",
     "diff": "--known --out --json",
-    "machines": "--help",
+    "machines": "",
 }
 
 
@@ -62,7 +63,8 @@ def test_markers_fixtures_and_options(project):
 def test_commands(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    assert set(COMMANDS[command].split()) <= set(capsys.readouterr().out.split())
+    flags = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert flags == set(COMMANDS[command].split())
 
 
 @needs("torch")

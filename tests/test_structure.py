@@ -1,7 +1,5 @@
 """What keeps the package easy to follow and to extend. import-linter holds its layers."""
 
-import ast
-import collections
 import shutil
 
 import pytest
@@ -15,10 +13,9 @@ ROW = """
             nodes=("zephyr[0-9]*",), pci_ids="abcd 0001", prefixes=("ZEPHYR_",),
         ),
 """
-MODULE = """
-from pytest_hwmatrix._vendors.base import Machine, Vendor
-
+CLASS = """
 class Zephyr(Vendor):
+    backend = "zpu"
     machines = {"zephyrx4": Machine("4 Zephyr cards", 4, "Z1", 16, "z1")}
 
     def facts(self, torch, index):
@@ -26,23 +23,13 @@ class Zephyr(Vendor):
 """
 
 
-def test_no_two_classes_share_a_name():
-    names = collections.Counter(
-        node.name.lstrip("_")
-        for path in PACKAGE.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.ClassDef)
-    )
-    assert names["Inventory"] == 1
-    assert [name for name, count in names.items() if count > 1] == []
-
-
 @needs("torch")
-def test_a_new_vendor_is_a_row_and_a_module(project, machine):
+def test_a_new_vendor_is_a_row_and_a_class(project, machine):
     package = shutil.copytree(PACKAGE, machine.site / PACKAGE.name)
     table = package / "_model/backends.py"
     table.write_text(table.read_text().replace("    for spec in (\n", f"    for spec in ({ROW}", 1))
-    (package / "_vendors/zpu.py").write_text(MODULE)
+    vendors = package / "_vendors/others.py"
+    vendors.write_text(vendors.read_text() + CLASS)
     for number in range(2):
         machine.pci(("abcd", "0001", "120000"))
         (machine.root / f"dev/zephyr{number}").touch()

@@ -1,1 +1,1 @@
-"""The `hwmatrix` command, one module per subcommand."""
+"""The `hwmatrix` command."""

@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterator
 
 from pytest_hwmatrix._model.codec import encode
 
-#: Follows a list that is cut short.
-WHERE_ALL_ARE = "--out=PATH.html or .json has all"
-
 
 def print_json(document: object) -> None:
     print(json.dumps(encode(document), indent=2))

@@ -28,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 stack.enter_context(
                     activated(settings, Path.cwd(), lambda text: print(f"hwmatrix: {text}", file=sys.stderr))
                 )
-            status = int(importlib.import_module(f"pytest_hwmatrix._cli.{options.command}").run(options, settings))
+            module = "reports" if options.command in ("merge", "diff", "known") else "machine"
+            command = getattr(importlib.import_module(f"pytest_hwmatrix._cli.{module}"), options.command)
+            status = int(command(options, settings))
         sys.stdout.flush()
         return status
     except InputError as error:

@@ -1,1 +1,1 @@
-"""`hwmatrix doctor`: a module per layer, and each check a pure function of the observations."""
+"""`hwmatrix doctor`: each check is a pure function of the observations."""

@@ -1,16 +1,31 @@
-"""Every check under its id, from the bus up. The ids are stable."""
+"""Gathers what the checks look at, and runs each under its id, from the bus up. The ids are stable."""
 
+import os
+import shutil
+import tempfile
+import time
 from collections.abc import Callable
+from pathlib import Path
 
-from pytest_hwmatrix._doctor import cards, choice, collectives, software, visibility, wiring
-from pytest_hwmatrix._doctor.model import Finding, Observations, ok
+from pytest_hwmatrix._doctor import hardware, software
+from pytest_hwmatrix._doctor.model import Choice, Finding, Observations, failed, ok
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.secrets import collective_settings
+from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._probe import host
+from pytest_hwmatrix._probe.host import is_installed
+from pytest_hwmatrix._process.channel import Channel
+from pytest_hwmatrix._process.child import Child
+from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES, nccl_files, quiet_environment
 from pytest_hwmatrix._select.contract import Term, backends_meant, breaches
-from pytest_hwmatrix._smoke.text import smoke_breaches
+from pytest_hwmatrix._smoke.results import smoke_breaches
+from pytest_hwmatrix._smoke.run import smoke_test
 
 CHECKS: dict[str, Callable[[Observations], Finding]] = {
-    "visibility.counts": visibility.counts,
-    "visibility.mask": visibility.mask,
-    "visibility.container": visibility.container,
+    "visibility.counts": hardware.counts,
+    "visibility.mask": hardware.mask,
+    "visibility.container": hardware.container,
     "software.torch": software.torch,
     "software.package": software.package,
     "software.autoload": software.autoload,
@@ -19,22 +34,22 @@ CHECKS: dict[str, Callable[[Observations], Finding]] = {
     "software.kernels": software.kernels,
     "software.nccl": software.nccl,
     "software.backends": software.backends,
-    "cards.lost": cards.lost,
-    "cards.compute-mode": cards.compute_mode,
-    "cards.mig": cards.mig,
-    "cards.models": cards.models,
-    "cards.memory-errors": cards.memory_errors,
-    "wiring.groups": wiring.groups,
-    "wiring.link-count": wiring.link_count,
-    "wiring.peer-access": wiring.peer_access,
-    "wiring.fabric": wiring.fabric,
-    "wiring.pcie-width": wiring.pcie_width,
-    "collectives.smoke": collectives.smoke,
-    "collectives.speed": collectives.speed,
-    "collectives.shared-memory": collectives.shared_memory,
-    "collectives.settings": collectives.settings,
-    "choice.training": choice.training,
-    "choice.device-map": choice.device_map,
+    "cards.lost": hardware.lost,
+    "cards.compute-mode": hardware.compute_mode,
+    "cards.mig": hardware.mig,
+    "cards.models": hardware.models,
+    "cards.memory-errors": hardware.memory_errors,
+    "wiring.groups": hardware.groups,
+    "wiring.link-count": hardware.link_count,
+    "wiring.peer-access": hardware.peer_access,
+    "wiring.fabric": hardware.fabric,
+    "wiring.pcie-width": hardware.pcie_width,
+    "collectives.smoke": software.smoke,
+    "collectives.speed": software.speed,
+    "collectives.shared-memory": software.shared_memory,
+    "collectives.settings": software.settings,
+    "choice.training": software.training,
+    "choice.device-map": software.device_map,
 }
 
 
@@ -50,9 +65,88 @@ def _contract(seen: Observations, terms: list[Term]) -> Finding:
         runs = [run for run in seen.smoke_runs if run.backend in meant]
         found += smoke_breaches(runs)
         if not found and not runs:
-            return Finding("failed", f"promised smoke; it can't run on {', '.join(meant)}", "See software.backends.")
+            return failed(f"promised smoke; it can't run on {', '.join(meant)}", "See software.backends.")
     if not found:
         return ok(f"{','.join(term.text for term in terms)} is met")
     promises = "; ".join(f"promised {breach.promised}, found {breach.found}" for breach in found)
     causes = " ".join(dict.fromkeys(breach.cause for breach in found))
-    return Finding("failed", promises, f"Likely cause: {causes} Mend that, or change the terms to fit this runner.")
+    return failed(promises, f"Likely cause: {causes} Mend that, or change the terms to fit this runner.")
+
+
+def observe(inventory: Inventory, timeout: float, progress: Callable[[str], None]) -> Observations:
+    root = host.system_root()
+    available = [name for name, backend in inventory.backends.items() if backend.status == "available"]
+    smoke_runs = tuple(smoke_test(inventory, name, timeout=timeout, progress=progress) for name in available)
+    progress("asking accelerate and transformers")
+    return Observations(
+        inventory=inventory,
+        pci_cards=host.pci_cards() if (root / "sys/bus/pci/devices").is_dir() else None,
+        nodes={name: len(nodes) for name, nodes in host.device_nodes().items()},
+        in_container=_in_container(root),
+        on_wsl=host.is_wsl(),
+        shm_bytes=shutil.disk_usage(root / "dev/shm").free if (root / "dev/shm").is_dir() else None,
+        collective_settings=collective_settings(nccl_files(root) | dict(os.environ)),
+        smoke_runs=smoke_runs,
+        choices=_ask_libraries(inventory, timeout),
+    )
+
+
+def _in_container(root: Path) -> bool:
+    marked = any((root / name).exists() for name in (".dockerenv", "run/.containerenv", ".singularity.d"))
+    return marked or "kubepods" in (host.read_text(root / "proc/self/cgroup") or "") or "KUBERNETES_PORT" in os.environ
+
+
+def _ask_libraries(inventory: Inventory, timeout: float) -> dict[str, Choice]:
+    if inventory.versions.get("torch") is None or not is_installed("accelerate"):
+        return {}
+    questions = ["accelerate", "device_map", *filter(is_installed, ["transformers"])]
+    loaders = {name: backend.loader for name, backend in inventory.backends.items() if backend.status == "available"}
+    environment = {name: value for name, value in quiet_environment().items() if name not in LAUNCHER_VARIABLES}
+    job = {"questions": questions, "loaders": loaders}
+    child = Child("pytest_hwmatrix._doctor.checks:answer_questions", job, environment | {"HF_HUB_OFFLINE": "1"})
+    answers: dict[str, Choice] = {}
+    deadline = time.monotonic() + timeout
+    try:
+        for message in child.messages_until(deadline):
+            question = message.pop("question")
+            answers[question] = Choice(**message)
+            if len(answers) == len(questions):
+                break
+        failure = child.ending_with_stderr() if child.ended else f"gave no answer in {timeout:g} s"
+    finally:
+        child.stop()
+    return {question: answers.get(question) or Choice(error=f"failed: its process {failure}") for question in questions}
+
+
+def answer_questions(channel: Channel, job: Json) -> None:
+    """In a child. The libraries are asked themselves, since their rules change with every release."""
+    from pytest_hwmatrix._torch.devices import ensure_backend
+
+    for backend, loader in job["loaders"].items():
+        ensure_backend(backend, loader)
+    askers = {"accelerate": _accelerate, "device_map": _device_map, "transformers": _transformers}
+    for question in job["questions"]:
+        try:
+            channel.send(question=question, value=askers[question]())
+        except Exception as error:
+            channel.send(question=question, error=f"raised {describe_error(error)}")
+
+
+def _accelerate() -> str:
+    from accelerate import Accelerator
+
+    return str(Accelerator().device)
+
+
+def _device_map() -> str:
+    """The devices over which `device_map="auto"` spreads a model."""
+    from accelerate.utils import get_max_memory
+
+    return ",".join(map(str, get_max_memory()))
+
+
+def _transformers() -> str:
+    from transformers import TrainingArguments
+
+    with tempfile.TemporaryDirectory() as folder:
+        return str(TrainingArguments(output_dir=folder, report_to="none").device)

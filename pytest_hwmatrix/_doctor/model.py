@@ -60,6 +60,14 @@ def ok(found: str) -> Finding:
     return Finding("ok", found)
 
 
+def warning(found: str, remedy: str) -> Finding:
+    return Finding("warning", found, remedy)
+
+
+def failed(found: str, remedy: str) -> Finding:
+    return Finding("failed", found, remedy)
+
+
 def not_applicable(why: str) -> Finding:
     return Finding("not-applicable", why)
 

@@ -1,22 +1,27 @@
-"""torch, the vendors' packages, the driver and NCCL."""
+"""The checks of torch, the vendors' packages, the driver, NCCL, and the libraries' choice of a device."""
 
 import re
 
 from pytest_hwmatrix._doctor.model import (
     BUSY_REMEDY,
     CheckStatus,
+    Choice,
     Finding,
     Observations,
     could_not_run,
+    failed,
     not_applicable,
     ok,
+    warning,
     worst_of,
 )
-from pytest_hwmatrix._model.backends import BUILT_IN, NVIDIA, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
 from pytest_hwmatrix._model.inventory import known_to_driver, lacks_package
 from pytest_hwmatrix._model.oldest_torch import OLDEST_TORCH, age_warning
+from pytest_hwmatrix._model.words import format_size
 from pytest_hwmatrix._select.patterns import matches, release_of
-from pytest_hwmatrix._smoke.nccl_log import remedy_for
+from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, headline
+from pytest_hwmatrix._smoke.transport import remedy_for
 from pytest_hwmatrix._vendors.base import vendor_of
 
 # Within a major version, a newer runtime runs on any driver from these on.
@@ -24,18 +29,28 @@ _FIRST_DRIVER = {11: "450.80.02", 12: "525", 13: "580"}
 # Jetson parts run only code that was built for exactly them.
 _NEEDS_OWN_KERNELS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
 _KERNEL = re.compile(r"(sm|compute)_(\d+)(\d)([a-z]?)")
+_ENOUGH_SHM = 512 << 20
+_NO_NCCL_PAIR = "there are no two GPUs for NCCL to join"
+#: (variable, values, what they switch off)
+_SLOW_SETTINGS = (
+    ("NCCL_P2P_DISABLE", ("1",), "NVLink and PCIe peer transfers"),
+    ("NCCL_P2P_LEVEL", ("0", "LOC"), "NVLink and PCIe peer transfers"),
+    ("NCCL_SHM_DISABLE", ("1",), "shared memory, which leaves the network between cards without peer access"),
+    ("NCCL_NVLS_ENABLE", ("0",), "reduction in the NVLink switch"),
+    ("NCCL_IGNORE_DISABLED_P2P", ("1", "2"), "the error about a broken NVLink"),
+)
+_USE_NCCL = [name for name, spec in BACKENDS.items() if spec.collective == "nccl"]
+_NO_ACCELERATE = not_applicable("accelerate is not installed")
 
 
 def torch(seen: Observations) -> Finding:
     inventory = seen.inventory
     if inventory.backend("cpu").status == "broken":
-        return Finding(
-            "failed", str(inventory.backend("cpu").reason), 'Run `python -c "import torch"`, and reinstall torch.'
-        )
+        return failed(str(inventory.backend("cpu").reason), 'Run `python -c "import torch"`, and reinstall torch.')
     if inventory.versions.get("torch") is None:
-        return Finding("warning", "torch is not installed", "Install the build for this machine, from pytorch.org.")
-    if warning := age_warning(inventory):
-        return Finding("warning", warning, f"Upgrade to torch {OLDEST_TORCH} or later.")
+        return warning("torch is not installed", "Install the build for this machine, from pytorch.org.")
+    if too_old := age_warning(inventory):
+        return warning(too_old, f"Upgrade to torch {OLDEST_TORCH} or later.")
     return ok(f"torch {inventory.versions['torch']}, a {inventory.torch_build} build")
 
 
@@ -62,8 +77,7 @@ def package(seen: Observations) -> Finding:
 
 def autoload(seen: Observations) -> Finding:
     findings = [
-        Finding(
-            "failed",
+        failed(
             f"{module} breaks `import torch`: {error}",
             f"Uninstall {module}, or install the version for this torch. TORCH_DEVICE_BACKEND_AUTOLOAD=0 avoids it.",
         )
@@ -75,8 +89,7 @@ def autoload(seen: Observations) -> Finding:
 def backends(seen: Observations) -> Finding:
     general = "Mend what the other checks find, or else reinstall the vendor's driver and package."
     findings = [
-        Finding(
-            "failed",
+        failed(
             f"{name} is {backend.trouble}: {backend.reason}",
             BUSY_REMEDY if backend.trouble == "busy" else remedy_for(backend.reason or "") or general,
         )
@@ -90,7 +103,7 @@ def driver_library(seen: Observations) -> Finding:
     source = seen.inventory.sources.get("nvml")
     if source is not None and source.state == "mismatch":
         remedy = "The driver was upgraded while loaded: reboot, or reload the nvidia kernel modules."
-        return Finding("failed", f"NVIDIA's kernel driver and its library differ in version ({source.detail})", remedy)
+        return failed(f"NVIDIA's kernel driver and its library differ in version ({source.detail})", remedy)
     if source is not None and source.state == "failed":
         cause = (
             "Under WSL, update the Windows driver."
@@ -122,8 +135,7 @@ def driver_version(seen: Observations) -> Finding:
     if fits or seen.inventory.backend(NVIDIA).status == "available":
         return ok(found if fits else f"{found}, through forward compatibility")
     wanted = f"{_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else f"one for CUDA {major}"
-    return Finding(
-        "failed",
+    return failed(
         f"{found}: the driver is too old",
         f"Upgrade the driver to {wanted}, or install a torch for an older CUDA.",
     )
@@ -143,15 +155,13 @@ def kernels(seen: Observations) -> Finding:
     working = {device.arch for device in found.devices}
     lacking = sorted(arch for arch in archs - working if not has_kernels(arch, inventory.torch_archs))
     if lacking:
-        return Finding(
-            "failed", f"this torch has no kernels for architecture {', '.join(lacking)}, only for {built}", advice
-        )
+        return failed(f"this torch has no kernels for architecture {', '.join(lacking)}, only for {built}", advice)
     if found.unused:
         spare = found.unused[0]
         # A mask would have renumbered the devices, and its entries are not known here.
         cards = "the other cards" if inventory.masks else ",".join(str(device.index) for device in found.devices)
         remedy = f"Set {spec_of(name).masks[0]} to {cards}, so that other programs leave it alone too."
-        return Finding("warning", f"{inventory.device_string(name, spare.index)} is unused: {spare.problem}", remedy)
+        return warning(f"{inventory.device_string(name, spare.index)} is unused: {spare.problem}", remedy)
     return ok(f"this torch has kernels for {', '.join(sorted(archs))}")
 
 
@@ -176,6 +186,115 @@ def nccl(seen: Observations) -> Finding:
         return ok(f"NCCL {version}")
     if len(inventory.backend(inventory.torch_build.lower()).devices) < 2:
         return ok("this torch has no NCCL, which a single GPU does not need")
-    return Finding(
-        "warning", "this torch has no NCCL", "Use a Linux build of torch (on Windows, under WSL) for several GPUs."
+    return warning("this torch has no NCCL", "Use a Linux build of torch (on Windows, under WSL) for several GPUs.")
+
+
+def smoke(seen: Observations) -> Finding:
+    findings = []
+    for run in seen.smoke_runs:
+        found = "; ".join([headline(run), *run.notes])
+        if run.status == "failed":
+            findings.append(failed(found, (run.remedy or "").replace(ASK_THE_DOCTOR, "See the other checks.")))
+        else:
+            findings.append(ok(found) if run.status == "passed" else not_applicable(found))
+    return worst_of(findings, could_not_run("no backend is available"))
+
+
+def speed(seen: Observations) -> Finding:
+    remedy = "See collectives.settings and the wiring checks, and that no other job is using the cards."
+    findings = []
+    for run in seen.smoke_runs:
+        if run.backend != "cpu" and run.timings:
+            fastest = max(timing.bus_bandwidth for timing in run.timings)
+            transport = f", transport {run.transport}" if run.transport else ""
+            findings.append(ok(f"{run.backend}: up to {fastest:.1f} GB/s of bus bandwidth{transport}"))
+            findings += [warning(text, remedy) for text in run.warnings]
+    return worst_of(findings, not_applicable("no all-reduce between accelerators was timed"))
+
+
+def shared_memory(seen: Observations) -> Finding:
+    if seen.shm_bytes is None:
+        return not_applicable("there is no /dev/shm")
+    found = f"/dev/shm has {format_size(seen.shm_bytes)} free"
+    if not _has_nccl_pair(seen):
+        return not_applicable(f"{found}; {_NO_NCCL_PAIR}")
+    if seen.shm_bytes < _ENOUGH_SHM:
+        return warning(
+            f"{found}, which NCCL can exhaust", "Start the container with --shm-size=1g --ulimit memlock=-1."
+        )
+    return ok(found)
+
+
+def settings(seen: Observations) -> Finding:
+    values = seen.collective_settings
+    if not _has_nccl_pair(seen):
+        return not_applicable(_NO_NCCL_PAIR)
+    without_peers = any(seen.inventory.backend(name).peers == () for name in _USE_NCCL)
+    findings = []
+    for name, slow_values, what in _SLOW_SETTINGS:
+        if values.get(name, "").strip().upper() not in slow_values:
+            continue
+        if without_peers and "SHM" not in name:
+            findings.append(ok(f"{name}={values[name]} costs nothing here, as the cards have no peer access"))
+        else:
+            remedy = f"Unset {name}, unless it gets round a known fault."
+            findings.append(warning(f"{name}={values[name]} switches off {what}", remedy))
+    return worst_of(findings, ok("no setting switches a fast path off"))
+
+
+def _has_nccl_pair(seen: Observations) -> bool:
+    devices = [len(seen.inventory.backend(name).devices) for name in _USE_NCCL]
+    return max(len(seen.nvidia_cards()), *devices) > 1
+
+
+def training(seen: Observations) -> Finding:
+    wanted = {seen.inventory.backend(name).device_string for name in seen.accelerators()} or {"cpu"}
+    device = _first_device(seen)
+    remedies = {
+        "accelerate": f"Unset ACCELERATE_USE_CPU, or set ACCELERATE_TORCH_DEVICE={device}.",
+        "transformers": f"Set ACCELERATE_TORCH_DEVICE={device}, or upgrade transformers.",
+    }
+    findings = []
+    for library, remedy in remedies.items():
+        if (choice := seen.choices.get(library)) is None:
+            continue
+        found = f"{library} would train on {choice.value}"
+        if choice.value is None:
+            findings.append(_unanswered(library, choice))
+        elif choice.value.partition(":")[0] in wanted:
+            findings.append(ok(found))
+        else:
+            findings.append(warning(f"{found}, though the best working device is {device}", remedy))
+    return worst_of(findings, _NO_ACCELERATE)
+
+
+def device_map(seen: Observations) -> Finding:
+    choice = seen.choices.get("device_map")
+    if choice is None:
+        return _NO_ACCELERATE
+    if not seen.accelerators():
+        return not_applicable("there is no accelerator for it to cover")
+    if choice.value is None:
+        return _unanswered("accelerate", choice)
+    name = seen.accelerators()[0]
+    covered = choice.value.split(",")
+    devices = seen.inventory.backend(name).devices
+    left_out = [
+        seen.inventory.device_string(name, each.index)
+        for each in devices
+        if str(each.index) not in covered and name not in covered
+    ]
+    if not left_out:
+        return ok(f'device_map="auto" covers every {name} device')
+    return warning(f'device_map="auto" leaves out {", ".join(left_out)}', f'Pass device_map="{left_out[0]}".')
+
+
+def _first_device(seen: Observations) -> str:
+    name = next(iter(seen.accelerators()), "cpu")
+    return seen.inventory.device_string(
+        name, next((device.index for device in seen.inventory.backend(name).devices), 0)
     )
+
+
+def _unanswered(library: str, choice: Choice) -> Finding:
+    return warning(f"could not run: asking {library} {choice.error}", f'See what `python -c "import {library}"` says.')

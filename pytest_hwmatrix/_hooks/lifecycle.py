@@ -5,31 +5,74 @@ reruns, capture and every reporting plugin work as they do for any other test.
 """
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_hwmatrix._hooks.devices import frames
-from pytest_hwmatrix._hooks.devices.leases import Leases
-from pytest_hwmatrix._hooks.devices.placement import Place, Placement
-from pytest_hwmatrix._hooks.devices.rebuilding import Rebuilding
-from pytest_hwmatrix._hooks.devices.recheck import Recheck
-from pytest_hwmatrix._hooks.devices.torch_side import give_back_memory, has_started, make_current
-from pytest_hwmatrix._hooks.reporting.labels import label, label_failure, skip
-from pytest_hwmatrix._hooks.stash import RUNNING
-from pytest_hwmatrix._hooks.state import CASE, TIMER, Case, Context, case_of, is_refusal, refuse
+from pytest_hwmatrix._hooks import device_watch
+from pytest_hwmatrix._hooks.cases import Cases
+from pytest_hwmatrix._hooks.device_watch import DeviceWatch, FixtureMemory, give_back_memory, has_started, make_current
+from pytest_hwmatrix._hooks.labels import label, label_failure
+from pytest_hwmatrix._hooks.leases import Leases
+from pytest_hwmatrix._hooks.rebuilding import Rebuilding
+from pytest_hwmatrix._hooks.recheck import Recheck
 from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
-from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.words import listed
+from pytest_hwmatrix._stash import RUNNING
+from pytest_hwmatrix._state import CASE, TIMER, Case, Context, case_of, is_refusal, refuse, skip
 
 if TYPE_CHECKING:
-    from pytest_hwmatrix._hooks.devices.ledger import FixtureMemory
-    from pytest_hwmatrix._hooks.devices.watch import DeviceWatch
-    from pytest_hwmatrix._hooks.ranks.own import OwnRanks
-    from pytest_hwmatrix._hooks.ranks.replay import Replay
-    from pytest_hwmatrix._hooks.ranks.torchrun import TorchrunRanks
+    from pytest_hwmatrix._ranks.owner.pool import RankPool
+    from pytest_hwmatrix._ranks.replay import Replay
+    from pytest_hwmatrix._ranks.torchrun import TorchrunRanks
+
+# These frames lie around every test, and say nothing about its failure.
+__tracebackhide__ = True
+
+
+class Place(enum.Enum):
+    HERE = enum.auto()
+    #: Processes that we start: the ranks of a distributed test, or a single one.
+    OWN_RANKS = enum.auto()
+    TORCHRUN_RANKS = enum.auto()
+
+
+class Placement:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        #: Backends whose tests can't run in this process.
+        self._kept_out: set[str] = set()
+        self.has_lost_a_context = False
+
+    def expect(self, cases: Sequence[Case]) -> None:
+        for case in cases:
+            if not case.devices or case.is_smoke:
+                continue
+            # A device that belongs to its first process must stay free for the ranks and the other workers.
+            is_wanted_elsewhere = self.of(case) is Place.OWN_RANKS or self._context.worker is not None
+            is_bound_to_another = spec_of(case.backend).one_device_per_process and case.device_index != 0
+            if is_bound_to_another or (is_wanted_elsewhere and self._context.inventory.is_exclusive(case.backend)):
+                self._kept_out.add(case.backend)
+
+    def give_up_on(self, backend: str) -> None:
+        """A test has killed its context."""
+        self._kept_out.add(backend)
+        self.has_lost_a_context = True
+
+    def of(self, case: Case | None) -> Place:
+        if case is None or self._context.in_rank:
+            return Place.HERE
+        if case.is_distributed and self._context.torchrun is not None:
+            return Place.TORCHRUN_RANKS  # even if this node can't run it, since the others have to know
+        if not case.devices or case.is_smoke:
+            return Place.HERE
+        is_apart = case.is_distributed or case.marked.isolated or case.backend in self._kept_out
+        return Place.OWN_RANKS if is_apart else Place.HERE
 
 
 class Attempt:
@@ -44,8 +87,7 @@ class Attempt:
         #: Its own setup has begun in this process.
         self.is_set_up = False
         self.failure: BaseException | None = None
-        #: Plain data for its reports, as their attribute `hwmatrix`. It crosses to the xdist controller.
-        self.details: Json = {}
+        self.details = Details()
         #: What the item itself had under the names of the methods that we have replaced. Other plugins do that too.
         self._replaced: dict[str, object] = {}
 
@@ -61,22 +103,10 @@ class Attempt:
 
 
 class Lifecycle:
-    def __init__(
-        self,
-        context: Context,
-        *,
-        assign: Callable[[pytest.Item], Case],
-        placement: Placement,
-        leases: Leases,
-        recheck: Recheck,
-        rebuilding: Rebuilding,
-        own_ranks: Callable[[], "OwnRanks"],
-        torchrun_ranks: Callable[[], "TorchrunRanks"],
-    ) -> None:
-        self._context, self._assign, self._placement = context, assign, placement
-        self._leases, self._recheck, self._rebuilding = leases, recheck, rebuilding
-        self._start_own_ranks, self._torchrun_ranks = own_ranks, torchrun_ranks
-        self._own_ranks: OwnRanks | None = None
+    def __init__(self, context: Context, cases: Cases, rebuilding: Rebuilding) -> None:
+        self._context, self._cases, self._rebuilding = context, cases, rebuilding
+        self._placement, self._leases, self._recheck = Placement(context), Leases(context), Recheck(context)
+        self._rank_pool: RankPool | None = None
         self._fixture_memory: FixtureMemory = {}
         #: `TestCase` classes that asked for their device only when they ran.
         self._placed_late: set[type] = set()
@@ -84,12 +114,29 @@ class Lifecycle:
         #: The accelerators that tests have had in this process.
         self._used: set[str] = set()
 
-    def expect(self, cases: Sequence[Case]) -> None:
-        """Told of all the cases that may run."""
+    def expect(self, items: list[pytest.Item]) -> "RankPool | None":
+        """Told of all the tests that may run. Returns the pool, if any needs one."""
+        cases = list({id(case): case for case in map(case_of, items) if case}.values())
         self._placement.expect(cases)
         self._leases.expect(cases)
-        if any(self._placement.of(case) is Place.OWN_RANKS for case in cases):
-            self._own_ranks = self._start_own_ranks()
+        places = set(map(self._placement.of, cases))
+        if Place.TORCHRUN_RANKS in places:
+            self._torchrun_ranks().agree_on_order(items)
+        return self._start_rank_pool() if Place.OWN_RANKS in places else None
+
+    def assign(self, item: pytest.Item) -> Case:
+        return self._cases.assign(item)
+
+    def _start_rank_pool(self) -> "RankPool":
+        from pytest_hwmatrix._ranks.owner.pool import RankPool
+
+        self._rank_pool = self._rank_pool or RankPool(self._context)
+        return self._rank_pool
+
+    def _torchrun_ranks(self) -> "TorchrunRanks":
+        from pytest_hwmatrix._ranks.torchrun import torchrun_ranks
+
+        return torchrun_ranks(self._context)
 
     @property
     def has_lost_a_context(self) -> bool:
@@ -112,7 +159,6 @@ class Lifecycle:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
         attempt = self._attempt_of(item)
         if attempt.case is not None and attempt.replay is None:
             attempt.case = item.stash[CASE] = self._recheck.up_to_date(attempt.case)
@@ -123,7 +169,6 @@ class Lifecycle:
     # Before pytest's own skips, so that a mistake shows on every machine, and no `skipif` hides broken hardware.
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_refusal(self, item: pytest.Item) -> None:
-        __tracebackhide__ = True
         case = case_of(item)
         if case is not None and case.mistake is not None:
             refuse(case.mistake)
@@ -146,7 +191,7 @@ class Lifecycle:
                 teardown=lambda: attempt.is_set_up and tear_down(),
             )
         else:
-            attempt.details["elsewhere"] = True
+            attempt.details.elsewhere = True
             attempt.replace_methods(
                 setup=functools.partial(self._set_up_elsewhere, attempt),
                 runtest=functools.partial(self._replay, attempt, "call"),
@@ -158,7 +203,6 @@ class Lifecycle:
     # Lease, and run here
 
     def _set_up_here(self, attempt: Attempt, set_up: Callable[[], None]) -> None:
-        __tracebackhide__ = True
         if attempt.case is None:  # `setUpClass` may have stored the device for all the methods of its class
             self._place_late(attempt)
         else:
@@ -168,29 +212,20 @@ class Lifecycle:
         self._rebuilding.check(attempt.item)
 
     def _enter(self, attempt: Attempt, case: Case) -> None:
-        __tracebackhide__ = True
         if case.verdict.is_error(self._context.settings.on_broken):
             refuse(_with_way_out(case))
         if case.verdict.reason is not None:  # found out after collection, so it has no mark
             pytest.skip(case.verdict.reason)
-        attempt.details |= self._leases.acquire(attempt.item, case)
+        self._leases.acquire(attempt.item, case, attempt.details)
         if case.backend != "cpu" and not case.is_smoke:
             make_current(attempt.item, case, self._context.inventory)
             indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
-            attempt.watch = self._new_watch(attempt.item, case, indices, self._fixture_memory)
+            attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory)
             self._used.add(case.backend)
-
-    @functools.cached_property
-    def _new_watch(self) -> "type[DeviceWatch]":
-        """A run on the CPU alone never loads it."""
-        from pytest_hwmatrix._hooks.devices.watch import DeviceWatch
-
-        return DeviceWatch
 
     def running_case(self, asker: str, reads: str = "device") -> Case:
         """The running test's case, of which the asker `reads` one attribute. A `TestCase` without one gets it now."""
-        __tracebackhide__ = True
-        item = self._context.config.stash.get(RUNNING, (None, None))[0]
+        item = self._context.running_item()
         if item is not None and case_of(item) is None and is_test_case(item):
             self._place_late(self._attempt_of(item))
         self._rebuilding.note(reads)
@@ -205,9 +240,8 @@ class Lifecycle:
         return case
 
     def _place_late(self, attempt: Attempt) -> None:
-        __tracebackhide__ = True
         self._placed_late.add(getattr(attempt.item, "cls", object))
-        case = attempt.case = attempt.item.stash[CASE] = self._recheck.up_to_date(self._assign(attempt.item))
+        case = attempt.case = attempt.item.stash[CASE] = self._recheck.up_to_date(self.assign(attempt.item))
         if self._placement.of(case) is Place.OWN_RANKS:
             refuse(
                 f"needs {case.backend}, which this process can't use, and asked for it too late to get another. "
@@ -218,18 +252,15 @@ class Lifecycle:
     # Lease, and run elsewhere
 
     def _set_up_elsewhere(self, attempt: Attempt) -> None:
-        __tracebackhide__ = True
         if attempt.replay is None and attempt.case is not None:
             if (reason := unittest_skip(attempt.item)) is not None:
                 pytest.skip(reason)
-            attempt.details |= self._leases.acquire(attempt.item, attempt.case)
+            self._leases.acquire(attempt.item, attempt.case, attempt.details)
             self.give_back_memory()  # a wider fixture may have gone since the last device test
-            self._own_ranks = self._start_own_ranks()
-            attempt.replay = self._own_ranks.run(*self._context.config.stash[RUNNING])
+            attempt.replay = self._start_rank_pool().run(*self._context.config.stash[RUNNING])
         self._replay(attempt, "setup")
 
     def _replay(self, attempt: Attempt, when: Any) -> None:
-        __tracebackhide__ = True
         if attempt.replay is not None:
             attempt.replay.perform(when, attempt.details)
         elif when == "call":
@@ -239,7 +270,6 @@ class Lifecycle:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
-        __tracebackhide__ = True
         watch = self._attempt and self._attempt.watch
         with watch.memory.accounting_for(fixturedef) if watch else contextlib.nullcontext():
             return (yield)
@@ -249,7 +279,6 @@ class Lifecycle:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
         attempt = self._attempt_of(item)
         if attempt.watch is None:
             yield
@@ -258,12 +287,11 @@ class Lifecycle:
                 yield from attempt.watch.settling("call")
             finally:
                 attempt.watch.memory.note_use(attempt.details)
-        if attempt.details.get("touched") is False and attempt.case is not None:
+        if attempt.details.touched is False and attempt.case is not None:
             self._judge_untouched(attempt, attempt.case)
 
     def _judge_untouched(self, attempt: Attempt, case: Case) -> None:
         """A test that is on its backend only by default never promised to use it. One rank's word is not enough."""
-        __tracebackhide__ = True
         is_rank = self._context.in_rank or (case.is_distributed and attempt.replay is None)
         if self._context.settings.on_untouched == "fail" and case.origin != "default" and not is_rank:
             pytest.fail(
@@ -282,10 +310,10 @@ class Lifecycle:
         if error is not None and is_refusal(error):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
-            attempt.details["refused"] = True
+            attempt.details.refused = True
         elif attempt.replay is not None:
             attempt.replay.apply_to(report, call)
-        if attempt.case is not None and call.when != "teardown" and not attempt.details.get("refused"):
+        if attempt.case is not None and call.when != "teardown" and not attempt.details.refused:
             self._check_the_cache(attempt, attempt.case, report)
         if attempt.case is not None and report.failed:
             label_failure(report, item, error, attempt.details)
@@ -302,7 +330,7 @@ class Lifecycle:
         if not self._context.is_cached or (case.is_distributed and self._context.torchrun is not None):
             return
         is_exclusive = self._context.inventory.is_exclusive(case.backend)
-        have_ranks = self._own_ranks is not None and self._own_ranks.hold_devices
+        have_ranks = self._rank_pool is not None and self._rank_pool.hold_devices
         now = self._recheck.after(
             report,
             case,
@@ -318,7 +346,7 @@ class Lifecycle:
         if now.verdict.is_error(self._context.settings.on_broken):
             # pytest counts a failure as an error by its phase.
             report.outcome, report.when, report.longrepr = "failed", "setup", _with_way_out(now)
-            attempt.details["refused"] = True
+            attempt.details.refused = True
         else:
             skip(report, attempt.item, str(now.verdict.reason))
 
@@ -326,10 +354,9 @@ class Lifecycle:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
-        __tracebackhide__ = True
         attempt = self._attempt_of(item)
         if attempt.failure is not None:  # it has been shown by now, also to --pdb
-            frames.clear(attempt.failure)
+            device_watch.clear_frames(attempt.failure)
             attempt.failure = None
         try:
             return (yield from attempt.watch.ending(attempt.details)) if attempt.watch else (yield)
@@ -340,7 +367,6 @@ class Lifecycle:
         give_back_memory(self._used)
 
     def _release(self, attempt: Attempt, nextitem: pytest.Item | None) -> None:
-        __tracebackhide__ = True
         if attempt.watch is not None:
             self._leases.keep_if_owned(attempt.watch.backend)
             if attempt.watch.fatal_error is not None:
@@ -348,11 +374,12 @@ class Lifecycle:
             elif attempt.watch.memory.may_have_freed and attempt.case and not attempt.case.is_distributed:
                 self.give_back_memory()  # not in ranks, which keep their cards
         errors = []
-        if self._own_ranks is not None:
+        if self._rank_pool is not None:
             is_next_theirs = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS
-            errors = self._own_ranks.dismiss_idle(nextitem, lambda: is_next_theirs and not self._leases.is_contended())
-            attempt.details |= self._own_ranks.take_exit_status()
-        if self._own_ranks is None or not self._own_ranks.hold_devices:
+            errors = self._rank_pool.dismiss_idle(
+                nextitem, lambda: is_next_theirs and not self._leases.is_contended(), attempt.details
+            )
+        if self._rank_pool is None or not self._rank_pool.hold_devices:
             self._leases.release(following=case_of(nextitem))
         if errors:
             refuse("Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))

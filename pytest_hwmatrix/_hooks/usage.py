@@ -11,11 +11,11 @@ from typing import Any
 
 import pytest
 
+from pytest_hwmatrix import _compat
 from pytest_hwmatrix._api import current_device
-from pytest_hwmatrix._hooks import compat
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._names import MARKERS, MATRIX_FIXTURES, MATRIX_MARKERS, PLACED_FIXTURES
 from pytest_hwmatrix._settings import Settings
-from pytest_hwmatrix._vocabulary import MARKERS, MATRIX_FIXTURES, MATRIX_MARKERS, PLACED_FIXTURES
 
 #: Ends the lines with which we register our markers.
 SIGNATURE = "(pytest-hwmatrix)"
@@ -76,7 +76,7 @@ def our_fixtures(item: pytest.Item) -> set[str]:
         return set()
     return {
         fixture.argname
-        for fixture in compat.fixtures_in_use(item)
+        for fixture in _compat.fixtures_in_use(item)
         if fixture.argname in PLACED_FIXTURES and fixture.func.__module__.startswith("pytest_hwmatrix.")
     }
 

@@ -8,20 +8,21 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_hwmatrix._hooks import compat
-from pytest_hwmatrix._hooks.progress import say
+from pytest_hwmatrix import _compat
+from pytest_hwmatrix._compat import say
 from pytest_hwmatrix._model.codec import Json, decode, encode
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._model.files import locked, write_atomically
 from pytest_hwmatrix._settings import Settings
 
 if TYPE_CHECKING:
-    from pytest_hwmatrix._model.inventory import Inventory
-    from pytest_hwmatrix._probe.cache import Detected
+    from pytest_hwmatrix._hooks.reporter import Reporter
+    from pytest_hwmatrix._probe.detect import Detected
+    from pytest_hwmatrix._state import Context
 
 _KEY = "hwmatrix"
 # Fits all vendors' masks, without loading the table of backends into a run that may not use us.
@@ -31,30 +32,13 @@ _INVENTORY, _MANIFEST, _FINDINGS = "inventory.json", "manifest.json", "findings.
 _OWN_INVENTORY = "own-inventory.json"
 
 
-class Listener(Protocol):
-    def take_inventory(self, inventory: "Inventory") -> None: ...
-
-    def take_manifest(self, manifest: Json) -> None: ...
-
-    def take_findings(self, findings: Json) -> None: ...
-
-    def show_header(self) -> None: ...
-
-
 class Controller:
-    """Always on under xdist, so it writes nothing and imports nothing heavy. `inventory` is None until it is used."""
+    """Always on under xdist, so it writes nothing and imports nothing heavy. `context` is None until it is used."""
 
     def __init__(
-        self,
-        config: pytest.Config,
-        *,
-        inventory: "Inventory | None",
-        is_cached: bool,
-        halted: bool,
-        listener: Callable[[], Listener],
+        self, config: pytest.Config, context: "Context | None", reporter: Callable[[], "Reporter"], *, is_halted: bool
     ) -> None:
-        self._is_cached = is_cached
-        self._config, self._inventory, self._halted, self._listener = config, inventory, halted, listener
+        self._config, self._context, self._reporter, self._is_halted = config, context, reporter, is_halted
         self._slots: dict[Any, int] = {}
         self._folder: Path | None = None
         self._taken: set[str] = set()
@@ -63,17 +47,17 @@ class Controller:
     def pytest_configure_node(self, node: Any) -> None:
         # A worker that replaces a crashed one takes over its device.
         self._slots[node] = next(slot for slot in itertools.count() if slot not in self._slots.values())
-        given: Json = {"slot": self._slots[node], "halted": self._halted, "masks": _masks()}
+        given: Json = {"slot": self._slots[node], "halted": self._is_halted, "masks": _masks()}
         node.workerinput[_KEY] = given
         try:
-            is_local, base = compat.is_local(node), compat.base_temp(self._config)
+            is_local, base = _compat.is_local(node), _compat.base_temp(self._config)
         except IncompatibleError as error:
             given["error"] = str(error)  # for a worker that turns out to need us
             return
         # Another machine, interpreter or environment may have other devices.
         given["are_alike"] = all(spec.rpartition("*")[2] == "popen" for spec in self._config.getoption("tx"))
-        if self._inventory is not None:
-            given["found"] = {"inventory": encode(self._inventory), "is_cached": self._is_cached}
+        if self._context is not None:
+            given["found"] = {"inventory": encode(self._context.inventory), "is_cached": self._context.is_cached}
         if is_local and base is not None:
             self._folder = base / "hwmatrix"
             given["folder"] = str(self._folder)
@@ -83,32 +67,32 @@ class Controller:
         for name in {_INVENTORY, _OWN_INVENTORY, _MANIFEST, _FINDINGS} - self._taken:
             if self._folder is not None and (self._folder / name).exists():
                 self._take(name, (self._folder / name).read_bytes())
-        if self._taken or self._inventory is not None:
-            self._listener().show_header()
+        if self._taken or self._context is not None:
+            self._reporter().show_header()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         self._slots.pop(node, None)
-        for name, document in compat.output_of_node(node).get(_KEY, {}).items():
+        for name, document in _compat.output_of_node(node).get(_KEY, {}).items():
             self._take(name, document)
 
     def _take(self, name: str, document: str | bytes) -> None:
         if name == _MANIFEST and name not in self._taken:
-            self._listener().take_manifest(json.loads(document))
+            self._reporter().take_manifest(json.loads(document))
         elif name == _FINDINGS:
-            self._listener().take_findings(json.loads(document))
+            self._reporter().take_findings(json.loads(document))
         elif name not in self._taken:
-            self._listener().take_inventory(_found_in(json.loads(document)).inventory)
+            self._reporter().take_inventory(_found_in(json.loads(document)).inventory)
         self._taken.add(name)
 
 
 class Worker:
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._given = config, (compat.worker_input(config) or {}).get(_KEY, {})
+        self._config, self._given = config, (_compat.worker_input(config) or {}).get(_KEY, {})
         if "error" in self._given:
             raise pytest.UsageError(self._given["error"])
         self.slot: int = self._given.get("slot", 0)
-        self.count = compat.worker_count(config)
+        self.count = _compat.worker_count(config)
         self.is_halted: bool = self._given.get("halted", False)
         self._folder = Path(self._given["folder"]) if "folder" in self._given else None
         #: By its `--tx`, or by a conftest file that gives each worker a mask.
@@ -131,11 +115,10 @@ class Worker:
             self._publish(_OWN_INVENTORY if self.has_own_hardware else _INVENTORY, document)
             return found
 
-    def publish_manifest(self, build: Callable[[], Json]) -> None:
-        if self._folder is None or not (self._folder / _MANIFEST).exists():
-            self._publish(_MANIFEST, build())
+    def take_manifest(self, manifest: Json) -> None:
+        self._publish(_MANIFEST, manifest)
 
-    def publish_findings(self, findings: Json) -> None:
+    def take_findings(self, findings: Json) -> None:
         self._publish(_FINDINGS, findings)
 
     def _publish(self, name: str, document: Json) -> None:
@@ -145,7 +128,7 @@ class Worker:
             with contextlib.suppress(OSError):
                 write_atomically(self._folder / name, text)
                 return
-        compat.worker_output(self._config).setdefault(_KEY, {})[name] = text
+        _compat.worker_output(self._config).setdefault(_KEY, {})[name] = text
 
 
 def _masks() -> dict[str, str]:
@@ -154,6 +137,6 @@ def _masks() -> dict[str, str]:
 
 def _found_in(document: Json) -> "Detected":
     from pytest_hwmatrix._model.inventory import Inventory
-    from pytest_hwmatrix._probe.cache import Detected
+    from pytest_hwmatrix._probe.detect import Detected
 
     return Detected(decode(Inventory, document["inventory"]), document["is_cached"])

@@ -1,14 +1,80 @@
-"""Files that several processes share: writing one so that no reader sees half of it, and taking turns."""
+"""Reading the files that people hand us, and the files and temporary folders that several processes share."""
 
 import contextlib
+import json
 import os
+import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._system import retry_while_in_use
 
+#: A report of 20,000 tests takes about 5 MiB.
+SIZE_LIMIT = 256 << 20
+_SMALL = 8 << 20
 LIVE_REPORTS_VARIABLE = "HWMATRIX_LIVE_REPORTS"
+_PREFIX = "hwmatrix-"
+#: Locked while the folder is in use. A process id would not do, since containers may share the temporary folder.
+_OWNER = ".hwmatrix-owner"
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        # A pipe is fine, as in `merge <(curl ...)`. A terminal or other device would block or never end.
+        status = os.stat(path)
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode)):
+            raise InputError(f"{path} is not a file.")
+        if status.st_size <= SIZE_LIMIT:
+            with path.open("rb") as file:
+                data = file.read() if stat.S_ISREG(status.st_mode) else file.read(SIZE_LIMIT + 1)
+            if len(data) <= SIZE_LIMIT:
+                return data
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}. Check its path and permissions.") from None
+    raise InputError(f"{path} is larger than the limit of {SIZE_LIMIT >> 20} MiB. Split the run into shards.")
+
+
+def read_text(path: Path) -> str:
+    """In any encoding that JSON may have, which covers UTF-16 as PowerShell writes it."""
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise _not_text(path) from None
+
+
+def _not_text(path: Path) -> InputError:
+    return InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
+
+
+def parse_document(data: bytes, path: Path, kind: str, newest_schema: int) -> Json:
+    """`kind` says what the file should be, and how to make one."""
+    # Parsing a huge file of tiny values would take minutes and gigabytes. Our documents have one per 12 bytes at most.
+    if len(data) > _SMALL and sum(map(data.count, b"[{,")) > len(data) / 6:
+        raise InputError(f"{path} is not {kind}: it is a mass of tiny values.")
+    try:
+        document = json.loads(data)
+    except UnicodeError:
+        raise _not_text(path) from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be {kind}.") from None
+    except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and not error.doc.strip():
+            raise InputError(f"{path} is empty; it should be {kind}.") from None
+        raise InputError(f"{path} is cut short or is not JSON ({error}); it should be {kind}.") from None
+    if isinstance(document, dict) and isinstance(document.get("schema"), str | float):
+        raise InputError(f'{path} has "schema": {json.dumps(document["schema"])[:20]}, which should be a whole number.')
+    if not isinstance(document, dict) or type(document.get("schema")) is not int or document["schema"] < 1:
+        raise InputError(f"{path} is not {kind}.")
+    if document["schema"] > newest_schema:
+        raise InputError(
+            f"{path} has schema {document['schema']}, and this pytest-hwmatrix reads up to {newest_schema}. Upgrade it."
+        )
+    return document
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -48,3 +114,42 @@ def locked(path: Path, timeout: float) -> Iterator[None]:
 def is_live_report(path: str | Path) -> bool:
     """Whether the pytest that started this process is writing it. A test may run pytest with the same options."""
     return os.path.realpath(path) in os.environ.get(LIVE_REPORTS_VARIABLE, "").split(os.pathsep)
+
+
+class Scratch:
+    def __init__(self, purpose: str = "", within: str | None = None) -> None:
+        import filelock
+
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX + purpose, dir=within))
+        self._owner = (self.path / _OWNER).open("wb", buffering=0)
+        with contextlib.suppress(OSError):  # where nothing can lock, nobody else will remove it
+            if filelock.lock_descriptor(self._owner.fileno(), blocking=False):
+                self._owner.write(b"locked")
+
+    def close(self) -> None:
+        self._owner.close()
+        _remove(self.path)
+
+
+def remove_abandoned() -> None:
+    for owner in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_OWNER}"):
+        import filelock
+
+        with contextlib.suppress(OSError):  # it is another user's, or has just gone
+            if owner.parent.is_symlink() or not (owner.is_file() and owner.stat().st_size):
+                continue
+            with owner.open("rb") as file:
+                is_abandoned = filelock.lock_descriptor(file.fileno(), blocking=False)
+            if is_abandoned:
+                _remove(owner.parent)
+
+
+def _remove(folder: Path) -> None:
+    """Its marker goes last, in case this is interrupted too."""
+    with contextlib.suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry.path, ignore_errors=True)
+            elif entry.name != _OWNER:
+                os.unlink(entry.path)
+    shutil.rmtree(folder, ignore_errors=True)

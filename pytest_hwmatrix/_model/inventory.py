@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
@@ -192,3 +193,16 @@ def lacks_package(inventory: Inventory, name: str) -> bool:
 
 def describe_fault(inventory: Inventory, backend: str, device: Device) -> str:
     return f"{inventory.device_string(backend, device.index)} is {device.trouble}: {device.problem}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    rank: int
+    #: The rank's number on its machine. It is not a device index: use `device`.
+    local_rank: int
+    world_size: int
+    device: str
+    #: The torch.distributed backend, such as "nccl" or "gloo".
+    collective: str
+    #: An empty folder for this test, the same on all ranks of a machine.
+    shared_path: Path

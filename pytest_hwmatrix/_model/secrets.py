@@ -20,6 +20,12 @@ _MARK = "***"
 _TEXTS = frozenset(
     {"reason", "problem", "incomplete_reason", "breaches", "import_breakers", "remedy", "notes", "warnings"}
 )
+NAMES = (
+    *("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE", "NCCL_NVLS_ENABLE"),
+    *("NCCL_IGNORE_DISABLED_P2P", "NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE", "NCCL_NET", "NCCL_ALGO"),
+    *("NCCL_PROTO", "NCCL_MAX_NCHANNELS", "NCCL_MAX_CTAS", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
+    *("TORCH_NCCL_BLOCKING_WAIT", "TORCH_NCCL_ASYNC_ERROR_HANDLING"),
+)
 
 
 class Secrets:
@@ -79,3 +85,7 @@ class Secrets:
                 parts += [text[done:start], _MARK]
             done = max(done, end)
         return "".join([*parts, text[done:]])
+
+
+def collective_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: environment[name] for name in NAMES if name in environment}

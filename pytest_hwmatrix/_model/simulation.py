@@ -34,9 +34,8 @@ class Simulation(NamedTuple):
         return self.backend in BUILT_IN and self.backend != "cpu"
 
 
-def active_simulation() -> Simulation | None:
-    if not os.environ.get(SIMULATION_VARIABLE):
-        return None
+def active_simulation() -> Simulation:
+    """Where `SIMULATION_VARIABLE` is set."""
     machine = json.loads(Path(os.environ[FOLDER_VARIABLE], MACHINE_FILE).read_bytes())
     return Simulation(os.environ[SIMULATION_VARIABLE], decode(Inventory, machine))
 

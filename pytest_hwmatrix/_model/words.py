@@ -1,9 +1,12 @@
-"""Small helpers for messages."""
+"""Numbers, sizes and errors as people write and read them."""
 
 import re
 from collections.abc import Iterable
 
+from pytest_hwmatrix._model.errors import InputError
+
 _CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+_SIZE = re.compile(r"\s*([0-9]{1,20})(?:\.([0-9]{1,12}))?\s*(?:([kmgt])(i?))?b\s*", re.IGNORECASE | re.ASCII)
 
 
 def count_of(count: int, noun: str) -> str:
@@ -42,3 +45,27 @@ def describe_error(error: BaseException) -> str:
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = sorted(set(ranks))
     return f"{'rank' if len(numbers) == 1 else 'ranks'} {listed(numbers)}"
+
+
+def parse_size(text: object) -> int:
+    """Bytes in `"24GB"` (powers of 1000) or `"24GiB"` (powers of 1024)."""
+    match = _SIZE.fullmatch(text) if isinstance(text, str) else None
+    if match is None and isinstance(text, str) and _SIZE.fullmatch(f"{text.strip()}b") and text.strip()[-1].isalpha():
+        stem = text.strip().upper().removesuffix("I")
+        raise InputError(
+            f"{text!r} could be either of two sizes. Write {stem}B for powers of 1000, or {stem}iB for 1024."
+        )
+    if match is None:
+        raise InputError(f"{text!r} is not a size; give a unit, as in '24GB' (10^9) or '24GiB' (2^30).")
+    whole, fraction, prefix, binary = match.groups(default="")
+    unit: int = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
+    scale: int = 10 ** len(fraction)
+    return int(whole + fraction) * unit // scale
+
+
+def format_size(size: int) -> str:
+    """Rounded down, so that a card just short of a requirement never seems to meet it."""
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= scale:
+            return f"{size * 10 // scale / 10:.1f} {unit}"
+    return f"{size} B"

@@ -1,26 +1,39 @@
-"""Raw readings to an inventory, as a pure function."""
+"""Raw readings to an inventory, as pure functions.
+
+What this process was given and can't use is broken. What it was not given, or was told to leave alone, is absent.
+"""
 
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict
-from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Status
-from pytest_hwmatrix._model.masks import masks_in_force
-from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._model.inventory import (
+    Backend,
+    Card,
+    Device,
+    Inventory,
+    Source,
+    Status,
+    known_to_driver,
+    lacks_package,
+)
+from pytest_hwmatrix._model.masks import MANY, describe_masks, hides_all_on_purpose, left_by_masks, masks_in_force
+from pytest_hwmatrix._model.words import are_present
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
-from pytest_hwmatrix._probe.status import build_name, explain_no_devices
 from pytest_hwmatrix._probe.topology import physical_view
 from pytest_hwmatrix._vendors.base import vendor_of
 
+Explanation = tuple[Status, str]
 
-def assemble(readings: Readings, simulation: Simulation | None = None) -> Inventory:
+
+def assemble(readings: Readings) -> Inventory:
     cards, links = physical_view(readings)
     names = [*BACKENDS, *sorted(readings.backends.keys() - BACKENDS.keys())]
     backends = {name: _backend(name, readings, cards) for name in names}
-    found = Inventory(
+    return Inventory(
         platform=readings.platform,
         backends=FrozenDict(backends),
         cards=cards,
@@ -33,7 +46,6 @@ def assemble(readings: Readings, simulation: Simulation | None = None) -> Invent
         sources=FrozenDict((name, reading.source) for name, reading in sorted(readings.management.items())),
         import_breakers=FrozenDict(sorted(readings.import_breakers.items())),
     )
-    return found if simulation is None else _as_simulated(found, simulation)
 
 
 def _versions(readings: Readings) -> FrozenDict[str | None]:
@@ -46,28 +58,6 @@ def _versions(readings: Readings) -> FrozenDict[str | None]:
             "driver": manager.driver if manager else None,
             "driver_cuda": nvml.driver_cuda if nvml else None,
         }
-    )
-
-
-def _as_simulated(found: Inventory, simulation: Simulation) -> Inventory:
-    """The machine as it is described, once the probe has seen its devices compute. Only the CPU stays as found."""
-    name, machine = simulation.backend, simulation.machine
-    backends = dict(found.backends)
-    for other, backend in found.backends.items():
-        if other not in ("cpu", name) and (backend.status != "absent" or other in BUILT_IN):
-            backends[other] = Backend(
-                status="absent", reason="this run is simulated", device_string=backend.device_string
-            )
-    if name != "cpu" and len(found.backend(name).devices) == len(simulation.devices):
-        backends[name] = machine.backend(name)
-    return dataclasses.replace(
-        machine,
-        platform=found.platform,
-        backends=FrozenDict(backends),
-        versions=FrozenDict({**machine.versions, "torch": found.versions["torch"]}),
-        host_collectives=found.host_collectives,
-        masks=FrozenDict(),
-        import_breakers=found.import_breakers,
     )
 
 
@@ -153,3 +143,126 @@ def _joined(device: Device, cards: dict[int, Card]) -> Device:
         # A card on which compute is prohibited gives the same error as one that is held.
         busy=device.busy and card.problem is None and card.compute_mode != "prohibited",
     )
+
+
+def build_name(readings: Readings) -> str | None:
+    return (spec_of(readings.built_in or "cpu").build or "CPU") if readings.versions else None
+
+
+def explain_no_devices(name: str, readings: Readings, cards: Sequence[Card]) -> Explanation:
+    """For a backend of which torch has counted no device. `cards` are its vendor's."""
+    spec, reading = spec_of(name), readings.backends.get(name)
+    has_nodes = name in readings.nodes and spec.nodes_tell != "nothing"
+    has_hardware = bool(cards or has_nodes or _manager_failure(name, readings))
+    masks = masks_in_force(name, readings.masks)
+    present = _describe_hardware(name, cards)
+
+    if not readings.torch_installed:
+        return "absent", _describe_lack(name, readings, cards, "torch is not installed")
+    if readings.torch_failure:
+        return ("broken" if name == "cpu" or has_hardware or reading else "absent"), readings.torch_failure
+    if has_hardware and hides_all_on_purpose(masks):
+        return "absent", f"{present}, but masked by {describe_masks(masks)}"
+
+    if reading is None:
+        reason = _describe_lack(name, readings, cards, _missing_package(name, readings))
+        if not _is_given(name, readings, cards) or _is_spare(name, readings, cards):
+            return "absent", reason
+        return "broken", f"{reason}. Install {spec.package}, or leave {name} out of --hw-backends"
+    if reading.failure:
+        return "broken", reading.failure
+    if reading.import_error:
+        raised = f"importing {spec.package} raised {reading.import_error}"
+        if has_hardware or not (spec.pci_ids and readings.has_pci_bus):
+            return "broken", raised
+        return "absent", f"no {spec.hardware} was found, and {raised}"
+
+    runtime_says = f": {reading.error}" if reading.error else ""
+    if not has_hardware:
+        return "absent", f"no {spec.hardware} was found{'' if name in BUILT_IN else runtime_says}"
+    if not reading.registered and spec.may_register_nothing:
+        return "absent", f"{present}, but the installed {spec.package} provides no torch.{name}"
+    if not _is_given(name, readings, cards):
+        return _explain_not_given(name, readings, cards)
+    if masks and not _count_left(name, readings, cards):
+        remedy = "List cards that are there, each once, or set it to -1 to hide them all"
+        return "broken", f"{present}, but {describe_masks(masks)} selects none of them. {remedy}"
+    finding = vendor_of(name).why_none_starts(cards, _manager(name, readings)) or "torch finds none"
+    return "broken", f"{present}, but {finding}{runtime_says}"
+
+
+def without_left_out(inventory: Inventory, wanted: Collection[str]) -> Inventory:
+    """Nobody has to install the package for cards that `--hw-backends` leaves out."""
+    left_out = {
+        name: dataclasses.replace(backend, status="absent", reason="--hw-backends leaves it out")
+        for name, backend in inventory.backends.items()
+        if wanted and name not in wanted and backend.status == "broken" and lacks_package(inventory, name)
+    }
+    if not left_out:
+        return inventory
+    return dataclasses.replace(inventory, backends=FrozenDict({**inventory.backends, **left_out}))
+
+
+def _is_given(name: str, readings: Readings, cards: Sequence[Card]) -> bool:
+    """The bus also shows the cards that a container or a scheduler has kept back."""
+    if name in readings.withheld:
+        return False
+    has_nodes = name in readings.nodes and (bool(cards) or spec_of(name).nodes_tell != "nothing")
+    return bool(has_nodes or known_to_driver(cards) or _manager_failure(name, readings))
+
+
+def _is_spare(name: str, readings: Readings, cards: Sequence[Card]) -> bool:
+    """Whether its cards are there for something other than this torch."""
+    uses_another = any(other != "cpu" and reading.count for other, reading in readings.backends.items())
+    only_draws = spec_of(name).drives_screens and all(card.pci_address in readings.own_graphics for card in cards)
+    return uses_another or only_draws
+
+
+def _explain_not_given(name: str, readings: Readings, cards: Sequence[Card]) -> Explanation:
+    on_bus = f"{_describe_hardware(name, cards)} on the PCI bus"
+    if name in readings.withheld:
+        return "absent", f"{on_bus}, but this job's device rules allow none"
+    if name == NVIDIA and _manager(name, readings).state == "missing":  # the library comes with the driver
+        return "absent", f"{on_bus}, but no driver is installed here"
+    if all(card.kernel_driver for card in cards):
+        return "absent", f"{on_bus}, but none was passed to this container (no node under /dev)"
+    return "broken", f"{on_bus}, but the kernel driver is not loaded"
+
+
+def _count_left(name: str, readings: Readings, cards: Sequence[Card]) -> int:
+    """How many of the cards that this process was given its masks leave."""
+    uuids = [card.uuid for card in known_to_driver(cards)]
+    if uuids and (count := vendor_of(name).count_visible(readings.masks, uuids)) is not None:
+        return count
+    nodes = readings.nodes.get(name) if spec_of(name).nodes_tell == "count" else None
+    return len(left_by_masks(name, readings.masks, nodes or len(cards) or MANY))
+
+
+def _missing_package(name: str, readings: Readings) -> str:
+    if name not in BUILT_IN:
+        return f"{spec_of(name).package} is not installed"
+    build = build_name(readings)
+    return f"this torch is {'an' if build == 'XPU' else 'a'} {build} build"
+
+
+def _manager_failure(name: str, readings: Readings) -> str | None:
+    return vendor_of(name).manager_failure(_manager(name, readings))
+
+
+def _manager(name: str, readings: Readings) -> Source:
+    reading = readings.management.get(spec_of(name).manager or "")
+    return reading.source if reading else Source(state="missing")
+
+
+def _describe_hardware(name: str, cards: Sequence[Card]) -> str:
+    hardware = spec_of(name).hardware
+    count = len(known_to_driver(cards) or cards)
+    return are_present(count, hardware) if count else f"there are signs of a driver for {hardware}s"
+
+
+def _describe_lack(name: str, readings: Readings, cards: Sequence[Card], lack: str) -> str:
+    has_nodes = name in readings.nodes and spec_of(name).nodes_tell == "count"
+    text = f"{_describe_hardware(name, cards)}, but {lack}" if cards or has_nodes else lack
+    if failure := _manager_failure(name, readings):
+        text += f", and {failure}" + ("" if cards else ", so the cards are unknown")
+    return text

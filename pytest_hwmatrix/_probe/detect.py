@@ -1,22 +1,41 @@
-"""The inventory of this machine, from the cache or from a new probe."""
+"""The inventory of this machine, from a new probe or from the cache. Trouble there costs a probe and nothing else."""
 
+import contextlib
+import hashlib
+import json
 import os
-from collections.abc import Callable, Sequence
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from pytest_hwmatrix._model.backends import NVIDIA, SIMULATION_VARIABLE
-from pytest_hwmatrix._model.codec import decode
-from pytest_hwmatrix._model.inventory import Card, Inventory
-from pytest_hwmatrix._probe import cache, sysfs
-from pytest_hwmatrix._probe.cache import Detected
-from pytest_hwmatrix._probe.fingerprint import fingerprint, this_boot
-from pytest_hwmatrix._process.scratch import remove_abandoned
+from pytest_hwmatrix._model.backends import BACKENDS, NVIDIA, SIMULATION_VARIABLE
+from pytest_hwmatrix._model.codec import decode, encode
+from pytest_hwmatrix._model.files import locked, remove_abandoned, write_atomically
+from pytest_hwmatrix._model.inventory import SCHEMA, Card, Inventory
+from pytest_hwmatrix._probe import host
+from pytest_hwmatrix._probe.host import vendor_modules
 from pytest_hwmatrix._settings import Settings
 
 # Beyond the deadline, the time that the process whose turn it is may need to stop its children.
 CLEAN_UP_ALLOWANCE = 15.0
-_SHORT_WAIT = 5.0
 _STATE_TIMEOUT = 20.0
+EXPIRY = 3600.0
+_VARIABLE_PREFIXES = (
+    *(prefix for spec in BACKENDS.values() for prefix in (*spec.prefixes, *spec.masks)),
+    *("TORCH_", "PYTORCH_", "LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_", "HWMATRIX_SYSTEM_ROOT"),
+)
+_VARIABLE_SUFFIX = "_VISIBLE_DEVICES"
+_KERNEL_MODULES = [name for spec in BACKENDS.values() for name in spec.kernel_modules]
+_INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
+
+
+class Detected(NamedTuple):
+    inventory: Inventory
+    #: It may be out of date.
+    is_cached: bool = False
 
 
 def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
@@ -27,20 +46,25 @@ def look_up(settings: Settings, *, refresh: bool = False, say: Callable[[str], N
     """A caller that can `say` why nothing happens waits for cards as long as a test would. Others hardly wait."""
     remove_abandoned()
     if os.environ.get(SIMULATION_VARIABLE):
-        return Detected(_probe(settings))
+        from pytest_hwmatrix._model.simulation import active_simulation
+
+        return Detected(active_simulation().machine)
     folder = cache_folder(settings)
     cards, links = _nvml_state(settings.probe_timeout)
-    if folder is None:
-        return Detected(_as_wanted(_probe_in_turn(settings, cards, say), settings))
 
     def probe() -> Inventory:
+        from pytest_hwmatrix._probe.probe import probe_in_turn
         from pytest_hwmatrix._probe.topology import nvlink_pairs, with_lost_links
 
-        cache.remove_expired(folder)
-        inventory = _probe_in_turn(settings, cards, say)
-        return with_lost_links(inventory, cache.links_since_boot(folder, this_boot(), nvlink_pairs(inventory)))
+        inventory = probe_in_turn(settings, cards, say)
+        if folder is None:
+            return inventory
+        remove_expired(folder)
+        return with_lost_links(inventory, links_since_boot(folder, this_boot(), nvlink_pairs(inventory)))
 
-    found = cache.read_or_probe(
+    if folder is None:
+        return Detected(_as_wanted(probe(), settings))
+    found = read_or_probe(
         folder / f"inventory-{fingerprint(settings.extra_backends, (cards, links))}.json",
         probe,
         timeout=settings.probe_timeout + CLEAN_UP_ALLOWANCE,
@@ -50,33 +74,17 @@ def look_up(settings: Settings, *, refresh: bool = False, say: Callable[[str], N
     return found._replace(inventory=_as_wanted(found.inventory, settings))
 
 
-def have_stopped_working(
-    settings: Settings, inventory: Inventory, backend: str, indices: Sequence[int], *, has_lease: bool
-) -> bool:
-    """Whether a child finds a fault in these devices of a cached inventory. A card that is busy has none."""
-    from pytest_hwmatrix._lease.claims import card_key
-    from pytest_hwmatrix._probe import courtesy
-    from pytest_hwmatrix._probe.gather import check_again
-
-    devices = [device for device in inventory.backend(backend).devices if device.index in indices]
-    needs_lease = inventory.is_exclusive(backend) and not has_lease
-    cards = [card_key(inventory, backend, device) for device in devices if needs_lease]
-    with courtesy.leased(cards, settings, _SHORT_WAIT, lambda _: None) as is_ours:
-        faulty = check_again(inventory, backend, indices, settings.probe_timeout) if is_ours else []
-    return any(not device.busy for device in faulty)
-
-
 def _as_wanted(inventory: Inventory, settings: Settings) -> Inventory:
     if not settings.backends:
         return inventory
-    from pytest_hwmatrix._probe.status import without_left_out
+    from pytest_hwmatrix._probe.assemble import without_left_out
 
     return without_left_out(inventory, settings.backends)
 
 
 def _nvml_state(timeout: float) -> tuple[tuple[Card, ...], object]:
     """(the cards' modes, the state of their links), which are part of the cache's key."""
-    if NVIDIA not in sysfs.device_nodes():
+    if NVIDIA not in host.device_nodes():
         return (), None
     from pytest_hwmatrix._process.child import ask
     from pytest_hwmatrix._process.environment import quiet_environment
@@ -84,28 +92,6 @@ def _nvml_state(timeout: float) -> tuple[tuple[Card, ...], object]:
     target = "pytest_hwmatrix._probe.read_nvml:changeable_state"
     answer = ask(target, None, quiet_environment(), min(timeout, _STATE_TIMEOUT))
     return (tuple(decode(Card, card) for card in answer["cards"]), answer["links"]) if answer else ((), None)
-
-
-def _probe_in_turn(settings: Settings, cards: Sequence[Card], say: Callable[[str], None] | None) -> Inventory:
-    from pytest_hwmatrix._probe import courtesy
-
-    wait = (settings.lock_timeout, say) if say else (min(settings.lock_timeout, _SHORT_WAIT), lambda _: None)
-    exclusive = courtesy.exclusive_cards(cards)
-    with courtesy.leased(exclusive, settings, *wait):
-        inventory = _probe(settings)
-    busy = courtesy.busy_cards(inventory)
-    if set(busy) <= set(exclusive):
-        return inventory
-    with courtesy.leased({*busy, *exclusive}, settings, *wait):
-        return _probe(settings)
-
-
-def _probe(settings: Settings) -> Inventory:
-    from pytest_hwmatrix._model.simulation import active_simulation
-    from pytest_hwmatrix._probe.assemble import assemble
-    from pytest_hwmatrix._probe.gather import gather
-
-    return assemble(gather(settings.probe_timeout, settings.extra_backends), active_simulation())
 
 
 def is_cacheable(inventory: Inventory) -> bool:
@@ -130,3 +116,119 @@ def cache_folder(settings: Settings) -> Path | None:
     except RuntimeError:
         return None
     return folder if folder.is_absolute() else None
+
+
+def read_or_probe(
+    path: Path,
+    probe: Callable[[], Inventory],
+    *,
+    timeout: float,
+    refresh: bool = False,
+    keep: Callable[[Inventory], bool] = lambda _: True,
+) -> Detected:
+    """One process probes at a time; those that waited for it then read its answer. They use only what they'd `keep`."""
+    if not refresh and (inventory := read_cached(path)) and keep(inventory):
+        return Detected(inventory, is_cached=True)
+    with locked(path.parent / "probe.lock", timeout):
+        if not refresh and (inventory := read_cached(path)) and keep(inventory):
+            return Detected(inventory)
+        inventory = probe()
+        with contextlib.suppress(OSError):
+            if keep(inventory):
+                write_atomically(path, json.dumps(encode(inventory)))
+            else:
+                path.unlink(missing_ok=True)  # or an older, healthy answer would outlive this one
+        return Detected(inventory)
+
+
+def read_cached(path: Path) -> Inventory | None:
+    try:
+        if not -1 < time.time() - path.stat().st_mtime < EXPIRY:
+            return None
+        inventory = decode(Inventory, json.loads(path.read_bytes()))
+    except (OSError, ValueError, RecursionError):
+        return None
+    return inventory if inventory.schema == SCHEMA and "cpu" in inventory.backends else None
+
+
+def remove_expired(folder: Path) -> None:
+    for path in folder.glob(f"inventory-{'[0-9a-f]' * 32}.json"):  # the folder may hold the user's recordings too
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > EXPIRY:
+                path.unlink()
+
+
+def links_since_boot(folder: Path, boot: str, now: set[str]) -> set[str]:
+    """Adds those that are up `now`, and returns all."""
+    path, seen = folder / f"links-{hashlib.sha256(boot.encode()).hexdigest()[:32]}.txt", set()
+    with contextlib.suppress(OSError, UnicodeError):
+        seen = set(path.read_text(encoding="utf-8").splitlines())
+    if not now <= seen:
+        with contextlib.suppress(OSError):
+            write_atomically(path, "\n".join(sorted(seen | now)))
+    return seen | now
+
+
+def fingerprint(extra_backends: Iterable[str], nvml_state: object = ()) -> str:
+    root = host.system_root()
+    variables = sorted(
+        item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES) or _VARIABLE_SUFFIX in item[0]
+    )
+    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    parts = (
+        this_boot(),
+        # Containers and scheduler jobs on one host may each be given other cards.
+        host.read_text(root / "proc/self/cgroup"),
+        (sys.executable, sys.version),
+        _packages(extra_backends),
+        variables,
+        nvml_state,
+        host.read_text(root / "proc/driver/nvidia/version"),
+        [host.read_text(root / "sys/module" / name / "version") for name in _KERNEL_MODULES],
+        _stamp(str(root / "etc/ld.so.cache")),
+        [_stamp(os.path.join(folder, "libnvidia-ml.so.1")) for folder in libraries if folder],
+        host.device_nodes(),
+        _listing(str(root / "sys/bus/pci/devices")),
+    )
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def this_boot() -> str:
+    boot = host.read_text(host.system_root() / "proc/sys/kernel/random/boot_id") or _boot_time()
+    return f"{socket.gethostname()} {boot}"
+
+
+def _boot_time() -> int:
+    import psutil
+
+    return int(psutil.boot_time()) // 60  # it wavers by a second on Windows
+
+
+def _packages(extra_backends: Iterable[str]) -> list[object]:
+    """Only folders that hold packages count, so that pytest and the command share one entry."""
+    modules = {"torch", "pynvml", "amdsmi", "sitecustomize"}
+    modules |= {module.split(".")[0] for module in vendor_modules(extra_backends).values()}
+    found: list[object] = []
+    for folder in dict.fromkeys(os.path.abspath(entry) for entry in sys.path):
+        for name in _listing(folder):
+            if name.endswith(_INSTALL_MARKS):
+                found.append((folder, name, _stamp(os.path.join(folder, name))))
+            elif name.removesuffix(".py") in modules:
+                source = name if name.endswith(".py") else os.path.join(name, "__init__.py")
+                found.append((folder, name, _stamp(os.path.join(folder, source))))
+    return found
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

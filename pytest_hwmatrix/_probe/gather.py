@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from pytest_hwmatrix import _system
-from pytest_hwmatrix._model.backends import BACKENDS, MASK_VARIABLES, SIMULATION_VARIABLE, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, MASK_VARIABLES, spec_of
 from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.inventory import Device, Inventory, Source
 from pytest_hwmatrix._model.masks import left_by_masks, masks_in_force
-from pytest_hwmatrix._probe import sysfs
-from pytest_hwmatrix._probe.packages import Package, is_installed, vendor_packages
+from pytest_hwmatrix._probe import host
+from pytest_hwmatrix._probe.host import Package, is_installed, vendor_packages
 from pytest_hwmatrix._probe.readings import BackendReading, ManagementReading, Readings
 from pytest_hwmatrix._process.channel import Message
 from pytest_hwmatrix._process.child import Child, stop_all, wait_for_any
@@ -34,19 +34,22 @@ class _ProbeReader(Protocol):
 
 def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
     """Every child has exited when this returns."""
+    nodes = host.device_nodes()
     readings = Readings(
         platform=_system.NAME,
+        pci_cards=host.pci_cards(),
+        has_pci_bus=host.has_pci_bus(),
+        own_graphics=host.own_graphics(),
+        nodes={name: len(own) for name, own in nodes.items() if own},
+        withheld=frozenset(name for name, own in nodes.items() if not own),
         masks={name: os.environ[name] for name in MASK_VARIABLES if name in os.environ},
         torch_installed=is_installed("torch"),
     )
-    is_real = not os.environ.get(SIMULATION_VARIABLE)
-    if is_real:
-        _read_host(readings)
     packages = vendor_packages(extra_backends) if readings.torch_installed else []
     readers: list[_ProbeReader] = []
     if readings.torch_installed:
         readers += [_TorchReader(readings, package) for package in (None, *packages)]
-    readers += [_ManagementReader(readings, manager) for manager in _managers_to_ask(readings) if is_real]
+    readers += [_ManagementReader(readings, manager) for manager in _managers_to_ask(readings)]
     _run(readers, timeout)
     _note_slot_clash(readings, packages)
     return readings
@@ -60,14 +63,6 @@ def check_again(inventory: Inventory, backend: str, indices: Sequence[int], time
     package = Package(found.loader, backend, autoloads=False) if found.loader else None
     _run([_TorchReader(Readings(backends={backend: reading}), package, _Counted(backend, list(indices)))], timeout)
     return [device for device in reading.devices.values() if device.problem]
-
-
-def _read_host(readings: Readings) -> None:
-    nodes = sysfs.device_nodes()
-    readings.pci_cards, readings.has_pci_bus = sysfs.pci_cards(), sysfs.has_pci_bus()
-    readings.own_graphics = sysfs.own_graphics()
-    readings.nodes = {name: len(own) for name, own in nodes.items() if own}
-    readings.withheld = frozenset(name for name, own in nodes.items() if not own)
 
 
 def _managers_to_ask(readings: Readings) -> Iterator[str]:
@@ -121,7 +116,7 @@ def _note_slot_clash(readings: Readings, packages: list[Package]) -> None:
 
 
 def _mask_names(backend: str, masks: Mapping[str, str], count: int) -> tuple[str, ...]:
-    offered = [] if masks_in_force(backend, masks) else vendor_of(backend).offered(sysfs.system_root())
+    offered = [] if masks_in_force(backend, masks) else vendor_of(backend).offered(host.system_root())
     return tuple(map(str, (offered or left_by_masks(backend, masks, count))[:count]))
 
 

@@ -47,7 +47,7 @@ def _modes_of(handle: Any) -> Card:
     mig = _fact(pynvml.nvmlDeviceGetMigMode, handle)
     return Card(
         vendor="nvidia",
-        uuid=_text(_fact(pynvml.nvmlDeviceGetUUID, handle)),
+        uuid=_fact(pynvml.nvmlDeviceGetUUID, handle),
         mig=mig and mig[0] == 1,
         compute_mode=_COMPUTE_MODES.get(_fact(pynvml.nvmlDeviceGetComputeMode, handle)),
         fabric=_fact(_read_fabric, handle),
@@ -65,7 +65,7 @@ def read() -> ManagementReading:
     cuda = _fact(pynvml.nvmlSystemGetCudaDriverVersion)
     return ManagementReading(
         source=Source(state="ok"),
-        driver=_text(_fact(pynvml.nvmlSystemGetDriverVersion)),
+        driver=_fact(pynvml.nvmlSystemGetDriverVersion),
         driver_cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         cards=tuple(card for _, card in found),
         pairs=tuple(
@@ -84,10 +84,6 @@ def _fact(query: Callable[..., Any], *arguments: Any) -> Any:
         return query(*arguments)
     except (pynvml.NVMLError, UnicodeDecodeError):
         return None
-
-
-def _text(value: str | bytes | None) -> str | None:
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _address(info: Any) -> str | None:
@@ -121,8 +117,8 @@ def _read_card(index: int) -> tuple[Any, ManagedCard]:
     card = Card(
         vendor="nvidia",
         source="nvml",
-        name=_text(fact(pynvml.nvmlDeviceGetName)),
-        uuid=_text(fact(pynvml.nvmlDeviceGetUUID)),
+        name=fact(pynvml.nvmlDeviceGetName),
+        uuid=fact(pynvml.nvmlDeviceGetUUID),
         pci_address=_address(fact(pynvml.nvmlDeviceGetPciInfo)),
         memory_bytes=memory.total if memory else None,
         arch="{}.{}".format(*capability) if capability else None,

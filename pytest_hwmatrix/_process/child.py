@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel, Message, Socket
 from pytest_hwmatrix._process.interpreter import start_interpreter
-from pytest_hwmatrix._process.scratch import Scratch
-from pytest_hwmatrix._process.stack_requests import REQUESTS, STALLED_STACKS
-from pytest_hwmatrix._process.worker import STACKS, STDERR, STDOUT
+from pytest_hwmatrix._process.worker import REQUESTS, STACKS, STALLED_STACKS, STDERR, STDOUT
 from pytest_hwmatrix._system import CAN_FORK_WORKERS, DUMP_SIGNAL, SOCKETS_ARE_TCP, socket_pair
 
 _SUPERVISOR = "pytest_hwmatrix._process.supervisor"

@@ -1,11 +1,11 @@
-"""Environments for the processes that we start."""
+"""Environments for the processes that we start, and this one's place in a job of torchrun's."""
 
 import contextlib
 import os
 from _socket import SO_REUSEADDR, SOL_SOCKET, SOMAXCONN
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._process.channel import Socket
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 #: accelerate takes any of these as a sign that it should join a process group.
 LAUNCHER_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_MARK = "TORCHELASTIC_RUN_ID"
+_OWNER = "HWMATRIX_TORCHRUN_PID"
 
 
 def quiet_environment() -> dict[str, str]:
@@ -85,3 +87,28 @@ def binding_to(backend: str, name: str, all_names: Sequence[str]) -> dict[str, s
     spec = spec_of(backend)
     variables = {spec.binding_variable: name, spec.listing_variable: ",".join(all_names)}
     return {variable: value for variable, value in variables.items() if variable is not None}
+
+
+class Torchrun(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+
+
+def claim_torchrun() -> Torchrun | None:
+    """None in any process that merely inherited torchrun's variables from one that has claimed them."""
+    if _MARK not in os.environ or os.environ.setdefault(_OWNER, str(os.getpid())) != str(os.getpid()):
+        return None
+    try:
+        return Torchrun(*(int(os.environ[name.upper()]) for name in Torchrun._fields))
+    except (KeyError, ValueError):
+        return None
+
+
+def without_torchrun(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a child that is not one of the job's ranks."""
+    if _MARK not in environment:
+        return dict(environment)
+    job = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    return {name: value for name, value in environment.items() if not name.startswith(job)}

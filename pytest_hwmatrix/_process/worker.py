@@ -1,22 +1,32 @@
 """The start and the end of a worker process. Its job arrives as the first message."""
 
+import _thread
+import atexit
 import contextlib
 import faulthandler
+import functools
 import importlib
 import os
 import sys
 import traceback
-from collections.abc import Mapping
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from faulthandler import dump_traceback, dump_traceback_later
+from os import fstat, ftruncate
+from time import sleep
+from typing import Any, NoReturn
 
+from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._process.channel import Channel, Socket
-from pytest_hwmatrix._process.stack_requests import answer_requests
 from pytest_hwmatrix._system import DUMP_SIGNAL, O_BINARY, dump_stacks_on_signal, given_socket
 
 STDOUT, STDERR, STACKS = "stdout", "stderr", "stacks"
 _APPEND = os.O_WRONLY | os.O_APPEND | O_BINARY
-
 _stacks_descriptor = 2
+REQUESTS, STALLED_STACKS = "requests", "stalled-stacks"
+_POLL = 0.1
+_STALL = 1.5
+_VENDORS = {spec.module.partition(".")[0] for spec in BACKENDS.values() if spec.module}
+_of_vendors: list[Callable[[], object]] = []
 
 
 def main(channel: str, folder: str) -> NoReturn:
@@ -82,3 +92,54 @@ def _redirect_output(folder: str) -> None:
     arm_stack_dumps()
     if not DUMP_SIGNAL:
         answer_requests(folder, _stacks_descriptor)
+
+
+def answer_requests(folder: str, stacks: int) -> None:
+    """Where no signal can ask for the stacks, a thread looks for requests in a file.
+
+    It can't answer while another holds the GIL. So it keeps putting off faulthandler's timer, which needs no GIL,
+    and which writes to a file of its own once the thread has stalled.
+    """
+    requests = os.open(os.path.join(folder, REQUESTS), os.O_RDONLY | os.O_CREAT)
+    stalled = os.open(os.path.join(folder, STALLED_STACKS), os.O_WRONLY | os.O_CREAT | os.O_APPEND | O_BINARY)
+    _thread.start_new_thread(_answer, (requests, stacks, stalled))  # unknown to `threading`, whose threads tests count
+
+
+def _answer(requests: int, stacks: int, stalled: int) -> NoReturn:
+    """It calls only names that were bound on import, which a test's mocks can't replace."""
+    answered = 0
+    while True:
+        dump_traceback_later(_STALL, file=stalled)
+        ftruncate(stalled, 0)
+        if (asked := fstat(requests).st_size) > answered:
+            answered = asked
+            dump_traceback(stacks, all_threads=True)
+        sleep(_POLL)
+
+
+@contextlib.contextmanager
+def noting_vendors_exit_handlers() -> Iterator[None]:
+    """Around a template's imports. Those handlers close what a fork has opened, so each fork needs them."""
+    real_register = atexit.register
+
+    def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if str(getattr(function, "__module__", "")).partition(".")[0] in _VENDORS:
+            _of_vendors.append(functools.partial(function, *args, **kwargs))
+        return real_register(function, *args, **kwargs)
+
+    atexit.register = register
+    try:
+        yield
+    finally:
+        atexit.register = real_register
+
+
+def forget_exit_handlers() -> None:
+    """The others would clean up what belongs to the template."""
+    atexit._clear()
+    for handler in _of_vendors:
+        atexit.register(handler)
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()

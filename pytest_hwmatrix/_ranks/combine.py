@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.words import name_ranks, one_line
-from pytest_hwmatrix._process.blame import main_thread
-from pytest_hwmatrix._ranks.results import PHASES, Disagreement, Phase, RankResult, When
+from pytest_hwmatrix._ranks.results import PHASES, Disagreement, Phase, RankResult, When, main_thread
 
 _OUR_FRAMES = ("/_pytest/", "/pluggy/", "/pytest_hwmatrix/", "/unittest/", "<string>")
 # In a traceback: each frame's place, and after the last the exception's class.
@@ -50,7 +50,7 @@ def combine(
     in_body = [problem for problem in problems if problem.phase.when != "teardown"]
     skips = [problem for problem in in_body if problem.kind == "skipped"]
     crashed = False
-    limits = [problem for problem in skips if problem.phase.details.get("limits")]
+    limits = [problem for problem in skips if Details(problem.phase.details).limits]
     if limits and not any(_is_cause(problem) for problem in problems if problem not in skips):
         # The others only waited for that rank, or never needed what it lacks.
         problems = []

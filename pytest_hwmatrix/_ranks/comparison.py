@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.words import name_ranks
-from pytest_hwmatrix._ranks.calls import Call, difference
+from pytest_hwmatrix._ranks.calls import Call, difference, side_by_side
 from pytest_hwmatrix._ranks.results import Disagreement, When
-from pytest_hwmatrix._ranks.side_by_side import side_by_side
 
 #: How long ranks that wait for each other have to be silent. A library's buffers may yet let them through.
 STANDSTILL = 2.0
@@ -51,7 +50,7 @@ class Comparison:
         self._devices = devices
         self._ranks = [_Progress() for _ in devices]
         self._open: dict[tuple[Hashable, int], _Meeting] = {}
-        self._spoilt: list[tuple[_Meeting, str]] = []
+        self._mismatched: list[tuple[_Meeting, str]] = []
         #: The (group, rank) pairs with a receive from anybody, whose messages can be counted but not paired.
         self._takes_any: set[tuple[str, int | None]] = set()
         self._undelivered: collections.Counter[tuple[str, int | None]] = collections.Counter()
@@ -84,11 +83,11 @@ class Comparison:
     @property
     def is_in_step(self) -> bool:
         """Nothing is left that the next test's calls would meet."""
-        return not (self._unmet() or self._spoilt or any(self._undelivered.values()))
+        return not (self._unmet() or self._mismatched or any(self._undelivered.values()))
 
     def disagreement(self, silence: float = 0.0) -> Disagreement | None:
         """`silence` is how long no rank has issued anything."""
-        for meeting, problem in self._spoilt:
+        for meeting, problem in self._mismatched:
             if not any(call.is_excused for call in meeting.calls.values()):
                 return side_by_side(problem, meeting.calls, {}, self._devices)
         passed = {rank for rank, each in enumerate(self._ranks) if each.has_ended and not each.has_failed}
@@ -115,12 +114,12 @@ class Comparison:
     def is_ahead(self, rank: int) -> bool:
         """Whether it waits for the others, and not they for it. With NCCL, its stack does not show that."""
         is_behind = any(rank in meeting.members and rank not in meeting.calls for meeting in self._unmet())
-        is_spoilt = any(rank in meeting.calls for meeting, _ in self._spoilt)
-        return is_spoilt or bool(self._waits(rank)) or (self.has_unmet_calls(rank) and not is_behind)
+        is_mismatched = any(rank in meeting.calls for meeting, _ in self._mismatched)
+        return is_mismatched or bool(self._waits(rank)) or (self.has_unmet_calls(rank) and not is_behind)
 
     def wait_of(self, rank: int) -> str | None:
         """Its first call that has not gone through, as a sentence."""
-        for meeting, _ in self._spoilt:
+        for meeting, _ in self._mismatched:
             if rank in meeting.calls:
                 return f"Its {meeting.calls[rank]} at {_place(meeting.calls[rank])} does not fit the others' calls."
         for meeting in self._awaited(rank) or self._unmet_of(rank):
@@ -168,12 +167,12 @@ class Comparison:
 
     def _check_fit(self, meeting: _Meeting, newcomer: int, *, is_complete: bool) -> None:
         """Against the first, and in the end all together: with many ranks, all against all each time is too slow."""
-        if any(each is meeting for each, _ in self._spoilt):
+        if any(each is meeting for each, _ in self._mismatched):
             return
         calls, first = meeting.calls, next(iter(meeting.calls))
         is_suspect = is_complete or difference({first: calls[first], newcomer: calls[newcomer]})
         if is_suspect and (problem := difference(calls)):
-            self._spoilt.append((meeting, problem))
+            self._mismatched.append((meeting, problem))
 
     def _unmet(self) -> list[_Meeting]:
         return [each for each in self._open.values() if each.members - each.calls.keys() and not self._is_loose(each)]

@@ -1,15 +1,68 @@
-"""What a rank reports about one test."""
+"""What a rank reports about one test, the trail in which it notes that, and the signs that it only waits for others."""
 
+import io
+import linecache
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._process.blame import is_waiting_for_peers
+from pytest_hwmatrix._model.errors import is_raised_by_torch, members_of
+from pytest_hwmatrix._process.channel import from_json, to_json
 
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Connection refused|Socket closed|remote process exited|"
+    r"ncclRemoteError|communicator was aborted|Timed out waiting \d+ms for (recv|send)|"
+    r"Application timeout caused pair closure|Watchdog caught collective operation timeout",
+    re.IGNORECASE,
+)
+_FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+),? in (?P<function>\S+)')
+#: The share of a core below which a process counts as asleep.
+_IDLE = 0.05
+_WAITING_PLACES = ("/torch/distributed/", "/torch/nn/parallel/", "/pytest_hwmatrix/_torch/private.py")
 When = Literal["setup", "call", "teardown"]
 PHASES: tuple[When, ...] = ("setup", "call", "teardown")
 NON_PASSES = ("failed", "skipped", "xfailed")
+_SIZE_LIMIT = 1 << 20
+
+
+def has_lost_a_peer(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError for everything, so its words have to tell. Nobody else's count."""
+    if members := members_of(error):
+        return all(map(has_lost_a_peer, members))
+    if isinstance(error, RuntimeError) and is_raised_by_torch(error) and tells_of_lost_peer(str(error)):
+        return True
+    return error.__cause__ is not None and has_lost_a_peer(error.__cause__)
+
+
+def tells_of_lost_peer(error: str) -> bool:
+    """For the words of a collective library."""
+    return bool(_LOST_PEER.search(error))
+
+
+def main_thread(stacks: str) -> list[tuple[str, int, str]]:
+    """(path, line, function), innermost first, from faulthandler's dump. It lists the main thread last."""
+    last = re.split(r"(?m)^(?:Current thread|Thread) 0x", stacks)[-1]
+    return [(path.replace(os.sep, "/"), int(line), function) for path, line, function in _FRAME.findall(last)]
+
+
+def is_asleep_in_torch(stacks: str, cpu_share: float) -> bool:
+    """In a wait that no call of ours can see: a work's own, a functional collective's or that of DDP's backward."""
+    frames = [frame for frame in main_thread(stacks) if "/pytest_hwmatrix/" not in frame[0]]
+    if not frames or cpu_share > _IDLE:
+        return False
+    path, line, _ = frames[0]
+    return "/torch/" in path or "wait(" in linecache.getline(path, line)
+
+
+def is_waiting_for_peers(stacks: str) -> bool:
+    paths = [path for path, _, _ in main_thread(stacks)]
+    # A simulated device adds frames of ours on top.
+    innermost = next((path for path in paths if "/pytest_hwmatrix/_simulate/" not in path), "")
+    return any(place in innermost for place in _WAITING_PLACES)
 
 
 @dataclass(kw_only=True)
@@ -37,7 +90,7 @@ class Phase:
     #: Of a failure: the rank died or timed out, or its collective library says that another rank is gone.
     crashed: bool = False
     lost_peer: bool = False
-    #: Our own attribute of the report.
+    #: The fields of its `Details`.
     details: Json = field(default_factory=dict)
 
 
@@ -121,3 +174,39 @@ def are_in_step(ranks: Sequence[RankResult]) -> bool:
         and all(counts.setdefault(group, count) == count for group, count in rank.group_state.items())
         for rank in ranks
     )
+
+
+def label_of(rank: int, world_size: int) -> str:
+    return f"[rank {rank}] " if world_size > 1 else ""
+
+
+def trail_path(folder: str | Path, rank: int) -> Path:
+    return Path(folder, f"trail-{rank}")
+
+
+class TrailWriter:
+    def __init__(self, path: Path) -> None:
+        self._file = io.FileIO(path, "a")
+
+    def note(self, kind: str, content: Any = None) -> None:
+        """In one write, so that threads need no lock."""
+        self._file.write(to_json([kind, content]).encode() + b"\n")
+
+
+class TrailReader:
+    def __init__(self, path: Path) -> None:
+        self._file, self._partial = io.FileIO(path, "a+"), b""
+
+    def restart(self) -> None:
+        """Forgets what has been noted since the last test. The rank must be idle."""
+        self._partial = b""
+        if self._file.seek(0, io.SEEK_END) > _SIZE_LIMIT:
+            self._file.truncate(self._file.seek(0))
+
+    def read(self) -> list[Any]:
+        """The new (kind, content) pairs."""
+        *lines, self._partial = (self._partial + self._file.readall()).split(b"\n")
+        return [from_json(line.decode()) for line in lines]
+
+    def close(self) -> None:
+        self._file.close()

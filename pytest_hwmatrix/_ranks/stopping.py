@@ -1,14 +1,74 @@
-"""When to stop the other ranks, once one of them has failed, skipped or died."""
+"""When to stop ranks that are still running. It is the same for our own, for torchrun's and for the smoke test's."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from pytest_hwmatrix._ranks.results import RankResult
+from pytest_hwmatrix._ranks.comparison import STANDSTILL, Comparison
+from pytest_hwmatrix._ranks.results import Disagreement, RankResult, is_asleep_in_torch
 
 #: How often the ranks that are still running are asked where they are.
-CHECK_INTERVAL = 1.0
+_CHECK_INTERVAL = 1.0
 _GRACE_AFTER_FAILURE = 3.0
 # Longer, because the others may be on their way to the same skip.
 _GRACE_AFTER_SKIP = 15.0
+#: The kinds of note in a trail that show that a rank's collectives are getting on.
+_PROGRESS = ("call", "withdrawn", "synchronize", "phase")
+#: Brings the stacks of these ranks up to date.
+_Look = Callable[[list[RankResult]], None]
+
+
+class StopPolicy:
+    """For one test."""
+
+    def __init__(
+        self, devices: Sequence[str], *, checks_collectives: bool = True, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.comparison = Comparison(devices)
+        self._world_size, self._checks_collectives, self._now = len(devices), checks_collectives, clock
+        self._last_call = clock()
+        self._diverged_at = self._last_look = math.inf
+        #: When the ranks' use of the CPU was last read, and what it was.
+        self._cpu_seconds: tuple[float, dict[int, float]] = (-math.inf, {})
+
+    def take(self, rank: int, events: Sequence[Any], *, is_last: bool = False) -> None:
+        """What is new in a rank's trail."""
+        if any(kind in _PROGRESS for kind, _ in events):
+            self._last_call = self._now()
+        self.comparison.take(rank, events, is_last=is_last)
+
+    def disagreement(self, *, is_last: bool = False) -> Disagreement | None:
+        silence = 0.0 if is_last else self._now() - self._last_call
+        return self.comparison.disagreement(silence) if self._checks_collectives else None
+
+    def note_wait(self, rank: RankResult) -> None:
+        rank.is_ahead, rank.wait = self.comparison.is_ahead(rank.rank), self.comparison.wait_of(rank.rank)
+
+    def is_hopeless(self, running: list[RankResult], ranks: Sequence[RankResult], look: _Look) -> bool:
+        """Whether a rank has failed, skipped or died, and nothing is left to learn from those that are `running`."""
+        now = self._now()
+        if self._diverged_at == math.inf and has_diverged(ranks):
+            self._diverged_at = self._last_look = now
+        if now - self._last_look < _CHECK_INTERVAL:
+            return False
+        look(running)
+        self._last_look = self._now()
+        return has_diverged(ranks) and all(should_stop(rank, ranks, now - self._diverged_at) for rank in running)
+
+    def sleepers(self, running: list[RankResult], cpu_seconds: Callable[[int], float], look: _Look) -> dict[int, bool]:
+        """Ranks with unmet calls may be at work meanwhile, or may each be waiting for the other. Empty until due."""
+        now, (then, earlier) = self._now(), self._cpu_seconds
+        if not self._checks_collectives or now - self._last_call < _CHECK_INTERVAL or now - then < STANDSTILL:
+            return {}
+        unmet = set(filter(self.comparison.has_unmet_calls, range(self._world_size)))
+        if len(unmet) < 2:
+            return {}
+        self._cpu_seconds = now, (used := {rank.rank: cpu_seconds(rank.rank) for rank in running})
+        suspects = [rank for rank in running if rank.rank in unmet and then > self._last_call]
+        look(suspects)
+        shares = {rank.rank: (used[rank.rank] - earlier[rank.rank]) / (now - then) for rank in suspects}
+        return {rank.rank: is_asleep_in_torch(rank.stacks, shares[rank.rank]) for rank in suspects}
 
 
 def has_diverged(ranks: Sequence[RankResult]) -> bool:

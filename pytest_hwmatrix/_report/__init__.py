@@ -1,1 +1,1 @@
-"""Results, run reports, the fleet, and every way of showing them."""
+"""One run: its results, its journal, its report and its summary."""

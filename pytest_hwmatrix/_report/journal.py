@@ -12,9 +12,8 @@ from os import getpid
 from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.documents import read_bytes
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.files import create_like
+from pytest_hwmatrix._model.files import create_like, read_bytes
 from pytest_hwmatrix._model.secrets import Secrets
 from pytest_hwmatrix._process.channel import to_json
 from pytest_hwmatrix._report.recorder import new_result

@@ -1,10 +1,19 @@
 """Folds pytest's reports into one result per test. Results are plain dicts, in the report's JSON form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 from pytest_hwmatrix._model.codec import Json, decode
-from pytest_hwmatrix._model.scope import Scope
+from pytest_hwmatrix._model.details import (
+    MEASUREMENTS,
+    Details,
+    crash_message,
+    details_of,
+    is_subtest,
+    only_skips,
+    skip_reason,
+)
+from pytest_hwmatrix._model.ids import Scope
 from pytest_hwmatrix._model.words import one_line
 
 #: Best first. A test has the worst outcome of its phases.
@@ -13,11 +22,8 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 FAILURES = frozenset({"failed", "error"})
-MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost", "touched", "limits")
-#: The detail by which a rank, whose subtests are not logged, says that all of them were skipped.
-ONLY_SKIPS = "only_skips"
-_KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused"})
-_KEPT_OF_FAILURES = ("crashed", "unexpected_pass")
+_KEPT = (*MEASUREMENTS, "known", "by_default", "refused")
+_KEPT_OF_FAILURES = ("where", "crashed", "unexpected_pass")
 _NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
 
@@ -41,35 +47,6 @@ def counts_for(result: Json) -> str:
     """The backend for which a contract counts a test that has run."""
     stayed_on_cpu = result.get("by_default") and result["touched"] is False
     return "cpu" if stayed_on_cpu else result["backend"] or "cpu"
-
-
-def is_smoke(result: Json) -> bool:
-    return bool(result.get("smoke"))
-
-
-def skip_reason(longrepr: Any) -> str:
-    return str(longrepr[2] if isinstance(longrepr, tuple | list) else longrepr).removeprefix("Skipped: ")
-
-
-def crash_message(longrepr: Any) -> str:
-    """The exception alone. A traceback may show variables, and a report must not."""
-    if (crash := getattr(longrepr, "reprcrash", None)) is not None:
-        return str(crash.message)
-    lines = str(getattr(longrepr, "errorstring", None) or longrepr).strip().splitlines() or [""]
-    raised = [line[1:].strip() for line in lines if line.startswith("E ")]
-    return raised[-1] if raised else lines[0]
-
-
-def is_subtest(report: Any) -> bool:
-    """pytest's own class, or that of pytest-subtests."""
-    return type(report).__name__ in ("SubtestReport", "SubTestReport")
-
-
-def only_skips(subtests: Sequence[Any]) -> str | None:
-    """The reason, if a test had subtests and none of them ran."""
-    if not subtests or not all(report.skipped and not hasattr(report, "wasxfail") for report in subtests):
-        return None
-    return f"all its subtests were skipped: {skip_reason(subtests[0].longrepr)}"
 
 
 class Recorder:
@@ -108,7 +85,7 @@ class Recorder:
         result = self._results[nodeid] = new_result(nodeid, nodeid, None) | {"collector": True}
         if report.skipped:
             result.update(outcome="skipped", category="other", reason=_short(skip_reason(report.longrepr)))
-            result.update(getattr(report, "hwmatrix", ()))
+            result.update(details_of(report).only(["category", "limits"]))
         else:
             result.update(outcome="error", reason=_short(crash_message(report.longrepr)))
             self._note_incomplete(f"{nodeid} could not be collected")
@@ -138,26 +115,23 @@ class Recorder:
         """The first reason stands."""
         self.incomplete_reason = self.incomplete_reason or reason
 
-    def _take_news(self, details: Json) -> None:
-        """What concerns the whole run."""
-        self.exit_status = self.exit_status or details.get("exit_status", 0)
-        self.inventory = details.get("inventory") or self.inventory
-        if "notice" in details:
-            self.notices[details["notice"]] = None
+    def _take_news(self, details: Details) -> None:
+        self.exit_status = self.exit_status or details.exit_status
+        self.inventory = details.inventory or self.inventory
+        if details.notice is not None:
+            self.notices[details.notice] = None
 
     def _close(self, reports: list[Any]) -> None:
         nodeid, details = reports[0].nodeid, _details_of(reports)
         self._take_news(details)
         outcome, reason, category = _outcome_of_test(reports, details)
         result = self._results.get(nodeid) or self._results.setdefault(nodeid, new_result(nodeid, nodeid, None))
-        if details:
-            result["backend"] = result["backend"] or details.get("backend")
-            if details.get("placed"):
-                result.setdefault("requirements", None)  # it has some; only a manifest says which
-            if "smoke" in details:
-                result["smoke"] = True
-            if "smoke_run" in details:
-                self.smoke_runs.append(details["smoke_run"])
+        result["backend"] = result["backend"] or details.backend
+        result.update(details.only(["smoke"]))
+        if details.has_needs:
+            result.setdefault("requirements", None)  # only a manifest says which
+        if details.smoke_run is not None:
+            self.smoke_runs.append(details.smoke_run)
         if outcome == "not-run":
             return
         # A test that runs on every xdist worker, or twice, keeps its worst outcome.
@@ -166,10 +140,9 @@ class Recorder:
             result.update(
                 outcome=outcome, reason=reason and _short(reason), category=category, duration=round(seconds, 6)
             )
-            result.update({key: details[key] for key in details.keys() & _KEPT})
+            result.update(details.only(_KEPT))
             if outcome in FAILURES:
-                result["where"] = details.get("where")
-                result.update({key: True for key in _KEPT_OF_FAILURES if details.get(key)})
+                result.update(details.only(_KEPT_OF_FAILURES))
                 if reports[-1].when not in ("setup", "call", "teardown"):  # xdist's report of a worker that died
                     result["crashed"] = True
                 if all(report.when == "teardown" for report in reports if report.failed):
@@ -181,18 +154,14 @@ class Recorder:
         self._on_result(result)
 
 
-def _details_of(reports: list[Any]) -> Json:
-    """Our labels on all of them. A later one wins, except for the place of the first failure."""
-    details: Json = {}
+def _details_of(reports: list[Any]) -> Details:
+    details = Details()
     for report in reports:
-        first_place = details.get("where")
-        details.update(getattr(report, "hwmatrix", ()))
-        if first_place is not None:
-            details["where"] = first_place
+        details.add(details_of(report))
     return details
 
 
-def _outcome_of_test(reports: list[Any], details: Json) -> tuple[str, str | None, str | None]:
+def _outcome_of_test(reports: list[Any], details: Details) -> tuple[str, str | None, str | None]:
     """(outcome, reason, category). A pass takes a call that passed, and a teardown after it."""
     subtests = [report for report in reports if is_subtest(report)]
     calls = [report for report in reports if report.when == "call"]
@@ -206,12 +175,12 @@ def _outcome_of_test(reports: list[Any], details: Json) -> tuple[str, str | None
     if worst[0] in ("passed", "xpassed"):
         if reports[-1].when != "teardown":
             return _NOT_RUN
-        if reason := only_skips(subtests) or details.get(ONLY_SKIPS):
+        if reason := only_skips(subtests) or details.only_skips:
             return "skipped", reason, "other"
     return worst
 
 
-def _outcome_of(report: Any, details: Json, body_ran: bool) -> tuple[str, str | None, str | None]:
+def _outcome_of(report: Any, details: Details, body_ran: bool) -> tuple[str, str | None, str | None]:
     expectation = getattr(report, "wasxfail", None)
     if report.failed:
         reason = getattr(report, "hwmatrix_reason", None) or crash_message(report.longrepr)
@@ -221,7 +190,7 @@ def _outcome_of(report: Any, details: Json, body_ran: bool) -> tuple[str, str | 
     if expectation is not None:
         return "xfailed" if report.skipped else "xpassed", expectation or None, None
     if report.skipped:
-        return "skipped", skip_reason(report.longrepr), details.get("category") or "other"
+        return "skipped", skip_reason(report.longrepr), details.category or "other"
     return "passed", None, None
 
 

@@ -1,4 +1,4 @@
-"""`--hw-expect`: what a runner promises to have, and whether it does."""
+"""A runner's promise, and how it was broken."""
 
 import operator
 import re
@@ -6,18 +6,35 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from pytest_hwmatrix._model.backends import NVIDIA, check_name, spec_of
-from pytest_hwmatrix._model.contract import Breach
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Inventory, describe_fault
 from pytest_hwmatrix._model.masks import describe_masks, masks_in_force
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._model.sizes import parse_size
-from pytest_hwmatrix._model.words import are_present, count_of
+from pytest_hwmatrix._model.words import are_present, count_of, parse_size
 from pytest_hwmatrix._select.verdict import judge
 
 _TERM = re.compile(r"([a-z][a-z0-9_]*)(?:(>=|==)(.+))?")
 _FORMS = "Terms are B, B>=N, B==N, nvlink, nvlink>=N, memory>=SIZE and smoke, as in 'cuda>=2,nvlink,memory>=40GB'."
 _COMPARISONS = {">=": operator.ge, "==": operator.eq}
+
+
+class Breach(NamedTuple):
+    promised: str
+    found: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"promised {self.promised}; found {self.found}. Likely cause: {self.cause}"
+
+
+class Contract(NamedTuple):
+    terms: str
+    #: Some test has to run on each.
+    backends: tuple[str, ...]
+    breaches: tuple[Breach, ...]
+
+    def to_json(self) -> dict[str, object]:
+        return {"terms": self.terms, "breaches": list(map(str, self.breaches))}
 
 
 class Term(NamedTuple):

@@ -6,11 +6,11 @@ import itertools
 import os
 from pathlib import Path
 
-from pytest_hwmatrix._model import dtypes
+from pytest_hwmatrix._model import needs
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict, decode
-from pytest_hwmatrix._model.documents import parse_document, read_bytes
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
+from pytest_hwmatrix._model.files import parse_document, read_bytes
 from pytest_hwmatrix._model.inventory import SCHEMA, Backend, Card, Device, Inventory, Link
 from pytest_hwmatrix._vendors.base import Machine, vendor_of
 
@@ -55,8 +55,8 @@ def _dtypes(backend: str, machine: Machine) -> FrozenDict[str]:
         # Every described accelerator's runtime says that it has bfloat16. The host could be any processor.
         return vendor_of(backend).support(name, machine.arch, lambda: (name == "bfloat16" and backend != "cpu") or None)
 
-    known = [name for name in dtypes.DTYPES if name not in dtypes.FLOAT8 or name in machine.float8]
-    return FrozenDict({name: level(name) for name in known} | dict.fromkeys(machine.lacks, dtypes.UNSUPPORTED))
+    known = [name for name in needs.DTYPES if name not in needs.FLOAT8 or name in machine.float8]
+    return FrozenDict({name: level(name) for name in known} | dict.fromkeys(machine.lacks, needs.UNSUPPORTED))
 
 
 def build_machine(backend: str, machine: Machine) -> Inventory:
@@ -69,7 +69,7 @@ def build_machine(backend: str, machine: Machine) -> Inventory:
         )
         for name, other in BACKENDS.items()
     }
-    host = Device(index=0, name="CPU", dtypes=_dtypes("cpu", Machine("", float8=dtypes.FLOAT8)))
+    host = Device(index=0, name="CPU", dtypes=_dtypes("cpu", Machine("", float8=needs.FLOAT8)))
     backends["cpu"] = Backend(status="available", device_string="cpu", devices=(host,), collective="gloo")
     if machine.cards:
         computes_in = _dtypes(backend, machine)

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from pytest_hwmatrix._model.backends import BACKENDS, check_name, normalise
-from pytest_hwmatrix._model.dtypes import dtype_name
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
-from pytest_hwmatrix._model.needs import Needs, WorldSize
-from pytest_hwmatrix._model.sizes import parse_size
+from pytest_hwmatrix._model.needs import Needs, WorldSize, dtype_name
+from pytest_hwmatrix._model.words import parse_size
+from pytest_hwmatrix._names import MARKERS
 from pytest_hwmatrix._select.patterns import can_all_hold, check_arch, check_specifier, is_specifier
-from pytest_hwmatrix._vocabulary import MARKERS
 
 DEFAULT_TIMEOUT = 120.0
 VERSIONED = ("torch", *dict.fromkeys(name for spec in BACKENDS.values() for name in spec.versions))

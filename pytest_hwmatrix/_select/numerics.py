@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from pytest_hwmatrix._model.backends import check_name, normalise
-from pytest_hwmatrix._model.dtypes import dtype_name
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.needs import dtype_name
 from pytest_hwmatrix._select.patterns import (
     check_arch,
     is_arch_suffix,

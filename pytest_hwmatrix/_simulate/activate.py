@@ -1,38 +1,50 @@
 """Makes `import torch` register the simulated device, in this process and in all that it starts."""
 
 import contextlib
+import dataclasses
 import json
 import os
+import platform
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from pytest_hwmatrix._model.backends import MASK_VARIABLES, SIMULATION_VARIABLE
-from pytest_hwmatrix._model.codec import encode
-from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.inventory import Inventory
-from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE, is_older
-from pytest_hwmatrix._model.simulation import (
-    FOLDER_VARIABLE,
-    LOADER,
-    MACHINE_FILE,
-    SHIM_VARIABLE,
-    Simulation,
-    active_simulation,
+import psutil
+
+from pytest_hwmatrix._model.backends import (
+    BACKENDS,
+    BUILT_IN,
+    MASK_VARIABLES,
+    NVIDIA,
+    SIMULATION_VARIABLE,
+    meant_by,
+    normalise,
 )
+from pytest_hwmatrix._model.codec import FrozenDict, encode
+from pytest_hwmatrix._model.errors import InputError, did_you_mean
+from pytest_hwmatrix._model.files import Scratch
+from pytest_hwmatrix._model.inventory import Backend, Inventory
+from pytest_hwmatrix._model.needs import FLOAT8
+from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE, is_older
+from pytest_hwmatrix._model.simulation import FOLDER_VARIABLE, LOADER, MACHINE_FILE, SHIM_VARIABLE, Simulation
 from pytest_hwmatrix._probe.detect import cache_folder
-from pytest_hwmatrix._probe.packages import is_installed, vendor_packages
-from pytest_hwmatrix._process.scratch import Scratch
+from pytest_hwmatrix._probe.host import is_installed, vendor_packages
+from pytest_hwmatrix._select.machines import build_machine, load_machine, shipped_machines
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.autoload import autoload
 from pytest_hwmatrix._simulate.installed_torch import torch_build
 from pytest_hwmatrix._simulate.real_drivers import hiding_variables, load_stubs
-from pytest_hwmatrix._simulate.request import parse_simulation
-from pytest_hwmatrix._simulate.self_check import check_once
-from pytest_hwmatrix._simulate.shim.build import built_shim
+from pytest_hwmatrix._simulate.shim.build import built_shim, check_once
+from pytest_hwmatrix._system import NAME as SYSTEM
+from pytest_hwmatrix._vendors.base import Machine, vendor_of
 
 _REQUEST_VARIABLE = "HWMATRIX_SIMULATED_REQUEST"
 _ALTERNATIVE = "Use --hw-plan to see what would run on another machine."
+#: The device types that the shim can give. torch refuses its other built-in ones without their real runtime.
+_SHIM_TYPES = ("cuda", "mps")
+_NAMES = [*(name for name in BACKENDS if name != "cpu"), "sim"]
+_MAX_DEVICES = 64
 
 
 @contextlib.contextmanager
@@ -46,6 +58,7 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
     simulation = parse_simulation(request, folder)
     _refuse_clashes(request, simulation)
     version = str(torch_build()["__version__"])
+    simulation = _on_this_host(simulation, version)
     is_too_old = is_older(version, OLDEST_TO_SIMULATE)
     if is_too_old and simulation.backend != "cpu" and not simulation.needs_shim:
         needed = f"needs torch {OLDEST_TO_SIMULATE} or later, and this is {version}"
@@ -92,14 +105,6 @@ def _put_on_path(request: str, site: str) -> None:
             raise InputError(f"--hw-simulate={request}: {error} {_ALTERNATIVE}") from None
 
 
-def check_registered(request: str, inventory: Inventory) -> None:
-    simulation = active_simulation()
-    backend = inventory.backend(simulation.backend if simulation else request)
-    if backend.status != "available":
-        reason = next(iter(inventory.import_breakers.values()), backend.reason)
-        raise InputError(f"--hw-simulate={request} does not work with this torch: {reason} {_ALTERNATIVE}")
-
-
 def _refuse_clashes(request: str, simulation: Simulation) -> None:
     if not is_installed("torch"):
         raise InputError(f"--hw-simulate needs torch, which is not installed. Install it. {_ALTERNATIVE}")
@@ -137,3 +142,82 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ.pop(name, None)
     else:
         os.environ[name] = value
+
+
+def parse_simulation(text: str, folder: Path) -> Simulation:
+    name, colon, count = map(normalise, text.partition(":"))
+    if name in _NAMES:
+        most = _MAX_DEVICES if name == "sim" or BACKENDS[name].indexed else 1
+        if colon and not (re.fullmatch("[0-9]{1,3}", count) and 1 <= int(count) <= most):
+            raise InputError(
+                f"--hw-simulate={text}: the count should be from 1 to {most}, as in {name}:{min(2, most)}."
+            )
+        machine = _plain_machine(name, int(count) if colon else 1)
+    elif normalise(text) in shipped_machines() or os.path.exists(folder / os.path.expanduser(text)):
+        machine = load_machine(text, folder)
+    else:
+        raise InputError(
+            f"--hw-simulate={text} is no backend, shipped machine or file; "
+            f"{did_you_mean(meant_by(name), [*_NAMES, *shipped_machines()])} `hwmatrix machines` lists the machines."
+        )
+    return _simulation_of(machine, text)
+
+
+def _plain_machine(name: str, count: int) -> Inventory:
+    """Devices on PCIe, with as much memory as the host."""
+    memory_gib = psutil.virtual_memory().total / (1 << 30)
+    if name not in BUILT_IN:
+        like = Machine("", float8=FLOAT8)
+    else:
+        machines = vendor_of(name).machines
+        like = machines["a100x8"] if name == NVIDIA else next(iter(machines.values()))
+    summary = f"{count} simulated {name}"
+    plain = Machine(summary, count, f"Simulated {name}", memory_gib, like.arch)
+    return build_machine(name, plain._replace(float8=like.float8, lacks=like.lacks))
+
+
+def _simulation_of(machine: Inventory, text: str) -> Simulation:
+    name, *others = [name for name, found in machine.backends.items() if found.devices and name != "cpu"] or ["cpu"]
+    found = machine.backend(name)
+    instead = "--hw-simulate=sim:2 catches placement bugs, and --hw-plan shows what would run on a machine."
+    if others:
+        raise InputError(f"--hw-simulate={text}: it has both {name} and {others[0]}, and torch takes one. {instead}")
+    if name in BUILT_IN and found.device_string not in (*_SHIM_TYPES, "cpu"):
+        raise InputError(f"--hw-simulate={text}: torch can't make {name} tensors without their real runtime. {instead}")
+    if len(found.devices) > _MAX_DEVICES:
+        raise InputError(f"--hw-simulate={text}: it has more than {_MAX_DEVICES} devices. {instead}")
+    # A recording's faulty devices are left out, and the others close up, as under a mask.
+    index_of = {device.index: index for index, device in enumerate(found.devices)}
+    peers = [(index_of[one], index_of[other]) for one, other in found.peers or () if {one, other} <= index_of.keys()]
+    simulated = Backend(
+        status="available",
+        device_string=found.device_string,
+        devices=tuple(dataclasses.replace(device, index=index_of[device.index]) for device in found.devices),
+        collective=found.collective if name in BUILT_IN else "gloo",
+        peers=None if found.peers is None else tuple(peers),
+        loader=LOADER,
+    )
+    return Simulation(name, dataclasses.replace(machine, evidence="simulated", backends=FrozenDict({name: simulated})))
+
+
+def _on_this_host(simulation: Simulation, torch_version: str) -> Simulation:
+    """Its whole inventory, since a machine that we describe ourselves needs no probe."""
+    backends = {
+        name: Backend(status="absent", reason="this run is simulated", device_string=spec.device_string)
+        for name, spec in BACKENDS.items()
+    }
+    host = build_machine("cpu", Machine("")).backend("cpu")
+    processor = dataclasses.replace(
+        host.devices[0], arch=platform.machine(), memory_bytes=psutil.virtual_memory().total
+    )
+    backends |= {**simulation.machine.backends, "cpu": dataclasses.replace(host, devices=(processor,))}
+    machine = dataclasses.replace(
+        simulation.machine,
+        platform=SYSTEM,
+        backends=FrozenDict(backends),
+        versions=FrozenDict({**simulation.machine.versions, "torch": torch_version}),
+        host_collectives=("gloo",),
+        masks=FrozenDict(),
+        import_breakers=FrozenDict(),
+    )
+    return simulation._replace(machine=machine)

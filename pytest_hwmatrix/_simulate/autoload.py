@@ -1,14 +1,35 @@
-"""The `torch.backends` entry point of the simulated device."""
+"""The `torch.backends` entry point, which registers the simulated device with torch."""
 
-from pytest_hwmatrix._model.simulation import active_simulation, shim_path
+import os
+from typing import Any
+
+from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE
+from pytest_hwmatrix._model.simulation import Simulation, active_simulation, shim_path
 from pytest_hwmatrix._simulate.real_drivers import load_stubs
+
+#: By backend. torch's libraries unregister their kernels if they are collected.
+_installed: dict[str, list[Any]] = {}
 
 
 def autoload() -> None:
-    simulation = active_simulation()
-    if simulation is not None and simulation.backend != "cpu":
-        from pytest_hwmatrix._simulate.device.install import install
-
+    if os.environ.get(SIMULATION_VARIABLE, "cpu") not in ("", "cpu"):
+        simulation = active_simulation()
         if simulation.needs_shim:
             load_stubs(shim_path())
         install(simulation)
+
+
+def install(simulation: Simulation) -> None:
+    """There is no way to undo it."""
+    from pytest_hwmatrix._simulate.device import collectives, libraries, substitutes
+
+    if simulation.backend in _installed:  # importing torch may just have done it
+        return
+    if simulation.needs_shim:
+        from pytest_hwmatrix._simulate.device.built_in.install import register
+    else:
+        from pytest_hwmatrix._simulate.device.extension.install import register
+    key, kept = register(simulation)
+    _installed[simulation.backend] = [*kept, *substitutes.register(key), *collectives.register(key)]
+    substitutes.patch_storages(simulation.device_type)
+    libraries.steer_to(simulation)

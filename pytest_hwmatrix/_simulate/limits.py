@@ -6,8 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pytest_hwmatrix._model.errors import members_of
-from pytest_hwmatrix._model.places import is_raised_by_torch, modules_passed_by
+from pytest_hwmatrix._model.errors import is_raised_by_torch, members_of, modules_passed_by
 
 #: What is needed, for the limits that are met in several places.
 OTHER_LAYOUTS = "sparse, nested or quantized tensors"

@@ -8,7 +8,6 @@ import ctypes
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from unittest import mock
 
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._system import NAME as SYSTEM
@@ -38,6 +37,8 @@ def load_stubs(shim: Path) -> None:
     for name in STUBS:
         ctypes.CDLL(str(shim.with_name(name)))
     if STUBS and not hasattr(driver := ctypes.CDLL(_DRIVER), "hwmatrix_no_driver"):
+        from unittest import mock
+
         # Importing torch has loaded the real one. It reads the mask once, when it starts.
         with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""}):
             if driver.cuInit(0) == 0:

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import describe_error
-from pytest_hwmatrix._process import exit_handlers
+from pytest_hwmatrix._process import worker
 from pytest_hwmatrix._process.channel import Channel
-from pytest_hwmatrix._torch import devices, exchange, group
-from pytest_hwmatrix._torch.loading import ensure_backend
+from pytest_hwmatrix._ranks import group
+from pytest_hwmatrix._torch import devices
+from pytest_hwmatrix._torch.devices import ensure_backend
 from pytest_hwmatrix._vendors.base import vendor_of
 
 # 1 MiB of float32, which spans several of NCCL's channels.
@@ -32,14 +33,14 @@ def main(channel: Channel, job: Json) -> None:
     except _WrongDataError as error:
         channel.send(ending="wrong data", problem=str(error))
     except Exception as error:
-        lingering = vendor_of(job["backend"]).lingering
-        code = f" ({lingering.error})" if lingering and lingering.error in str(error) else ""  # it comes lines later
+        cooldown = vendor_of(job["backend"]).cooldown
+        code = f" ({cooldown.error})" if cooldown and cooldown.error in str(error) else ""  # it comes lines later
         channel.send(ending="raised", problem=f"raised {describe_error(error)}{code}")
     else:
         channel.send(ending="passed", phase="done")
     if channel.receive():  # leaving early would cut off the ranks that are still at work
         group.close_group(job["backend"])
-        exit_handlers.run()
+        worker.run_exit_handlers()
 
 
 class _Collectives:
@@ -54,7 +55,7 @@ class _Collectives:
         ensure_backend(job["backend"], job["loader"])
         yield "rendezvous"
         meeting = job["meeting"]
-        store = exchange.connect(meeting, job["timeout"]) if job["cluster"] else group.file_store(meeting, size)
+        store = group.connect(meeting, job["timeout"]) if job["cluster"] else group.file_store(meeting, size)
         # Later than the parent's deadline, so that the parent is the one to describe a hang.
         limit = 2 * job["timeout"] + 30
         group.join_group(job["backend"], job["index"], job["collective"], store, rank, size, limit, bind_device=True)

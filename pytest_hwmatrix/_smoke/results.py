@@ -1,10 +1,11 @@
-"""What a smoke test found."""
+"""What a smoke test found, as data and for people."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_hwmatrix._model.words import count_of, listed
-from pytest_hwmatrix._process.blame import tells_of_lost_peer
+from pytest_hwmatrix._model.words import count_of, listed, printable
+from pytest_hwmatrix._ranks.results import tells_of_lost_peer
+from pytest_hwmatrix._select.contract import Breach
 
 SCHEMA = 1
 ASK_THE_DOCTOR = "`hwmatrix doctor` looks at the other layers."
@@ -85,3 +86,50 @@ def explain_failure(ranks: tuple[SmokeRank, ...], timeout: float) -> str | None:
     others = len(failed) - len(stuck)
     waiting = f"; {count_of(others, 'other rank')} waited" if others else ""
     return f"{who} did not finish {phase} within {timeout:g} s{waiting}"
+
+
+def headline(run: SmokeRun) -> str:
+    if not run.ranks:
+        return printable(f"{run.backend}: {run.status.replace('-', ' ')}: {run.reason}")
+    text = f"{run.backend}: {run.collective} on {count_of(run.world_size, 'rank')} {run.status}"
+    return printable(f"{text}: {run.reason}" if run.reason else text)
+
+
+def details(run: SmokeRun) -> list[str]:
+    lines = list(run.notes)
+    if run.transport:
+        lines.append(f"transport: {run.transport}")
+    lines += [
+        f"all-reduce of {timing.size_bytes >> 10:>6} KiB: {timing.seconds * 1e3:8.3f} ms, "
+        f"algbw {timing.algorithm_bandwidth:6.2f} GB/s, busbw {timing.bus_bandwidth:6.2f} GB/s"
+        for timing in run.timings
+    ]
+    if run.timings and run.expected_bus_bandwidth:
+        lines.append(f"the wiring is rated at {run.expected_bus_bandwidth:.0f} GB/s, for large messages")
+    lines += [f"warning: {warning}" for warning in run.warnings]
+    if run.remedy:
+        lines.append(f"remedy: {run.remedy}")
+    return [printable(line) for line in lines]
+
+
+def describe(run: SmokeRun) -> str:
+    return "\n  ".join([headline(run), *details(run)])
+
+
+def smoke_breaches(runs: list[SmokeRun]) -> list[Breach]:
+    """For a contract's `smoke` term."""
+    return [
+        Breach(
+            promised="smoke",
+            found=f"that it {'fails' if run.status == 'failed' else 'does not run'} on {run.backend}",
+            cause=f"{run.reason}. {run.remedy or ''}".strip(),
+        )
+        for run in runs
+        if run.status != "passed"
+    ]
+
+
+def brief(run: SmokeRun) -> str:
+    """Without the timings."""
+    remarks = [*run.notes, *(f"warning: {warning}" for warning in run.warnings)]
+    return "\n  ".join([headline(run), *map(printable, remarks)])

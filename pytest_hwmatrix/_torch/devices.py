@@ -1,14 +1,20 @@
-"""One way to drive a device, over APIs that differ between vendors."""
+"""One way to load, drive and measure a device, over APIs that differ between vendors."""
 
 import functools
+import importlib
+import importlib.metadata
+import importlib.util
 import itertools
 import os
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from pytest_hwmatrix._model.backends import BUILT_IN, SIMULATION_VARIABLE, spec_of
+from pytest_hwmatrix._model.details import MemoryReading
+from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._torch import private
 
 _checks = itertools.count()
@@ -22,6 +28,7 @@ _WATCHING = (
     "max_memory_allocated",
 )
 _unmocked: dict[str, "_Unmocked"] = {}
+T = TypeVar("T")
 
 
 class _Unmocked:
@@ -88,7 +95,7 @@ def started_runtime() -> str | None:
     return next((name for name in real if hasattr(device_module(name), "is_initialized") and is_started(name)), None)
 
 
-def spoilt_runtime() -> str | None:
+def runtime_in_bad_fork() -> str | None:
     """In a fork: a runtime that its parent has called, if only to count devices. Nothing shows that in the parent."""
     names = [*BUILT_IN, *filter(None, [private.extension_slot_owner()])]
     return next((name for name in names if private.is_in_bad_fork(device_module(name))), None)
@@ -131,3 +138,81 @@ def check_arithmetic(device: str) -> None:
     result, expected = float((values * 2 + 1).sum().item()), (first + 64) ** 2 - first**2
     if result != expected:
         raise ArithmeticError(f"the sum of 64 odd numbers came out as {result}, not {expected}")
+
+
+def attempt(read: Callable[[], T]) -> T | None:
+    try:
+        return read()
+    except IncompatibleError:
+        raise
+    except Exception:
+        return None
+
+
+def load_package(loader: str, backend: str | None) -> None:
+    """Do what torch's autoload would, then import the vendor's module if that was not enough."""
+    loaded = importlib.metadata.EntryPoint("", loader, "torch.backends").load()
+    if ":" in loader:
+        loaded()
+    module = spec_of(backend).module if backend else None
+    if backend and module and not hasattr(torch, backend) and importlib.util.find_spec(module.split(".")[0]):
+        importlib.import_module(module)  # Gaudi's entry point does nothing in lazy mode
+
+
+def ensure_backend(backend: str, loader: str | None) -> None:
+    if loader is not None and (backend in BUILT_IN or not hasattr(torch, backend)):
+        load_package(loader, backend)
+
+
+def read_memory(backend: str, indices: Sequence[int]) -> MemoryReading:
+    module = device_module(backend)
+    if module is None or not is_started(backend):
+        return MemoryReading()
+    try:
+        counters = [_counters(module, index) for index in indices]
+        marks = tuple([(each["allocated"], each["peak"]) for each in counters]) if _counts_allocations() else None
+        return MemoryReading(
+            sum([each["current"] for each in counters]), max([each["peak"] for each in counters]), marks
+        )
+    except (AttributeError, KeyError, TypeError, RuntimeError):  # its statistics are not like CUDA's
+        current = _each(backend, indices, spec_of(backend).memory_query)
+        peaks = _each(backend, indices, "max_memory_allocated")
+        return MemoryReading(sum(current) if current else None, max(peaks) if peaks else None, None)
+
+
+def _counters(module: Any, index: int) -> Any:
+    """The nested form takes a tenth of the time, and this runs three times for every test."""
+    if hasattr(module, "memory_stats_as_nested_dict"):
+        return module.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]
+    flat = module.memory_stats(index)
+    return {name: flat[f"allocated_bytes.all.{name}"] for name in ("current", "peak", "allocated")}
+
+
+@functools.cache
+def _counts_allocations() -> bool:
+    """Only torch's caching allocator does."""
+    return not any(
+        (re.fullmatch(r"PYTORCH_NO_\w+_MEMORY_CACHING", name) and value not in ("", "0"))
+        or (name.endswith("ALLOC_CONF") and "MallocAsync" in value)
+        for name, value in os.environ.items()
+    )
+
+
+def reset_peak(backend: str, indices: Sequence[int]) -> None:
+    _each(backend, indices, "reset_peak_memory_stats")
+
+
+def give_back_memory(backend: str) -> None:
+    """torch keeps freed memory for itself, where no other process can have it. Starts no backend."""
+    if is_started(backend) and hasattr(device_module(backend), "empty_cache"):
+        attempt(device_module(backend).empty_cache)
+
+
+def _each(backend: str, indices: Sequence[int], name: str) -> list[int] | None:
+    function = getattr(device_module(backend), name, None)
+    if function is None:
+        return None
+    spec = spec_of(backend)
+    if not spec.indexed or spec.one_device_per_process:
+        return attempt(lambda: [int(function() or 0)])
+    return attempt(lambda: [int(function(index) or 0) for index in indices])

@@ -8,7 +8,7 @@ import torch
 
 from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._torch import private
-from pytest_hwmatrix._torch.facts import attempt
+from pytest_hwmatrix._torch.devices import attempt
 
 
 def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:

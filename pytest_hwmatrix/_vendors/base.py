@@ -1,14 +1,14 @@
 """The questions to which a vendor may have its own answer. The answers here suit a backend that follows CUDA's API."""
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
-from pytest_hwmatrix._model.dtypes import DTYPES, EMULATED, FLOAT8, NATIVE, SUPPORTED
 from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source
+from pytest_hwmatrix._model.needs import DTYPES, EMULATED, FLOAT8, NATIVE, SUPPORTED
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 WIDE = ("float64", "complex128")
@@ -32,7 +32,7 @@ class Machine(NamedTuple):
     lacks: tuple[str, ...] = ()
 
 
-class Lingering(NamedTuple):
+class Cooldown(NamedTuple):
     """A collective library that does not start for a while after processes have ended without closing it."""
 
     #: What its error then contains.
@@ -41,6 +41,7 @@ class Lingering(NamedTuple):
 
 
 class Vendor:
+    backend = ""
     machines: Mapping[str, Machine] = {}
     #: The software on those machines.
     versions: Mapping[str, str] = {}
@@ -60,7 +61,7 @@ class Vendor:
     placeholder_uuid: str | None = None
     #: Set in the probe only.
     probe_variables: Mapping[str, str] = {}
-    lingering: Lingering | None = None
+    cooldown: Cooldown | None = None
 
     def is_built_into(self, torch: Any) -> bool:
         return False
@@ -147,7 +148,5 @@ def vendor_of(backend: str) -> Vendor:
 
 @functools.cache
 def _load(backend: str) -> Vendor:
-    name = f"{__package__}.{backend}"
-    if importlib.util.find_spec(name) is not None:
-        importlib.import_module(name)
-    return next((kind for kind in Vendor.__subclasses__() if kind.__module__ == name), Vendor)()
+    importlib.import_module(f"{__package__}.{backend if backend in ('cuda', 'rocm') else 'others'}")
+    return next((kind for kind in Vendor.__subclasses__() if kind.backend == backend), Vendor)()

@@ -74,6 +74,7 @@ _MACHINES = {
 
 
 class Nvidia(Vendor):
+    backend = "cuda"
     machines = {name: machine._replace(float8=FP8) for name, machine in _MACHINES.items()}
     versions = {"cuda": "12.6", "nccl": "2.29.3", "driver": "580.65.06", "driver_cuda": "13.0"}
     link_kinds = ("nvlink", "pcie")

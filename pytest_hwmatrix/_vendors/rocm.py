@@ -17,6 +17,7 @@ _IN_RYZENS = ("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gf
 
 
 class Amd(Vendor):
+    backend = "rocm"
     machines = {
         "mi300x8": Machine(
             "8 AMD MI300X joined by XGMI",

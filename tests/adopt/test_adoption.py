@@ -124,10 +124,15 @@ def test_a_vendor_that_keeps_no_count_is_unknown_and_counts_for_a_contract(proje
     assert (run.status, fields(project, "backend", "touched")) == (0, {"test_it": ("mps", None)}), run
 
 
-@pytest.fixture
-def cards(project, machine):
+@pytest.fixture(scope="module")
+def two_cards(new_machine):
     gpus = nvidia.pcie(2)
-    return project.on(machine.nvml(gpus).cuda(gpus))
+    return new_machine().nvml(gpus).cuda(gpus)
+
+
+@pytest.fixture
+def cards(project, two_cards):
+    return project.on(two_cards)
 
 
 def test_a_contract_counts_a_default_test_only_if_it_may_have_used_the_card(cards):

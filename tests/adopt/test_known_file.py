@@ -12,8 +12,7 @@ from pytest_hwmatrix._cli.main import main
 from pytest_hwmatrix._model.codec import encode
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.ids import IdIndex, WrittenId
-from pytest_hwmatrix._select.conditions import Situation
-from pytest_hwmatrix._select.known import KnownFile, KnownIndex
+from pytest_hwmatrix._select.known_file import KnownFile, KnownIndex, Situation
 
 H100 = Situation("cuda", ("9.0",), {"torch": "2.13.0+cu130", "driver": "580.65.06"}, "Box-B", is_simulated=False)
 FIXED = {"outcome": "failed", "unexpected_pass": True, "known": "fail"}

@@ -10,8 +10,8 @@ import pytest
 import pytest_hwmatrix
 from harness import REPOSITORY
 from pytest_hwmatrix._doctor.checks import CHECKS
+from pytest_hwmatrix._names import MARKERS
 from pytest_hwmatrix._settings import OPTIONS
-from pytest_hwmatrix._vocabulary import MARKERS
 
 
 def page(name):

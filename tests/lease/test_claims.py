@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inventories import real, with_device
-from pytest_hwmatrix._lease.claims import Claim, blockers, card_key
+from pytest_hwmatrix._lease import Claim, blockers, card_key
 
 CARDS = st.sets(st.sampled_from("abcd"), min_size=1).map(lambda cards: tuple(sorted(cards)))
 CLAIMS = st.builds(Claim, cards=CARDS, exclusive=st.booleans(), limit=st.sampled_from([None, 1, 2, 3]))

@@ -9,15 +9,14 @@ from pathlib import Path
 import pytest
 
 from harness import finish, posix_only, wait_until
-from pytest_hwmatrix._lease.claims import Claim
-from pytest_hwmatrix._lease.queue import LeaseTimeoutError, Queue
+from pytest_hwmatrix._lease import Claim, LeaseTimeoutError, Queue
 
 HOLDER = """
 import os, sys, time
 from pathlib import Path
 import psutil
-from pytest_hwmatrix._lease.claims import Claim
-from pytest_hwmatrix._lease.queue import Queue
+from pytest_hwmatrix._lease import Claim
+from pytest_hwmatrix._lease import Queue
 
 folder, user, role = sys.argv[1:]
 if role == "stranger":

@@ -5,7 +5,7 @@ import pytest
 from inventories import real, with_backend
 from pytest_hwmatrix._doctor.checks import run_checks
 from pytest_hwmatrix._doctor.model import Observations
-from pytest_hwmatrix._lease.claims import card_key
+from pytest_hwmatrix._lease import card_key
 from pytest_hwmatrix._model import masks
 
 HIP, CUDA, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("HIP", "CUDA", "ROCR"))

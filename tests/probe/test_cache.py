@@ -7,8 +7,8 @@ import pytest
 
 from harness import posix_only
 from inventories import real
-from pytest_hwmatrix._probe import cache
-from pytest_hwmatrix._probe.fingerprint import fingerprint
+from pytest_hwmatrix._probe import detect
+from pytest_hwmatrix._probe.detect import fingerprint
 
 
 @pytest.fixture
@@ -21,16 +21,16 @@ def probes(tmp_path):
         time.sleep(0.05)
         return real("t4")
 
-    def detect(path=tmp_path / "inventory.json", **options):
-        assert cache.read_or_probe(path, probe, timeout=60, **options).inventory == real("t4")
+    def look_up(path=tmp_path / "inventory.json", **options):
+        assert detect.read_or_probe(path, probe, timeout=60, **options).inventory == real("t4")
         return len(calls)
 
-    return detect
+    return look_up
 
 
 def test_it_is_used_until_refreshed_or_expired(probes, tmp_path):
     assert (probes(), probes(), probes(refresh=True)) == (1, 1, 2)
-    os.utime(tmp_path / "inventory.json", (0, time.time() - cache.EXPIRY - 1))
+    os.utime(tmp_path / "inventory.json", (0, time.time() - detect.EXPIRY - 1))
     assert probes() == 3
 
 

@@ -235,8 +235,6 @@ def test_ranks_that_fail_at_one_line_share_a_traceback(options):
 @pytest.mark.variation
 def test_under_torchrun_too(project):
     project.write("test_it.py", PRELUDE + MISMATCHES + OPTIONS)
-    # As after torch 2.13, where this call is deprecated.
-    project.write("conftest.py", "import torch\ndel torch.distributed.distributed_c10d._set_pg_timeout")
     selection = "same_width or test_order or waits or missing or script or inherits"
     for run in torchrun(project, lambda node: project.pytest_command("-q", "-k", selection)):
         assert "5 failed, 3 passed" in run.stdout, run

@@ -4,7 +4,7 @@ import pytest
 
 from inventories import real, with_cards, with_device
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._ranks.masking import mask_for
+from pytest_hwmatrix._ranks.owner.launcher import mask_for
 from pytest_hwmatrix._select.verdict import judge
 
 H100, MI300 = real("h100x8"), real("mi300x8")

@@ -11,10 +11,15 @@ pytestmark = needs("torch")
 SMALL = 64 << 20
 
 
-@pytest.fixture
-def cards(project, machine):
+@pytest.fixture(scope="module")
+def three_cards(new_machine):
     gpus = nvidia.pcie(3, memory=SMALL)
-    return project.on(machine.nvml(gpus).cuda(gpus))
+    return new_machine().nvml(gpus).cuda(gpus)
+
+
+@pytest.fixture
+def cards(project, three_cards):
+    return project.on(three_cards)
 
 
 class TestOneCard(cuda_cases.OnOneCard):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from harness import validate
 from pytest_hwmatrix._cli.main import main
-from pytest_hwmatrix._report.diff import build_diff
-from pytest_hwmatrix._report.merge import Merged
+from pytest_hwmatrix._fleet.diff import build_diff
+from pytest_hwmatrix._fleet.merge import Merged
 from pytest_hwmatrix._report.recorder import OUTCOMES, RAN
 from reports import report
 

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from harness import needs
+from pytest_hwmatrix._fleet.fleet import build_fleet
+from pytest_hwmatrix._fleet.html import fleet_html
+from pytest_hwmatrix._fleet.merge import Merged
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._report.fleet import build_fleet
-from pytest_hwmatrix._report.html import fleet_html
-from pytest_hwmatrix._report.merge import Merged
 from reports import report
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

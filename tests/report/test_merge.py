@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from harness import posix_only, validate
 from pytest_hwmatrix._cli.main import main
-from pytest_hwmatrix._model.documents import SIZE_LIMIT
+from pytest_hwmatrix._fleet.findings import fleet_markdown
+from pytest_hwmatrix._fleet.fleet import build_fleet
+from pytest_hwmatrix._fleet.html import fleet_html
+from pytest_hwmatrix._fleet.merge import Merged
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.files import SIZE_LIMIT
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._report.fleet import build_fleet
-from pytest_hwmatrix._report.html import fleet_html
-from pytest_hwmatrix._report.markdown import fleet_markdown
-from pytest_hwmatrix._report.merge import Merged
 from pytest_hwmatrix._report.recorder import OUTCOMES
 from reports import report
 

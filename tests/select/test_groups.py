@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_hwmatrix._select.groups import largest_group, linked_group
+from pytest_hwmatrix._select.wiring import largest_group, linked_group
 
 PAIRS = list(itertools.combinations(range(9), 2))
 

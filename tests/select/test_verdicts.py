@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from inventories import broken, real, with_backend, with_cards, with_device, with_links
-from pytest_hwmatrix._process.torchrun import Torchrun
+from pytest_hwmatrix._process.environment import Torchrun
 from pytest_hwmatrix._select.markers import read_markers
-from pytest_hwmatrix._select.matrix import Cell, Matrix, cell_id, needs_of
+from pytest_hwmatrix._select.verdict import Cell, Matrix, cell_id, needs_of
 
 m = pytest.mark
 CPU, T4, H100, BRIDGED, MESH, AMD = map(real, ("cpu", "t4", "h100x8", "rtx3090x4-bridged", "dgx1-v100x8", "mi300x8"))

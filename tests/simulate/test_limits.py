@@ -68,7 +68,7 @@ def test_mocks_a_failing_synchronize_passed(monkeypatch):
 def simulate(request, project, machine):
     if request.param == "sim":
         return ["--hw-simulate=sim"]
-    return [f"--hw-simulate={request.param}", f"--hw-cache-dir={machine.shim().parent}"]
+    return [f"--hw-simulate={request.param}", f"--hw-cache-dir={machine.shim().parents[1]}"]
 
 
 def test_types_and_raisers_tell_a_limit(project, simulate):

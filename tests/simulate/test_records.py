@@ -1,6 +1,6 @@
 """What the shim is told about torch's operators."""
 
-from pytest_hwmatrix._simulate.shim.records import Record, parse_operators
+from pytest_hwmatrix._simulate.installed_torch import Record, parse_operators
 
 LISTING = """
 - func: add.Tensor(Tensor self, Tensor other) -> Tensor

@@ -79,8 +79,12 @@ def test_a_clash_with_a_real_backend_is_refused(project, machine, autoload, advi
     assert advice in run.stderr
 
 
-def test_a_torch_without_the_hook_is_refused(project, machine):
-    run = project.on(machine.patch_torch("other_builds", "without_python_backends")).pytest("--hw-simulate=sim")
-    assert run.status == 4, run
-    assert "lacks _setup_privateuseone_for_python_backend" in run.stderr
-    assert "--hw-plan" in run.stderr
+def test_a_torch_without_the_hook_says_so(project, machine):
+    project.write("conftest.py", "import torch").on(machine.patch_torch("other_builds", "without_python_backends"))
+    run = project.write("test_it.py", "def test_it(hw_device): ...").pytest(
+        "--hw-simulate=sim", "--hw-backends=sim", TORCH_DEVICE_BACKEND_AUTOLOAD="0"
+    )
+    assert (run.outcomes, "lacks _setup_privateuseone_for_python_backend" in run.stdout) == (
+        {"test_it[sim]": "error"},
+        True,
+    )

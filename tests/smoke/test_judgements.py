@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inventories import real, with_cards
-from pytest_hwmatrix._smoke import nccl_log, speed
+from pytest_hwmatrix._smoke import transport
 from pytest_hwmatrix._smoke.results import Route, SmokeRank, Timing
 
 PREFIX = "node:10:11 [0] NCCL INFO "
@@ -26,7 +26,7 @@ H100 = real("h100x8")
     ],
 )
 def test_routes_in_every_format(line, ranks, kind):
-    assert nccl_log.read_routes(PREFIX + line + "\n") == (
+    assert transport.read_routes(PREFIX + line + "\n") == (
         Route(ranks=ranks, kind=kind, detail=line.partition("via ")[2]),
     )
 
@@ -35,7 +35,7 @@ def test_routes_in_every_format(line, ranks, kind):
     "line", ["Using network Socket", "Channel 00/0 : 0[0] -> 1[1] via WARP/9", "Channel 00/04 : 0 1", ""]
 )
 def test_lines_that_are_not_known_give_unknown(line):
-    assert nccl_log.describe_transport(nccl_log.read_routes(PREFIX + line), set()) == "unknown"
+    assert transport.describe_transport(transport.read_routes(PREFIX + line), set()) == "unknown"
 
 
 @given(
@@ -47,7 +47,7 @@ def test_routes_are_found_among_any_noise(entries):
     log = "".join(
         f"{noise}\n{PREFIX}Channel 01/0 : {one}[a] -> {other}[1] via {kind}/x\n" for one, other, kind, noise in entries
     )
-    assert {(*route.ranks, route.kind) for route in nccl_log.read_routes(log)} == {entry[:3] for entry in entries}
+    assert {(*route.ranks, route.kind) for route in transport.read_routes(log)} == {entry[:3] for entry in entries}
 
 
 @pytest.mark.parametrize(
@@ -62,13 +62,13 @@ def test_routes_are_found_among_any_noise(entries):
     ],
 )
 def test_known_errors(text, remedy):
-    assert remedy in nccl_log.remedy_for(text)
-    assert nccl_log.remedy_for(text[:8]) is None
+    assert remedy in transport.remedy_for(text)
+    assert transport.remedy_for(text[:8]) is None
 
 
 def test_bandwidth_as_nccl_tests_defines_it_from_the_slowest_rank():
     ranks = [SmokeRank(rank=rank, device="cuda", seconds=((10**9, 0.5 if rank else 0.1),)) for rank in range(4)]
-    assert speed.timings(ranks) == (Timing(size_bytes=10**9, seconds=0.5, algorithm_bandwidth=2, bus_bandwidth=3),)
+    assert transport.timings(ranks) == (Timing(size_bytes=10**9, seconds=0.5, algorithm_bandwidth=2, bus_bandwidth=3),)
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_bandwidth_as_nccl_tests_defines_it_from_the_slowest_rank():
     ],
 )
 def test_only_large_messages_are_held_against_known_wiring(inventory, size, measured, warns):
-    expected = speed.expectation(inventory, inventory.backend("cuda").devices)
+    expected = transport.expectation(inventory, inventory.backend("cuda").devices)
     timing = Timing(size_bytes=size, seconds=1, algorithm_bandwidth=1, bus_bandwidth=measured)
-    assert (speed.bandwidth_warning([timing], expected) is not None) == warns
+    assert (transport.bandwidth_warning([timing], expected) is not None) == warns
 
 
 @pytest.mark.parametrize(
@@ -98,11 +98,11 @@ def test_only_large_messages_are_held_against_known_wiring(inventory, size, meas
     ],
 )
 def test_p2p_alone_does_not_prove_nvlink(machine, kind, path, warnings):
-    paths = nccl_log.read_paths(
+    paths = transport.read_paths(
         f"{PREFIX}Pattern 4, crossNic 0, nChannels 1, bw 10.0/10.0, type {path}/PIX, sameChannels 1"
     )
     routes = [Route(ranks=(0, 1), kind=kind, detail=kind)]
     assert (
-        len(list(speed.transport_warnings(real(machine), real(machine).backend("cuda").devices, routes, paths)))
+        len(list(transport.transport_warnings(real(machine), real(machine).backend("cuda").devices, routes, paths)))
         == warnings
     )

@@ -29,8 +29,12 @@ class AfterTorch:
         run_module = spec.loader.exec_module
 
         def exec_module(module):
+            was_enabled = gc.isenabled()
+            gc.disable()
             run_module(module)
             gc.freeze()
+            if was_enabled:
+                gc.enable()
             for owner, function, arguments in self._calls:
                 getattr(importlib.import_module(f"standins.{owner}"), function)(**arguments)
 

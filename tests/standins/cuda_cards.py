@@ -27,8 +27,8 @@ from torch.utils._pytree import tree_leaves
 
 from pytest_hwmatrix._model.inventory import Backend, Device, Inventory
 from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._simulate.autoload import install as install_simulation
 from pytest_hwmatrix._simulate.device import collectives, private
-from pytest_hwmatrix._simulate.device.install import install as install_simulation
 
 _kept = []
 

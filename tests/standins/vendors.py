@@ -15,7 +15,7 @@ import torch
 
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._select.machines import build_machine
-from pytest_hwmatrix._simulate.device.install import install
+from pytest_hwmatrix._simulate.autoload import install
 from pytest_hwmatrix._vendors.base import Machine
 
 _COLLECTIVES = {"npu": "hccl", "hpu": "hccl", "mlu": "cncl", "musa": "mccl", "neuron": "neuron", "tpu": "tpu_dist"}

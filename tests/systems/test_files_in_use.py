@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from pytest_hwmatrix._lease.claims import Claim
-from pytest_hwmatrix._lease.queue import Queue
+from pytest_hwmatrix._lease import Claim, Queue
 from pytest_hwmatrix._model.files import write_atomically
 from pytest_hwmatrix._model.secrets import Secrets
 from pytest_hwmatrix._report.journal import Journal

@@ -39,7 +39,7 @@ def test_a_path_is_shortened_or_put_in_the_code_page_or_refused(narrow_path):
 
 def test_a_store_opens_in_a_folder_whose_name_is_not_ascii(tmp_path):
     torch = pytest.importorskip("torch")
-    from pytest_hwmatrix._torch.group import file_store
+    from pytest_hwmatrix._ranks.group import file_store
 
     path = tmp_path / "Zoë" / "store"
     path.parent.mkdir()
@@ -51,7 +51,7 @@ def test_a_store_opens_in_a_folder_whose_name_is_not_ascii(tmp_path):
 
 def test_a_client_asks_for_no_libuv(monkeypatch):
     distributed = pytest.importorskip("torch").distributed
-    from pytest_hwmatrix._torch.exchange import connect
+    from pytest_hwmatrix._ranks.group import connect
 
     real = distributed.TCPStore
 

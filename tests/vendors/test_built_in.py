@@ -7,7 +7,7 @@ import pytest
 
 from harness import needs, validate
 from inventories import real
-from pytest_hwmatrix._lease.claims import card_key
+from pytest_hwmatrix._lease import card_key
 from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._probe.assemble import assemble

@@ -1,14 +1,19 @@
-"""Collectives on a simulated device run over gloo, on CPU aliases of their tensors."""
+"""Collectives on a simulated device run over gloo, on CPU aliases. As "nccl", they refuse what NCCL does."""
 
 import functools
+import os
+import socket
+import types
 import warnings
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
-from pytest_hwmatrix._simulate.device import nccl, private
-from pytest_hwmatrix._simulate.device.aliases import on_host
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device.private import on_host
 from pytest_hwmatrix._simulate.limits import SimulationLimitError
 from pytest_hwmatrix._torch.private import reduction_of
 
@@ -21,6 +26,15 @@ _FLAT = (
     "allgather_into_tensor_coalesced_",
     "reduce_scatter_tensor_coalesced_",
 )
+_DTYPES = {
+    *(torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+}
+#: By group: the (device, peer) pairs for which NCCL would have a communicator by now. No peer means all.
+_communicators: "weakref.WeakKeyDictionary[Any, list[tuple[int, int | None]]]" = weakref.WeakKeyDictionary()
+#: The physical card behind a device index. Empty unless NCCL is simulated.
+_card_of: list[Callable[[int], int]] = []
 
 
 def register(key: str) -> list[Any]:
@@ -40,8 +54,8 @@ def _run(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     group, tensors = dist.ProcessGroup.unbox(given["process_group"]), _tensors_in(list(given.values()))
     device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
-    if nccl.serves(group, device):
-        nccl.check(name, group, given, tensors)
+    if serves(group, device):
+        check(name, group, given, tensors)
         given |= {"tag": 0} if "tag" in given else {}  # NCCL matches by order alone
     with torch.no_grad():
         host = {key: _aliases(value, flat=name in _FLAT) for key, value in given.items()}
@@ -109,3 +123,88 @@ def _exchange(gloo: Any, outputs: list[Any], inputs: list[Any]) -> None:
     gloo.alltoall_base(received, sent, sizes, [tensor.numel() for tensor in inputs]).wait()
     for tensor, part in zip(outputs, received.split(sizes), strict=True):
         tensor.copy_(part.view_as(tensor))
+
+
+class _MakesGloo(type):
+    """torch checks the type of what it has just made. Later, that must pass for the gloo that it is."""
+
+    just_made: ClassVar[list[Any]] = []
+
+    def __call__(cls, store: Any, rank: int, size: int, options: Any, device: Any = None) -> Any:
+        gloo = private.new_gloo(store, rank, size, options)
+        cls.just_made[:] = [gloo]
+        return gloo
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return bool(cls.just_made) and cls.just_made.pop() is instance
+
+
+class ProcessGroupNCCL(metaclass=_MakesGloo):
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
+            self._timeout = dist.constants.default_pg_timeout
+
+
+def provide(card_of: Callable[[int], int]) -> None:
+    _card_of.append(card_of)
+    private.provide_nccl(ProcessGroupNCCL)
+
+
+def serves(group: Any, device: Any) -> bool:
+    """Also under its other names, such as "nccl2"."""
+    return bool(_card_of) and f"{device.type}:nccl" in dist.get_backend_config(group)
+
+
+def check(name: str, group: Any, arguments: dict[str, Any], tensors: list[Any]) -> None:
+    if name == "recv_any_source_":
+        raise dist.DistBackendError("ProcessGroupNCCL does not support recvAnysource")
+    if any(tensor.is_cpu for tensor in tensors):
+        raise ValueError("Tensors must be CUDA and dense")
+    device = tensors[0].device
+    if any(tensor.device != device for tensor in tensors):
+        raise ValueError("Tensors must be on the same GPU device")
+    if group.bound_device_id not in (None, device):
+        raise dist.DistBackendError(
+            "Attempt to perform collective on tensor not on device passed to init_process_group"
+        )
+    # The lists of all_gather and reduce_scatter go through a flat buffer, so any layout will do for them.
+    buffered = {"allgather_": "output_tensors", "reduce_scatter_": "input_tensors"}.get(name)
+    exempt = {id(tensor) for row in arguments.get(buffered or "", ()) for tensor in row}
+    for tensor in tensors:
+        if name in ("send", "recv_") and not private.is_dense(tensor):
+            raise ValueError("Tensors for P2P must be non-overlapping and dense")
+        if name not in ("send", "recv_") and id(tensor) not in exempt and not private.is_contiguous_somehow(tensor):
+            raise ValueError("Tensors must be contiguous")
+        if tensor.dtype not in _DTYPES and not tensor.is_complex():
+            raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
+    if "reduce_op" in arguments:
+        _check_reduction(reduction_of(arguments["reduce_op"]), tensors[0].dtype)
+    _check_cards(group, device.index, arguments.get("dst", arguments.get("src")))
+
+
+def _check_reduction(kind: str, dtype: Any) -> None:
+    if kind in ("BAND", "BOR", "BXOR"):
+        raise ValueError(f"Cannot use ReduceOp.{kind} with NCCL")
+    if kind == "AVG" and dtype == torch.bool:
+        raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
+
+
+def _check_cards(group: Any, index: int, peer: int | None) -> None:
+    """When NCCL makes a communicator, each of its ranks needs a card of its own."""
+    known = _communicators.setdefault(group, [])
+    if (index, peer) in known or (index, None) in known or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return
+    store, card = group.get_group_store(), f"{_card_of[0](index)} of {socket.gethostname()}"
+    folder = f"hwmatrix/card/{sum(each is None for _, each in known)}"  # each communicator has its own cards
+    store.set(f"{folder}/{group.rank()}", card)
+    known.append((index, peer))
+    for rank in range(group.size()) if peer is None else [peer]:
+        # A send does not wait for its peer here, or two that are queued together could never start.
+        key = f"{folder}/{rank}"
+        if rank != group.rank() and (peer is None or store.check([key])) and store.get(key).decode() == card:
+            known.pop()
+            raise dist.DistBackendError(
+                "NCCL error: invalid usage (ncclInvalidUsage). "
+                f"Duplicate GPU detected : rank {group.rank()} and rank {rank} both on CUDA device {card}"
+            )

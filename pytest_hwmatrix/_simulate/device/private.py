@@ -10,6 +10,8 @@ import torch
 
 from pytest_hwmatrix._model.errors import private_attribute
 
+CPU = torch.device("cpu")
+
 
 def _private(path: str, owner: Any = torch) -> Any:
     return private_attribute(owner, path, "torch")
@@ -216,3 +218,22 @@ def is_dense(tensor: Any) -> bool:
 def is_contiguous_somehow(tensor: Any) -> bool:
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
     return any(tensor.is_contiguous(memory_format=each) for each in formats)
+
+
+def on_host(tensor: Any) -> Any:
+    """A CPU tensor over the same bytes. It is valid only while `tensor` lives."""
+    if not tensor.numel():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
+    if not tensor.untyped_storage().nbytes():
+        raise RuntimeError("an illegal memory access was encountered: the tensor's storage has been freed")
+    host = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
+        borrow_on_host(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+    if tensor.is_conj() or tensor.is_neg():
+        copy_lazy_flags(tensor, host)
+    return host
+
+
+def aten_operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")

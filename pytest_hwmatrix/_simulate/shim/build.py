@@ -1,4 +1,4 @@
-"""Compiles the shim against the installed torch, once. Imports no torch, so that a refusal is quick."""
+"""Compiles the shim against the installed torch and tries it, once. Imports no torch, so that a refusal is quick."""
 
 import contextlib
 import hashlib
@@ -13,24 +13,25 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.files import locked
+from pytest_hwmatrix._model.files import Scratch, locked
 from pytest_hwmatrix._model.oldest_torch import OLDEST_FOR_THE_SHIM, is_older
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import Child
-from pytest_hwmatrix._process.scratch import Scratch
 from pytest_hwmatrix._process.worker import leave
+from pytest_hwmatrix._simulate import installed_torch
+from pytest_hwmatrix._simulate.autoload import autoload
 from pytest_hwmatrix._simulate.installed_torch import torch_build, torch_folder, torch_headers
 from pytest_hwmatrix._simulate.real_drivers import STUBS
-from pytest_hwmatrix._simulate.shim import records
 from pytest_hwmatrix._system import NAME as SYSTEM
 
 _GET_COMPILER = {"darwin": "xcode-select --install"}.get(SYSTEM, "sudo apt-get install g++")
 _HERE = Path(__file__).parent
-_SOURCES = ("shim.cpp", "runtime.h", "real_build.h", "no_driver.cpp", "records.py")
+_SOURCES = ("shim.cpp", "runtime.h", "real_build.h", "no_driver.cpp", "../installed_torch.py")
 _LIBRARY, _DIGEST = "shim.so", "sha256"
-_PRODUCTS = (_LIBRARY, records.OPERATORS_FILE, *STUBS)
+_PRODUCTS = (_LIBRARY, installed_torch.OPERATORS_FILE, *STUBS)
 _TIMEOUT = 600.0
+_CHECK_TIMEOUT = 300.0
 
 
 def built_shim(device_type: str, cache: Path, progress: Callable[[str], None]) -> Path:
@@ -94,7 +95,7 @@ def _build(compiler: list[str], folder: Path) -> None:
         with contextlib.ExitStack() as running:
             child = Child(f"{__name__}:run_commands", _commands(compiler, draft), os.environ)
             running.callback(child.stop)
-            _write_operators(draft / records.OPERATORS_FILE)
+            _write_operators(draft / installed_torch.OPERATORS_FILE)
             child.wait(time.monotonic() + _TIMEOUT)
             if child.exit_status != 0:
                 raise InputError(_why_it_failed(compiler[0], child))
@@ -116,7 +117,7 @@ def _commands(compiler: list[str], draft: Path) -> list[list[str]]:
 
 def _write_operators(path: Path) -> None:
     try:
-        operators = records.torchs_operators()
+        operators = installed_torch.torchs_operators()
     except (ModuleNotFoundError, FileNotFoundError) as error:
         raise InputError(f"this torch comes without its list of operators ({error}).") from None
     path.write_text(json.dumps(operators), encoding="utf-8")
@@ -135,3 +136,34 @@ def run_commands(channel: Channel, commands: list[list[str]]) -> None:
     for command in commands:
         if status := subprocess.run(command).returncode:
             leave(status)
+
+
+def check_once(shim: Path, device_type: str) -> None:
+    """Under the simulation's variables. Raises `InputError`."""
+    passed = shim.with_name(f"checked-{device_type}")
+    if passed.exists():
+        return
+    with locked(shim.with_name("check.lock"), _CHECK_TIMEOUT):
+        if not passed.exists() and (fault := _first_fault(device_type)):
+            raise InputError(f"its self-check fails with torch {torch_build()['__version__']}: {one_line(fault)}.")
+        with contextlib.suppress(OSError):
+            passed.touch()
+
+
+def _first_fault(device_type: str) -> str | None:
+    child = Child(f"{__name__}:look_for_faults", device_type, os.environ)
+    try:
+        answer = next(child.messages_until(time.monotonic() + _CHECK_TIMEOUT), None)
+        if answer is not None:
+            return str(answer["fault"]) if answer["fault"] else None
+        return f"it {child.ending_with_stderr()}" if child.ended else f"it gave no answer in {_CHECK_TIMEOUT:g} s"
+    finally:
+        child.stop()
+
+
+def look_for_faults(channel: Channel, device_type: str) -> None:
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # which would wrap an error in one that says nothing
+    from pytest_hwmatrix._simulate.device.built_in.real_build import faults
+
+    autoload()
+    channel.send(fault=next(faults(device_type), None))

@@ -9,7 +9,8 @@
 
 namespace {
 // torch keeps the first hooks object that it makes, so this rebuilds that one in place.
-template <class Ours, class Theirs> void replace(const Theirs& hooks) {
+template <class Ours, class Theirs>
+void replace(const Theirs& hooks) {
   static_assert(sizeof(Ours) == sizeof(Theirs));
   new (const_cast<Theirs*>(&hooks)) Ours;
 }
@@ -23,9 +24,13 @@ class SetAside {
     for (const auto& name : dispatcher.getRegistrationsForDispatchKey(key)) {
       auto& entry = dispatcher.findOp(name)->operatorDef_->op;
       auto found = entry.kernels_.find(key);
-      if (found == entry.kernels_.end()) continue;
+      if (found == entry.kernels_.end()) {
+        continue;
+      }
       Kernels compiled = take_compiled(found->second);
-      if (found->second.empty()) entry.kernels_.erase(found);
+      if (found->second.empty()) {
+        entry.kernels_.erase(found);
+      }
       entry.updateFallback(dispatcher, key);
       taken_.push_back({&entry, key, std::move(compiled)});
     }
@@ -34,7 +39,9 @@ class SetAside {
   // torch's libraries deregister their kernels at exit, and abort if one is missing.
   ~SetAside() {
     for (auto& [entry, key, kernels] : taken_) {
-      if (kernels.empty()) continue;
+      if (kernels.empty()) {
+        continue;
+      }
       Kernels& registered = entry->kernels_[key];
       registered.splice(registered.end(), kernels);
     }
@@ -54,8 +61,11 @@ class SetAside {
     Kernels compiled;
     for (auto next = registered.begin(); next != registered.end();) {
       auto kernel = next++;
-      bool is_python = kernel->debug.find(".py:") != std::string::npos || kernel->debug.find("/dev/null") != std::string::npos;
-      if (!is_python) compiled.splice(compiled.end(), registered, kernel);
+      bool is_python =
+          kernel->debug.find(".py:") != std::string::npos || kernel->debug.find("/dev/null") != std::string::npos;
+      if (!is_python) {
+        compiled.splice(compiled.end(), registered, kernel);
+      }
     }
     return compiled;
   }
@@ -63,10 +73,16 @@ class SetAside {
 
 void remove_real_accelerators(c10::DeviceType simulated) {
   using c10::BackendComponent, c10::DispatchKey;
-  for (auto backend : {BackendComponent::CUDABit, BackendComponent::HIPBit, BackendComponent::MPSBit, BackendComponent::XPUBit})
-    for (auto layout : {DispatchKey::Dense, DispatchKey::Sparse, DispatchKey::SparseCsr, DispatchKey::Quantized, DispatchKey::NestedTensor})
+  for (auto backend :
+       {BackendComponent::CUDABit, BackendComponent::HIPBit, BackendComponent::MPSBit, BackendComponent::XPUBit}) {
+    for (auto layout : {DispatchKey::Dense, DispatchKey::Sparse, DispatchKey::SparseCsr, DispatchKey::Quantized,
+                        DispatchKey::NestedTensor}) {
       set_aside.take_kernels(c10::toRuntimePerBackendFunctionalityKey(layout, backend));
-  for (auto type : {c10::kCUDA, c10::kMPS, c10::kXPU}) c10::impl::device_guard_impl_registry[size_t(type)].store(nullptr);
+    }
+  }
+  for (auto type : {c10::kCUDA, c10::kMPS, c10::kXPU}) {
+    c10::impl::device_guard_impl_registry[size_t(type)].store(nullptr);
+  }
   replace<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
   replace<at::MPSHooksInterface>(at::detail::getMPSHooks());
   replace<at::XPUHooksInterface>(at::detail::getXPUHooks());

@@ -14,16 +14,22 @@
 
 namespace {
 using c10::DataPtr, c10::Device, c10::DeviceIndex, c10::Stream;
-constexpr int MOST = 64;
+constexpr int MAX_DEVICES = 64;
 
 // Python reads and resets these through ctypes.
-struct Usage { int64_t capacity, bytes, peak, reserved, peak_reserved, total, blocks, touched, refusals; } usage[MOST];
-struct State { int64_t count, started, bad_fork, host_bytes_left; } state;
+struct Usage {
+  int64_t capacity, bytes, peak, reserved, peak_reserved, total, blocks, touched, refusals;
+};
+struct State {
+  int64_t count, started, bad_fork, host_bytes_left;
+};
+Usage usage[MAX_DEVICES];
+State state;
 const char* last_limit = nullptr;
 
 c10::DeviceType kind;
 thread_local DeviceIndex current = 0;
-thread_local c10::StreamId streams[MOST];
+thread_local c10::StreamId streams[MAX_DEVICES];
 // Never destroyed, since tensors outlive this library's statics.
 auto& lock = *new std::recursive_mutex;
 auto& pinned = *new std::map<const char*, size_t, std::greater<>>;
@@ -45,36 +51,63 @@ DeviceIndex checked(DeviceIndex index) {
 // All work is done when its call returns. Waiting only makes the copies to the host readable.
 void synchronize() {
   std::lock_guard held(lock);
-  for (auto& weak : unsynchronised)
-    if (auto storage = weak.lock()) storage->clear_data_ptr_access_error_msg_();
+  for (auto& weak : unsynchronised) {
+    if (auto storage = weak.lock()) {
+      storage->clear_data_ptr_access_error_msg_();
+    }
+  }
   unsynchronised.clear();
 }
 
+// Counts as a device's memory for as long as it lives. Make it under the lock.
 struct Block {
   DataPtr host;
   Usage& of;
   int64_t bytes;
-  ~Block() { std::lock_guard held(lock); of.bytes -= bytes, of.blocks--, state.host_bytes_left += bytes; }
+
+  Block(DataPtr memory, Usage& device, int64_t size) : host(std::move(memory)), of(device), bytes(size) {
+    state.host_bytes_left -= bytes;
+    of.bytes += bytes;
+    of.total += bytes;
+    of.blocks++;
+    of.peak = std::max(of.peak, of.bytes);
+    of.reserved = std::max(of.reserved, of.bytes);
+    of.peak_reserved = std::max(of.peak_reserved, of.reserved);
+  }
+
+  ~Block() {
+    std::lock_guard held(lock);
+    state.host_bytes_left += bytes;
+    of.bytes -= bytes;
+    of.blocks--;
+  }
 };
 
-// Turns what `allocate` returns into memory of that device, in the caching allocator's steps of 512 bytes.
-template <class Allocate> DataPtr on_device(DeviceIndex index, size_t size, Allocate allocate) {
-  std::lock_guard held(lock);
+void check_room(DeviceIndex index, int64_t bytes) {
   Usage& of = usage[index];
-  int64_t bytes = (size + 511) / 512 * 512;
-  state.started = of.touched = true;
-  if (!size) return {nullptr, Device(kind, index)};
-  of.refusals += bytes > of.capacity - of.bytes;
-  TORCH_CHECK_WITH(OutOfMemoryError, bytes <= of.capacity - of.bytes, c10::DeviceTypeName(kind),
-                   " out of memory. Tried to allocate ", bytes >> 20, " MiB. GPU ", int(index), " has a total capacity of ",
-                   of.capacity >> 20, " MiB, of which ", of.bytes >> 20, " MiB is allocated by PyTorch.");
+  bool fits = bytes <= of.capacity - of.bytes;
+  of.refusals += !fits;
+  TORCH_CHECK_WITH(OutOfMemoryError, fits, c10::DeviceTypeName(kind), " out of memory. Tried to allocate ", bytes >> 20,
+                   " MiB. GPU ", int(index), " has a total capacity of ", of.capacity >> 20, " MiB, of which ",
+                   of.bytes >> 20, " MiB is allocated by PyTorch.");
   // A test that fills its card would otherwise have the kernel kill pytest.
-  if (bytes > state.host_bytes_left) meet_limit("more than half of the host's memory");
-  auto* block = new Block{allocate(), of, bytes};
-  state.host_bytes_left -= bytes;
-  of.bytes += bytes, of.total += bytes, of.blocks++;
-  of.peak = std::max(of.peak, of.bytes), of.reserved = std::max(of.reserved, of.bytes);
-  of.peak_reserved = std::max(of.peak_reserved, of.reserved);
+  if (bytes > state.host_bytes_left) {
+    meet_limit("more than half of the host's memory");
+  }
+}
+
+// Turns what `allocate` returns into memory of that device, in the caching allocator's steps of 512 bytes.
+template <class Allocate>
+DataPtr on_device(DeviceIndex index, size_t size, Allocate allocate) {
+  std::lock_guard held(lock);
+  state.started = true;
+  usage[index].touched = true;
+  if (!size) {
+    return {nullptr, Device(kind, index)};
+  }
+  int64_t bytes = (size + 511) / 512 * 512;
+  check_room(index, bytes);
+  auto* block = new Block(allocate(), usage[index], bytes);
   return {block->host.get(), block, [](void* each) { delete static_cast<Block*>(each); }, Device(kind, index)};
 }
 
@@ -111,12 +144,19 @@ bool is_pinned(const void* address) {
 // A seed and an offset, as CUDA's Philox has: torch.distributed reads and writes those 16 bytes itself.
 struct Generator final : c10::GeneratorImpl {
   uint64_t words[2] = {c10::default_rng_seed_val, 0};
-  explicit Generator(DeviceIndex index) : GeneratorImpl(Device(kind, index), c10::DispatchKeySet(c10::DispatchKey::CPU)) {}
-  void set_current_seed(uint64_t seed) override { words[0] = seed, words[1] = 0; }
+  explicit Generator(DeviceIndex index)
+      : GeneratorImpl(Device(kind, index), c10::DispatchKeySet(c10::DispatchKey::CPU)) {}
+  void set_current_seed(uint64_t seed) override {
+    words[0] = seed;
+    words[1] = 0;
+  }
   uint64_t current_seed() const override { return words[0]; }
   void set_offset(uint64_t offset) override { words[1] = offset; }
   uint64_t get_offset() const override { return words[1]; }
-  uint64_t seed() override { return set_current_seed(std::random_device()()), words[0]; }
+  uint64_t seed() override {
+    set_current_seed(std::random_device()());
+    return words[0];
+  }
   void set_state(const c10::TensorImpl& given) override {
     TORCH_CHECK_TYPE(given.is_cpu() && given.dtype() == c10::kByte, "RNG state must be a torch.ByteTensor");
     TORCH_CHECK(given.numel() == sizeof words, "RNG state is wrong size");
@@ -135,7 +175,9 @@ struct Generator final : c10::GeneratorImpl {
   // For one operator's draws.
   at::Generator on_host() {
     std::lock_guard held(mutex_);
-    return at::detail::createCPUGenerator(words[0] + std::exchange(words[1], words[1] + 4) / 4 * 0x9E3779B1);
+    uint64_t draw = words[1] / 4;
+    words[1] += 4;
+    return at::detail::createCPUGenerator(words[0] + draw * 0x9E3779B1);
   }
 };
 
@@ -145,12 +187,23 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   DeviceIndex deviceCount() const noexcept override { return state.count; }
   Device getDevice() const override { return {kind, current}; }
   void setDevice(Device device) const override { current = checked(device.index()); }
-  void uncheckedSetDevice(Device device) const noexcept override { if (device.has_index()) current = device.index(); }
-  Device exchangeDevice(Device device) const override { return {kind, std::exchange(current, checked(device.index()))}; }
-  Stream stream(Device device, c10::StreamId id) const { return Stream(Stream::UNSAFE, {kind, checked(device.index())}, id); }
+  void uncheckedSetDevice(Device device) const noexcept override {
+    if (device.has_index()) {
+      current = device.index();
+    }
+  }
+  Device exchangeDevice(Device device) const override {
+    return {kind, std::exchange(current, checked(device.index()))};
+  }
+  Stream stream(Device device, c10::StreamId id) const {
+    return Stream(Stream::UNSAFE, {kind, checked(device.index())}, id);
+  }
   Stream getStream(Device device) const override { return stream(device, streams[checked(device.index())]); }
   Stream getDefaultStream(Device device) const override { return stream(device, 0); }
-  Stream getNewStream(Device device, int) const override { static std::atomic<int> made; return stream(device, ++made); }
+  Stream getNewStream(Device device, int) const override {
+    static std::atomic<int> made;
+    return stream(device, ++made);
+  }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
   Stream exchangeStream(Stream next) const override {
     return stream(next.device(), std::exchange(streams[checked(next.device_index())], next.id()));
@@ -159,16 +212,28 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const Stream&, DeviceIndex, c10::EventFlag) const override {
     *event = reinterpret_cast<void*>(std::chrono::nanoseconds(Clock::now().time_since_epoch()).count());
   }
-  double elapsedTime(void* start, void* end, DeviceIndex) const override { return (intptr_t(end) - intptr_t(start)) / 1e6; }
+  double elapsedTime(void* start, void* end, DeviceIndex) const override {
+    return (intptr_t(end) - intptr_t(start)) / 1e6;
+  }
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return synchronize(), true; }
-  bool queryStream(const Stream&) const override { return synchronize(), true; }
+  bool queryEvent(void*) const override {
+    synchronize();
+    return true;
+  }
+  bool queryStream(const Stream&) const override {
+    synchronize();
+    return true;
+  }
   void synchronizeEvent(void*) const override { synchronize(); }
   void synchronizeStream(const Stream&) const override { synchronize(); }
-  void synchronizeDevice(DeviceIndex index) const override { checked(index), synchronize(); }
+  void synchronizeDevice(DeviceIndex index) const override {
+    checked(index);
+    synchronize();
+  }
 };
 
-template <class Interface> struct Hooks : Interface {
+template <class Interface>
+struct Hooks : Interface {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return state.count; }

@@ -1,8 +1,9 @@
 """`torch.cuda`, by supplying what it asks of a CUDA build. Its own Python code then runs as it does on hardware."""
 
 import os
+import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,7 @@ import torch
 from pytest_hwmatrix._model.inventory import Device
 from pytest_hwmatrix._model.masks import innermost_mask
 from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device import nccl, private
-from pytest_hwmatrix._simulate.device.built_in import parallel, streams
+from pytest_hwmatrix._simulate.device import collectives, private
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._simulate.limits import MANAGEMENT_LIBRARY, lacking
 from pytest_hwmatrix._simulate.real_drivers import without_hiding_masks
@@ -124,7 +124,7 @@ def provide(shim: Shim, simulation: Simulation) -> None:
         "isInBadFork": lambda: bool(shim.state.bad_fork),
         "isCurrentStreamCapturing": lambda: False,
         **dict.fromkeys(("ipc_collect", "clearCublasWorkspaces", "sleep"), lambda *args: None),
-        **streams.FUNCTIONS,
+        **_STREAM_FUNCTIONS,
     }
     nccl_version = tuple(map(int, (versions.get("nccl") or "2.27.3").split(".")))
     private.provide_bindings(
@@ -134,7 +134,7 @@ def provide(shim: Shim, simulation: Simulation) -> None:
             "_nccl_version": lambda: nccl_version[0] << 32 | nccl_version[1] << 16 | nccl_version[2],
             "_nccl_version_suffix": lambda: b"",
             **{f"_cuda_{name}": each for name, each in functions.items()},
-            **parallel.FUNCTIONS,
+            **_PARALLEL_FUNCTIONS,
         }
     )
     private.replace(
@@ -150,12 +150,12 @@ def provide(shim: Shim, simulation: Simulation) -> None:
             **dict.fromkeys(("_get_pynvml_handler", "_get_amdsmi_handler"), lacking(MANAGEMENT_LIBRARY)),
             **{name: runtime.gauge(lambda _, value=value: value) for name, value in _IDLE_CARD.items()},  # type: ignore[misc]
             "device_memory_used": runtime.gauge(lambda index: shim.usage[index].reserved),
-            "Stream": streams.CudaStream,
-            "Event": streams.CudaEvent,
+            "Stream": CudaStream,
+            "Event": CudaEvent,
         },
     )
     vars(torch.cuda)["_get_device_properties"] = runtime.properties
-    private.replace(torch.cuda.streams, {"Stream": streams.CudaStream, "Event": streams.CudaEvent})
+    private.replace(torch.cuda.streams, {"Stream": CudaStream, "Event": CudaEvent})
     private.replace(torch.cuda.graphs, {"_cuda_isCurrentStreamCapturing": functions["isCurrentStreamCapturing"]})
     private.replace(torch.cuda.graphs, {"_graph_pool_handle": lacking("CUDA graphs")})
     torch.cuda.CUDAGraph.__new__ = lacking("CUDA graphs")
@@ -167,4 +167,95 @@ def provide(shim: Shim, simulation: Simulation) -> None:
     marks = dict.fromkeys(("rangePushA", "rangePop", "markA", "rangeStartA", "rangeEnd"), lambda *args: 0)
     private.replace(torch.cuda.nvtx, {"_nvtx": types.SimpleNamespace(**marks)})
     if torch.distributed.is_available():
-        nccl.provide(lambda index: runtime.devices[index].index)
+        collectives.provide(lambda index: runtime.devices[index].index)
+
+
+class CudaStream(torch.Stream):  # type: ignore[misc]
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Any:
+        if identity:
+            return super().__new__(cls, **identity)
+        with torch.cuda.device(device):
+            return super().__new__(cls, torch.device("cuda", torch.cuda.current_device()), priority=priority)
+
+    def __init__(self, device: Any = None, priority: int = 0, **identity: int) -> None:
+        self.priority = priority
+
+    @property
+    def cuda_stream(self) -> int:
+        return int(self.stream_id)
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def record_event(self, event: Any = None) -> Any:
+        event = event or CudaEvent()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
+
+class CudaEvent(torch.Event):  # type: ignore[misc]
+    is_timed: bool
+    recorded_at: float | None
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
+    ) -> Any:
+        event = super().__new__(cls, "cuda", blocking=blocking)
+        event.is_timed, event.recorded_at = enable_timing, None
+        return event
+
+    def record(self, stream: Any = None) -> None:
+        torch.cuda.init()
+        self.recorded_at = time.perf_counter()
+        super().record()
+
+    def wait(self, stream: Any = None) -> None:
+        """All work is done already."""
+
+    def elapsed_time(self, end: "CudaEvent") -> float:
+        if not (self.is_timed and end.is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self.recorded_at is None or end.recorded_at is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return 1000 * (end.recorded_at - self.recorded_at)
+
+
+def _identity(stream: Any) -> tuple[int, int, int]:
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+def _current(index: int) -> tuple[int, int, int]:
+    return _identity(private.accelerator_call("getStream", index))
+
+
+_STREAM_FUNCTIONS = {
+    "getCurrentStream": _current,
+    "getCurrentRawStream": lambda index: _current(index)[0],
+    "getDefaultStream": lambda index: (0, *_current(index)[1:]),
+    "setStream": lambda **identity: private.accelerator_call("setStream", torch.Stream(**identity)),
+}
+
+
+def _broadcast(tensor: Any, devices: Sequence[int]) -> list[Any]:
+    return [tensor.to(torch.device("cuda", index)) for index in devices]
+
+
+def _broadcast_coalesced(tensors: Sequence[Any], devices: Sequence[int], buffer_size: int) -> list[list[Any]]:
+    return [[tensor.detach().to(torch.device("cuda", index)) for tensor in tensors] for index in devices]
+
+
+def _scatter(tensor: Any, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: Any) -> list[Any]:
+    parts = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(devices), dim)
+    return [part.to(torch.device("cuda", index)) for part, index in zip(parts, devices, strict=False)]
+
+
+def _gather(tensors: Sequence[Any], dim: int, destination: int | None) -> Any:
+    device = torch.device("cpu") if destination == -1 else torch.device("cuda", destination)
+    return torch.cat([tensor.to(device) for tensor in tensors], dim)
+
+
+_PARALLEL_FUNCTIONS = {each.__name__: each for each in (_broadcast, _broadcast_coalesced, _scatter, _gather)}

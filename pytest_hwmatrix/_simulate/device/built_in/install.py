@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.simulation import Simulation, shim_path
-from pytest_hwmatrix._simulate import limits
+from pytest_hwmatrix._simulate import installed_torch, limits
 from pytest_hwmatrix._simulate.device import private, substitutes
-from pytest_hwmatrix._simulate.device.aliases import aten_operator
 from pytest_hwmatrix._simulate.device.built_in import cuda, mps, real_build
 from pytest_hwmatrix._simulate.device.built_in.binding import Rules, Shim
-from pytest_hwmatrix._simulate.shim import records
+from pytest_hwmatrix._simulate.device.private import aten_operator
 
 __tracebackhide__ = True
 _IN_THE_SHIM = ("empty.memory_format", "empty_strided", "copy_", "is_pinned")
@@ -24,11 +23,11 @@ _COMPOSITE = {"CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunction
 
 def register(simulation: Simulation) -> tuple[str, list[Any]]:
     """Returns the dispatch key, and what has to stay alive."""
-    key, operators = simulation.device_type.upper(), records.stored_operators(shim_path())
+    key, operators = simulation.device_type.upper(), installed_torch.stored_operators(shim_path())
     real_build.remove_accelerators()
     shim = Shim(simulation)
     limits.sources.append(shim.take_limit)
-    dtypes, on_cpu = records.read_dtypes(simulation.backend), private.names_with_kernel("aten", "CPU")
+    dtypes, on_cpu = installed_torch.read_dtypes(simulation.backend), private.names_with_kernel("aten", "CPU")
     falls_back = key == "MPS" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"
     for name in {*on_cpu, *_WHOLE_ON_HOST} - {*_IN_THE_SHIM, *substitutes.KERNELS}:
         record = operators.get(name)
@@ -60,7 +59,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     return key, [everything, aten]
 
 
-def _rules(name: str, record: records.Record, dtypes: dict[str, dict[str, list[str]]]) -> Rules:
+def _rules(name: str, record: installed_torch.Record, dtypes: dict[str, dict[str, list[str]]]) -> Rules:
     packet = name.partition(".")[0]
     host_names = substitutes.HOST_ARGUMENTS.get(packet)
     arguments = private.schema_of(aten_operator(name)).arguments if host_names else []

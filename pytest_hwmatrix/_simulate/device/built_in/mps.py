@@ -7,8 +7,8 @@ import torch
 
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._simulate.device import private
-from pytest_hwmatrix._simulate.device.aliases import aten_operator
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
+from pytest_hwmatrix._simulate.device.private import aten_operator
 from pytest_hwmatrix._simulate.limits import lacking
 
 

@@ -4,6 +4,7 @@ A real binding would answer for a runtime that sees none of the simulated work. 
 afterwards is missing or raises, and either is a limit that names it. Like `private.py`, this is about torch's insides.
 """
 
+import copy
 import importlib
 import re
 import sys
@@ -80,3 +81,35 @@ def _remove_bindings() -> None:
                 members[name] = None
         elif members is not vars(torch._C):  # a CPU build has a placeholder for what torch imports by name
             members[name] = vars(torch._C)[binding] = lacking(f"torch._C.{binding}")
+
+
+def faults(device_type: str) -> Iterator[str]:
+    for operator, key, place in private.accelerator_kernels():
+        if not _is_safe(place):
+            yield f"{operator} still has its real {key} kernel, {place}"
+    for members, name, _ in real_bindings():
+        yield f"{members['__name__']}.{name} is still the real binding"
+    torch.manual_seed(0)
+    model, inputs = torch.nn.ModuleList([torch.nn.Conv1d(4, 4, 1), torch.nn.LayerNorm(8)]), torch.randn(2, 4, 8)
+    expected = _trained(copy.deepcopy(model), inputs)
+    found = _trained(model.to(device_type), inputs.to(device_type))
+    for name, value in found.items():
+        if value.device.type != device_type:
+            yield f"a training step leaves {name} on {value.device}"
+        elif not torch.allclose(value.cpu(), expected[name], atol=1e-4):
+            yield f"a training step gives other values for {name} than on the CPU"
+
+
+def _is_safe(place: str) -> bool:
+    """Ours, or Python that calls other operators. That in `torch._native` launches real kernels."""
+    is_python = ".py:" in place or "/dev/null" in place
+    return "shim.cpp:" in place or (is_python and "torch/_native/" not in place)
+
+
+def _trained(model: Any, inputs: Any) -> dict[str, Any]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, eps=0.01)
+    hidden = model[1](model[0](inputs))[:, None]
+    loss = (torch.nn.functional.scaled_dot_product_attention(hidden, hidden, hidden)[:, 0] - inputs).square().mean()
+    loss.backward()
+    optimizer.step()
+    return {"the loss": loss.detach(), **model.state_dict()}

@@ -1,1 +1,0 @@
-"""All that a run loads if it does not use the plugin."""

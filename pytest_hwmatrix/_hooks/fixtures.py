@@ -1,0 +1,122 @@
+"""The fixtures. Every pytest run loads this module, so each fixture imports what it needs itself."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._stash import ACTIVATE
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._model.inventory import Inventory, Rank
+    from pytest_hwmatrix._state import Case, Context
+
+
+def _context(request: pytest.FixtureRequest) -> "Context":
+    return request.config.stash[ACTIVATE]().context
+
+
+def _case(request: pytest.FixtureRequest, reads: str = "device") -> "Case":
+    __tracebackhide__ = True
+    return request.config.stash[ACTIVATE]().start_lifecycle().running_case(str(request.fixturename), reads)
+
+
+@pytest.fixture(scope="session")
+def hw_device(request: pytest.FixtureRequest) -> str:
+    """The test's device, such as "cuda:0". The test gets a case per backend, and wider fixtures can use it."""
+    return _case(request).device
+
+
+@pytest.fixture(scope="session")
+def hw_devices(request: pytest.FixtureRequest) -> tuple[str, ...]:
+    """As many devices as the test's markers ask for, which meet them together."""
+    return _case(request, "devices").devices
+
+
+@pytest.fixture(scope="session")
+def hw_dtype(request: pytest.FixtureRequest) -> Any:
+    """One of the `torch.dtype`s of the hw_dtypes marker; float32 without it."""
+    name = _case(request, "dtype").dtype
+    import torch
+
+    return getattr(torch, name)
+
+
+@pytest.fixture(scope="session")
+def hw_inventory(request: pytest.FixtureRequest) -> "Inventory":
+    """The machine's backends, devices, links and versions."""
+    return _context(request).visible_inventory
+
+
+@pytest.fixture(scope="session")
+def hw_assert_close(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """`torch.testing.assert_close` across devices, with the hw_tolerances of the backend and dtype."""
+    from pytest_hwmatrix._select.numerics import parse_tolerances, tolerance_for
+    from pytest_hwmatrix._torch.closeness import Limits, assert_close
+
+    context = _context(request)
+    tolerances = parse_tolerances(context.settings.tolerances, context.known_backends)
+
+    def backend_of(device_type: str) -> str:
+        """The test's own comes first, as its result has often been moved to the CPU by now."""
+        case = context.running_case
+        present = (
+            name for name in context.inventory.present() if context.inventory.backend(name).device_string == device_type
+        )
+        return (case and case.backend) or next(present, device_type)
+
+    def limits_for(backend: str, dtype: str) -> Limits | None:
+        found = tolerance_for(tolerances, backend, dtype)
+        return found and Limits(found.rtol, found.atol, f"the hw_tolerances line {found.line!r}")
+
+    return functools.partial(assert_close, backend_of, limits_for)
+
+
+@pytest.fixture(scope="session")
+def hw_expected(request: pytest.FixtureRequest) -> Callable[[Mapping[str, Any]], Any]:
+    """Picks the most specific entry of `{"cuda>=9.0": a, "cuda": b, "default": c}` for the test's device."""
+    from pytest_hwmatrix._select.numerics import pick_expected
+
+    context = _context(request)
+
+    def pick(entries: Mapping[str, Any]) -> Any:
+        __tracebackhide__ = True
+        case = _case(request)
+        backend, index = case.backend, case.device_index
+        arch = next(
+            device.arch for device in context.visible_inventory.backend(backend).devices if device.index == index
+        )
+        try:
+            return pick_expected(entries, backend, arch, context.known_backends)
+        except InputError as error:
+            raise LookupError(str(error)) from None
+
+    return pick
+
+
+@pytest.fixture
+def hw_accelerate(request: pytest.FixtureRequest) -> Iterator[Any]:
+    """A new `accelerate.Accelerator` on the test's device. Its global state is reset afterwards."""
+    from pytest_hwmatrix._probe.host import is_installed
+
+    case = _case(request)
+    if not is_installed("accelerate"):
+        pytest.fail(
+            "hw_accelerate needs accelerate, which is not installed. Run `pip install accelerate`.", pytrace=False
+        )
+    from pytest_hwmatrix._torch.accelerate import new_accelerator
+
+    with new_accelerator(case.device, case.rank.collective if case.rank else None) as accelerator:
+        yield accelerator
+
+
+@pytest.fixture
+def hw_rank(request: pytest.FixtureRequest) -> "Rank":
+    """In a distributed test: rank, local_rank, world_size, device, collective and shared_path."""
+    case = _context(request).running_case
+    rank = case and case.rank
+    if rank is None:
+        pytest.fail("hw_rank exists only in a distributed test. Add @pytest.mark.hw_distributed.", pytrace=False)
+    return rank

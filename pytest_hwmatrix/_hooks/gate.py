@@ -1,0 +1,146 @@
+"""The few hooks that are always on. They notice the first use of the plugin, and only then load the rest."""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_hwmatrix import _api, _compat
+from pytest_hwmatrix._hooks import options
+from pytest_hwmatrix._hooks.usage import Usage, has_rank_tests
+from pytest_hwmatrix._settings import Settings
+from pytest_hwmatrix._stash import ACTIVATE, RANK_JOB, RUNNING
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._hooks.assembly import Assembly
+    from pytest_hwmatrix._hooks.reporter import Reporter
+    from pytest_hwmatrix._model.inventory import Inventory
+
+
+def announce(config: pytest.Config, session: _api.Session) -> None:
+    _api.sessions.append(session)
+    config.add_cleanup(lambda: _api.sessions.remove(session))
+
+
+class EarlySession:
+    """Answers conftest files while they load, before pytest has finished reading its options."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def detect(self, refresh: bool) -> "Inventory":
+        from pytest_hwmatrix._hooks.assembly import find_inventory
+
+        settings = options.read_settings(self._config, self._config.known_args_namespace)
+        return find_inventory(self._config, settings, refresh=refresh).inventory
+
+    def current_device(self) -> None:
+        return None
+
+
+class Gate:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._usage = config, Usage(config, settings)
+        in_rank = RANK_JOB in config.stash
+        self._is_main = not in_rank and _compat.worker_input(config) is None
+        # Contracts, reports and selection are the parent's business.
+        for_rank = settings._replace(
+            expect=None, report=(), smoke=False, plan=None, only=None, known=None, refresh=False
+        )
+        self._settings = for_rank if in_rank else settings
+        self._assembly: Assembly | None = None
+        self._reporter: Reporter | None = None
+        self._has_warmed_up = False
+        config.stash[ACTIVATE] = self.activate
+
+    def activate(self) -> "Assembly":
+        if self._assembly is None:
+            from pytest_hwmatrix._hooks.assembly import Assembly
+
+            with options.usage_errors():
+                reporter = self._start_reporter() if self._is_main else None
+                self._assembly = Assembly(self._config, self._settings, self._usage, reporter)
+        return self._assembly
+
+    def _start_reporter(self) -> "Reporter":
+        """Apart from the rest, which an xdist controller may never need."""
+        if self._reporter is None:
+            from pytest_hwmatrix._hooks.reporter import Reporter
+
+            self._reporter = Reporter(self._config, self._settings)
+            self._config.pluginmanager.register(self._reporter, "hwmatrix-Reporter")
+        return self._reporter
+
+    def detect(self, refresh: bool) -> "Inventory":
+        if not refresh:
+            context = self.activate().context
+            return context.visible_inventory if RUNNING in self._config.stash else context.inventory
+        from pytest_hwmatrix._probe.detect import detect
+
+        return detect(self._settings, refresh=True)
+
+    def current_device(self) -> str | None:
+        __tracebackhide__ = True
+        if RUNNING not in self._config.stash:
+            return None
+        return self.activate().start_lifecycle().running_case("current_device()").device
+
+    # First, so that a bad option is refused before xdist starts its workers.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._is_main:
+            options.refuse_lost_ini(self._config)
+        if self._settings != Settings():
+            with options.usage_errors():
+                options.check_names(self._settings, lambda: self.activate().context.known_backends)
+                if self._settings.needs_inventory:
+                    self.activate().start()
+        if self._config.pluginmanager.has_plugin("dsession"):
+            from pytest_hwmatrix._hooks.xdist import Controller
+
+            context = self._assembly.context if self._assembly else None
+            is_halted = bool(self._assembly and self._assembly.is_halted)
+            controller = Controller(self._config, context, self._start_reporter, is_halted=is_halted)
+            self._config.pluginmanager.register(controller, "hwmatrix-controller")
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """Ranks import torch while this process does. xdist workers wait, since most may never need ranks."""
+        is_due = isinstance(collector, pytest.Module) and self._is_main and not self._has_warmed_up
+        if is_due and has_rank_tests(collector.path):
+            from pytest_hwmatrix._ranks.owner.launcher import launcher_of
+
+            self._has_warmed_up = True
+            launcher_of(self._config, self._settings).warm_up()
+
+    # A wrapper, so that the backend comes first in the id.
+    @pytest.hookimpl(wrapper=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
+        if self._settings.device_param:
+            self.activate().cases.parameters.watch(metafunc)
+        if self._usage.has_cases(metafunc.definition):
+            self.activate().cases.parametrize(metafunc)
+        return (yield)
+
+    # A wrapper, to see the markers that other plugins add and the tests that they deselect.
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Generator[None]:
+        collected = list(items)
+        yield
+        with options.usage_errors():
+            if self._assembly is not None or any(map(self._usage.needs_backend, items)):
+                self.activate().selection.arrange(session, collected, items)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        self._config.stash[RUNNING] = (item, nextitem)
+        try:
+            return (yield)
+        finally:
+            del self._config.stash[RUNNING]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """How an xdist controller, which collects nothing, learns that the plugin is in use."""
+        if self._is_main and hasattr(report, "hwmatrix") and self._reporter is None:
+            self._start_reporter().pytest_runtest_logreport(report)

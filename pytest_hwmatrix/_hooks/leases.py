@@ -1,0 +1,136 @@
+"""Which cards a test claims, and what it is told when it can't have them."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_hwmatrix._compat import say
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.details import Details
+from pytest_hwmatrix._model.words import printable
+from pytest_hwmatrix._state import TIMER, Case, Context, refuse
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._lease import Claim, Queue
+
+# By folder, the queues that earlier runs in this process have left open. A new queue would wait for their cards.
+_left_open: dict[Path, "Queue"] = {}
+
+
+class Leases:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._queue: Queue | None = None
+        #: In place of the default folder, once that has turned out unusable.
+        self._other_folder: Path | None = None
+        #: CPU tests queue only in a suite where one of them is `hw_exclusive`.
+        self._covers_cpu = False
+        #: The case whose lease may outlast its test.
+        self._held_for: Case | None = None
+
+    def expect(self, cases: Sequence[Case]) -> None:
+        self._covers_cpu = any(case.backend == "cpu" and case.devices and case.marked.exclusive for case in cases)
+
+    def indices_of(self, item: pytest.Item, case: Case) -> list[int]:
+        """A multi-device test that is not told its devices could touch any."""
+        is_untold = not case.is_distributed and "hw_devices" not in getattr(item, "fixturenames", ())
+        spec = spec_of(case.backend)
+        # Outside a process group, a runtime that owns its devices, and is not bound to one, takes them all.
+        is_greedy = spec.exclusive and not spec.one_device_per_process and not case.is_distributed
+        if (case.needs.multi_device and is_untold) or is_greedy:
+            return [device.index for device in self._context.inventory.backend(case.backend).devices]
+        return sorted(case.verdict.devices)
+
+    def acquire(self, item: pytest.Item, case: Case, details: Details) -> None:
+        """A rank has its parent's lease, or its whole job's cards."""
+        if case is self._held_for:
+            return
+        context = self._context
+        is_rank = context.in_rank or (case.is_distributed and context.torchrun is not None)
+        if is_rank or (case.backend == "cpu" and not self._covers_cpu):
+            return
+        from pytest_hwmatrix._lease import Claim, card_key, describe_holder
+
+        is_adopted = case.origin in ("default", "parameter") and not (case.marked.exclusive or case.marked.isolated)
+        holder = describe_holder()
+        if case.backend == "cpu":
+            self._wait_for(item, Claim(cards=("cpu",), exclusive=case.marked.exclusive, holder=holder), details)
+            return
+        inventory, indices = context.inventory, self.indices_of(item, case)
+        devices = [device for device in inventory.backend(case.backend).devices if device.index in indices]
+        is_alone = case.needs.multi_device or case.is_distributed or inventory.is_exclusive(case.backend)
+        claim = Claim(
+            cards=tuple(card_key(inventory, case.backend, device) for device in devices),
+            exclusive=is_alone or case.marked.exclusive,
+            limit=context.settings.tests_per_device,
+            holder=holder,
+        )
+        self._wait_for(item, claim, details)
+        self._held_for = case if is_adopted and not claim.exclusive else None
+
+    def keep_if_owned(self, backend: str) -> None:
+        """A device that belongs to this process until it exits keeps its lease as long."""
+        if self._queue is not None and self._held_for is None and self._context.inventory.is_exclusive(backend):
+            self._queue.keep()
+
+    def release(self, following: Case | None) -> None:
+        """Adopted tests are many and often tiny, so one keeps its share for the next until somebody waits."""
+        if following is not None and following is self._held_for and not self.is_contended():
+            return
+        self._held_for = None
+        if self._queue is not None:
+            self._queue.release()
+
+    def is_contended(self) -> bool:
+        return self._queue is not None and self._queue.is_contended()
+
+    def _wait_for(self, item: pytest.Item, claim: "Claim", details: Details) -> None:
+        from pytest_hwmatrix._lease import LeaseTimeoutError, Queue, lock_folder, own_lock_folder
+
+        chosen, timeout = self._context.settings.lock_dir, self._context.settings.lock_timeout
+        folder = self._other_folder or lock_folder(chosen)
+        try:
+            if self._queue is None:
+                self._queue = _left_open.pop(folder, None) or Queue(folder, follow_link=chosen is not None)
+                item.config.add_cleanup(functools.partial(_leave, self._queue, folder))
+            held = self._queue.held
+            if not (held and held.exclusive and set(claim.cards) <= set(held.cards)):
+                with _timer_stopped(item):
+                    self._queue.acquire(
+                        claim, timeout, lambda who: say(item.config, f"{item.nodeid} waits for {who}", after_dots=True)
+                    )
+        except LeaseTimeoutError as holders:
+            found = f"needs {', '.join(claim.cards)}; after {timeout:g} s it is still behind {holders}"
+            refuse(printable(f"{found}. End that run, or raise --hw-lock-timeout."))
+        except (OSError, NotImplementedError) as error:
+            problem = f"device leases can't be kept in {folder} ({error})"
+            if chosen or self._other_folder:
+                refuse(f"{problem}. Give --hw-lock-dir a writable folder on a local disk.")
+            self._queue, self._other_folder = None, own_lock_folder()
+            details.notice = (
+                f"{problem}, so other users' runs don't see them in {self._other_folder}. Set --hw-lock-dir."
+            )
+            self._wait_for(item, claim, details)
+
+
+def _leave(queue: "Queue", folder: Path) -> None:
+    if queue.leave():
+        _left_open[folder] = queue
+
+
+@contextlib.contextmanager
+def _timer_stopped(item: pytest.Item) -> Iterator[None]:
+    """Waiting for a card has its own limit, and must not use up the test's time."""
+    settings = item.stash.get(TIMER, None)
+    if settings is None or settings.func_only:
+        yield
+        return
+    item.config.hook.pytest_timeout_cancel_timer(item=item)
+    try:
+        yield
+    finally:
+        item.config.hook.pytest_timeout_set_timer(item=item, settings=settings)

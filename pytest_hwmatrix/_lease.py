@@ -1,0 +1,303 @@
+"""Leases on cards, shared by every pytest process on the host: a queue of claims, as files in one folder.
+
+Claims are served in the order made, which rules out deadlock and starvation. A claim is the file `NUMBER-OWNER.claim`.
+It counts only while its owner's process holds the kernel lock on `OWNER.owner`, so a holder that is killed blocks
+nobody. Numbers are drawn under `queue.lock`. Windows won't remove a file that another process is reading, so an empty
+claim has ended too.
+"""
+
+import contextlib
+import getpass
+import hashlib
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from pytest_hwmatrix._model.codec import decode, encode
+from pytest_hwmatrix._model.inventory import Device, Inventory
+from pytest_hwmatrix._model.masks import MANY, left_by_masks
+from pytest_hwmatrix._system import O_SAFE_READ, let_everyone_read, retry_while_in_use, shared_temporary_folder
+
+_CLAIM = re.compile(r"([0-9]{1,18})-(([0-9]{1,10})x[0-9a-f]{12})\.claim")
+_OWNER = re.compile(r"[0-9]{1,10}x[0-9a-f]{12}\.owner")
+_TURN = "queue.lock"
+_SIZE_LIMIT = 1 << 16
+_LONGEST_PAUSE = 0.02
+_NOTICE_AFTER = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    cards: tuple[str, ...]
+    exclusive: bool
+    #: How many claims may share one of its cards, itself included.
+    limit: int | None = None
+    #: For whoever has to wait.
+    holder: str = ""
+
+
+def describe_holder() -> str:
+    """Every user of the host can read this, so it names no test: an id may hold a password."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = "unknown"
+    return f"pid {os.getpid()} (user {user})"
+
+
+def blockers(claim: Claim, earlier: Sequence[Claim]) -> list[int]:
+    """The positions of the earlier claims, granted or not, that keep this one waiting."""
+    found: set[int] = set()
+    for card in claim.cards:
+        sharing = [position for position, other in enumerate(earlier) if card in other.cards]
+        limits = [1 if each.exclusive else each.limit for each in (claim, *(earlier[at] for at in sharing))]
+        if any(limit is not None and len(sharing) >= limit for limit in limits):
+            found.update(sharing)
+    return sorted(found)
+
+
+def card_key(inventory: Inventory, backend: str, device: Device) -> str:
+    """The same in every run on this host, whatever its mask."""
+    if inventory.evidence != "real":
+        return f"simulated {backend}:{device.index}"
+    if identity := device.uuid or device.pci_address:
+        return key_of_identity(backend, identity)
+    left = left_by_masks(backend, inventory.masks, MANY)
+    return f"{backend}:{device.mask_name or (left[device.index] if device.index < len(left) else device.index)}"
+
+
+def key_of_identity(backend: str, uuid_or_address: str) -> str:
+    return f"{backend} {uuid_or_address.lower().removeprefix('gpu-')}"
+
+
+class LeaseTimeoutError(Exception):
+    """Its text names the holders."""
+
+
+def lock_folder(chosen: str | None) -> Path:
+    """By default not TMPDIR, which schedulers set per job: all runs on the host have to meet in one place."""
+    return Path(chosen) if chosen else Path(shared_temporary_folder(), "pytest-hwmatrix-locks")
+
+
+def own_lock_folder() -> Path:
+    """For when the shared one can't be used. At least this user's runs, and their workers, meet here."""
+    user = hashlib.sha256(os.path.expanduser("~").encode(errors="replace")).hexdigest()[:8]
+    return Path(tempfile.gettempdir(), f"pytest-hwmatrix-locks-{user}")
+
+
+class _Presence(filelock.FileLock):
+    def __del__(self, *_: object) -> None:
+        """The kernel ends the lock with the process. The interpreter's shutdown would be too early."""
+
+
+class Queue:
+    """This process's place in the queue. It holds one claim, and those it keeps. Raises `OSError` for a bad folder."""
+
+    def __init__(self, folder: Path, *, follow_link: bool = True) -> None:
+        _prepare(folder, follow_link)
+        self._folder = str(folder)
+        self._owner = f"{os.getpid()}x{os.urandom(6).hex()}"
+        self._presence = _Presence(
+            self._path(f"{self._owner}.owner"), mode=0o644, thread_local=False, fallback_to_soft=False
+        )
+        self._presence.acquire(timeout=_NOTICE_AFTER)
+        self._name: str | None = None
+        self.held: Claim | None = None
+        self._kept: dict[str, Claim] = {}
+        #: Claims of ours that have ended, but whose files are still there.
+        self._ended: set[str] = set()
+        with contextlib.suppress(FileExistsError):
+            self._create(_TURN, b"")
+        for name in os.listdir(self._folder):
+            if _CLAIM.fullmatch(name) or _OWNER.fullmatch(name):
+                self._is_alive(name)
+
+    def acquire(self, claim: Claim, timeout: float, notify: Callable[[str], None] = lambda _: None) -> None:
+        """`notify` is told once who holds the cards, if the wait is long."""
+        self.release()
+        start, pause, notified = time.monotonic(), 0.001, False
+        try:
+            # Whoever wants a kept card waits for this process's end, so waiting for them would never end.
+            kept = list(self._kept.values())
+            ahead = {
+                name: other
+                for name, other in self._enter(claim, timeout).items()
+                if name not in self._kept and name not in self._ended and not blockers(other, kept)
+            }
+            while holders := self._blockers(claim, ahead):
+                waited = time.monotonic() - start
+                if waited >= timeout:
+                    raise LeaseTimeoutError(_describe(holders))
+                if waited >= min(_NOTICE_AFTER, timeout / 2) and not notified:
+                    notified = True
+                    notify(_describe(holders))
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        except BaseException:
+            self.release()
+            raise
+        self.held = claim
+
+    def keep(self) -> None:
+        """What is held now stays held until `close`."""
+        if self._name is not None and self.held is not None:
+            if not any(set(self.held.cards) <= set(claim.cards) for claim in self._kept.values()):
+                self._kept[self._name], self._name = self.held, None
+            self.release()
+
+    def release(self) -> None:
+        if self._name is not None:
+            self._end(self._name)
+        self._name = self.held = None
+        self._ended = {name for name in self._ended if not self._remove(name)}
+
+    def is_contended(self) -> bool:
+        """Whether another process is waiting for the cards that this one holds."""
+        held = self.held
+        others = (
+            self._read([name for name in self._listing() if name not in {self._name, *self._ended}]) if held else {}
+        )
+        return any(held and blockers(other, [held]) and self._is_alive(name) for name, other in others.items())
+
+    def leave(self) -> bool:
+        """Closes, unless a lease is kept, which then lasts as long as the process does. Returns whether one is."""
+        self.release()
+        if not self._kept:
+            self.close()
+        return bool(self._kept)
+
+    def close(self) -> None:
+        self.release()
+        while self._kept:
+            self._end(self._kept.popitem()[0])
+        self._presence.release()
+        self._remove(f"{self._owner}.owner")
+
+    def _end(self, name: str) -> None:
+        def remove_or_empty() -> None:
+            if not self._remove(name):
+                self._ended.add(name)
+                os.truncate(self._path(name), 0)
+
+        with contextlib.suppress(OSError):
+            retry_while_in_use(remove_or_empty)
+
+    def _enter(self, claim: Claim, timeout: float) -> dict[str, Claim]:
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._locked_if_free(_TURN) as is_our_turn:
+                if is_our_turn:
+                    ahead = self._listing()
+                    number = max((int(name.partition("-")[0]) for name in ahead), default=0) + 1
+                    self._name = f"{number}-{self._owner}.claim"
+                    self._create(self._name, json.dumps(encode(claim)).encode())
+                    break
+            if time.monotonic() > deadline:
+                raise LeaseTimeoutError(f"a stopped process that holds {self._path(_TURN)}")
+            time.sleep(0.0005)
+        return self._read(ahead)
+
+    def _blockers(self, claim: Claim, ahead: dict[str, Claim]) -> list[Claim]:
+        """Drops from `ahead` the claims that have ended."""
+        while True:
+            names = list(ahead)
+            blocking = [names[position] for position in blockers(claim, list(ahead.values()))]
+            ended = [name for name in blocking if not self._is_alive(name) or _is_ancestor(name)]
+            if not ended:
+                return [ahead[name] for name in blocking]
+            for name in ended:
+                del ahead[name]
+
+    def _listing(self) -> list[str]:
+        return [name for name in os.listdir(self._folder) if _CLAIM.fullmatch(name)]
+
+    def _read(self, names: list[str]) -> dict[str, Claim]:
+        claims = {}
+        for name in names:
+            with contextlib.suppress(OSError, ValueError, RecursionError):  # released since, or not ours at all
+                descriptor = os.open(self._path(name), O_SAFE_READ)
+                try:
+                    claims[name] = decode(Claim, json.loads(os.read(descriptor, _SIZE_LIMIT)))
+                finally:
+                    os.close(descriptor)
+        return claims
+
+    def _is_alive(self, name: str) -> bool:
+        """Also clears away what a dead owner has left, where the folder's sticky bit allows it."""
+        try:
+            is_empty = os.lstat(self._path(name)).st_size == 0
+        except OSError:
+            return False
+        owner = name.rpartition("-")[2].replace(".claim", ".owner")
+        is_still_there = False
+        with contextlib.suppress(OSError), self._locked_if_free(owner) as is_dead:
+            if not is_dead:
+                return name == owner or not is_empty
+            is_still_there = not self._remove(owner)
+        if is_still_there:  # on Windows, because we had it open
+            self._remove(owner)
+        if name != owner:
+            self._remove(name)
+        return False
+
+    @contextlib.contextmanager
+    def _locked_if_free(self, name: str) -> Iterator[bool]:
+        """By descriptor, because `FileLock` refuses another user's file in a sticky folder."""
+        descriptor = os.open(self._path(name), O_SAFE_READ)
+        try:
+            is_free = filelock.lock_descriptor(descriptor, blocking=False)
+            try:
+                yield is_free
+            finally:
+                if is_free:
+                    filelock.unlock_descriptor(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _create(self, name: str, content: bytes) -> None:
+        descriptor = os.open(self._path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        try:
+            let_everyone_read(descriptor)  # whatever the umask
+            os.write(descriptor, content)
+        finally:
+            os.close(descriptor)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder, name)
+
+    def _remove(self, name: str) -> bool:
+        """Whether it has gone."""
+        try:
+            os.unlink(self._path(name))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
+
+
+def _prepare(folder: Path, follow_link: bool) -> None:
+    if folder.is_symlink() and not follow_link:
+        raise OSError(f"{folder} is a symbolic link, which anyone may have made")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o1777)  # like /tmp: all may add files, and remove only their own
+
+
+def _is_ancestor(name: str) -> bool:
+    """A test that starts pytest lends it its cards. Waiting for them would never end."""
+    import psutil
+
+    pid = int(name.partition("-")[2].partition("x")[0])
+    with contextlib.suppress(psutil.Error):
+        return any(parent.pid == pid for parent in psutil.Process().parents())
+    return False
+
+
+def _describe(holders: list[Claim]) -> str:
+    return "; ".join(f"{claim.holder} on {', '.join(claim.cards)}" for claim in holders)

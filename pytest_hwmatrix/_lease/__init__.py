@@ -1,1 +1,0 @@
-"""Leases on cards, shared by every pytest process on the host."""

@@ -1,0 +1,330 @@
+"""Starts ranks: as fresh interpreters, or as forks of a template that has done their imports and touched no device."""
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import pytest
+
+from pytest_hwmatrix import _compat
+from pytest_hwmatrix._model.backends import BACKENDS, own_device_string, spec_of
+from pytest_hwmatrix._model.codec import FrozenDict, encode
+from pytest_hwmatrix._model.files import Scratch
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.masks import MANY, left_by_masks, masks_in_force
+from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._probe.host import is_installed
+from pytest_hwmatrix._process import worker
+from pytest_hwmatrix._process.channel import Channel, Socket
+from pytest_hwmatrix._process.child import Child, Forker, wait_for_any
+from pytest_hwmatrix._process.environment import binding, without_torchrun
+from pytest_hwmatrix._process.interpreter import interpreter_flags
+from pytest_hwmatrix._process.supervisor import supervise
+from pytest_hwmatrix._process.worker import flush_output
+from pytest_hwmatrix._ranks.coverage import settings_for_ranks
+from pytest_hwmatrix._ranks.starting import variables_of_ranks
+from pytest_hwmatrix._settings import Settings
+from pytest_hwmatrix._state import Case
+from pytest_hwmatrix._system import CAN_FORK_WORKERS, usable_cores
+from pytest_hwmatrix._vendors.base import vendor_of
+
+_FORK_TIMEOUT = 30.0
+_PATH_LIMIT = 1 << 13
+_RANK_MODULE = "pytest_hwmatrix._ranks.rank.session"
+# What a rank would otherwise import for itself, each time.
+_TORCH_MODULES = (
+    "torch",
+    *(f"pytest_hwmatrix.{name}" for name in ("_ranks.group", "_ranks.rank.observer", "_torch.state")),
+)
+_LAUNCHER = pytest.StashKey["RankLauncher"]()
+
+
+class Template:
+    def __init__(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
+        """Returns at once, so that the imports overlap with the owner's own."""
+        # With this, a library that asks `torch.cuda.is_available()` on import leaves CUDA fit to be forked.
+        environment = {**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        self._child = Child(
+            "pytest_hwmatrix._ranks.owner.launcher:serve", list(modules), environment, flags=interpreter_flags()
+        )
+        self._answered = False
+        #: Why workers have to be fresh interpreters instead.
+        self.failure: str | None = None
+
+    def forker(self, timeout: float) -> Forker | None:
+        self.failure = self.failure or self._wait_until_ready(timeout)
+        if self.failure is None:
+            return Forker(self._fork, self._child.folder)
+        self.stop()
+        return None
+
+    def _wait_until_ready(self, timeout: float) -> str | None:
+        """Returns why it can't fork, if it can't."""
+        deadline = time.monotonic() + timeout
+        while True:
+            for message in self._child.poll():
+                self._answered = True
+                if message.get("failure"):
+                    return str(message["failure"])
+            if self._child.ended:
+                return f"the template {self._child.ending_with_stderr()}"
+            if self._answered:
+                return None
+            if time.monotonic() >= deadline:
+                return f"the imports took more than {timeout:g} s"
+            wait_for_any([self._child], deadline)
+
+    def stop(self) -> None:
+        """Also ends every worker that was forked from it."""
+        self._child.stop()
+
+    def _fork(self, control: Socket, channel: Socket, folder: str) -> None:
+        if sys.platform != "linux":
+            raise OSError("only Linux has a template")
+        connection = cast(socket.socket, self._child.channel.connection)
+        with contextlib.suppress(OSError):  # the worker then shows as lost
+            connection.settimeout(_FORK_TIMEOUT)
+            socket.send_fds(connection, [os.fsencode(folder)], [control.fileno(), channel.fileno()])
+        self._child.channel.receive(_FORK_TIMEOUT)
+
+
+def serve(channel: Channel, modules: list[str]) -> None:
+    if sys.platform != "linux":
+        raise OSError("only Linux can fork a process that has imported torch")
+    # Imports make little garbage, and forks that never scan the template's objects start faster and share more.
+    gc.disable()
+    with worker.noting_vendors_exit_handlers():
+        failure = _preload(modules)
+    gc.freeze()
+    gc.enable()
+    channel.send(failure=failure)
+    if failure is not None:
+        return
+    flush_output()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors then leave no zombies
+    template = os.getpid()
+    while True:
+        channel.connection.settimeout(None)
+        folder, descriptors, _, _ = socket.recv_fds(cast(socket.socket, channel.connection), _PATH_LIMIT, 2)
+        if not folder:
+            return
+        if os.fork() == 0:
+            try:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                channel.connection.close()
+                control, far_channel = (Socket(fileno=descriptor) for descriptor in descriptors)
+                supervise(control, far_channel, os.fsdecode(folder), "fork", template)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        channel.send(forked=True)
+
+
+def _preload(modules: list[str]) -> str | None:
+    """Why this process can't be forked, if it can't."""
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            return f"importing {module} raised {describe_error(error)}"
+        if module == "torch":
+            # A thread pool would not survive the fork, and a large operator would then hang in the rank.
+            sys.modules["torch"].set_num_threads(1)
+    if "torch" in sys.modules:
+        from pytest_hwmatrix._torch.devices import started_runtime
+
+        if runtime := started_runtime():
+            return f"an import started the {runtime} runtime"
+    if threading.active_count() > 1:
+        return "an import started a thread"
+    if "torch" in sys.modules and _forks_are_bad():
+        return "an import asked a device's runtime about its devices, which a fork does not survive"
+    return None
+
+
+def _forks_are_bad() -> bool:
+    from pytest_hwmatrix._torch.devices import runtime_in_bad_fork
+
+    if sys.platform != "linux":
+        raise OSError("only Linux has a template")
+    if (pid := os.fork()) == 0:
+        status = 1
+        try:
+            status = int(runtime_in_bad_fork() is not None)
+        finally:
+            os._exit(status)
+    return os.waitpid(pid, 0)[1] != 0
+
+
+def launcher_of(config: pytest.Config, settings: Settings) -> "RankLauncher":
+    if _LAUNCHER not in config.stash:
+        config.stash[_LAUNCHER] = RankLauncher(config, settings)
+    return config.stash[_LAUNCHER]
+
+
+class RankLauncher:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._template: Template | None = None
+        self._own_folder: Scratch | None = None
+        self._environment: dict[str, str] = {}
+        # The same in all ranks, so that parameters drawn from a set come in the same order.
+        self._hash_seed = str(int.from_bytes(os.urandom(3), "big"))
+        self.remember_environment()
+        config.add_cleanup(self._stop)
+
+    def remember_environment(self) -> None:
+        """Called after collection, so that what the parent's fixtures set later does not reach the ranks."""
+        self._environment = without_torchrun(os.environ)
+        self._environment.pop("PYTEST_CURRENT_TEST", None)
+        if not self._environment.get("PYTHONHASHSEED", "").isdigit():
+            self._environment["PYTHONHASHSEED"] = self._hash_seed
+
+    def warm_up(self) -> None:
+        runs_here = not (self._config.option.collectonly or self._settings.plan or "TORCHELASTIC_RUN_ID" in os.environ)
+        unforkable = [spec.module for spec in BACKENDS.values() if spec.module and not spec.fork_safe]
+        if runs_here and not any(map(is_installed, unforkable)):
+            self._start_template()
+
+    def new_folder(self, prefix: str) -> Path:
+        base = _compat.base_temp(self._config)
+        if base is None:
+            self._own_folder = self._own_folder or Scratch()
+            base = self._own_folder.path
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=base))
+
+    def start(self, inventory: Inventory, case: Case, world_size: int | None, folder: Path) -> list[Child]:
+        """Without a `world_size`, one process that sees the devices as this one does."""
+        backend, size, leased = case.backend, world_size or 1, case.verdict.devices
+        mask = mask_for(inventory, backend, leased, self._environment) if case.is_distributed else {}
+        spec = spec_of(backend)
+        is_bound_to_a_core = case.is_distributed and spec.binding_variable and not spec.one_device_per_process
+        is_renumbered = bool(mask or is_bound_to_a_core)
+        indices = list(range(len(leased)) if is_renumbered else leased)
+        environment = self._environment | mask
+        workers = _compat.worker_count(self._config)
+        threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // (size * workers))))
+        if case.is_distributed:
+            shared = variables_of_ranks(inventory, backend, leased[:size], self._settings.probe_timeout)
+            own = [each | _for_accelerate(backend, index) for each, index in zip(shared, indices, strict=False)]
+        else:
+            own = [binding(inventory, backend, leased[0], is_rank=False)]
+        job: dict[str, Any] = {
+            "args": self._arguments(),
+            "argv": sys.argv,
+            "options": {"randomly_seed": self._config.getoption("randomly_seed", None)},
+            "inventory": encode(inventory),
+            "masked_inventory": encode(seen_through(inventory, backend, leased, mask)) if is_renumbered else None,
+            "backend": backend,
+            "indices": indices,
+            "world_size": world_size,
+            "collective": case.collective(inventory),
+            "init_group": case.is_distributed and case.marked.init_group,
+            "folder": str(folder),
+            "threads": int(threads) if threads.isdigit() else None,
+            "coverage": settings_for_ranks(),
+        }
+        forker = self.forker(inventory)
+        return [
+            Child(
+                f"{_RANK_MODULE}:main",
+                job | {"rank": rank, "index": indices[rank], "preload": self._settings.preload},
+                environment | variables,
+                forker=forker,
+                spawn=self._settings.start_method == "spawn",
+                flags=interpreter_flags(),
+                cwd=str(self._config.invocation_params.dir),
+            )
+            for rank, variables in enumerate(own)
+        ]
+
+    def _stop(self) -> None:
+        if self._template is not None:
+            self._template.stop()
+        if self._own_folder is not None:
+            self._own_folder.close()
+
+    @property
+    def notice(self) -> str | None:
+        """Why `hw_preload` was no one-time cost, if it was not."""
+        reason = self._template.failure if self._template else None
+        return reason and f"ranks start as fresh interpreters, which is slower: {reason}"
+
+    def forker(self, inventory: Inventory) -> Forker | None:
+        # One vendor's package is loaded into every process, whichever backend the test is for.
+        if inventory.import_breakers or not all(spec_of(name).fork_safe for name in inventory.present()):
+            return None
+        self._start_template()
+        return self._template.forker(self._settings.probe_timeout) if self._template else None
+
+    def _start_template(self) -> None:
+        if self._template is None and CAN_FORK_WORKERS and self._settings.start_method == "auto":
+            modules = [*(_TORCH_MODULES if is_installed("torch") else ()), _RANK_MODULE, *self._settings.preload]
+            self._template = Template(modules, self._environment)
+
+    def _arguments(self) -> list[str]:
+        invocation = self._config.invocation_params
+        args = [str(arg) for arg in invocation.args]
+        end = args.index("--") if "--" in args else len(args)
+        plugins = [f"-p{plugin}" for plugin in invocation.plugins or () if isinstance(plugin, str)]
+        # A preloaded module may be a pytest plugin, whose asserts then can't be rewritten.
+        return [*args[:end], *plugins, "-Wignore::pytest.PytestAssertRewriteWarning", *args[end:]]
+
+
+def _for_accelerate(backend: str, index: int) -> dict[str, str]:
+    """Otherwise a bare `Accelerator()` takes LOCAL_RANK for its device's index, and ignores ranks on the CPU."""
+    # That is also how it is told to use gloo, which is all that some simulated devices have.
+    on_cpu = {"ACCELERATE_USE_CPU": "true"} if spec_of(backend).collective == "gloo" else {}
+    return {"ACCELERATE_TORCH_DEVICE": own_device_string(backend, index), **on_cpu}
+
+
+def mask_for(
+    inventory: Inventory, backend: str, indices: Sequence[int], environment: Mapping[str, str]
+) -> dict[str, str]:
+    """Empty where the vendor has no mask for that. An inherited mask is only ever narrowed."""
+    spec = spec_of(backend)
+    if not spec.masks_ranks:
+        return {}
+    devices = {device.index: device for device in inventory.backend(backend).devices}
+    names = [vendor_of(backend).name_in_masks(inventory, devices[index]) for index in indices]
+    variable, inherited = next(iter(masks_in_force(backend, environment).items()), (spec.masks[0], None))
+    if None not in names:
+        return {variable: ",".join(map(str, names))}
+    if inherited is None:
+        return {variable: ",".join(map(str, indices))}
+    entries = left_by_masks(backend, {variable: inherited}, MANY)
+    return {variable: ",".join(str(entries[index]) for index in indices)} if max(indices) < len(entries) else {}
+
+
+def seen_through(inventory: Inventory, backend: str, indices: Sequence[int], mask: Mapping[str, str]) -> Inventory:
+    """Cards and links stay, as a mask does not hide those."""
+    found, new_index = inventory.backend(backend), {index: position for position, index in enumerate(indices)}
+    devices = {device.index: device for device in found.devices}
+    peers = [sorted(map(new_index.__getitem__, pair)) for pair in found.peers or () if set(pair) <= new_index.keys()]
+    narrowed = dataclasses.replace(
+        found,
+        devices=tuple(dataclasses.replace(devices[index], index=new_index[index]) for index in indices),
+        faulty=(),
+        unused=(),
+        peers=None if found.peers is None else tuple((one, other) for one, other in peers),
+    )
+    return dataclasses.replace(
+        inventory,
+        backends=FrozenDict({**inventory.backends, backend: narrowed}),
+        masks=FrozenDict({**inventory.masks, **mask}),
+    )

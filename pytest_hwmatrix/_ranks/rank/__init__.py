@@ -1,0 +1,1 @@
+"""In a rank: its pytest session, and what watches a test there."""

@@ -1,0 +1,70 @@
+"""What all ranks that we start have in common, be they for a test or for the smoke test."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._process.channel import Channel
+from pytest_hwmatrix._process.child import ask
+from pytest_hwmatrix._process.environment import binding, quiet_environment, rank_variables, spare_port
+from pytest_hwmatrix._vendors.base import vendor_of
+
+T = TypeVar("T")
+
+
+class LaunchError(Exception):
+    """Its text follows the name of whoever could not start."""
+
+
+def variables_of_ranks(
+    inventory: Inventory, backend: str, indices: Sequence[int], timeout: float
+) -> list[dict[str, str]]:
+    """For a rank on each of these devices. Raises `LaunchError`."""
+    size, port = len(indices), spare_port()
+    shared = _launch_variables(inventory, backend, size, timeout)
+    return [
+        shared | binding(inventory, backend, index, is_rank=True) | rank_variables(rank, size, port)
+        for rank, index in enumerate(indices)
+    ]
+
+
+def again_after_cooldown(backend: str, run: Callable[[], T], start_errors: Callable[[T], Iterable[str]]) -> T:
+    """Runs ranks, and once more if their library would not start yet because earlier ones were killed."""
+    result, cooldown = run(), vendor_of(backend).cooldown
+    if cooldown and any(cooldown.error in error for error in start_errors(result)):
+        time.sleep(cooldown.seconds)
+        return run()
+    return result
+
+
+def _launch_variables(inventory: Inventory, backend: str, world_size: int, timeout: float) -> dict[str, str]:
+    """Those that the vendor wants set. Its own function is asked, in a child."""
+    spec = spec_of(backend)
+    if spec.launch_hook is None:
+        return {}
+    job = {"backend": backend, "loader": inventory.backend(backend).loader, "world_size": world_size}
+    answer = ask("pytest_hwmatrix._ranks.starting:main", job, quiet_environment(), timeout)
+    if answer is None or "error" in answer:
+        how = f"raised {answer['error']}" if answer else f"crashed, or gave no answer in {timeout:g} s"
+        raise LaunchError(f"could not start: torch.{spec.device_string}.{spec.launch_hook} {how}")
+    return dict(answer["variables"])
+
+
+def main(channel: Channel, job: Json) -> None:
+    from pytest_hwmatrix._torch.devices import device_module, ensure_backend
+
+    ensure_backend(job["backend"], job["loader"])
+    before = dict(os.environ)
+    path = (spec_of(job["backend"]).launch_hook or "").split(".")
+    try:
+        functools.reduce(getattr, path, device_module(job["backend"]))(nproc_per_node=job["world_size"])
+    except Exception as error:
+        channel.send(error=describe_error(error))
+    else:
+        channel.send(variables=dict(os.environ.items() - before.items()))

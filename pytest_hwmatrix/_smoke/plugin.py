@@ -1,0 +1,49 @@
+"""The collective smoke test under pytest: for a contract, and with `--hw-smoke` as one item per backend."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_hwmatrix._model.codec import encode
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._select.markers import Marked
+from pytest_hwmatrix._select.verdict import Cell
+from pytest_hwmatrix._smoke.results import SmokeRun, describe
+from pytest_hwmatrix._smoke.run import cluster_smoke_test, smoke_test
+from pytest_hwmatrix._state import CASE, SMOKE_RUN, Case, Context
+
+
+def run_smoke_test(context: Context, backend: str) -> SmokeRun:
+    timeout = context.settings.probe_timeout
+    if context.torchrun is None:
+        return smoke_test(context.inventory, backend, timeout=timeout)
+    from pytest_hwmatrix._ranks.torchrun import torchrun_ranks
+
+    return cluster_smoke_test(torchrun_ranks(context).exchange, context.inventory, backend, timeout)
+
+
+def smoke_items(context: Context, session: pytest.Session) -> Iterator[pytest.Item]:
+    needs = Needs(world_size="all")
+    for name in context.settings.backends or context.inventory.present():
+        item = SmokeItem.from_parent(session, name=f"smoke[{name}]", nodeid=f"hwmatrix::smoke[{name}]", context=context)
+        verdict = context.matrix.judge(needs, Cell(name))
+        devices = tuple(context.inventory.device_string(name, index) for index in verdict.devices)
+        item.stash[CASE] = Case(Marked(), needs, verdict, devices=devices, is_smoke=True)
+        yield item
+
+
+class SmokeItem(pytest.Item):
+    def __init__(self, *, context: Context, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._context = context
+
+    def runtest(self) -> None:
+        run = run_smoke_test(self._context, self.stash[CASE].backend)
+        self.stash[SMOKE_RUN] = encode(run)
+        if run.status != "passed":
+            pytest.fail(describe(run), pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.config.rootpath, 0, self.nodeid

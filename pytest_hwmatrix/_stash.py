@@ -1,0 +1,33 @@
+"""What the always-on hooks and the rest tell each other through pytest's stash."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._state import Case, Context
+
+    class TestLifecycle(Protocol):
+        @property
+        def has_lost_a_context(self) -> bool: ...
+        def assign(self, item: pytest.Item) -> Case: ...
+        def running_case(self, asker: str, reads: str = ...) -> Case: ...
+        def give_back_memory(self) -> None: ...
+
+    class Runtime(Protocol):
+        """What fixtures and ranks need of the plugin."""
+
+        context: Context
+
+        def start_lifecycle(self) -> TestLifecycle: ...
+
+
+#: Loads the plugin and detects the machine, the first time that it is called.
+ACTIVATE = pytest.StashKey[Callable[[], "Runtime"]]()
+#: In a rank, what the parent has sent: the inventory, and the rank's place.
+RANK_JOB = pytest.StashKey[dict[str, Any]]()
+#: While a test runs: its item, and the next one.
+RUNNING = pytest.StashKey[tuple[pytest.Item, pytest.Item | None]]()
+#: Set once an earlier run's reports have been dealt with, or where they are another process's business.
+STALE_REPORTS_HANDLED = pytest.StashKey[bool]()

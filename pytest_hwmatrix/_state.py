@@ -1,0 +1,125 @@
+"""What the parts share: the context of a run, and each test's case. Both are frozen."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+
+import pytest
+
+from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._process.environment import Torchrun
+from pytest_hwmatrix._select.markers import Marked
+from pytest_hwmatrix._select.verdict import Cell, Matrix, Verdict
+from pytest_hwmatrix._settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._model.inventory import Rank
+
+
+class Context(NamedTuple):
+    config: pytest.Config
+    settings: Settings
+    inventory: Inventory
+    #: What a running test sees: in a rank, only its team's devices. Collection must see what the parent saw.
+    visible_inventory: Inventory
+    #: The inventory is from an earlier run, so the hardware may have gone bad since.
+    is_cached: bool
+    #: This process is one of the ranks that we have started.
+    in_rank: bool
+    #: This process's place in a job that torchrun has started.
+    torchrun: Torchrun | None
+    #: Of an xdist worker: (its number among the living workers, how many there are).
+    worker: tuple[int, int] | None
+    #: Other xdist workers may see other devices.
+    has_unlike_workers: bool
+    running_item: Callable[[], pytest.Item | None]
+
+    @property
+    def known_backends(self) -> tuple[str, ...]:
+        return (*self.inventory.backends, *self.settings.extra_backends)
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.inventory, self.settings.backends, self.settings.each_device)
+
+    @property
+    def running_case(self) -> "Case | None":
+        return case_of(self.running_item())
+
+
+#: What has given a test its backend. A "plain" test has none, and has a case only to run in another process.
+Origin = Literal["markers", "parameter", "default", "plain"]
+
+
+class Case(NamedTuple):
+    """A test on one backend."""
+
+    marked: Marked
+    needs: Needs
+    verdict: Verdict
+    #: None for a test that runs once.
+    cell: Cell | None = None
+    #: Empty if it can't run here.
+    devices: tuple[str, ...] = ()
+    #: A mistake in the test's markers.
+    mistake: str | None = None
+    #: Its devices on every xdist worker, so that all workers sort their tests alike.
+    placements: tuple[tuple[int, ...], ...] = ()
+    #: In a rank of a distributed test.
+    rank: "Rank | None" = None
+    is_smoke: bool = False
+    origin: Origin = "markers"
+
+    @property
+    def backend(self) -> str:
+        """Empty if no backend is left for it."""
+        return self.verdict.backend or ""
+
+    @property
+    def device(self) -> str:
+        return self.rank.device if self.rank else self.devices[0]
+
+    @property
+    def device_index(self) -> int:
+        return self.verdict.devices[self.rank.local_rank if self.rank else 0]
+
+    @property
+    def dtype(self) -> str:
+        return (self.cell and self.cell.dtype) or "float32"
+
+    def collective(self, inventory: Inventory) -> str:
+        return self.needs.collective or inventory.backend(self.backend).collective or ""
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.needs.world_size is not None
+
+
+CASE = pytest.StashKey[Case]()
+#: pytest-timeout's settings for the test.
+TIMER = pytest.StashKey[Any]()
+#: The kind of its entry in the known-failures file.
+KNOWN = pytest.StashKey[str]()
+#: What a smoke item has found.
+SMOKE_RUN = pytest.StashKey[Json]()
+
+
+def case_of(item: pytest.Item | None) -> Case | None:
+    return None if item is None else item.stash.get(CASE, None)
+
+
+def refuse(reason: str) -> NoReturn:
+    """An error that no xfail mark can excuse, since the test did not run."""
+    __tracebackhide__ = True
+    error = pytest.fail.Exception(reason, pytrace=False)
+    vars(error)["hwmatrix_refusal"] = True
+    raise error from None
+
+
+def is_refusal(error: BaseException) -> bool:
+    return "hwmatrix_refusal" in vars(error)
+
+
+def skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
+    report.outcome, report.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}")
