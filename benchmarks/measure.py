@@ -1,12 +1,14 @@
 """Timing whole commands side by side."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NamedTuple
@@ -62,19 +64,32 @@ class Workspace:
     def write(self, name: str, text: str) -> None:
         (self.folder / name).write_text(textwrap.dedent(text))
 
-    def python(self, *arguments: str) -> Callable[[], str]:
+    def python(self, *arguments: str, under: Sequence[str] = ()) -> Callable[[], str]:
         def run() -> str:
-            done = subprocess.run(
-                [sys.executable, *arguments], cwd=self.folder, env=self.environment, capture_output=True, text=True
-            )
+            command = [*under, sys.executable, *arguments]
+            done = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
             if done.returncode:
                 raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
             return done.stdout
 
         return run
 
-    def pytest(self, *arguments: str, plugin: bool = True) -> Callable[[], str]:
+    def pytest(self, *arguments: str, plugin: bool = True, under: Sequence[str] = ()) -> Callable[[], str]:
         # Other plugins would slow both sides, and so flatter the ratios.
         wanted = {"hwmatrix" if plugin else None, "xdist" if "-n4" in arguments else None}
         blocked = [f"-pno:{entry.name}" for entry in entry_points(group="pytest11") if entry.name not in wanted]
-        return self.python("-m", "pytest", "-q", *blocked, *arguments)
+        return self.python("-m", "pytest", "-q", *blocked, *arguments, under=under)
+
+    def instructions(self, name: str, *, plugin: bool = True) -> int:
+        """What pytest's own process executes for that file, by valgrind. A busy machine does not change it."""
+        log = self.folder / f"{name}-{plugin}.valgrind"
+        counter = ["valgrind", "--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={os.devnull}"]
+        self.pytest(name, plugin=plugin, under=[*counter, f"--log-file={log}"])()
+        return int(re.findall(r"I\s+refs:\s+([\d,]+)", log.read_text())[-1].replace(",", ""))
+
+    def instruction_ratio(self, what: str, ours: str, plain: str, *, at_most: float) -> Row:
+        """Both files must have been run before, so that the caches are warm."""
+        with ThreadPoolExecutor() as pool:
+            other = pool.submit(self.instructions, plain, plugin=False)
+            one = self.instructions(ours)
+        return Row(f"{what}, in instructions", one / other.result(), "x", f"{one:.3g} / {other.result():.3g}", at_most)

@@ -23,7 +23,8 @@ def measure(space: Workspace) -> list[Row]:
         space.python("-m", "pytest_hwmatrix", "show", "--json", "--refresh"),
     )
     return [
-        ratio(f"installed but unused / plain pytest, {TESTS} tests", unused, without, at_most=1.05),
+        ratio(f"installed but unused / plain pytest, {TESTS} tests", unused, without),
+        space.instruction_ratio("the same", plain, plain, at_most=1.05),
         ratio("marked suite, warm cache / plain pytest", warm, without, at_most=1.1),
         ratio("skipif(torch.cuda...) / plain pytest", peer, without),
         ratio("cold probe / import torch", probe, torch, at_most=1.4),

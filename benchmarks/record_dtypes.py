@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.activate import activated
-from pytest_hwmatrix._simulate.shim.records import DTYPES_FILE, torchs_operators
+from pytest_hwmatrix._simulate.installed_torch import DTYPES_FILE, torchs_operators
 
 #: Its lists depend on the GPU that is present when it is imported, so it is imported on a simulated one.
 MACHINES = {"cuda": "h100x8", "rocm": "mi300x8", "mps": "apple-m2"}

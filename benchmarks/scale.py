@@ -18,13 +18,13 @@ import pytest
 def test_it(n): pass
 """
 NO_JOURNAL = """
-from pytest_hwmatrix._report import files
+from pytest_hwmatrix._output import run_files
 
 class Nothing:
     paths = [None]
     __init__ = update = started = result = close = remove = stop = lambda *args, **kwargs: None
 
-files.Journal = files.Rescuer = Nothing
+run_files.Journal = run_files.Rescuer = Nothing
 """
 
 
@@ -50,7 +50,8 @@ def measure(space: Workspace) -> list[Row]:
     )
     per_case = (large - tiny) / 19_900 / ((small - tiny) / 1_900)
     return [
-        ratio("20,000 marked cases / parametrize and skipif", marked, plain, at_most=1.2),
+        ratio("20,000 marked cases / parametrize and skipif", marked, plain),
+        space.instruction_ratio("the same", "test_marked.py", "test_plain.py", at_most=1.1),
         ratio("20,000 trivial tests, results kept as they come / written at the end", kept, unkept, at_most=1.05),
         ratio("the same / no report at all", kept, bare),
         Row("collection time per case, 20,000 / 2,000", per_case, "x", f"{large:.3g} s, {small:.3g} s", at_most=1.5),

@@ -1,8 +1,7 @@
 """xdist on four stand-in devices, and the cost of a lease."""
 
 from benchmarks.measure import Row, Workspace, medians
-from pytest_hwmatrix._lease.claims import Claim
-from pytest_hwmatrix._lease.queue import Queue
+from pytest_hwmatrix._lease import Claim, Queue
 
 TESTS, SLEEP, LEASES = 80, 0.1, 1000
 # Exclusive, so that the tests can only overlap if the workers really have a device each.

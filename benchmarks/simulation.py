@@ -4,17 +4,24 @@ import json
 import os
 from pathlib import Path
 
-from benchmarks.measure import Row, Workspace, ratio
+from benchmarks.measure import Row, Workspace, medians, ratio
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.activate import activated
 
 SCRIPT = str(Path(__file__).with_name("on_simulated_device.py"))
+SMALL_TEST = """
+import torch
+def test_it():
+    assert torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu").sum() == 2
+"""
 
 
 def measure(space: Workspace) -> list[Row]:
-    rows = []
+    space.write("test_small.py", SMALL_TEST)
+    start = medians(9, space.pytest("test_small.py", "--hw-simulate=cuda:2"), space.pytest("test_small.py"))
+    rows = [ratio("cuda: a run of one small test / CPU", *start, at_most=1.3)]
     for name, slowest, share in (("cuda", 2, 99), ("sim", None, 95)):
-        with activated(Settings(simulate=f"{name}:2", cache_dir=str(space.folder)), space.folder, print):
+        with activated(Settings(simulate=f"{name}:2", cache_dir=str(space.folder / "cache")), space.folder, print):
             space.environment = dict(os.environ)
             seconds, outcomes = json.loads(space.python(SCRIPT, "time")()), _outcomes(space)
         print(*(f"  {name}, {operator}: {said}" for operator, said in outcomes.items() if said != "match"), sep="\n")
