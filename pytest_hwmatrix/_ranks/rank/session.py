@@ -269,9 +269,11 @@ class _WorkerIdentity:
     """xdist's fixtures, as the worker that started the rank has them."""
 
     @pytest.fixture(scope="session")
-    def worker_id(self) -> str:
+    @classmethod
+    def worker_id(cls) -> str:
         return os.environ["PYTEST_XDIST_WORKER"]
 
     @pytest.fixture(scope="session")
-    def testrun_uid(self) -> str:
+    @classmethod
+    def testrun_uid(cls) -> str:
         return os.environ["PYTEST_XDIST_TESTRUNUID"]
