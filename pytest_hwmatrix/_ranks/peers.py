@@ -97,7 +97,9 @@ class Peers:
         if now - self._start >= self._timeout():
             self._expired = self._timeout()
             return True
-        everyone = range(self._exchange.job.world_size if self._exchange.peek(f"{self._topic}/has-progress") else 0)
+        if not self._exchange.peek(f"{self._topic}/has-progress"):
+            return False
+        everyone = range(self._exchange.job.world_size)
         ranks = [_decoded(self._exchange.peek(f"{self._topic}/progress/{rank}"), rank) for rank in everyone]
         return self.policy.is_hopeless([own], ranks, lambda _: None)
 
