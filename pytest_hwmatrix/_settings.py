@@ -130,48 +130,31 @@ class Option(NamedTuple):
         return "HWMATRIX_" + self.name.upper()
 
 
+def _choice(name: str, choices: str, meaning: str) -> Option:
+    return Option(name, _one_of(*choices.split("|")), choices, meaning)
+
+
 OPTIONS = (
-    Option(
-        "backends", _names, "LIST", "the project's matrix: only these run, and absent ones show as skips", repeats=True
-    ),
+    Option("backends", _names, "LIST", "the project's matrix: only these run; absent ones skip", repeats=True),
     Option("each_device", _switch, None, "give single-device tests a case per device"),
-    Option(
-        "only",
-        _one_of("accelerator", "multi-device"),
-        "accelerator|multi-device",
-        "deselect what a cheaper runner can do",
-    ),
-    Option(
-        "expect", _text, "TERMS", "the runner's contract, such as 'cuda>=2,nvlink,memory>=40GB,smoke'", repeats=True
-    ),
+    _choice("only", "accelerator|multi-device", "deselect what a cheaper runner can do"),
+    Option("expect", _text, "TERMS", "the runner's contract, such as 'cuda>=2,nvlink,smoke'", repeats=True),
     Option("smoke", _switch, None, "add the collective smoke test"),
     Option("report", output_paths, "PATH", "write a .json, .md or .html report; may be repeated", repeats=True),
     Option("runner", _text, "NAME", "this runner's name in reports (default: the host name)"),
     Option("plan", _text, "MACHINE", "judge every test against a recorded machine, and run none"),
     Option("simulate", _text, "MACHINE", "run on simulated devices, such as cuda:2, npu:2 or h100x8"),
-    Option("on_broken", _one_of("error", "skip"), "error|skip", "what broken hardware gives (default: error)"),
+    _choice("on_broken", "error|skip", "what broken hardware gives (default: error)"),
     Option("refresh", _switch, None, "probe the hardware again instead of using the cache"),
     Option("probe_timeout", seconds, "SECONDS", "the probe's deadline (default: 120)"),
     Option("cache_dir", _text, "DIR", "where probe results are kept"),
     Option("tests_per_device", positive_count, "N", "how many tests may share a card (default: no cap)"),
     Option("lock_dir", _text, "DIR", "where device leases are kept"),
     Option("lock_timeout", seconds, "SECONDS", "how long a test waits for its devices (default: 1800)"),
-    Option(
-        "start_method",
-        _one_of("auto", "spawn"),
-        "auto|spawn",
-        "spawn starts every rank as a fresh interpreter; auto forks where that is safe",
-    ),
-    Option(
-        "default_backend", lambda value: _text(value).lower(), "B", "run the tests that use none of our markers on B"
-    ),
+    _choice("start_method", "auto|spawn", "spawn starts every rank afresh; auto forks where that is safe"),
+    Option("default_backend", lambda value: _text(value).lower(), "B", "run the unmarked tests on B"),
     Option("device_param", _words, "NAME", "a parameter of the suite's own that names a case's device", repeats=True),
-    Option(
-        "on_untouched",
-        _one_of("report", "fail"),
-        "report|fail",
-        "what a passing accelerator case gets if it never used its device (default: report)",
-    ),
+    _choice("on_untouched", "report|fail", "what a pass gets that never used its accelerator (default: report)"),
     Option("known", _text, "FILE", "the list of known failures"),
     Option("tolerances", _lines, "LINES", "lines of 'BACKEND DTYPE rtol=R atol=A'", ini_only=True),
     Option("preload", _words, "LIST", "modules that ranks import once", ini_only=True),

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_hwmatrix._model.backends import BACKENDS, NO_BACKEND
-from pytest_hwmatrix._model.details import details_of
+from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.errors import private_attribute
 from pytest_hwmatrix._model.files import locked
 
@@ -54,7 +54,7 @@ class SnapshotKeeper:
         config.add_cleanup(patch.undo)
 
     def take(self, report: pytest.TestReport) -> None:
-        details = details_of(report)
+        details = Details(getattr(report, "hwmatrix", None))
         if report.when != "teardown" and (details.has_case or details.elsewhere):
             function, parameters = _split(report.nodeid.partition("::")[2])
             is_seen = report.when == "call" and report.passed and not details.elsewhere

@@ -5,35 +5,15 @@ from collections.abc import Generator
 import pytest
 
 from pytest_hwmatrix import _compat
-from pytest_hwmatrix._hooks import options
-from pytest_hwmatrix._hooks.fixtures import (
-    hw_accelerate,
-    hw_assert_close,
-    hw_device,
-    hw_devices,
-    hw_dtype,
-    hw_expected,
-    hw_inventory,
-    hw_rank,
-)
+from pytest_hwmatrix._hooks import fixtures, options
 from pytest_hwmatrix._hooks.gate import EarlySession, Gate, announce
 from pytest_hwmatrix._hooks.usage import SIGNATURE
 from pytest_hwmatrix._names import MARKERS
 
-__all__ = [
-    "hw_accelerate",
-    "hw_assert_close",
-    "hw_device",
-    "hw_devices",
-    "hw_dtype",
-    "hw_expected",
-    "hw_inventory",
-    "hw_rank",
-]
-
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     _compat.exempt_from_assert_rewriting("pytest_hwmatrix")  # again, for a rank, which has imported us before pytest
+    pluginmanager.register(fixtures, "hwmatrix-fixtures")
     options.add_options(parser)
     options.discard_if_parsing_fails(pluginmanager)
 

@@ -5,7 +5,6 @@ import textwrap
 from argparse import Namespace
 from collections import Counter
 
-from pytest_hwmatrix._cli.console import print_json, progress
 from pytest_hwmatrix._doctor.checks import observe, run_checks
 from pytest_hwmatrix._doctor.model import Finding
 from pytest_hwmatrix._model.backends import check_name, normalise
@@ -15,7 +14,7 @@ from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._probe.detect import detect
 from pytest_hwmatrix._process.environment import Torchrun, claim_torchrun
 from pytest_hwmatrix._report.hardware import header_lines, overview
-from pytest_hwmatrix._report.layout import grid
+from pytest_hwmatrix._report.layout import grid, print_json, progress
 from pytest_hwmatrix._select.contract import check_names, parse_contract
 from pytest_hwmatrix._select.machines import shipped_machines
 from pytest_hwmatrix._settings import Settings

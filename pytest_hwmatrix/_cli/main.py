@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import importlib.metadata
 import io
 import os
 import sys
@@ -43,19 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
 
 
-class _PrintVersion(argparse.Action):
-    """argparse's own action would have every command import `importlib.metadata` and look the version up."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print(version("pytest-hwmatrix"))
-        parser.exit()
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hwmatrix", description="Hardware checks and test reports for PyTorch.")
-    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show program's version number and exit")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("pytest-hwmatrix"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, job: str, *, json: bool = False) -> argparse.ArgumentParser:
@@ -88,17 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("--strict", action="store_true", help="also fail on a never-run test, a failure or a cut report")
     merge.add_argument("--allow", metavar="FILE", type=Path, help="accept the never-run tests and gaps listed here")
     merge.add_argument("--write-allow", metavar="FILE", type=Path, help="write or update such a list")
-    merge.add_argument(
-        "--require-runners", metavar="a,b", type=_names, action="extend", default=[], help="fail if one has no report"
-    )
-    merge.add_argument(
-        "--require-backends",
-        metavar="a,b",
-        type=_names,
-        action="extend",
-        default=[],
-        help="fail on a test that could run on one, and never did",
-    )
+    for name, job in (("runners", "one has no report"), ("backends", "a test could run on one, and never did")):
+        flag = f"--require-{name}"
+        merge.add_argument(flag, metavar="a,b", type=_names, action="extend", default=[], help=f"fail if {job}")
 
     diff = command("diff", "show what newly fails, and what has stopped running", json=True)
     diff.add_argument("old", metavar="OLD", type=Path, help="a JSON report, or a folder of them")

@@ -3,7 +3,6 @@
 import codecs
 from argparse import Namespace
 
-from pytest_hwmatrix._cli.console import print_json
 from pytest_hwmatrix._fleet.allow import AllowList
 from pytest_hwmatrix._fleet.changes import changes_summary
 from pytest_hwmatrix._fleet.diff import build_diff, is_bad
@@ -16,7 +15,7 @@ from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import read_bytes, read_text
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._output.writing import check_writable, write_report, write_text
-from pytest_hwmatrix._report.layout import section
+from pytest_hwmatrix._report.layout import print_json, section
 from pytest_hwmatrix._select.known_file import KnownFile
 from pytest_hwmatrix._settings import Settings
 

@@ -16,8 +16,7 @@ from pytest_hwmatrix._doctor.model import (
     worst_of,
 )
 from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
-from pytest_hwmatrix._model.inventory import known_to_driver, lacks_package
-from pytest_hwmatrix._model.oldest_torch import OLDEST_TORCH, age_warning
+from pytest_hwmatrix._model.inventory import OLDEST_TORCH, age_warning, known_to_driver, lacks_package
 from pytest_hwmatrix._model.words import format_size
 from pytest_hwmatrix._select.patterns import matches, release_of
 from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, headline

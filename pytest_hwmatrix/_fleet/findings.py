@@ -7,17 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import count_of, listed, printable
-from pytest_hwmatrix._report.layout import (
-    WHERE_ALL_ARE,
-    bullets,
-    counts,
-    document,
-    escaped,
-    grid,
-    section,
-    table,
-    warning,
-)
+from pytest_hwmatrix._report import layout
 from pytest_hwmatrix._report.summary import headings_for
 
 Section = tuple[str, list[str]]
@@ -68,14 +58,13 @@ def column_label(column: Json) -> str:
 
 
 def backend_table(fleet: Json) -> tuple[list[str], list[list[object]]]:
-    counts = [
-        Counter(cell["outcome"] for cell in cells if cell) for cells in zip(*fleet["matrix"].values(), strict=True)
-    ]
-    shown = [*_ALWAYS, *(outcome for outcome in _IF_ANY if any(outcome in each for each in counts))]
+    columns = zip(*fleet["matrix"].values(), strict=True)
+    totals = [Counter(cell["outcome"] for cell in cells if cell) for cells in columns]
+    shown = [*_ALWAYS, *(outcome for outcome in _IF_ANY if any(outcome in each for each in totals))]
     gaps = Counter(gap["backend"] for gap in fleet["gaps"])
     rows: list[list[object]] = [
         [column_label(column), *(each[outcome] for outcome in shown), gaps.pop(column_label(column), "")]
-        for column, each in zip(fleet["columns"], counts, strict=False)
+        for column, each in zip(fleet["columns"], totals, strict=False)
     ]
     rows += [[backend, *[0] * len(shown), count] for backend, count in gaps.items()]
     headings = [*headings_for(shown), "gaps"]
@@ -207,14 +196,14 @@ def lack(entry: Json) -> str:
 
 
 def fleet_markdown(fleet: Json) -> str:
-    return document(
+    return layout.document(
         "## hwmatrix: the fleet",
-        escaped(f"{headline(fleet)} {origin(fleet)}"),
-        *map(warning, warnings(fleet)),
-        table(*runner_table(fleet)),
-        table(*backend_table(fleet)),
-        escaped(advice(fleet) or ""),
-        *(block for title, lines in sections(fleet) for block in bullets(title, lines)),
+        layout.escaped(f"{headline(fleet)} {origin(fleet)}"),
+        *map(layout.warning, warnings(fleet)),
+        layout.table(*runner_table(fleet)),
+        layout.table(*backend_table(fleet)),
+        layout.escaped(advice(fleet) or ""),
+        *(block for title, lines in sections(fleet) for block in layout.bullets(title, lines)),
     )
 
 
@@ -225,12 +214,12 @@ def fleet_summary(fleet: Json) -> list[str]:
         headline(fleet),
         *filter(None, [printable(origin(fleet))]),
         "",
-        *grid(runners, runner_headings),
+        *layout.grid(runners, runner_headings),
         "",
-        *counts(backend_headings, backends),
+        *layout.counts(backend_headings, backends),
     ]
-    lines += section("Warnings", list(warnings(fleet)), None)
+    lines += layout.section("Warnings", list(warnings(fleet)), None)
     for title, entries in sections(fleet):
-        lines += section(title, entries, _LINES_PER_SECTION, WHERE_ALL_ARE)
+        lines += layout.section(title, entries, _LINES_PER_SECTION, layout.WHERE_ALL_ARE)
     best = advice(fleet)
     return lines + (["", printable(best)] if best else [])

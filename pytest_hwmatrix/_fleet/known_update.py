@@ -11,17 +11,7 @@ from pytest_hwmatrix._model.ids import Scope, write_id
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._report.recorder import FAILURES
 from pytest_hwmatrix._report.run import StoredResult, read_heading, situation_of
-from pytest_hwmatrix._select.known_file import (
-    KINDS_FOR_A_CRASH,
-    SIMULATED,
-    STRICT_KINDS,
-    KnownEntry,
-    KnownFile,
-    KnownIndex,
-    Section,
-    Situation,
-    parse_section,
-)
+from pytest_hwmatrix._select import known_file
 
 _PREFACE = [
     "# Known failures, for `pytest --hw-known`. `hwmatrix known` adds and removes entries, and keeps comments.",
@@ -36,7 +26,7 @@ State = Literal["passed", "fail", "crash", "flaky", "as expected", "deselected",
 class Observation(NamedTuple):
     test: str
     nodeid: str
-    situation: Situation
+    situation: known_file.Situation
     #: Of a failure: the kind of entry that would cover it.
     state: State
     #: Of its run.
@@ -78,16 +68,16 @@ def _state_of(result: StoredResult) -> State:
 class Update(NamedTuple):
     lines: list[str]
     added: list[str]
-    removed: list[KnownEntry]
+    removed: list[known_file.KnownEntry]
     #: Entries that stay, although some of their tests pass.
-    too_wide: list[KnownEntry]
+    too_wide: list[known_file.KnownEntry]
     #: Entries that stay, since the reports have no result for some of their tests.
-    unproven: list[KnownEntry]
+    unproven: list[known_file.KnownEntry]
 
 
-def update(file: KnownFile, observations: Sequence[Observation]) -> Update:
+def update(file: known_file.KnownFile, observations: Sequence[Observation]) -> Update:
     entries = file.entries({name for each in observations for name in (each.test, each.nodeid)})
-    index = KnownIndex(entries)
+    index = known_file.KnownIndex(entries)
     observations = _without_other_shards(observations)
     matches = [index.matching(each.test, each.nodeid, each.situation) for each in observations]
     removed, too_wide, unproven = _settled(observations, matches)
@@ -123,17 +113,17 @@ def _without_other_shards(observations: Sequence[Observation]) -> list[Observati
 
 
 def _settled(
-    observations: Sequence[Observation], matches: list[list[KnownEntry]]
-) -> tuple[list[KnownEntry], list[KnownEntry], list[KnownEntry]]:
+    observations: Sequence[Observation], matches: list[list[known_file.KnownEntry]]
+) -> tuple[list[known_file.KnownEntry], list[known_file.KnownEntry], list[known_file.KnownEntry]]:
     """(those to remove, those that are too wide, those that are unproven). It takes the first out of `matches`."""
-    removed: set[KnownEntry] = set()
+    removed: set[known_file.KnownEntry] = set()
     while True:
-        states: dict[KnownEntry, set[State]] = {}
-        scopes: dict[KnownEntry, dict[int, Scope]] = {}
+        states: dict[known_file.KnownEntry, set[State]] = {}
+        scopes: dict[known_file.KnownEntry, dict[int, Scope]] = {}
         for observation, found in zip(observations, matches, strict=True):
             while found and found[-1] in removed:
                 found.pop()
-            if found and found[-1].kind in STRICT_KINDS and _may_change(found[-1].section, observation):
+            if found and found[-1].kind in known_file.STRICT_KINDS and _may_change(found[-1].section, observation):
                 states.setdefault(found[-1], set()).add(observation.state)
                 scopes.setdefault(found[-1], {})[id(observation.scope)] = observation.scope
         for entry, seen in states.items():
@@ -147,23 +137,23 @@ def _settled(
         removed |= fixed
 
 
-def _may_change(section: Section, observation: Observation) -> bool:
-    return SIMULATED in section or not observation.situation.is_simulated
+def _may_change(section: known_file.Section, observation: Observation) -> bool:
+    return known_file.SIMULATED in section or not observation.situation.is_simulated
 
 
 def _new_entries(
-    observations: Sequence[Observation], matches: list[list[KnownEntry]]
-) -> dict[tuple[str, str], tuple[str, KnownEntry | None]]:
+    observations: Sequence[Observation], matches: list[list[known_file.KnownEntry]]
+) -> dict[tuple[str, str], tuple[str, known_file.KnownEntry | None]]:
     """By (test, heading): the kind, and the entry that it has to win against."""
     passes: dict[tuple[str, str, bool], set[tuple[str, str]]] = {}
     for each in observations:
         if each.state == "passed":
             hardware = (each.test, each.situation.backend, each.situation.is_simulated)
             passes.setdefault(hardware, set()).add((each.situation.runner, each.nodeid))
-    new: dict[tuple[str, str], tuple[str, KnownEntry | None]] = {}
+    new: dict[tuple[str, str], tuple[str, known_file.KnownEntry | None]] = {}
     for (test, nodeid, situation, state, _), found in zip(observations, matches, strict=True):
         covering = found[-1] if found else None
-        is_covered = covering is not None and (state != "crash" or covering.kind in KINDS_FOR_A_CRASH)
+        is_covered = covering is not None and (state != "crash" or covering.kind in known_file.KINDS_FOR_A_CRASH)
         if state not in ("fail", "crash", "flaky") or is_covered:
             continue
         terms = [situation.backend, *(["simulated"] if situation.is_simulated else [])]
@@ -182,29 +172,31 @@ def _new_entries(
 
 
 class _Editor:
-    def __init__(self, file: KnownFile, entries: Sequence[KnownEntry]) -> None:
+    def __init__(self, file: known_file.KnownFile, entries: Sequence[known_file.KnownEntry]) -> None:
         has_text = any(line.strip() for line in file.lines)
         lines = file.lines[:-1] if file.lines[-1] == "" else file.lines
         #: What stands in place of each line, and so after it.
         self._blocks = [[line] for line in lines] if has_text else [_PREFACE]
         self._last_heading = {section: line for line, section in file.headings.items()}
         #: For each heading's line: its entries. A new one goes where their order puts it.
-        self._entries_under: dict[int, list[KnownEntry]] = {line: [] for line in file.headings}
+        self._entries_under: dict[int, list[known_file.KnownEntry]] = {line: [] for line in file.headings}
         starts = list(file.headings)
         for entry in entries:
             if position := bisect.bisect(starts, entry.line):
                 self._entries_under[starts[position - 1]].append(entry)
-        self._sections: dict[str, Section] = {}
+        self._sections: dict[str, known_file.Section] = {}
         self._new_sections: dict[str, list[str]] = {}
 
-    def remove(self, entry: KnownEntry) -> None:
+    def remove(self, entry: known_file.KnownEntry) -> None:
         self._blocks[entry.line - 1] = [entry.id.comment] if entry.id.comment else []
 
-    def add(self, heading: str, kind: str, test: str, beaten: KnownEntry | None) -> None:
+    def add(self, heading: str, kind: str, test: str, beaten: known_file.KnownEntry | None) -> None:
         """Call it in the order of the tests."""
         # In a later run that does not collect this test, these would read as a wildcard or a comment.
         text = f"{kind:<6} {json.dumps(test) if '*' in test or '#' in test else write_id(test)}"
-        section = self._sections.get(heading) or self._sections.setdefault(heading, parse_section(heading, None))
+        section = self._sections.get(heading) or self._sections.setdefault(
+            heading, known_file.parse_section(heading, None)
+        )
         if beaten is not None and (beaten.section, beaten.id.test, beaten.id.is_pattern) == (section, test, False):
             self._blocks[beaten.line - 1][0] = f"{text}  {beaten.id.comment}".rstrip()
             return

@@ -16,9 +16,8 @@ from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import parse_document, read_bytes
 from pytest_hwmatrix._model.ids import Scope
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._report.journal import journal_of, recover
 from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY
-from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, StoredResult, read_heading, upgraded
+from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, StoredResult, journal_of, read_heading, recover, upgraded
 
 FAILED, PASSED, SKIPPED = SEVERITY["error"], SEVERITY["passed"], SEVERITY["skipped"]
 _RAN = frozenset(SEVERITY[outcome] for outcome in RAN)

@@ -65,10 +65,7 @@ class Assembly:
             self._known = KnownFailures(self.context, self.cases)
         if self._reporter is not None:
             self._reporter.begin()
-            if self._terms or self.context.settings.default_backend:
-                from pytest_hwmatrix._hooks.promises import are_kept
-
-                self.is_halted = not are_kept(self.context, self._terms, self._reporter) or self.is_halted
+            self.is_halted = not self._reporter.check_promises(self.context, self._terms) or self.is_halted
 
     def start_lifecycle(self) -> Lifecycle:
         if self._lifecycle is None:

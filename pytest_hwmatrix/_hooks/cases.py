@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -68,8 +69,8 @@ class Cases:
 
     def assign_where_needed(self, items: Iterable[pytest.Item]) -> None:
         for item in items:
-            uses_us = self._usage.needs_backend(item)
-            if (name := self.parameters.name_in(item)) and _cell_of(item) is None:
+            uses_us = _cell_of(item) is not None or self._usage.needs_backend(item)
+            if self._context.settings.device_param and (name := self.parameters.name_in(item)) and not _cell_of(item):
                 self._adopt_by_parameter(item, name, uses_us)
             elif uses_us:
                 self.assign(item)
@@ -100,7 +101,7 @@ class Cases:
         """Its verdict as marks, so that pytest attributes a skip to the test's own file."""
         case = item.stash[CASE]
         if case.verdict.reason is not None and not case.verdict.is_error(self._context.settings.on_broken):
-            item.add_marker(pytest.mark.skip(reason=case.verdict.reason))
+            item.add_marker(_skip_mark(case.verdict.reason))
         for backends, arguments in case.marked.xfails:
             if case.devices and case.backend in backends:
                 item.add_marker(pytest.mark.xfail(**arguments))
@@ -145,6 +146,11 @@ class Cases:
         if self._context.torchrun is not None:
             return self._matrix.judge_under_torchrun(needs, cell, self._context.torchrun)
         return self._matrix.judge(needs, cell, slot)
+
+
+@functools.cache
+def _skip_mark(reason: str) -> pytest.MarkDecorator:
+    return pytest.mark.skip(reason=reason)
 
 
 def _asks_for_no_hardware(marked: Marked) -> bool:

@@ -142,5 +142,5 @@ class Gate:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """How an xdist controller, which collects nothing, learns that the plugin is in use."""
-        if self._is_main and hasattr(report, "hwmatrix") and self._reporter is None:
+        if self._reporter is None and self._is_main and hasattr(report, "hwmatrix"):
             self._start_reporter().pytest_runtest_logreport(report)

@@ -47,11 +47,10 @@ class Leases:
 
     def acquire(self, item: pytest.Item, case: Case, details: Details) -> None:
         """A rank has its parent's lease, or its whole job's cards."""
-        if case is self._held_for:
+        if case is self._held_for or (case.verdict.backend == "cpu" and not self._covers_cpu):
             return
         context = self._context
-        is_rank = context.in_rank or (case.is_distributed and context.torchrun is not None)
-        if is_rank or (case.backend == "cpu" and not self._covers_cpu):
+        if context.in_rank or (case.is_distributed and context.torchrun is not None):
             return
         from pytest_hwmatrix._lease import Claim, card_key, describe_holder
 

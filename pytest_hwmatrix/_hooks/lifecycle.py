@@ -14,11 +14,17 @@ import pytest
 
 from pytest_hwmatrix._hooks import device_watch
 from pytest_hwmatrix._hooks.cases import Cases
-from pytest_hwmatrix._hooks.device_watch import DeviceWatch, FixtureMemory, give_back_memory, has_started, make_current
+from pytest_hwmatrix._hooks.device_watch import (
+    DeviceWatch,
+    FixtureMemory,
+    Recheck,
+    give_back_memory,
+    has_started,
+    make_current,
+)
 from pytest_hwmatrix._hooks.labels import label, label_failure
 from pytest_hwmatrix._hooks.leases import Leases
 from pytest_hwmatrix._hooks.rebuilding import Rebuilding
-from pytest_hwmatrix._hooks.recheck import Recheck
 from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details
@@ -92,8 +98,9 @@ class Attempt:
         self._replaced: dict[str, object] = {}
 
     def replace_methods(self, **methods: Callable[..., object]) -> None:
-        self._replaced = {name: vars(self.item).get(name) for name in methods}
-        vars(self.item).update(methods)
+        members = vars(self.item)
+        self._replaced = dict(zip(methods, map(members.get, methods), strict=True))
+        members.update(methods)
 
     def restore_methods(self) -> None:
         for name, earlier in self._replaced.items():
@@ -153,14 +160,14 @@ class Lifecycle:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logstart(self) -> None:
         """Under torchrun this process is a rank too: it runs the test now, and replays what all ranks agree on."""
-        if self._placement.of(self._context.running_case) is Place.TORCHRUN_RANKS:
+        if self._context.torchrun and self._placement.of(self._context.running_case) is Place.TORCHRUN_RANKS:
             item, nextitem = self._context.config.stash[RUNNING]
             self._attempt = Attempt(item, self._torchrun_ranks().run(item, nextitem))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         attempt = self._attempt_of(item)
-        if attempt.case is not None and attempt.replay is None:
+        if attempt.case is not None and attempt.case.devices and attempt.replay is None:
             attempt.case = item.stash[CASE] = self._recheck.up_to_date(attempt.case)
         if attempt.case is not None or getattr(item, "cls", None) in self._placed_late:
             self._take_over(attempt)
@@ -169,11 +176,12 @@ class Lifecycle:
     # Before pytest's own skips, so that a mistake shows on every machine, and no `skipif` hides broken hardware.
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_refusal(self, item: pytest.Item) -> None:
-        case = case_of(item)
-        if case is not None and case.mistake is not None:
-            refuse(case.mistake)
-        if case is not None and case.verdict.is_error(self._context.settings.on_broken):
-            refuse(_with_way_out(case))
+        case = self._attempt_of(item).case
+        if case is not None and not case.devices:
+            if case.mistake is not None:
+                refuse(case.mistake)
+            if case.verdict.is_error(self._context.settings.on_broken):
+                refuse(_with_way_out(case))
 
     def _attempt_of(self, item: pytest.Item) -> Attempt:
         if self._attempt is None or self._attempt.item is not item:
@@ -217,7 +225,7 @@ class Lifecycle:
         if case.verdict.reason is not None:  # found out after collection, so it has no mark
             pytest.skip(case.verdict.reason)
         self._leases.acquire(attempt.item, case, attempt.details)
-        if case.backend != "cpu" and not case.is_smoke:
+        if case.verdict.backend != "cpu" and not case.is_smoke:
             make_current(attempt.item, case, self._context.inventory)
             indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
             attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory)
@@ -313,12 +321,13 @@ class Lifecycle:
             attempt.details.refused = True
         elif attempt.replay is not None:
             attempt.replay.apply_to(report, call)
-        if attempt.case is not None and call.when != "teardown" and not attempt.details.refused:
-            self._check_the_cache(attempt, attempt.case, report)
-        if attempt.case is not None and report.failed:
-            label_failure(report, item, error, attempt.details)
-        if error is not None and attempt.case is not None and attempt.is_set_up:
-            attempt.failure = error
+        if (case := attempt.case) is not None:
+            if case.devices and case.verdict.backend != "cpu" and call.when != "teardown":
+                self._check_the_cache(attempt, case, report)
+            if report.outcome == "failed":
+                label_failure(report, item, error, attempt.details)
+            if error is not None and attempt.is_set_up:
+                attempt.failure = error
         label(report, item, attempt.case, attempt.details, self._context)
         if call.when == "teardown":
             self._attempt = None
@@ -327,7 +336,7 @@ class Lifecycle:
 
     def _check_the_cache(self, attempt: Attempt, case: Case, report: pytest.TestReport) -> None:
         """Whatever a test gave on a device that turns out to be broken, it did not run there."""
-        if not self._context.is_cached or (case.is_distributed and self._context.torchrun is not None):
+        if not self._context.is_cached or attempt.details.refused or (case.is_distributed and self._context.torchrun):
             return
         is_exclusive = self._context.inventory.is_exclusive(case.backend)
         have_ranks = self._rank_pool is not None and self._rank_pool.hold_devices

@@ -12,17 +12,20 @@ from pytest_hwmatrix._hooks.options import keeps_earlier_reports
 from pytest_hwmatrix._model.codec import Json, decode, encode
 from pytest_hwmatrix._model.files import is_live_report
 from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._process.environment import claim_torchrun
 from pytest_hwmatrix._report import summary
 from pytest_hwmatrix._report.hardware import header_lines
 from pytest_hwmatrix._report.recorder import RAN, Recorder, counts_for
+from pytest_hwmatrix._select.verdict import Cell
 from pytest_hwmatrix._settings import Settings
+from pytest_hwmatrix._state import Context
 from pytest_hwmatrix._syrupy import SnapshotKeeper, has_syrupy
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._output.run_files import ReportFiles
-    from pytest_hwmatrix._select.contract import Breach, Contract
+    from pytest_hwmatrix._select.contract import Breach, Contract, Term
     from pytest_hwmatrix._smoke.results import SmokeRun
 
 _Exit = pytest.ExitCode
@@ -79,13 +82,18 @@ class Reporter:
         self._recorder.notices |= dict.fromkeys(findings["notices"])
         self._known = findings["known"]
 
-    def halt(self, reason: str) -> None:
-        self._halt = reason
+    def check_promises(self, context: Context, terms: "list[Term]") -> bool:
+        """Whether the machine has what `--hw-default-backend` and `--hw-expect` say. Raises `InputError`."""
+        name = self._settings.default_backend
+        if name and (lack := context.matrix.judge(Needs(), Cell(name)).reason):  # skipping everything would be green
+            self._halt = f"--hw-default-backend={name} {lack}. Run `hwmatrix doctor`, or name another backend."
+        if terms:
+            from pytest_hwmatrix._smoke.plugin import check_contract
 
-    def take_contract(self, contract: "Contract", smoke_runs: "list[SmokeRun]") -> None:
-        self._contract, self._smoke_runs = contract, smoke_runs
-        if self._files is not None:
-            self._files.journal.update(contract=contract.to_json(), smoke=encode(self._smoke_runs))
+            self._contract, self._smoke_runs = check_contract(context, terms)
+            if self._files is not None:
+                self._files.journal.update(contract=self._contract.to_json(), smoke=encode(self._smoke_runs))
+        return not (self._halt or self._breaches)
 
     def begin(self) -> None:
         """From here on, the reports get every result however pytest ends. Raises `InputError`."""

@@ -16,7 +16,6 @@ SIMULATED_MASK = "HWMATRIX_SIMULATED_MASK"
 class BackendSpec(NamedTuple):
     name: str
     hardware: str
-    device_string: str
     collective: str | None
     #: What to install, in the words of a skip reason.
     package: str
@@ -86,15 +85,18 @@ class BackendSpec(NamedTuple):
     #: False where the package reads its rank or device from the environment on import.
     fork_safe: bool = True
 
+    @property
+    def device_string(self) -> str:
+        return "cuda" if self.name == "rocm" else self.name
+
 
 BACKENDS: dict[str, BackendSpec] = {
     spec.name: spec
     for spec in (
-        BackendSpec("cpu", "CPU", "cpu", "gloo", "torch", indexed=False),
+        BackendSpec("cpu", "CPU", "gloo", "torch", indexed=False),
         BackendSpec(
             "cuda",
             "NVIDIA GPU",
-            "cuda",
             "nccl",
             "a CUDA build of torch",
             vendor="nvidia",
@@ -113,7 +115,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "rocm",
             "AMD GPU",
-            "cuda",
             "nccl",
             "a ROCm build of torch",
             vendor="amd",
@@ -136,7 +137,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "xpu",
             "Intel GPU",
-            "xpu",
             "xccl",
             "an XPU build of torch",
             vendor="intel",
@@ -154,7 +154,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "mps",
             "Apple GPU",
-            "mps",
             None,
             "a macOS build of torch",
             build="macOS",
@@ -166,7 +165,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "hpu",
             "Intel Gaudi card",
-            "hpu",
             "hccl",
             "habana-torch-plugin",
             module="habana_frameworks.torch",
@@ -186,7 +184,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "npu",
             "Huawei Ascend card",
-            "npu",
             "hccl",
             "torch-npu",
             module="torch_npu",
@@ -204,7 +201,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "mlu",
             "Cambricon card",
-            "mlu",
             "cncl",
             "torch-mlu",
             module="torch_mlu",
@@ -219,7 +215,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "musa",
             "Moore Threads GPU",
-            "musa",
             "mccl",
             "torch-musa",
             module="torch_musa",
@@ -234,7 +229,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "neuron",
             "AWS Neuron chip",
-            "neuron",
             "neuron",
             "torch-neuronx",
             module="torch_neuronx",
@@ -255,7 +249,6 @@ BACKENDS: dict[str, BackendSpec] = {
         BackendSpec(
             "tpu",
             "Google TPU",
-            "tpu",
             "tpu_dist",
             "torch-tpu",
             module="torch_tpu",
@@ -291,13 +284,13 @@ def spec_of(name: str) -> BackendSpec:
         return BACKENDS[name]
     if os.environ.get(SIMULATION_VARIABLE) == name:
         return _simulated(name)
-    return BACKENDS.get(name) or BackendSpec(name, f"{name} device", name, None, f"the package for {name}")
+    return BACKENDS.get(name) or BackendSpec(name, f"{name} device", None, f"the package for {name}")
 
 
 @functools.cache
 def _simulated(name: str) -> BackendSpec:
     hardware = f"simulated {name} device"
-    return BackendSpec(name, hardware, name, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,), masks_ranks=True)
+    return BackendSpec(name, hardware, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,), masks_ranks=True)
 
 
 def own_device_string(name: str, index: int) -> str:

@@ -1,7 +1,7 @@
 """What we read from pytest's reports, and what we add to them."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.codec import Json
@@ -53,8 +53,8 @@ class Details:
         """The later ones win, except for the place of the first failure."""
         vars(self).update(vars(later), **({"where": self.where} if self.where else {}))
 
-    def only(self, names: Iterable[str]) -> Json:
-        return {name: vars(self)[name] for name in names if name in vars(self)}
+    def only(self, names: Container[str]) -> Json:
+        return {name: value for name, value in vars(self).items() if name in names}
 
 
 def details_of(report: object) -> Details:

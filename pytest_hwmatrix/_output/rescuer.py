@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_hwmatrix._process.channel import Channel
-from pytest_hwmatrix._process.interpreter import start_interpreter
+from pytest_hwmatrix._process.child import start_interpreter
 from pytest_hwmatrix._system import given_socket, leave_parent, remove_file, socket_pair, wait_until_left
 
 # For a large HTML report, if pytest has given up and is waiting for it.
@@ -51,7 +51,7 @@ def main(descriptor: str, run_id: str, journal: str, *reports: str) -> NoReturn:
 def _write_reports(run_id: str, journal: Path, reports: list[Path]) -> None:
     from pytest_hwmatrix._model.errors import InputError
     from pytest_hwmatrix._output.writing import write_report
-    from pytest_hwmatrix._report.journal import journals_of, recover
+    from pytest_hwmatrix._report.run import journals_of, recover
 
     try:
         document = recover(journal, run_id)

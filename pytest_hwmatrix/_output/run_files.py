@@ -11,7 +11,7 @@ from pytest_hwmatrix._model.files import LIVE_REPORTS_VARIABLE
 from pytest_hwmatrix._model.secrets import Secrets
 from pytest_hwmatrix._output.rescuer import Rescuer
 from pytest_hwmatrix._output.writing import check_writable, unwritable, write_report
-from pytest_hwmatrix._report.journal import Journal, journals_of
+from pytest_hwmatrix._report.run import Journal, journals_of
 
 
 class ReportFiles:

@@ -53,8 +53,8 @@ def look_up(settings: Settings, *, refresh: bool = False, say: Callable[[str], N
     cards, links = _nvml_state(settings.probe_timeout)
 
     def probe() -> Inventory:
+        from pytest_hwmatrix._probe.assemble import nvlink_pairs, with_lost_links
         from pytest_hwmatrix._probe.probe import probe_in_turn
-        from pytest_hwmatrix._probe.topology import nvlink_pairs, with_lost_links
 
         inventory = probe_in_turn(settings, cards, say)
         if folder is None:
@@ -86,12 +86,15 @@ def _nvml_state(timeout: float) -> tuple[tuple[Card, ...], object]:
     """(the cards' modes, the state of their links), which are part of the cache's key."""
     if NVIDIA not in host.device_nodes():
         return (), None
-    from pytest_hwmatrix._process.child import ask
+    from pytest_hwmatrix._process.child import NoAnswerError, ask
     from pytest_hwmatrix._process.environment import quiet_environment
 
     target = "pytest_hwmatrix._probe.read_nvml:changeable_state"
-    answer = ask(target, None, quiet_environment(), min(timeout, _STATE_TIMEOUT))
-    return (tuple(decode(Card, card) for card in answer["cards"]), answer["links"]) if answer else ((), None)
+    try:
+        answer = ask(target, None, quiet_environment(), min(timeout, _STATE_TIMEOUT))
+    except NoAnswerError:  # the probe says what is wrong with NVML
+        return (), None
+    return tuple(decode(Card, card) for card in answer["cards"]), answer["links"]
 
 
 def is_cacheable(inventory: Inventory) -> bool:

@@ -1,4 +1,4 @@
-"""The owner's handle on a worker process and its supervisor."""
+"""The owner's side of a process: starting an interpreter, and the handle on a worker and its supervisor."""
 
 import contextlib
 import os
@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel, Message, Socket
-from pytest_hwmatrix._process.interpreter import start_interpreter
 from pytest_hwmatrix._process.worker import REQUESTS, STACKS, STALLED_STACKS, STDERR, STDOUT
-from pytest_hwmatrix._system import CAN_FORK_WORKERS, DUMP_SIGNAL, SOCKETS_ARE_TCP, socket_pair
+from pytest_hwmatrix._system import CAN_FORK_WORKERS, DUMP_SIGNAL, SOCKETS_ARE_TCP, socket_pair, start_python
 
 _SUPERVISOR = "pytest_hwmatrix._process.supervisor"
 # A process stuck in a driver may ignore even SIGKILL; we then go on without it.
@@ -27,6 +26,9 @@ _LAST_MESSAGE_TIMEOUT = 1.0
 _OUTPUT_LIMIT = 1 << 20
 # From here on, a status is the code of a Windows exception, which is known by its hexadecimal form.
 _FIRST_CRASH_STATUS = 0xC0000000
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+# The working directory leaves sys.path, so that a user's `select.py` or `json.py` can't stand in for ours.
+_BOOTSTRAP = "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; import {0}; {0}.main(*sys.argv[2:])"
 
 
 class Forker(NamedTuple):
@@ -198,11 +200,17 @@ class Child:
         self._scratch.close()
 
 
-def ask(target: str, payload: Any, environment: Mapping[str, str], timeout: float) -> Message | None:
-    """The first message of a child that is started for just that. None if it dies or takes too long."""
-    child, deadline = Child(target, payload, environment), time.monotonic() + timeout
+class NoAnswerError(Exception):
+    """Its text follows the child's name in a sentence."""
+
+
+def ask(target: str, payload: Any, environment: Mapping[str, str], timeout: float) -> Message:
+    """The first message of a child that is started for just that. Raises `NoAnswerError`."""
+    child = Child(target, payload, environment)
     try:
-        return next(child.messages_until(deadline), None)
+        for message in child.messages_until(time.monotonic() + timeout):
+            return message
+        raise NoAnswerError(child.ending_with_stderr() if child.ended else f"gave no answer in {timeout:g} s")
     finally:
         child.stop()
 
@@ -252,3 +260,24 @@ def _working_directory() -> str:
         return os.getcwd()
     except FileNotFoundError:
         return tempfile.gettempdir()
+
+
+def interpreter_flags() -> list[str]:
+    """This process's -W, -X, -b, -O and the like, by the private function that multiprocessing uses."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    # It knows only some of the -X options.
+    return flags + [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
+
+
+def start_interpreter(
+    module: str,
+    connections: Sequence[Socket],
+    arguments: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    flags: Sequence[str] = (),
+    **streams: Any,
+) -> "subprocess.Popen[bytes]":
+    """Call `main(*descriptors, *arguments)` of a module of this package. The descriptors are for `given_socket`."""
+    descriptors = [str(connection.fileno()) for connection in connections]
+    command = [*flags, "-c", _BOOTSTRAP.format(module), _PACKAGE_PARENT, *descriptors, *arguments]
+    return start_python(command, connections, environment, **streams)

@@ -72,7 +72,7 @@ def _fork_worker(control: Socket, channel: Socket, folder: str) -> tuple[int, Ca
 
 
 def _spawn_worker(channel: Socket, folder: str) -> tuple[int, Callable[[], int]]:
-    from pytest_hwmatrix._process.interpreter import interpreter_flags, start_interpreter
+    from pytest_hwmatrix._process.child import interpreter_flags, start_interpreter
 
     process = start_interpreter(worker.__name__, [channel], [folder], flags=interpreter_flags())
     return process.pid, process.wait

@@ -37,6 +37,7 @@ def work(connection: Socket, folder: str) -> NoReturn:
     status = 1
     try:
         _redirect_output(folder)
+        _forget_exit_handlers()
         channel = Channel(connection)
         job = channel.receive()
         if job is not None:
@@ -134,8 +135,8 @@ def noting_vendors_exit_handlers() -> Iterator[None]:
         atexit.register = real_register
 
 
-def forget_exit_handlers() -> None:
-    """The others would clean up what belongs to the template."""
+def _forget_exit_handlers() -> None:
+    """A fork's others would clean up what belongs to its template."""
     atexit._clear()
     for handler in _of_vendors:
         atexit.register(handler)

@@ -25,6 +25,8 @@ _IDLE = 0.05
 _WAITING_PLACES = ("/torch/distributed/", "/torch/nn/parallel/", "/pytest_hwmatrix/_torch/private.py")
 When = Literal["setup", "call", "teardown"]
 PHASES: tuple[When, ...] = ("setup", "call", "teardown")
+#: A warning's text, category, path and line.
+Warned = tuple[str, str, str, int]
 NON_PASSES = ("failed", "skipped", "xfailed")
 _SIZE_LIMIT = 1 << 20
 
@@ -116,7 +118,7 @@ class RankResult:
     log: list[str] = field(default_factory=list)
     stdout: str = ""
     stderr: str = ""
-    warnings: list[Json] = field(default_factory=list)
+    warnings: list[Warned] = field(default_factory=list)
     #: How many operations it has issued on each group. None if this rank must not run another test.
     group_state: dict[str, int | None] | None = None
 

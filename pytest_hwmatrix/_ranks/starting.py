@@ -9,9 +9,8 @@ from typing import TypeVar
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
-from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.channel import Channel
-from pytest_hwmatrix._process.child import ask
+from pytest_hwmatrix._process.child import NoAnswerError, ask
 from pytest_hwmatrix._process.environment import binding, quiet_environment, rank_variables, spare_port
 from pytest_hwmatrix._vendors.base import vendor_of
 
@@ -49,11 +48,10 @@ def _launch_variables(inventory: Inventory, backend: str, world_size: int, timeo
     if spec.launch_hook is None:
         return {}
     job = {"backend": backend, "loader": inventory.backend(backend).loader, "world_size": world_size}
-    answer = ask("pytest_hwmatrix._ranks.starting:main", job, quiet_environment(), timeout)
-    if answer is None or "error" in answer:
-        how = f"raised {answer['error']}" if answer else f"crashed, or gave no answer in {timeout:g} s"
-        raise LaunchError(f"could not start: torch.{spec.device_string}.{spec.launch_hook} {how}")
-    return dict(answer["variables"])
+    try:
+        return ask(f"{__name__}:main", job, quiet_environment(), timeout)
+    except NoAnswerError as how:
+        raise LaunchError(f"could not start: torch.{spec.device_string}.{spec.launch_hook} {how}") from None
 
 
 def main(channel: Channel, job: Json) -> None:
@@ -62,9 +60,5 @@ def main(channel: Channel, job: Json) -> None:
     ensure_backend(job["backend"], job["loader"])
     before = dict(os.environ)
     path = (spec_of(job["backend"]).launch_hook or "").split(".")
-    try:
-        functools.reduce(getattr, path, device_module(job["backend"]))(nproc_per_node=job["world_size"])
-    except Exception as error:
-        channel.send(error=describe_error(error))
-    else:
-        channel.send(variables=dict(os.environ.items() - before.items()))
+    functools.reduce(getattr, path, device_module(job["backend"]))(nproc_per_node=job["world_size"])
+    channel.send(**dict(os.environ.items() - before.items()))

@@ -2,10 +2,9 @@
 
 from collections import Counter
 
-from pytest_hwmatrix._model.inventory import FAST_LINKS, Device, Inventory, Link, describe_fault
+from pytest_hwmatrix._model.inventory import FAST_LINKS, Card, Device, Inventory, Link, age_warning, describe_fault
 from pytest_hwmatrix._model.masks import describe_masks
 from pytest_hwmatrix._model.needs import EMULATED, UNSUPPORTED
-from pytest_hwmatrix._model.oldest_torch import age_warning
 from pytest_hwmatrix._model.words import format_size, printable
 from pytest_hwmatrix._report.layout import grid, section
 
@@ -89,17 +88,7 @@ def overview(inventory: Inventory) -> list[str]:
         for device in (*backend.devices, *backend.faulty)
     ]
     lines += ["", *grid(devices, ["device", "name", "memory", "arch", "card", "remarks"])]
-    if inventory.cards:
-        cards = [
-            [
-                number,
-                card.name or _UNKNOWN,
-                card.pci_address or _UNKNOWN,
-                card.uuid or _UNKNOWN,
-                card.problem or ("MIG" if card.mig else ""),
-            ]
-            for number, card in enumerate(inventory.cards)
-        ]
+    if cards := [_card_row(number, card) for number, card in enumerate(inventory.cards)]:
         lines += ["", *grid(cards, ["card", "name", "PCI address", "UUID", "remarks"])]
     if inventory.links:
         lines += ["", *_link_matrix(inventory), _LEGEND]
@@ -119,6 +108,11 @@ def _device_row(inventory: Inventory, backend: str, device: Device) -> list[obje
         "-" if device.card is None else device.card,
         "; ".join(remarks),
     ]
+
+
+def _card_row(number: int, card: Card) -> list[object]:
+    facts = [fact or _UNKNOWN for fact in (card.name, card.pci_address, card.uuid)]
+    return [number, *facts, card.problem or ("MIG" if card.mig else "")]
 
 
 def _link_matrix(inventory: Inventory) -> list[str]:

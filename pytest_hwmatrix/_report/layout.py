@@ -1,8 +1,12 @@
 """Tables and lists for a terminal and for Markdown, in which users' text stays text."""
 
+import contextlib
+import json
 import re
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from pytest_hwmatrix._model.codec import encode
 from pytest_hwmatrix._model.words import one_line, printable
 
 LIST_LIMIT = 20
@@ -76,3 +80,21 @@ def bullets(title: str, lines: Sequence[str]) -> list[str]:
 
 def remainder(count: int, shown: int = _MARKDOWN_LIMIT) -> str:
     return f"\n\nAnd {count - shown} more, in the JSON and HTML reports." if count > shown else ""
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(encode(document), indent=2))
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """One line on a terminal, gone at the end, so that what remains can be pasted into a bug report."""
+
+    def show(step: str) -> None:
+        if sys.stderr.isatty():
+            print(f"\r\x1b[K{step and step + ' ...'}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        show("")

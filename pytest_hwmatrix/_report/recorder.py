@@ -1,5 +1,6 @@
 """Folds pytest's reports into one result per test. Results are plain dicts, in the report's JSON form."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -22,7 +23,7 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 FAILURES = frozenset({"failed", "error"})
-_KEPT = (*MEASUREMENTS, "known", "by_default", "refused")
+_KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused"})
 _KEPT_OF_FAILURES = ("where", "crashed", "unexpected_pass")
 _NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
@@ -124,10 +125,12 @@ class Recorder:
     def _close(self, reports: list[Any]) -> None:
         nodeid, details = reports[0].nodeid, _details_of(reports)
         self._take_news(details)
-        outcome, reason, category = _outcome_of_test(reports, details)
+        own = [report for report in reports if not is_subtest(report)]
+        outcome, reason, category = _outcome_of_test(reports, own, details)
         result = self._results.get(nodeid) or self._results.setdefault(nodeid, new_result(nodeid, nodeid, None))
         result["backend"] = result["backend"] or details.backend
-        result.update(details.only(["smoke"]))
+        if details.smoke:
+            result["smoke"] = True
         if details.has_needs:
             result.setdefault("requirements", None)  # only a manifest says which
         if details.smoke_run is not None:
@@ -136,10 +139,8 @@ class Recorder:
             return
         # A test that runs on every xdist worker, or twice, keeps its worst outcome.
         if SEVERITY[outcome] >= SEVERITY[result["outcome"]]:
-            seconds = sum(report.duration for report in reports if not is_subtest(report))
-            result.update(
-                outcome=outcome, reason=reason and _short(reason), category=category, duration=round(seconds, 6)
-            )
+            seconds = round(sum([report.duration for report in own]), 6)
+            result.update(outcome=outcome, reason=reason and _short(reason), category=category, duration=seconds)
             result.update(details.only(_KEPT))
             if outcome in FAILURES:
                 result.update(details.only(_KEPT_OF_FAILURES))
@@ -149,43 +150,41 @@ class Recorder:
                     result["only_teardown"] = True
             elif outcome == "skipped":
                 result["touched"] = None
-                if any(hasattr(report, "wasxfail") for report in reports):
+                if category == "other" and any(hasattr(report, "wasxfail") for report in reports):
                     result["xfailed_early"] = True
         self._on_result(result)
 
 
 def _details_of(reports: list[Any]) -> Details:
-    details = Details()
-    for report in reports:
-        details.add(details_of(report))
+    """Most often, all reports of a test have the same ones."""
+    details = Details(dict(getattr(reports[0], "hwmatrix", ())))
+    for report in reports[1:]:
+        if (later := getattr(report, "hwmatrix", None)) and later != vars(details):
+            details.add(Details(later))
     return details
 
 
-def _outcome_of_test(reports: list[Any], details: Details) -> tuple[str, str | None, str | None]:
-    """(outcome, reason, category). A pass takes a call that passed, and a teardown after it."""
-    subtests = [report for report in reports if is_subtest(report)]
-    calls = [report for report in reports if report.when == "call"]
-    body_ran = any(not report.skipped or hasattr(report, "wasxfail") for report in calls)
-    outcomes = [
-        _outcome_of(report, details, body_ran)
-        for report in reports
-        if report.failed or (not is_subtest(report) and (report.when == "call" or report.skipped))
-    ]
-    worst = max(outcomes, key=lambda each: SEVERITY[each[0]], default=_NOT_RUN)
+def _outcome_of_test(reports: list[Any], own: list[Any], details: Details) -> tuple[str, str | None, str | None]:
+    """(outcome, reason, category). A pass takes a call that passed, and a teardown after it. `own` are no subtests."""
+    worst: tuple[str, str | None, str | None] = _NOT_RUN
+    for report in reports:
+        if report.outcome == "failed" or ((report.when == "call" or report.outcome == "skipped") and report in own):
+            found = _outcome_of(report, details, reports)
+            worst = found if SEVERITY[found[0]] > SEVERITY[worst[0]] else worst
     if worst[0] in ("passed", "xpassed"):
         if reports[-1].when != "teardown":
             return _NOT_RUN
-        if reason := only_skips(subtests) or details.only_skips:
+        if reason := details.only_skips or (len(own) < len(reports) and only_skips(list(filter(is_subtest, reports)))):
             return "skipped", reason, "other"
     return worst
 
 
-def _outcome_of(report: Any, details: Details, body_ran: bool) -> tuple[str, str | None, str | None]:
+def _outcome_of(report: Any, details: Details, reports: list[Any]) -> tuple[str, str | None, str | None]:
     expectation = getattr(report, "wasxfail", None)
     if report.failed:
         reason = getattr(report, "hwmatrix_reason", None) or crash_message(report.longrepr)
         return "error" if report.when in ("setup", "teardown") else "failed", reason, None
-    if expectation is not None and not body_ran:  # so it must not count as run
+    if expectation is not None and not any(map(_shows_that_the_body_ran, reports)):  # so it must not count as run
         return "skipped", f"xfailed in {report.when}: {expectation}".strip(), "other"
     if expectation is not None:
         return "xfailed" if report.skipped else "xpassed", expectation or None, None
@@ -194,5 +193,10 @@ def _outcome_of(report: Any, details: Details, body_ran: bool) -> tuple[str, str
     return "passed", None, None
 
 
+def _shows_that_the_body_ran(report: Any) -> bool:
+    return bool(report.when == "call" and (not report.skipped or hasattr(report, "wasxfail")))
+
+
+@functools.lru_cache(256)
 def _short(reason: str) -> str:
     return one_line(reason, _REASON_LIMIT)

@@ -10,14 +10,7 @@ from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import read_text
 from pytest_hwmatrix._model.ids import IdIndex, WrittenId, content_of, lines_of, read_id
 from pytest_hwmatrix._model.words import one_line
-from pytest_hwmatrix._select.patterns import (
-    check_specifier,
-    is_arch_suffix,
-    is_specifier,
-    matches,
-    read_arch_suffix,
-    release_of,
-)
+from pytest_hwmatrix._select import patterns
 from pytest_hwmatrix._vendors.base import vendor_of
 
 _VERSIONED = ("torch", "driver", "nccl")
@@ -55,14 +48,14 @@ class Requirement(NamedTuple):
         if self.subject == "runner":
             return _plain(situation.runner) == self.pattern
         if self.subject in _VERSIONED:
-            version = release_of(situation.versions.get(self.subject))
-            return version is not None and matches(version, self.pattern)
+            version = patterns.release_of(situation.versions.get(self.subject))
+            return version is not None and patterns.matches(version, self.pattern)
         if self.subject != situation.backend:
             return False
         if not self.pattern:
             return True
         return bool(situation.archs) and all(
-            arch is not None and matches(arch, self.pattern) for arch in situation.archs
+            arch is not None and patterns.matches(arch, self.pattern) for arch in situation.archs
         )
 
 
@@ -92,15 +85,15 @@ def _parse_term(term: str, known_backends: Collection[str] | None) -> Requiremen
     if subject == "runner" and rest.startswith("=") and rest.strip("= "):
         return Requirement(subject, rest.lstrip("= "))
     if subject in _VERSIONED:
-        return Requirement(subject, check_specifier(rest))
+        return Requirement(subject, patterns.check_specifier(rest))
     if subject == "simulated" and not rest:
         return SIMULATED
-    if subject in ("", "runner", "simulated") or not is_arch_suffix(rest):
+    if subject in ("", "runner", "simulated") or not patterns.is_arch_suffix(rest):
         raise InputError(f"{term!r} is no condition.")
     if known_backends is not None:
         check_name(subject, known_backends)
-    pattern = read_arch_suffix(rest)
-    if pattern and (mistake := vendor_of(subject).arch_mistake(pattern, is_specifier(pattern))):
+    pattern = patterns.read_arch_suffix(rest)
+    if pattern and (mistake := vendor_of(subject).arch_mistake(pattern, patterns.is_specifier(pattern))):
         raise InputError(mistake)
     return Requirement(subject, pattern)
 

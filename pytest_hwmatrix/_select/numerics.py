@@ -8,14 +8,7 @@ from typing import NamedTuple, TypeVar
 from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import dtype_name
-from pytest_hwmatrix._select.patterns import (
-    check_arch,
-    is_arch_suffix,
-    is_specifier,
-    matches,
-    read_arch_suffix,
-    release_of,
-)
+from pytest_hwmatrix._select import patterns
 
 T = TypeVar("T")
 _ANY = "*"
@@ -90,20 +83,20 @@ def _specificity(key: object, backend: str, arch: str | None, known: Collection[
     match = _KEY.fullmatch(key) if isinstance(key, str) else None
     name, pattern = (normalise(match[1]), match[2]) if match else ("", "")
     try:
-        if not match or not is_arch_suffix(pattern):
+        if not match or not patterns.is_arch_suffix(pattern):
             raise InputError("keys look like 'cuda>=9.0', 'rocm:gfx94*', 'cuda' or 'default'.")
         if (name, pattern) == ("default", ""):
             return (0,)
         check_name(name, known)
-        if pattern := read_arch_suffix(pattern):
-            check_arch(name, pattern)
+        if pattern := patterns.read_arch_suffix(pattern):
+            patterns.check_arch(name, pattern)
     except InputError as error:
         raise InputError(f"hw_expected, in the key {key!r}: {error}") from None
-    if name != backend or (pattern and (arch is None or not matches(arch, pattern))):
+    if name != backend or (pattern and (arch is None or not patterns.matches(arch, pattern))):
         return None
     if not pattern:
         return (1,)
-    if not is_specifier(pattern):
+    if not patterns.is_specifier(pattern):
         return _specificity_of_name(pattern)
     clauses = [clause.strip() for clause in pattern.split(",")]
     if exact := [clause for clause in clauses if clause.startswith("==")]:
@@ -119,4 +112,4 @@ def _specificity_of_name(pattern: str) -> tuple[int, int]:
 
 
 def _number(version: str | None) -> float:
-    return sum(int(part) / 1000.0**place for place, part in enumerate((release_of(version) or "0").split(".")))
+    return sum(int(part) / 1000.0**place for place, part in enumerate((patterns.release_of(version) or "0").split(".")))

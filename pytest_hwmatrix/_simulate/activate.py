@@ -7,8 +7,9 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -24,9 +25,8 @@ from pytest_hwmatrix._model.backends import (
 from pytest_hwmatrix._model.codec import FrozenDict, encode
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 from pytest_hwmatrix._model.files import Scratch
-from pytest_hwmatrix._model.inventory import Backend, Inventory
+from pytest_hwmatrix._model.inventory import OLDEST_TO_SIMULATE, Backend, Inventory, is_older
 from pytest_hwmatrix._model.needs import FLOAT8
-from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE, is_older
 from pytest_hwmatrix._model.simulation import FOLDER_VARIABLE, LOADER, MACHINE_FILE, SHIM_VARIABLE, Simulation
 from pytest_hwmatrix._probe.detect import cache_folder
 from pytest_hwmatrix._probe.host import is_installed, vendor_packages
@@ -74,23 +74,24 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
             # Otherwise transformers looks for the real vendor's kernels, and refuses a vendor that has none.
             "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "NO"),
         }
-        _set_variables(variables, undo)
+        undo.enter_context(mock.patch.dict(os.environ, variables))
         if simulation.needs_shim:
             try:
-                _use_shim(simulation.device_type, cache_folder(settings) or site, progress, undo)
+                _use_shim(simulation.device_type, cache_folder(settings) or site, progress)
             except InputError as error:
                 instead = _ALTERNATIVE if is_too_old else "--hw-simulate=sim:2 works without that."
                 raise InputError(f"--hw-simulate={request}: {error} {instead}") from None
         else:  # a hard-coded `.cuda()` has to fail here if it would on the simulated machine
-            _set_variables({"CUDA_VISIBLE_DEVICES": ""}, undo)
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         _put_on_path(request, str(site))
         yield
 
 
-def _use_shim(device_type: str, cache: Path, progress: Callable[[str], None], undo: contextlib.ExitStack) -> None:
+def _use_shim(device_type: str, cache: Path, progress: Callable[[str], None]) -> None:
     shim = built_shim(device_type, cache, progress)
-    hiding = hiding_variables(shim, torch_build())
-    _set_variables({**dict.fromkeys(MASK_VARIABLES), **hiding, SHIM_VARIABLE: str(shim)}, undo)
+    for name in MASK_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ.update(hiding_variables(shim, torch_build()) | {SHIM_VARIABLE: str(shim)})
     load_stubs(shim)
     check_once(shim, device_type)
 
@@ -101,7 +102,7 @@ def _put_on_path(request: str, site: str) -> None:
     if "torch" in sys.modules:
         try:
             autoload()
-        except RuntimeError as error:
+        except (RuntimeError, InputError) as error:
             raise InputError(f"--hw-simulate={request}: {error} {_ALTERNATIVE}") from None
 
 
@@ -129,19 +130,6 @@ def _write_site(simulation: Simulation, folder: Path) -> None:
         "entry_points.txt": f"[torch.backends]\nhwmatrix_simulated = {LOADER}\n",
     }.items():
         (metadata / name).write_text(text, encoding="utf-8")
-
-
-def _set_variables(variables: Mapping[str, str | None], undo: contextlib.ExitStack) -> None:
-    for name, value in variables.items():
-        undo.callback(_set_variable, name, os.environ.get(name))
-        _set_variable(name, value)
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
 
 
 def parse_simulation(text: str, folder: Path) -> Simulation:

@@ -8,9 +8,10 @@ import pytest
 
 from pytest_hwmatrix._model.codec import encode
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._select import contract
 from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.verdict import Cell
-from pytest_hwmatrix._smoke.results import SmokeRun, describe
+from pytest_hwmatrix._smoke.results import SmokeRun, describe, smoke_breaches
 from pytest_hwmatrix._smoke.run import cluster_smoke_test, smoke_test
 from pytest_hwmatrix._state import CASE, SMOKE_RUN, Case, Context
 
@@ -22,6 +23,17 @@ def run_smoke_test(context: Context, backend: str) -> SmokeRun:
     from pytest_hwmatrix._ranks.torchrun import torchrun_ranks
 
     return cluster_smoke_test(torchrun_ranks(context).exchange, context.inventory, backend, timeout)
+
+
+def check_contract(context: Context, terms: list[contract.Term]) -> tuple[contract.Contract, list[SmokeRun]]:
+    """With the smoke tests that it asks for. Raises `InputError`."""
+    contract.check_names(terms, context.known_backends)
+    breaches, runs = contract.breaches(terms, context.inventory), []
+    if not breaches and any(term.subject == "smoke" for term in terms):
+        runs = [run_smoke_test(context, backend) for backend in contract.backends_meant(terms, context.inventory)]
+        breaches = smoke_breaches(runs)
+    backends = tuple(contract.expected_backends(terms))
+    return contract.Contract(context.settings.expect or "", backends, tuple(breaches)), runs
 
 
 def smoke_items(context: Context, session: pytest.Session) -> Iterator[pytest.Item]:

@@ -16,7 +16,7 @@ from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import count_of, listed
 from pytest_hwmatrix._probe.host import is_wsl
-from pytest_hwmatrix._process.child import Child, dump_stacks, stop_all, wait_for_any
+from pytest_hwmatrix._process.child import Child, Forker, dump_stacks, stop_all, wait_for_any
 from pytest_hwmatrix._process.environment import Torchrun, binding, quiet_environment
 from pytest_hwmatrix._ranks.results import RankResult
 from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown, variables_of_ranks
@@ -25,6 +25,7 @@ from pytest_hwmatrix._select.patterns import matches
 from pytest_hwmatrix._select.verdict import Verdict, judge
 from pytest_hwmatrix._smoke import transport
 from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, SmokeRank, SmokeRun, explain_failure
+from pytest_hwmatrix._template import torch_template
 from pytest_hwmatrix._vendors.base import vendor_of
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Trial(NamedTuple):
     #: The message sizes to time.
     sizes: Sequence[int] = ()
     variables: Mapping[str, str] = {}
+    forker: Forker | None = None
 
     def run(self, devices: Sequence[int]) -> TrialResult:
         return again_after_cooldown(
@@ -132,7 +134,7 @@ class Trial(NamedTuple):
             "timeout": self.timeout,
             "sizes": list(self.sizes),
         }
-        return Child("pytest_hwmatrix._smoke.rank:main", job, environment)
+        return Child("pytest_hwmatrix._smoke.rank:main", job, environment, forker=self.forker)
 
 
 def _watch(children: list[Child], states: list[Json], deadline: float, others_failed: Callable[[], bool]) -> None:
@@ -187,18 +189,18 @@ def smoke_test(
         return unable(inventory, backend, verdict)
     found = inventory.backend(backend)
     devices = [next(device for device in found.devices if device.index == index) for index in verdict.devices]
-    trial = Trial(
-        inventory, backend, timeout, transport.message_sizes(backend, devices, real=inventory.evidence == "real")
-    )
+    sizes = transport.message_sizes(backend, devices, real=inventory.evidence == "real")
     progress(f"running {found.collective} on {backend}, world size {len(devices)}")
-    outcome = trial.run(verdict.devices)
-    run = _against_wiring(conclude(trial, outcome), inventory, devices, outcome.log)
-    if is_worth_narrowing(run):
-        return narrow(run, trial, verdict.devices, progress)
-    lone_gpu = backend == NVIDIA and len(found.devices) == 1
-    if run.status == "passed" and lone_gpu and matches(inventory.versions.get("nccl") or "", ">=2.30"):
-        progress("trying two ranks on the one GPU")
-        return dataclasses.replace(run, notes=(*run.notes, _two_ranks_on_one_gpu(trial, devices[0].index)))
+    with torch_template(timeout / 2) as forker:
+        trial = Trial(inventory, backend, timeout, sizes, forker=forker)
+        outcome = trial.run(verdict.devices)
+        run = _against_wiring(conclude(trial, outcome), inventory, devices, outcome.log)
+        if is_worth_narrowing(run):
+            return narrow(run, trial, verdict.devices, progress)
+        lone_gpu = backend == NVIDIA and len(found.devices) == 1
+        if run.status == "passed" and lone_gpu and matches(inventory.versions.get("nccl") or "", ">=2.30"):
+            progress("trying two ranks on the one GPU")
+            return dataclasses.replace(run, notes=(*run.notes, _two_ranks_on_one_gpu(trial, devices[0].index)))
     return run
 
 

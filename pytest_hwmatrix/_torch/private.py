@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.errors import private_attribute
-from pytest_hwmatrix._model.oldest_torch import is_older
+from pytest_hwmatrix._model.inventory import is_older
 
 _UNUSED_TAG = (1 << 31) - 7
 

@@ -148,5 +148,5 @@ def vendor_of(backend: str) -> Vendor:
 
 @functools.cache
 def _load(backend: str) -> Vendor:
-    importlib.import_module(f"{__package__}.{backend if backend in ('cuda', 'rocm') else 'others'}")
+    importlib.import_module(f"{__package__}.habits")
     return next((kind for kind in Vendor.__subclasses__() if kind.backend == backend), Vendor)()

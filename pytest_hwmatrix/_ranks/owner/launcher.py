@@ -1,20 +1,12 @@
 """Starts ranks: as fresh interpreters, or as forks of a template that has done their imports and touched no device."""
 
-import contextlib
 import dataclasses
-import gc
-import importlib
 import os
-import signal
-import socket
 import sys
 import tempfile
-import threading
-import time
-import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pytest
 
@@ -24,24 +16,17 @@ from pytest_hwmatrix._model.codec import FrozenDict, encode
 from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.masks import MANY, left_by_masks, masks_in_force
-from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._probe.host import is_installed
-from pytest_hwmatrix._process import worker
-from pytest_hwmatrix._process.channel import Channel, Socket
-from pytest_hwmatrix._process.child import Child, Forker, wait_for_any
+from pytest_hwmatrix._process.child import Child, Forker, interpreter_flags
 from pytest_hwmatrix._process.environment import binding, without_torchrun
-from pytest_hwmatrix._process.interpreter import interpreter_flags
-from pytest_hwmatrix._process.supervisor import supervise
-from pytest_hwmatrix._process.worker import flush_output
 from pytest_hwmatrix._ranks.coverage import settings_for_ranks
 from pytest_hwmatrix._ranks.starting import variables_of_ranks
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._state import Case
 from pytest_hwmatrix._system import CAN_FORK_WORKERS, usable_cores
+from pytest_hwmatrix._template import Template
 from pytest_hwmatrix._vendors.base import vendor_of
 
-_FORK_TIMEOUT = 30.0
-_PATH_LIMIT = 1 << 13
 _RANK_MODULE = "pytest_hwmatrix._ranks.rank.session"
 # What a rank would otherwise import for itself, each time.
 _TORCH_MODULES = (
@@ -49,126 +34,6 @@ _TORCH_MODULES = (
     *(f"pytest_hwmatrix.{name}" for name in ("_ranks.group", "_ranks.rank.observer", "_torch.state")),
 )
 _LAUNCHER = pytest.StashKey["RankLauncher"]()
-
-
-class Template:
-    def __init__(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
-        """Returns at once, so that the imports overlap with the owner's own."""
-        # With this, a library that asks `torch.cuda.is_available()` on import leaves CUDA fit to be forked.
-        environment = {**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        self._child = Child(
-            "pytest_hwmatrix._ranks.owner.launcher:serve", list(modules), environment, flags=interpreter_flags()
-        )
-        self._answered = False
-        #: Why workers have to be fresh interpreters instead.
-        self.failure: str | None = None
-
-    def forker(self, timeout: float) -> Forker | None:
-        self.failure = self.failure or self._wait_until_ready(timeout)
-        if self.failure is None:
-            return Forker(self._fork, self._child.folder)
-        self.stop()
-        return None
-
-    def _wait_until_ready(self, timeout: float) -> str | None:
-        """Returns why it can't fork, if it can't."""
-        deadline = time.monotonic() + timeout
-        while True:
-            for message in self._child.poll():
-                self._answered = True
-                if message.get("failure"):
-                    return str(message["failure"])
-            if self._child.ended:
-                return f"the template {self._child.ending_with_stderr()}"
-            if self._answered:
-                return None
-            if time.monotonic() >= deadline:
-                return f"the imports took more than {timeout:g} s"
-            wait_for_any([self._child], deadline)
-
-    def stop(self) -> None:
-        """Also ends every worker that was forked from it."""
-        self._child.stop()
-
-    def _fork(self, control: Socket, channel: Socket, folder: str) -> None:
-        if sys.platform != "linux":
-            raise OSError("only Linux has a template")
-        connection = cast(socket.socket, self._child.channel.connection)
-        with contextlib.suppress(OSError):  # the worker then shows as lost
-            connection.settimeout(_FORK_TIMEOUT)
-            socket.send_fds(connection, [os.fsencode(folder)], [control.fileno(), channel.fileno()])
-        self._child.channel.receive(_FORK_TIMEOUT)
-
-
-def serve(channel: Channel, modules: list[str]) -> None:
-    if sys.platform != "linux":
-        raise OSError("only Linux can fork a process that has imported torch")
-    # Imports make little garbage, and forks that never scan the template's objects start faster and share more.
-    gc.disable()
-    with worker.noting_vendors_exit_handlers():
-        failure = _preload(modules)
-    gc.freeze()
-    gc.enable()
-    channel.send(failure=failure)
-    if failure is not None:
-        return
-    flush_output()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors then leave no zombies
-    template = os.getpid()
-    while True:
-        channel.connection.settimeout(None)
-        folder, descriptors, _, _ = socket.recv_fds(cast(socket.socket, channel.connection), _PATH_LIMIT, 2)
-        if not folder:
-            return
-        if os.fork() == 0:
-            try:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                channel.connection.close()
-                control, far_channel = (Socket(fileno=descriptor) for descriptor in descriptors)
-                supervise(control, far_channel, os.fsdecode(folder), "fork", template)
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
-        for descriptor in descriptors:
-            os.close(descriptor)
-        channel.send(forked=True)
-
-
-def _preload(modules: list[str]) -> str | None:
-    """Why this process can't be forked, if it can't."""
-    for module in modules:
-        try:
-            importlib.import_module(module)
-        except (Exception, SystemExit) as error:
-            return f"importing {module} raised {describe_error(error)}"
-        if module == "torch":
-            # A thread pool would not survive the fork, and a large operator would then hang in the rank.
-            sys.modules["torch"].set_num_threads(1)
-    if "torch" in sys.modules:
-        from pytest_hwmatrix._torch.devices import started_runtime
-
-        if runtime := started_runtime():
-            return f"an import started the {runtime} runtime"
-    if threading.active_count() > 1:
-        return "an import started a thread"
-    if "torch" in sys.modules and _forks_are_bad():
-        return "an import asked a device's runtime about its devices, which a fork does not survive"
-    return None
-
-
-def _forks_are_bad() -> bool:
-    from pytest_hwmatrix._torch.devices import runtime_in_bad_fork
-
-    if sys.platform != "linux":
-        raise OSError("only Linux has a template")
-    if (pid := os.fork()) == 0:
-        status = 1
-        try:
-            status = int(runtime_in_bad_fork() is not None)
-        finally:
-            os._exit(status)
-    return os.waitpid(pid, 0)[1] != 0
 
 
 def launcher_of(config: pytest.Config, settings: Settings) -> "RankLauncher":
@@ -275,7 +140,7 @@ class RankLauncher:
     def _start_template(self) -> None:
         if self._template is None and CAN_FORK_WORKERS and self._settings.start_method == "auto":
             modules = [*(_TORCH_MODULES if is_installed("torch") else ()), _RANK_MODULE, *self._settings.preload]
-            self._template = Template(modules, self._environment)
+            self._template = Template(modules, self._environment, interpreter_flags())
 
     def _arguments(self) -> list[str]:
         invocation = self._config.invocation_params

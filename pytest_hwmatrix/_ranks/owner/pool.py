@@ -11,15 +11,13 @@ from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._model.words import one_line
-from pytest_hwmatrix._ranks import transport
+from pytest_hwmatrix._ranks import replay
 from pytest_hwmatrix._ranks.coverage import collect_from_ranks
-from pytest_hwmatrix._ranks.owner.console import Console
 from pytest_hwmatrix._ranks.owner.launcher import launcher_of
-from pytest_hwmatrix._ranks.owner.team import Team, WatchLimits
-from pytest_hwmatrix._ranks.replay import Replay
+from pytest_hwmatrix._ranks.owner.team import Console, Team, WatchLimits
+from pytest_hwmatrix._ranks.replay import Replay, names_in_file
 from pytest_hwmatrix._ranks.results import TeamResult
 from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown
-from pytest_hwmatrix._ranks.transport import names_in_file
 from pytest_hwmatrix._state import CASE, Case, Context, case_of, refuse
 from pytest_hwmatrix._vendors.base import vendor_of
 
@@ -75,7 +73,7 @@ class RankPool:
         kept[:] = [] if is_single_use else _shared_parents(item.listchain()[:-1], nextitem)
         shared_path = self._launcher.new_folder("shared-") if "hw_rank" in getattr(item, "fixturenames", ()) else folder
         job: dict[str, Any] = {"path": str(item.path), "names": names_in_file(item), "keep": len(kept)}
-        job["marks"] = transport.describe_marks(item)
+        job["marks"] = replay.describe_marks(item)
         timeout = case.marked.timeout
         limits = WatchLimits(
             max(timeout or 0, self._context.settings.probe_timeout), timeout, case.marked.check_collectives

@@ -14,7 +14,7 @@ from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.details import skip_reason
 from pytest_hwmatrix._model.words import count_of
-from pytest_hwmatrix._ranks.transport import names_in_file
+from pytest_hwmatrix._ranks.replay import names_in_file
 
 
 class TestNotFoundError(Exception):

@@ -14,11 +14,10 @@ import pytest
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import describe_error
-from pytest_hwmatrix._process import worker
 from pytest_hwmatrix._process.worker import leave, set_environment
-from pytest_hwmatrix._ranks import transport
+from pytest_hwmatrix._ranks import replay
+from pytest_hwmatrix._ranks.replay import phase_of
 from pytest_hwmatrix._ranks.results import NON_PASSES, Phase, has_lost_a_peer
-from pytest_hwmatrix._ranks.transport import phase_of
 
 # These frames lie around every test, and say nothing about its failure.
 __tracebackhide__ = True
@@ -110,7 +109,7 @@ class TestInRank:
             leave(_exit_status(call))  # a fork that the test has made must not speak for the rank
         report = yield
         if report.failed and call.excinfo is not None:
-            self._exception = transport.describe_exception(call.excinfo.value)
+            self._exception = replay.describe_exception(call.excinfo.value)
         if call.excinfo is not None:
             self._has_lost_a_peer = has_lost_a_peer(call.excinfo.value)
         if not self._in_call:  # subtests make their reports during the call
@@ -177,9 +176,8 @@ def group_state(group: object) -> dict[str, int | None] | None:
     return {**collectives_issued(), "groups made": groups} if groups <= _GROUP_LIMIT else None
 
 
-def forget_the_template() -> None:
-    """Forks share its exit handlers and its generators' state. Fresh interpreters don't."""
-    worker.forget_exit_handlers()
+def seed_anew() -> None:
+    """Forks share the state of their template's generators. Fresh interpreters don't."""
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:

@@ -20,12 +20,12 @@ from pytest_hwmatrix._model.inventory import Inventory, Rank
 from pytest_hwmatrix._process import worker
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
-from pytest_hwmatrix._ranks import coverage, transport
+from pytest_hwmatrix._ranks import coverage, replay
 from pytest_hwmatrix._ranks.rank import runner
 from pytest_hwmatrix._ranks.rank.debugger import Debugger
 from pytest_hwmatrix._ranks.rank.finder import Finder, TestNotFoundError
 from pytest_hwmatrix._ranks.rank.runner import TestInRank, failed_to_start
-from pytest_hwmatrix._ranks.results import Phase, TrailWriter, has_lost_a_peer, label_of, trail_path
+from pytest_hwmatrix._ranks.results import Phase, TrailWriter, Warned, has_lost_a_peer, label_of, trail_path
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import ACTIVATE, RANK_JOB, STALE_REPORTS_HANDLED
 from pytest_hwmatrix._state import CASE, Case, case_of
@@ -57,7 +57,7 @@ _PARENTS_OPTIONS: dict[str, Any] = {
 
 
 def main(channel: Channel, job: Json) -> NoReturn:
-    runner.forget_the_template()
+    runner.seed_anew()
     sys.argv[:] = job["argv"]
     measuring = coverage.start_in_rank(job["coverage"], job["folder"]) if job["coverage"] else None
     for module in job["preload"]:
@@ -74,7 +74,7 @@ class RankSession:
         self._trail = TrailWriter(trail_path(job["folder"], job["rank"]))
         self._debugger = Debugger(channel, label_of(job["rank"], job["world_size"] or 1))
         self._observer: Observer | None = None
-        self._warnings: list[Json] = []
+        self._warnings: list[Warned] = []
         self._keep: pytest.Item | pytest.Collector | None = None
         #: The last test has run, and has left nothing behind.
         self._is_clean = False
@@ -155,7 +155,7 @@ class RankSession:
         else:
             item.stash[CASE] = self._placed(case_of(item) or lifecycle.assign(item), runtime.context.inventory, order)
             self._finder.overrule_skips(item)
-            transport.apply_marks(item, order["marks"])
+            replay.apply_marks(item, order["marks"])
             self._keep = item.listchain()[order["keep"] - 1] if order["keep"] else None
             self._trail.note("started")
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -226,14 +226,7 @@ class RankSession:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             found = warning_message
-            self._warnings.append(
-                {
-                    "message": str(found.message),
-                    "category": found.category.__name__,
-                    "path": found.filename,
-                    "line": found.lineno,
-                }
-            )
+            self._warnings.append((str(found.message), found.category.__name__, found.filename, found.lineno))
 
     def _send_phase(self, phase: Phase) -> None:
         if self._observer is not None and self._observer.notice is not None:

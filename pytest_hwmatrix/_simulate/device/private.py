@@ -29,19 +29,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 _DeviceLabel = ctypes.c_int32 * 2
 
 
-def missing_simulation_hook() -> str | None:
-    from torch.utils import backend_registration
-
-    hooks = (
-        (backend_registration, "_setup_privateuseone_for_python_backend"),
-        (torch._C, "_construct_storage_from_data_pointer"),
-        (torch._C, "_from_dlpack"),
-    )
-    return next((name for owner, name in hooks if not hasattr(owner, name)), None)
-
-
 def register_python_backend(name: str, module: Any) -> None:
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, backend_module=module)
+    _private("_C._construct_storage_from_data_pointer")
+    _private("utils.backend_registration._setup_privateuseone_for_python_backend")(name, backend_module=module)
 
 
 def relabel(host: Any, index: int) -> Any:
@@ -81,8 +71,7 @@ def operators_with_kernels(namespace: str, *keys: str) -> Iterator[Any]:
     has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key")
     for name in names_with_kernel(namespace, "CPU"):
         if any(has_kernel(f"{namespace}::{name}", key) for key in keys):
-            packet, _, overload = name.partition(".")
-            yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+            yield aten_operator(name, namespace)
 
 
 def without_autocast() -> Any:
@@ -234,6 +223,6 @@ def on_host(tensor: Any) -> Any:
     return host
 
 
-def aten_operator(name: str) -> Any:
+def aten_operator(name: str, namespace: str = "aten") -> Any:
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import Scratch, locked
-from pytest_hwmatrix._model.oldest_torch import OLDEST_FOR_THE_SHIM, is_older
+from pytest_hwmatrix._model.inventory import OLDEST_FOR_THE_SHIM, is_older
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel
-from pytest_hwmatrix._process.child import Child
+from pytest_hwmatrix._process.child import Child, NoAnswerError, ask
 from pytest_hwmatrix._process.worker import leave
 from pytest_hwmatrix._simulate import installed_torch
 from pytest_hwmatrix._simulate.autoload import autoload
@@ -151,14 +151,10 @@ def check_once(shim: Path, device_type: str) -> None:
 
 
 def _first_fault(device_type: str) -> str | None:
-    child = Child(f"{__name__}:look_for_faults", device_type, os.environ)
     try:
-        answer = next(child.messages_until(time.monotonic() + _CHECK_TIMEOUT), None)
-        if answer is not None:
-            return str(answer["fault"]) if answer["fault"] else None
-        return f"it {child.ending_with_stderr()}" if child.ended else f"it gave no answer in {_CHECK_TIMEOUT:g} s"
-    finally:
-        child.stop()
+        return ask(f"{__name__}:look_for_faults", device_type, os.environ, _CHECK_TIMEOUT)["fault"] or None
+    except NoAnswerError as how:
+        return f"it {how}"
 
 
 def look_for_faults(channel: Channel, device_type: str) -> None:

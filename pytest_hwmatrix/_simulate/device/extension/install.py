@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.extension.module import DeviceModule, patch_torch
@@ -25,10 +24,6 @@ _KEY = "AutocastPrivateUse1"
 
 def register(simulation: Simulation) -> tuple[str, list[Any]]:
     """Returns the dispatch key, and what has to stay alive."""
-    if hook := private.missing_simulation_hook():
-        raise RuntimeError(
-            f"torch {torch.__version__} lacks {hook}; simulation needs torch {OLDEST_TO_SIMULATE} or later."
-        )
     if owner := extension_slot_owner():
         raise RuntimeError(f"torch has room for one such backend, and this process already has {owner}.")
     memory = Memory(simulation.device_type, [device.memory_bytes for device in simulation.devices])

@@ -1,0 +1,157 @@
+"""A process that has done the slow imports and touched no device, and from which workers fork."""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
+
+from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._process import worker
+from pytest_hwmatrix._process.channel import Channel, Socket
+from pytest_hwmatrix._process.child import Child, Forker, wait_for_any
+from pytest_hwmatrix._process.environment import quiet_environment
+from pytest_hwmatrix._process.supervisor import supervise
+from pytest_hwmatrix._process.worker import flush_output
+from pytest_hwmatrix._system import CAN_FORK_WORKERS
+
+_FORK_TIMEOUT = 30.0
+_PATH_LIMIT = 1 << 13
+
+
+class Template:
+    def __init__(self, modules: Sequence[str], environment: Mapping[str, str], flags: Sequence[str] = ()) -> None:
+        """Returns at once, so that the imports overlap with the owner's own."""
+        # With this, a library that asks `torch.cuda.is_available()` on import leaves CUDA fit to be forked.
+        environment = {**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        self._child = Child(f"{__name__}:serve", list(modules), environment, flags=flags)
+        self._answered = False
+        #: Why workers have to be fresh interpreters instead.
+        self.failure: str | None = None
+
+    def forker(self, timeout: float) -> Forker | None:
+        self.failure = self.failure or self._wait_until_ready(timeout)
+        if self.failure is None:
+            return Forker(self._fork, self._child.folder)
+        self.stop()
+        return None
+
+    def _wait_until_ready(self, timeout: float) -> str | None:
+        """Returns why it can't fork, if it can't."""
+        deadline = time.monotonic() + timeout
+        while True:
+            for message in self._child.poll():
+                self._answered = True
+                if message.get("failure"):
+                    return str(message["failure"])
+            if self._child.ended:
+                return f"the template {self._child.ending_with_stderr()}"
+            if self._answered:
+                return None
+            if time.monotonic() >= deadline:
+                return f"the imports took more than {timeout:g} s"
+            wait_for_any([self._child], deadline)
+
+    def stop(self) -> None:
+        """Also ends every worker that was forked from it."""
+        self._child.stop()
+
+    def _fork(self, control: Socket, channel: Socket, folder: str) -> None:
+        if sys.platform != "linux":
+            raise OSError("only Linux has a template")
+        connection = cast(socket.socket, self._child.channel.connection)
+        with contextlib.suppress(OSError):  # the worker then shows as lost
+            connection.settimeout(_FORK_TIMEOUT)
+            socket.send_fds(connection, [os.fsencode(folder)], [control.fileno(), channel.fileno()])
+        self._child.channel.receive(_FORK_TIMEOUT)
+
+
+@contextlib.contextmanager
+def torch_template(timeout: float) -> Iterator[Forker | None]:
+    """For our own workers. It loads no vendor's package, so it suits all. None where they have to start afresh."""
+    if not CAN_FORK_WORKERS:
+        yield None
+        return
+    template = Template(["torch"], quiet_environment())
+    try:
+        yield template.forker(timeout)
+    finally:
+        template.stop()
+
+
+def serve(channel: Channel, modules: list[str]) -> None:
+    if sys.platform != "linux":
+        raise OSError("only Linux can fork a process that has imported torch")
+    # Imports make little garbage, and forks that never scan the template's objects start faster and share more.
+    gc.disable()
+    with worker.noting_vendors_exit_handlers():
+        failure = _preload(modules)
+    gc.freeze()
+    gc.enable()
+    channel.send(failure=failure)
+    if failure is not None:
+        return
+    flush_output()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors then leave no zombies
+    template = os.getpid()
+    while True:
+        channel.connection.settimeout(None)
+        folder, descriptors, _, _ = socket.recv_fds(cast(socket.socket, channel.connection), _PATH_LIMIT, 2)
+        if not folder:
+            return
+        if os.fork() == 0:
+            try:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                channel.connection.close()
+                control, far_channel = (Socket(fileno=descriptor) for descriptor in descriptors)
+                supervise(control, far_channel, os.fsdecode(folder), "fork", template)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        channel.send(forked=True)
+
+
+def _preload(modules: list[str]) -> str | None:
+    """Why this process can't be forked, if it can't."""
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            return f"importing {module} raised {describe_error(error)}"
+        if module == "torch":
+            # A thread pool would not survive the fork, and a large operator would then hang in the rank.
+            sys.modules["torch"].set_num_threads(1)
+    if "torch" in sys.modules:
+        from pytest_hwmatrix._torch.devices import started_runtime
+
+        if runtime := started_runtime():
+            return f"an import started the {runtime} runtime"
+    if threading.active_count() > 1:
+        return "an import started a thread"
+    if "torch" in sys.modules and _forks_are_bad():
+        return "an import asked a device's runtime about its devices, which a fork does not survive"
+    return None
+
+
+def _forks_are_bad() -> bool:
+    from pytest_hwmatrix._torch.devices import runtime_in_bad_fork
+
+    if sys.platform != "linux":
+        raise OSError("only Linux has a template")
+    if (pid := os.fork()) == 0:
+        status = 1
+        try:
+            status = int(runtime_in_bad_fork() is not None)
+        finally:
+            os._exit(status)
+    return os.waitpid(pid, 0)[1] != 0
