@@ -14,7 +14,7 @@ from hypothesis import settings
 
 from harness import Project
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE, is_older
+from pytest_hwmatrix._model.inventory import OLDEST_TO_SIMULATE, is_older
 from pytest_hwmatrix._simulate.shim.build import built_shim
 from standins.machine import Machine
 from standins.nvidia import LIBRARY_NOT_FOUND
@@ -31,6 +31,12 @@ def pytest_itemcollected(item):
         "systems",
     ):
         item.add_marker("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """The quick tests go last, where they keep all workers busy to the end."""
+    slow_files = {item.path for item in items if not item.get_closest_marker("quick")}
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 @pytest.fixture(scope="session")
@@ -71,8 +77,19 @@ def new_machine(tmp_path_factory):
 @pytest.fixture(scope="session")
 def new_project(tmp_path_factory, new_machine):
     """Projects share one machine, and so one warm cache."""
-    plain = new_machine()
-    return lambda: Project(tmp_path_factory.mktemp("project"), dict(plain.environment))
+    machines = {True: new_machine(), False: new_machine().without_torch()}
+    return lambda has_torch=True: Project(tmp_path_factory.mktemp("project"), dict(machines[has_torch].environment))
+
+
+@pytest.fixture(scope="session")
+def npu(new_machine):
+    """For tests that only need its two cards, and so can share one probe."""
+    return new_machine().vendor("npu")
+
+
+@pytest.fixture(scope="session")
+def one_npu(new_machine):
+    return new_machine().vendor("npu", count=1)
 
 
 @pytest.fixture
@@ -81,8 +98,9 @@ def machine(new_machine):
 
 
 @pytest.fixture
-def project(new_project):
-    return new_project()
+def project(new_project, request):
+    """It has torch only if the test `needs` that, since each probe and each template would import it."""
+    return new_project(any("torch" in mark.kwargs.get("modules", ()) for mark in request.node.iter_markers("skipif")))
 
 
 @functools.cache

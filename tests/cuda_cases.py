@@ -1,6 +1,6 @@
 """What CUDA and NCCL do differently from the CPU and gloo. Each test runs on the test double, and on real cards.
 
-`cards` is a project on a machine that has them.
+`new_cards` makes a project on a machine that has them.
 """
 
 import sys
@@ -40,35 +40,29 @@ def run_tests(cards, source, *arguments):
 
 
 class OnOneCard:
-    def test_a_lone_rank_that_kills_its_context_is_replaced(self, cards):
+    def test_a_dead_context_is_replaced_and_freed_memory_is_given_back_before_another_process_needs_it(self, new_cards):
         run = run_tests(
-            cards,
+            new_cards(),
             """
+            def kill(): ones()[torch.tensor([9], device="cuda")].cpu()
+            def test_here(): most_of_the_card()
             @one_rank
-            def test_kills(): ones()[torch.tensor([9], device="cuda")].cpu()
+            def test_in_a_rank(): most_of_the_card()
+            def test_kills(): kill()
+            def test_in_a_child_that_stays(): most_of_the_card()
+            @one_rank
+            def test_beside_the_child(): most_of_the_card()
+            @one_rank
+            def test_kills_in_a_rank(): kill()
             @one_rank
             def test_next(): assert ones().sum().item() == 4
             """,
         )
-        assert run.outcomes == {"test_kills": "failed", "test_next": "passed"}, run
+        failed = {name: outcome for name, outcome in run.outcomes.items() if outcome != "passed"}
+        assert (len(run.outcomes), failed) == (7, {"test_kills": "failed", "test_kills_in_a_rank": "failed"}), run
 
-    def test_freed_memory_is_given_back_before_another_process_needs_it(self, cards):
-        run = run_tests(
-            cards,
-            """
-            def test_here(): most_of_the_card()
-            @one_rank
-            def test_in_a_rank(): most_of_the_card()
-            def test_kills(): ones()[torch.tensor([9], device="cuda")].cpu()
-            def test_in_a_child_that_stays(): most_of_the_card()
-            @one_rank
-            def test_beside_the_child(): most_of_the_card()
-            """,
-        )
-        assert [name for name, outcome in run.outcomes.items() if outcome != "passed"] == ["test_kills"], run
-        assert len(run.outcomes) == 5
-
-    def test_a_full_card_is_busy_and_not_at_fault(self, cards):
+    def test_a_full_card_is_busy_and_not_at_fault(self, new_cards):
+        cards = new_cards()
         with cards.start("-c", HOG) as hog:
             wait_until(lambda: (cards.folder / "full").exists() or hog.poll() is not None)
             shown, doctor = cards.hwmatrix("show", "--refresh", "--json"), cards.hwmatrix("doctor", "--json")
@@ -77,9 +71,9 @@ class OnOneCard:
         assert "Other processes" in check["remedy"]
         assert "reboot" not in check["remedy"]
 
-    def test_a_graph_of_a_wider_fixture_keeps_its_workspace(self, cards):
+    def test_a_graph_keeps_its_workspace_and_a_preloaded_count_of_devices_spoils_no_rank(self, new_cards):
         run = run_tests(
-            cards,
+            new_cards().write("counts.py", "import torch\ntorch._C._cuda_getDeviceCount()"),
             """
             @pytest.fixture(scope="module")
             def captured(hw_device):
@@ -93,88 +87,79 @@ class OnOneCard:
             def test_replays(captured):
                 captured[0].replay()
                 assert captured[1].cpu().unique().tolist() == [64]
+            @one_rank
+            def test_in_a_rank(): assert ones().sum().item() == 4
             """,
+            "-ohw_preload=counts",
         )
-        assert run.outcomes == {"test_leaks": "passed", "test_replays": "passed"}, run
-
-    def test_a_preloaded_module_that_counts_devices_does_not_spoil_the_ranks(self, cards):
-        cards.write("counts.py", "import torch\ntorch._C._cuda_getDeviceCount()")
-        run = run_tests(cards, "@one_rank\ndef test_it(): assert ones().sum().item() == 4", "-o", "hw_preload=counts")
-        assert run.outcomes == {"test_it": "passed"}, run
+        assert run.outcomes == dict.fromkeys(["test_leaks", "test_replays", "test_in_a_rank"], "passed"), run
         assert "ranks start as fresh interpreters" in run.stdout or sys.platform != "linux"
 
 
+ON_TWO_CARDS = """
+@two_ranks
+def test_cards(hw_rank, hw_inventory):
+    assert hw_rank.device == f"cuda:{os.environ['LOCAL_RANK']}" == str(ones().device)
+    seen = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(torch.cuda.device_count())]
+    assert seen == os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    assert [(each.index, each.uuid) for each in hw_inventory.backend("cuda").devices] == [*enumerate(seen)]
+    assert len(seen) == int(os.environ["LOCAL_WORLD_SIZE"])
+
+@two_ranks
+def test_nccl(hw_rank): assert (dist.get_backend(), hw_rank.collective) == ("nccl", "nccl")
+@pytest.mark.hw_distributed(2, collective="gloo")
+def test_gloo(hw_rank):
+    assert (dist.get_backend(), hw_rank.collective, hw_rank.device) == ("gloo", "gloo", str(ones().device))
+    dist.all_reduce(torch.ones(1))
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.hw_distributed(2, timeout=20)
+def test_local_group(hw_rank):
+    if hw_rank.rank:
+        dist.all_reduce(ones(), group=dist.new_group([1], use_local_synchronization=True))
+    dist.barrier()
+
+def hold_up_or_reduce(holds_up, how):
+    total = ones()
+    how() if holds_up else dist.all_reduce(total)
+    total.sum().item()
+@pytest.mark.hw_distributed(2, timeout=3)
+def test_0_is_behind(hw_rank): hold_up_or_reduce(hw_rank.rank == 0, lambda: time.sleep(100))
+@pytest.mark.hw_distributed(2, timeout=3)
+def test_1_is_behind(hw_rank): hold_up_or_reduce(hw_rank.rank == 1, lambda: time.sleep(100))
+@two_ranks
+def test_xfails(hw_rank): hold_up_or_reduce(hw_rank.rank, pytest.xfail)
+@two_ranks
+def test_skips(hw_rank): hold_up_or_reduce(hw_rank.rank, pytest.skip)
+
+@two_ranks
+def test_reduces(hw_rank): hw_rank.rank and dist.all_reduce(ones())
+@two_ranks
+def test_sends(hw_rank): dist.isend(ones(), 1 - hw_rank.rank)
+"""
+
+
 class OnTwoCards:
-    def test_ranks_have_their_cards_as_their_local_ranks(self, cards):
-        run = run_tests(
-            cards,
-            """
-            @two_ranks
-            def test_it(hw_rank, hw_inventory):
-                assert hw_rank.device == f"cuda:{os.environ['LOCAL_RANK']}" == str(ones().device)
-                seen = [f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(torch.cuda.device_count())]
-                assert seen == os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-                assert [(each.index, each.uuid) for each in hw_inventory.backend("cuda").devices] == [*enumerate(seen)]
-                assert len(seen) == 2
-            """,
-        )
-        assert run.outcomes == {"test_it": "passed"}, run
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cases(cls, new_cards):
+        return run_tests(new_cards(), ON_TWO_CARDS).cases
+
+    @pytest.mark.parametrize("name", ["cards", "nccl", "gloo", "local_group"])
+    def test_ranks_have_their_cards_their_library_and_groups_that_only_members_make(self, cases, name):
+        assert cases[f"test_{name}"].outcome == "passed", cases[f"test_{name}"].text
 
     @pytest.mark.parametrize("behind", [0, 1])
-    def test_the_rank_that_is_behind_is_blamed_for_a_hang(self, cards, behind):
-        source = f"""
-            @pytest.mark.hw_distributed(2, timeout=3)
-            def test_it(hw_rank):
-                total = ones()
-                time.sleep(100 * (hw_rank.rank == {behind}))
-                dist.all_reduce(total)
-                total.sum().item()
-            """
-        case = run_tests(cards, source).cases["test_it"]
+    def test_the_rank_that_is_behind_is_blamed_for_a_hang(self, cases, behind):
+        case = cases[f"test_{behind}_is_behind"]
         assert case.message.startswith(f"rank {behind} timed out after 3 s, still running"), case.text
         assert f"waits for rank {behind}" in case.text
 
-    def test_ranks_that_wait_on_their_device_are_stopped_after_an_xfail_or_a_skip(self, cards):
-        run = run_tests(
-            cards,
-            """
-            def leave_then_reduce(rank, leave):
-                total = ones()
-                leave("on purpose") if rank.rank else dist.all_reduce(total)
-                total.sum().item()
-            @two_ranks
-            def test_xfails(hw_rank): leave_then_reduce(hw_rank, pytest.xfail)
-            @two_ranks
-            def test_skips(hw_rank): leave_then_reduce(hw_rank, pytest.skip)
-            """,
-        )
-        assert run.outcomes == {"test_xfails": "xfailed", "test_skips": "failed"}, run
-        assert all(case.seconds < SOON for case in run.cases.values())
+    @pytest.mark.parametrize(("name", "outcome"), [("test_xfails", "xfailed"), ("test_skips", "failed")])
+    def test_ranks_that_wait_on_their_device_are_stopped_after_an_xfail_or_a_skip(self, cases, name, outcome):
+        assert (cases[name].outcome, cases[name].seconds < SOON) == (outcome, True), cases[name].text
 
-    def test_a_stray_collective_or_send_is_named_and_not_waited_for(self, cards):
-        run = run_tests(
-            cards,
-            """
-            @two_ranks
-            def test_reduces(hw_rank): hw_rank.rank and dist.all_reduce(ones())
-            @two_ranks
-            def test_sends(hw_rank): dist.isend(ones(), 1 - hw_rank.rank)
-            """,
-        )
-        assert "without meeting the all_reduce of rank 1" in run.cases["test_reduces"].message, run
-        assert "rank 0 in send for rank 1; rank 1 in send for rank 0" in run.cases["test_sends"].message, run
-        assert all(case.seconds < SOON for case in run.cases.values())
-
-    def test_a_group_that_only_its_members_make_works_and_a_bare_barrier_does_not_warn(self, cards):
-        run = run_tests(
-            cards,
-            """
-            @pytest.mark.filterwarnings("error")
-            @pytest.mark.hw_distributed(2, timeout=20)
-            def test_it(hw_rank):
-                if hw_rank.rank:
-                    dist.all_reduce(ones(), group=dist.new_group([1], use_local_synchronization=True))
-                dist.barrier()
-            """,
-        )
-        assert run.outcomes == {"test_it": "passed"}, run
+    def test_a_stray_collective_or_send_is_named_and_not_waited_for(self, cases):
+        assert "without meeting the all_reduce of rank 1" in cases["test_reduces"].message
+        assert "rank 0 in send for rank 1; rank 1 in send for rank 0" in cases["test_sends"].message
+        assert max(cases["test_reduces"].seconds, cases["test_sends"].seconds) < SOON

@@ -40,7 +40,7 @@ def variations(*values):
 
 def needs(*modules):
     missing = [module for module in modules if importlib.util.find_spec(module) is None]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}", modules=modules)
 
 
 @dataclasses.dataclass

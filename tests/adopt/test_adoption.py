@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import finish, needs, validate, wait_until
+from harness import finish, needs, validate, variations, wait_until
 from standins import nvidia
 
 pytestmark = needs("torch")
@@ -39,7 +39,8 @@ def fields(project, *names):
     return {name: tuple(result[each] for each in names) for name, result in results(project).items()}
 
 
-@pytest.mark.parametrize("workers", [(), pytest.param(("-n2",), marks=needs("xdist"))], ids=["alone", "xdist"])
+@pytest.mark.parametrize("workers", [[], *variations(["-n2"])], ids=["alone", "xdist"])
+@needs("xdist")
 def test_a_parameter_gives_the_backend_and_beats_the_default(project, workers):
     options = ("--hw-device-param=device", "--hw-device-param=typo", "--hw-default-backend=npu", *workers)
     run = project.write("t_test.py", PARAMETRIZED).pytest(*ON_NPU, *options)

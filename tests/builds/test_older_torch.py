@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from harness import REPOSITORY, needs
-from pytest_hwmatrix._model.oldest_torch import OLDEST_TO_SIMULATE, is_older
+from pytest_hwmatrix._model.inventory import OLDEST_TO_SIMULATE, is_older
 from pytest_hwmatrix._simulate.installed_torch import torch_build
 
 VERSION = str(torch_build()["__version__"]) if importlib.util.find_spec("torch") else ""
@@ -18,7 +18,8 @@ on_older_torch = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("device", "reason"), [("npu:2", "needs torch 2.12 or later, and this is 2.9.1"), ("cuda:2", "this is 2.9.1")]
 )
-def test_simulation_is_refused_before_a_conftest_imports_torch(project, device, reason):
+def test_simulation_is_refused_before_a_conftest_imports_torch(new_project, device, reason):
+    project = new_project()
     project.write("torch/__init__.py", "raise RuntimeError").write("torch/version.py", "__version__ = '2.9.1'")
     run = project.write("conftest.py", "import torch").pytest(f"--hw-simulate={device}")
     assert (run.status, reason in run.stderr, "--hw-plan" in run.stderr) == (4, True, True), run

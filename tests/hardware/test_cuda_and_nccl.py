@@ -10,13 +10,12 @@ from harness import Project
 pytestmark = [pytest.mark.requires_backend("cuda"), pytest.mark.hw_exclusive]
 
 
-@pytest.fixture
-def cards(tmp_path, hw_inventory):
+@pytest.fixture(scope="module")
+def new_cards(tmp_path_factory, hw_inventory):
     if hw_inventory.evidence != "real":
         pytest.skip("needs the real driver")
-    return Project(
-        tmp_path / "project", {name: value for name, value in os.environ.items() if name != "HWMATRIX_REPORT"}
-    )
+    environment = {name: value for name, value in os.environ.items() if name != "HWMATRIX_REPORT"}
+    return lambda: Project(tmp_path_factory.mktemp("project"), environment)
 
 
 class TestOneCard(cuda_cases.OnOneCard):

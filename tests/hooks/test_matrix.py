@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import needs
+from harness import needs, variations
 from standins import nvidia
 
 pytestmark = needs("torch")
@@ -109,11 +109,6 @@ EXPECTED = {name: outcome for outcome, names in OUTCOMES.items() for name in nam
 
 
 @pytest.fixture(scope="module")
-def npu(new_machine):
-    return new_machine().vendor("npu")
-
-
-@pytest.fixture(scope="module")
 def suite(new_project, npu):
     project = new_project().on(npu).write("test_it.py", SUITE)
     return project, project.pytest("-W", "error", "--strict-markers", "-rs")
@@ -155,6 +150,7 @@ def test_junit_has_the_backend_and_the_category(suite):
 
 
 @needs("xdist", "pytest_randomly")
+@pytest.mark.variation
 def test_xdist_and_random_order_give_the_same_totals(new_project, npu, suite):
     project = new_project().on(npu).write("test_it.py", SUITE)
     run = project.pytest("-n2", shuffle=True)
@@ -247,7 +243,7 @@ def test_two(): ...
 """
 
 
-@pytest.mark.parametrize(("options", "outcome"), [([], "error"), (["--hw-on-broken=skip"], "skipped")])
+@pytest.mark.parametrize(("options", "outcome"), [([], "error"), *variations((["--hw-on-broken=skip"], "skipped"))])
 def test_a_bad_card_is_an_error_for_a_test_that_needs_it(project, machine, options, outcome):
     run = project.on(machine.vendor("npu", faults={1: "wrong"})).write("test_it.py", BROKEN_SUITE).pytest(*options)
     assert run.outcomes == {"test_one[cpu]": "passed", "test_two": outcome, "test_one[npu]": "passed"}, run

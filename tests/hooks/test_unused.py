@@ -80,8 +80,8 @@ def test_ids_order_outcomes_and_output_are_the_same(project, options):
     assert not any(case.properties for case in runs[0].cases.values())
 
 
-def test_collecting_a_marked_suite_touches_nothing(project):
-    project.write(
+def test_collecting_a_marked_suite_touches_nothing(project, machine):
+    project.on(machine).write(
         "test_it.py",
         """
         import pytest

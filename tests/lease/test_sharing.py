@@ -78,8 +78,8 @@ def test_amd_workers_get_a_card_each_and_no_second_mask(project, machine):
     assert list(run.outcomes.values()) == ["passed"] * 2, run
 
 
-def test_a_second_run_is_told_who_holds_the_card(project, machine):
-    project.on(machine.vendor("npu", count=1)).write(
+def test_a_second_run_is_told_who_holds_the_card(project, one_npu):
+    project.on(one_npu).write(
         "test_it.py",
         """
         import time, pytest
@@ -102,8 +102,8 @@ def test_a_second_run_is_told_who_holds_the_card(project, machine):
 
 
 @needs("pytest_timeout")
-def test_waiting_for_a_card_does_not_use_up_a_tests_time(project, machine):
-    project.on(machine.vendor("npu", count=1)).write(
+def test_waiting_for_a_card_does_not_use_up_a_tests_time(project, one_npu):
+    project.on(one_npu).write(
         "test_it.py",
         """
         import time, pytest
@@ -116,8 +116,8 @@ def test_waiting_for_a_card_does_not_use_up_a_tests_time(project, machine):
     assert list(run.outcomes.values()) == ["passed"] * 3, run
 
 
-def test_a_test_that_a_hook_skips_does_not_wait_for_its_card(project, machine):
-    project.on(machine.vendor("npu", count=1)).write(
+def test_a_test_that_a_hook_skips_does_not_wait_for_its_card(project, one_npu):
+    project.on(one_npu).write(
         "conftest.py",
         "import pytest\ndef pytest_runtest_setup(item): item.name == 'test_holds' or pytest.skip('not today')",
     ).write(

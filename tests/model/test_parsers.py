@@ -12,7 +12,7 @@ from pytest_hwmatrix._model.masks import left_by_masks
 from pytest_hwmatrix._model.words import format_size, parse_size
 from pytest_hwmatrix._settings import Settings, resolve
 from pytest_hwmatrix._simulate.activate import parse_simulation
-from pytest_hwmatrix._vendors.cuda import cuda_visible
+from pytest_hwmatrix._vendors.habits import cuda_visible
 
 UNITS = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 UUIDS = ["GPU-aa01", "GPU-ab02", "GPU-c003", "GPU-d004"]

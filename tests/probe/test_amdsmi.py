@@ -30,7 +30,7 @@ def physical(project, machine, release, rocm):
 
     def show(gpus=(), rocm=rocm, **options):
         amd.install(machine, release, rocm, gpus, **options)
-        (machine.site / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+        machine.without_torch()
         run = project.on(machine).hwmatrix("show", "--json")
         assert (run.status, run.stderr) == (0, ""), run
         return run.json

@@ -14,7 +14,7 @@ def physical(project, machine):
 
     def show(gpus, **options):
         machine.nvml(gpus, **options)
-        (machine.site / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+        machine.without_torch()
         run = project.on(machine).hwmatrix("show", "--json", HWMATRIX_PROBE_TIMEOUT="5")
         assert run.status == 0, run
         return run.json
@@ -107,7 +107,9 @@ def test_when_nvml_does_not_start_the_bus_still_shows_the_cards(physical, init, 
 def test_other_hardware_of_the_same_vendors_is_no_card(project, machine):
     machine.pci(("10de", "22a3", "068000")).pci(("1ed5", "03ff", "040300")).pci(("1d0f", "ec20", "020000"))
     machine.pci(("8086", "46a6", "030000"), "0000:00:02.0").cards("neuron", 1).cards("tpu", 1)
-    assert [card["vendor"] for card in project.on(machine).hwmatrix("show", "--json").json["cards"]] == [
+    assert [
+        card["vendor"] for card in project.on(machine.without_torch()).hwmatrix("show", "--json").json["cards"]
+    ] == [
         "aws",
         "google",
     ]

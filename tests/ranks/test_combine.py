@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_hwmatrix._ranks import transport
+from pytest_hwmatrix._ranks import replay
 from pytest_hwmatrix._ranks.combine import combine
 from pytest_hwmatrix._ranks.results import PHASES, Phase, RankResult
 
@@ -126,7 +126,7 @@ def local_error():
     ids=lambda error: type(error).__name__,
 )
 def test_an_exception_keeps_its_name_text_and_known_classes(error):
-    likeness = transport.rebuild_exception(transport.describe_exception(error))
+    likeness = replay.rebuild_exception(replay.describe_exception(error))
     assert (type(likeness).__name__, str(likeness)) == (type(error).__name__, str(error))
     assert str(error) in traceback.format_exception_only(likeness)[-1]
     assert isinstance(likeness, OSError if type(error).__name__ == "Local" else type(error))

@@ -116,8 +116,12 @@ def test_it():
 
 @pytest.mark.parametrize(
     ("options", "found"),
-    [((), "pytest's standard input is none"), pytest.param(("-n1",), "an xdist worker has none", marks=needs("xdist"))],
+    [
+        ((), "pytest's standard input is none"),
+        pytest.param(("-n1",), "an xdist worker has none", marks=[needs("xdist"), pytest.mark.variation]),
+    ],
 )
+@needs("xdist")
 def test_without_a_terminal_a_breakpoint_fails_and_says_why(project, options, found):
     run = project.write("test_it.py", PRELUDE + "@ranks\ndef test_it(): breakpoint(); pass").pytest(*options)
     assert f"needs a terminal, and {found}" in run.cases["test_it[cpu]"].message, run
@@ -129,14 +133,15 @@ def test_without_a_terminal_pdb_leaves_the_failure_as_it_is(project):
     assert "note: a debugger in a rank needs a terminal" in run.stdout
 
 
-@pytest.mark.parametrize("end", ["time.sleep(100)", "os.abort()", "1 / 0"])
-def test_logs_survive_a_hang_a_crash_and_being_stopped(project, end):
-    source = f"""
+def test_logs_survive_a_hang_a_crash_and_being_stopped(project):
+    source = """
 @ranks
-def test_it(hw_rank):
-    logging.getLogger("train").warning("by-%d", hw_rank.rank), logging.getLogger("train").info("quiet-%d", 1)
+@pytest.mark.parametrize("end", ["time.sleep(100)", "os.abort()", "1 / 0"])
+def test_it(hw_rank, end):
+    logging.getLogger("train").warning("%s by-%d", end, hw_rank.rank), logging.getLogger("train").info("quiet-%d", 1)
     dist.barrier()
-    {end} if hw_rank.rank else dist.barrier()
+    eval(end) if hw_rank.rank else dist.barrier()
 """
     run = project.write("test_it.py", PRELUDE + source).pytest()
-    assert [run.stdout.count(text) for text in ("by-0", "by-1", "quiet-1")] == [1, 1, 0], run
+    logged = [f"{end} by-{rank}" for end in ("time.sleep(100)", "os.abort()", "1 / 0") for rank in (0, 1)]
+    assert [run.stdout.count(text) for text in (*logged, "quiet-1")] == [1] * 6 + [0], run

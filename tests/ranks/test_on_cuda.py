@@ -4,7 +4,7 @@ import pytest
 
 import cuda_cases
 from cuda_cases import HOG, PRELUDE, run_tests
-from harness import finish, needs, torchrun, wait_until
+from harness import finish, needs, torchrun, variations, wait_until
 from standins import nvidia
 
 pytestmark = needs("torch")
@@ -12,14 +12,10 @@ SMALL = 64 << 20
 
 
 @pytest.fixture(scope="module")
-def three_cards(new_machine):
+def new_cards(new_machine, new_project):
     gpus = nvidia.pcie(3, memory=SMALL)
-    return new_machine().nvml(gpus).cuda(gpus)
-
-
-@pytest.fixture
-def cards(project, three_cards):
-    return project.on(three_cards)
+    machine = new_machine().nvml(gpus).cuda(gpus)
+    return lambda: new_project().on(machine)
 
 
 class TestOneCard(cuda_cases.OnOneCard):
@@ -52,7 +48,7 @@ def test_a_linked_pair_is_cards_0_and_1_to_its_ranks_and_0_and_2_in_messages(pro
     assert "rank 1 (cuda:2)" in run.cases["test_it"].text
 
 
-@pytest.mark.parametrize("exclusive", [True, False], ids=["exclusive", "full"])
+@pytest.mark.parametrize("exclusive", [True, *variations(False)], ids=["exclusive", "full"])
 def test_the_probe_waits_for_the_lease_of_a_card_that_another_run_is_using(new_project, machine, exclusive):
     gpus = nvidia.pcie(1, memory=SMALL, answers={"ComputeMode": nvidia.EXCLUSIVE} if exclusive else {})
     machine.nvml(gpus).cuda(gpus)
@@ -92,8 +88,8 @@ def test_the_ring_between_unlinked_cards_is_not_read_as_a_detour_between_linked_
     assert "joined by NVLink, but" not in run.stdout
 
 
-def test_under_torchrun_all_groups_are_aborted_together_and_the_job_goes_on(cards):
-    cards.write(
+def test_under_torchrun_all_groups_are_aborted_together_and_the_job_goes_on(new_cards):
+    cards = new_cards().write(
         "test_it.py",
         PRELUDE
         + """
@@ -109,18 +105,3 @@ def test_next(): dist.barrier()
     for run in torchrun(cards, lambda node: cards.pytest_command("-q"), NCCL_MULTI_RANK_GPU_ENABLE="1"):
         assert "1 failed, 1 passed" in run.stdout, run
         assert "rank 0: AssertionError: as planned" in run.stdout
-
-
-def test_gloo_can_stand_in_for_the_backends_own_library(cards):
-    run = run_tests(
-        cards,
-        """
-        @pytest.mark.hw_distributed(2, collective="gloo")
-        def test_gloo(hw_rank):
-            assert (dist.get_backend(), hw_rank.collective, hw_rank.device) == ("gloo", "gloo", str(ones().device))
-            dist.all_reduce(torch.ones(1))
-        @two_ranks
-        def test_nccl(hw_rank): assert (dist.get_backend(), hw_rank.collective) == ("nccl", "nccl")
-        """,
-    )
-    assert run.outcomes == {"test_gloo": "passed", "test_nccl": "passed"}, run

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from harness import finish, linux_only, needs, posix_only, wait_until
+from harness import finish, linux_only, needs, posix_only, variations, wait_until
 
 pytestmark = needs("torch")
 
@@ -21,7 +21,7 @@ def test_it(hw_rank):
 """
 
 
-@pytest.mark.parametrize("method", ["auto", "spawn"])
+@pytest.mark.parametrize("method", ["auto", *variations("spawn")])
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
 @posix_only
 def test_nothing_outlives_pytest(project, tmp_path, ending, method):

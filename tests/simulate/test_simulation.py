@@ -84,7 +84,7 @@ def test_a_torch_without_the_hook_says_so(project, machine):
     run = project.write("test_it.py", "def test_it(hw_device): ...").pytest(
         "--hw-simulate=sim", "--hw-backends=sim", TORCH_DEVICE_BACKEND_AUTOLOAD="0"
     )
-    assert (run.outcomes, "lacks _setup_privateuseone_for_python_backend" in run.stdout) == (
+    assert (run.outcomes, "_setup_privateuseone_for_python_backend, and torch" in run.stdout) == (
         {"test_it[sim]": "error"},
         True,
     )

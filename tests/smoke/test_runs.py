@@ -8,6 +8,11 @@ from standins import nvidia
 pytestmark = needs("torch")
 
 
+@pytest.fixture(scope="module")
+def faulty(new_project, new_machine):
+    return new_project().on(new_machine().patch_torch("bad_collectives", "install_from_environment"))
+
+
 def smoke(project, *arguments, **variables):
     run = project.hwmatrix("smoke", "--json", *arguments, **variables)
     assert project.survivors(timeout=0) == []
@@ -45,22 +50,19 @@ def test_a_backend_that_can_not_run_it_is_a_failure_when_asked_for(project):
         ("all_gather", "corrupt", "rank 1 (cpu) got wrong data from rank 0"),
         ("batch_isend_irecv", "corrupt", "in send/receive"),
         pytest.param("broadcast", "crash", "rank 1 (cpu) was killed by SIGABRT in broadcast", marks=posix_only),
-        ("all_gather", "hang", "rank 1 (cpu) did not finish all-gather within 15 s; 1 other rank waited"),
+        ("all_gather", "hang", "rank 1 (cpu) did not finish all-gather within 8 s; 1 other rank waited"),
     ],
     ids=lambda value: value[:10],
 )
-def test_a_fault_names_the_rank_and_the_phase(project, machine, operation, fault, reason):
-    project.on(machine.patch_torch("bad_collectives", "install", operation=operation, fault=fault))
-    found = smoke(project, "--timeout=15" if fault == "hang" else "--timeout=120")
+def test_a_fault_names_the_rank_and_the_phase(faulty, operation, fault, reason):
+    found = smoke(faulty, "--timeout=8" if fault == "hang" else "--timeout=120", STANDIN_FAULT=f"{operation} {fault}")
     assert found["status"] == "failed"
     assert reason in found["reason"]
     assert "rank 0 (cpu)" not in found["reason"]
 
 
-def test_a_send_that_raises_is_a_failure_and_is_not_left_out(project, machine):
-    found = smoke(
-        project.on(machine.patch_torch("bad_collectives", "install", operation="batch_isend_irecv", fault="lack"))
-    )
+def test_a_send_that_raises_is_a_failure_and_is_not_left_out(faulty):
+    found = smoke(faulty, STANDIN_FAULT="batch_isend_irecv lack")
     assert (found["status"], found["notes"]) == ("failed", [])
     assert "raised NotImplementedError" in found["reason"]
 

@@ -5,6 +5,7 @@ import gc
 import importlib
 import importlib.util
 import sys
+from importlib.machinery import PathFinder
 
 # The tests start a thousand interpreters, and scanning their libraries' objects would take a third of each one's time.
 gc.set_threshold(50_000)
@@ -40,3 +41,12 @@ class AfterTorch:
 
         spec.loader.exec_module = exec_module
         return spec
+
+
+def hide_torch():
+    class WithoutTorch(PathFinder):
+        @classmethod
+        def find_spec(cls, name, path=None, target=None):
+            return None if name == "torch" else super().find_spec(name, path, target)
+
+    sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutTorch

@@ -7,6 +7,11 @@ import torch
 import torch.distributed as dist
 
 
+def install_from_environment():
+    """So that runs with unlike faults can share one machine, and its probe."""
+    install(*os.environ["STANDIN_FAULT"].split())
+
+
 def install(operation, fault, rank=1, devices=None, cured_by=None):
     """With `devices`, the fault needs that pair of CUDA devices in the group, and shows on the second."""
     real = getattr(dist, operation)

@@ -82,6 +82,10 @@ class Machine:
         self.environment["HWMATRIX_SIMULATED_SHIM"] = str(self.shim())
         return self.patch_torch("cuda_cards", "install", devices=devices, folder=str(self.folder / "cards"), **options)
 
+    def without_torch(self):
+        (self.site / "sitecustomize.py").write_text("from standins.after_import import hide_torch\nhide_torch()\n")
+        return self
+
     def patch_torch(self, module, function, **arguments):
         self._patches.append((module, function, arguments))
         return self._write_site()

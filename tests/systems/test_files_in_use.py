@@ -7,7 +7,7 @@ import pytest
 from pytest_hwmatrix._lease import Claim, Queue
 from pytest_hwmatrix._model.files import write_atomically
 from pytest_hwmatrix._model.secrets import Secrets
-from pytest_hwmatrix._report.journal import Journal
+from pytest_hwmatrix._report.run import Journal
 
 CARD = Claim(cards=("a",), exclusive=True)
 

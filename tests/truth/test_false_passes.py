@@ -151,8 +151,8 @@ def test_a_phase_that_a_rank_never_reported_is_an_error(project):
 
 
 @needs("torch")
-def test_a_fixture_that_pytest_did_not_rebuild_is_an_error(project, machine):
-    project.on(machine.vendor("npu")).write(
+def test_a_fixture_that_pytest_did_not_rebuild_is_an_error(project, npu):
+    project.on(npu).write(
         "conftest.py",
         """
         import pytest

@@ -36,8 +36,8 @@ def test_4_after_a_kill(hw_rank): reduce(hw_rank.device)
 
 
 @needs("torch")
-def test_a_queue_that_has_failed_is_noticed_though_it_raises_no_more(project, machine):
-    run = project.on(machine.vendor("npu", count=1)).write("test_it.py", QUEUE).pytest(TASK_QUEUE_ENABLE="2")
+def test_a_queue_that_has_failed_is_noticed_though_it_raises_no_more(project, one_npu):
+    run = project.on(one_npu).write("test_it.py", QUEUE).pytest(TASK_QUEUE_ENABLE="2")
     assert list(run.outcomes.values()) == ["passed", "failed", "passed", "error", "passed"], run
     assert "npu gives wrong results after this test" in run.cases["test_4_catches[npu]"].message
 
@@ -64,7 +64,7 @@ def test_links_come_from_dcmi_where_it_answers(project, machine):
     source = REPOSITORY / "tests/standins/dcmi.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", machine.folder / "libdcmi.so", source], check=True)
     machine.cards("npu", 4, addresses=[f"0000:c{number}:00.0" for number in range(4, 8)])
-    (machine.site / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    machine.without_torch()
     project.on(machine).environment["LD_LIBRARY_PATH"] = str(machine.folder)
 
     def kinds(**variables):

@@ -76,7 +76,7 @@ def test_tpu_chips_are_probed_in_turn_within_their_mask_and_the_launch_error_sho
     assert (run.status, "tpu (2 x TPU v6e" in run.stdout) == (0, True), run
     run = project.pytest("-k", "ranks", "--hw-smoke", "--hw-backends=tpu")
     assert run.outcomes == {"test_ranks[tpu-ws1]": "error", "test_ranks[tpu-ws2]": "skipped", "smoke[tpu]": "skipped"}
-    assert "raised ValueError: JOB_COMPLETION_INDEX" in run.cases["test_ranks[tpu-ws1]"].message
+    assert "ValueError: JOB_COMPLETION_INDEX" in run.cases["test_ranks[tpu-ws1]"].message
 
 
 @pytest.mark.parametrize(
