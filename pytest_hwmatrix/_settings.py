@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     probe_timeout: float = 120.0
     cache_dir: str | None = None
     tests_per_device: int | None = None
+    ranks_per_device: int = 1
     lock_dir: str | None = None
     lock_timeout: float = 1800.0
     start_method: str = "auto"
@@ -149,6 +150,9 @@ OPTIONS = (
     Option("probe_timeout", seconds, "SECONDS", "the probe's deadline (default: 120)"),
     Option("cache_dir", _text, "DIR", "where probe results are kept"),
     Option("tests_per_device", positive_count, "N", "how many tests may share a card (default: no cap)"),
+    Option(
+        "ranks_per_device", positive_count, "N", "how many ranks may share a card if there are too few (default: 1)"
+    ),
     Option("lock_dir", _text, "DIR", "where device leases are kept"),
     Option("lock_timeout", seconds, "SECONDS", "how long a test waits for its devices (default: 1800)"),
     _choice("start_method", "auto|spawn", "spawn starts every rank afresh; auto forks where that is safe"),

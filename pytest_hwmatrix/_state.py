@@ -41,7 +41,8 @@ class Context(NamedTuple):
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.inventory, self.settings.backends, self.settings.each_device)
+        ranks_per_device = None if self.torchrun else self.settings.ranks_per_device
+        return Matrix(self.inventory, self.settings.backends, self.settings.each_device, ranks_per_device)
 
     @property
     def running_case(self) -> "Case | None":

@@ -94,7 +94,7 @@ class _Diff:
         if unexcused := {lane: entry for lane, entry in fresh.items() if not self._is_known(test, lane, entry)}:
             first = next(iter(unexcused.values()))
             details = {"runners": _names(unexcused), "message": first.reason or "", "where": first.where}
-            self._found["newly_failing"].append(subject | details)
+            self._found["newly_failing"].append(subject | details | first.sharing)
         elif fresh:
             self._excused += 1
         was_wrong = failed_before or any(entry.outcome == "xfailed" for entry in before.values())
@@ -107,7 +107,7 @@ class _Diff:
             if lane not in earlier or earlier[lane].severity != PASSED
         ]
         if was_wrong and is_right and any(self._kind(test, lane) != "flaky" for lane in newly_passing):
-            self._found["fixed"].append(subject)
+            self._found["fixed"].append(subject | min((after[lane].sharing for lane in newly_passing), key=len))
         self._check_that_it_runs(subject, column, before, after)
 
     def _check_that_it_runs(

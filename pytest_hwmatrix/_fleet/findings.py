@@ -54,7 +54,10 @@ def some_of(tests: Sequence[str], shown: int = 3) -> str:
 
 
 def column_label(column: Json) -> str:
-    return (column["backend"] or "no backend") + ("" if column["evidence"] == "real" else f" ({column['evidence']})")
+    """Also of a result that names its column."""
+    remarks = [column["evidence"]] if column["evidence"] != "real" else []
+    remarks += ["shared device"] if column.get("shared_device") else []
+    return (column["backend"] or "no backend") + (f" ({', '.join(remarks)})" if remarks else "")
 
 
 def backend_table(fleet: Json) -> tuple[list[str], list[list[object]]]:
@@ -152,6 +155,10 @@ def sections(fleet: Json) -> list[Section]:
         (
             "Passed without using their device",
             [(each["test"], f" on {column_label(each)}") for each in fleet["untouched"]],
+        ),
+        (
+            "Ran only with ranks that share a device",
+            [(each["test"], f" on {each['backend']}") for each in fleet["only_shared"]],
         ),
     ]
     counted = [(f"{title} ({len(entries)})", _grouped(entries)) for title, entries in found if entries]

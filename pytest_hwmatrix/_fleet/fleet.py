@@ -67,6 +67,9 @@ def build_fleet(
             for (backend, evidence), column in columns.items()
             for test in sorted(test for test, (entry, _) in column.cells.items() if entry.is_idle_pass)
         ],
+        "only_shared": [
+            {"test": test, "backend": backend} for backend, column in real.items() for test in _only_shared(column)
+        ],
         "best_added_runner": best_added_runner(merged, never_ran, gaps),
         "required_backends": list(require_backends),
         "unlisted": sorted(name for name in merged.unlisted - set(cells_of) if not name.endswith(".py")),
@@ -112,7 +115,16 @@ def _tests(merged: Merged) -> list[str]:
 
 def _cell_json(cell: Cell) -> Json:
     entry, lane = cell
-    return {"outcome": entry.outcome, "runner": lane.runner.name, "reason": entry.reason}
+    return {"outcome": entry.outcome, "runner": lane.runner.name, "reason": entry.reason, **entry.sharing}
+
+
+def _only_shared(column: Column) -> list[str]:
+    shared = {test for lane in column.lanes for test, entry in lane.entries.items() if entry.is_shared}
+    return [
+        test
+        for test in sorted(shared & column.ran)
+        if all(lane.entries[test].is_shared for lane in column.lanes if lane.has_run(test))
+    ]
 
 
 def _why_not(cells: Iterable[Cell | None]) -> str:

@@ -91,7 +91,7 @@ def _page_data(fleet: Json, merged: Merged) -> Json:
             for lane in lanes
         ],
         "results": [
-            entry and {"outcome": entry.outcome, "message": entry.reason or "", "where": entry.where}
+            entry and {"outcome": entry.outcome, "message": entry.reason or "", "where": entry.where, **entry.sharing}
             for entry in entries
         ],
         "tests": [
@@ -112,6 +112,10 @@ def _remarks(fleet: Json) -> dict[str, dict[str, str]]:
         ),
         *((each, "gap", f"It never ran on {each['backend']}: {each['reason']}.") for each in fleet["gaps"]),
         *((each, "untouched", f"It passed on {each['backend']} without using it.") for each in fleet["untouched"]),
+        *(
+            (each, "shared", f"On {each['backend']}, its ranks always shared a device.")
+            for each in fleet["only_shared"]
+        ),
     ]
     remarks: dict[str, dict[str, str]] = {}
     for entry, view, text in said:

@@ -36,6 +36,8 @@ class Entry(NamedTuple):
     crashed: bool
     #: The known-failures file has decided it: by a skip, or by failing it for a pass.
     is_listed: bool
+    #: Its ranks shared a device.
+    is_shared: bool
 
     @property
     def outcome(self) -> str:
@@ -53,10 +55,17 @@ class Entry(NamedTuple):
     def is_idle_pass(self) -> bool:
         return self.severity == PASSED and self.touched is False
 
+    @property
+    def sharing(self) -> Json:
+        """The field that labels it in any report."""
+        return {"shared_device": True} if self.is_shared else {}
+
     def beats(self, other: "Entry") -> bool:
         """Of two skips, "found 4 of 8" says more than that another runner has no such hardware at all."""
         if self.severity != other.severity:
             return self.severity > other.severity
+        if self.is_shared != other.is_shared:
+            return other.is_shared
         return (other.category, self.category) == ("absent", "insufficient") or bool(self.touched and not other.touched)
 
 
@@ -193,6 +202,7 @@ class Merged:
                 get("refused", False),
                 get("crashed", False),
                 is_listed,
+                get("shared_device", False),
             )
             counts[entry[0]] += 1
             if get("smoke"):

@@ -42,6 +42,10 @@ class DeviceWatch:
         self._item, self.backend, self._indices = item, case.backend, indices
         self.memory = MemoryLedger(item, case.backend, indices, held)
         self._has_peers = case.rank is not None and case.rank.world_size > 1
+        self._rank = case.rank.rank if case.rank else 0
+        sees_peers = self._has_peers and spec_of(case.backend).masks_ranks
+        self._peers_cards = sorted(set(case.verdict.devices) - set(indices)) if sees_peers else []
+        self._on_peers_cards = _read_memory(case.backend, self._peers_cards)
         #: The error with which the context died.
         self.fatal_error: Exception | None = None
         self._may_wait, self._has_failed = True, False
@@ -73,6 +77,8 @@ class DeviceWatch:
         finally:
             if self.fatal_error is None and self._may_wait and "torch" in sys.modules:
                 self.memory.measure(details)
+                if _read_memory(self.backend, self._peers_cards).shows_use_since(self._on_peers_cards):
+                    details.on_other_cards = [self._rank]
                 self._check_results()
             if self.fatal_error is not None:
                 details.context_lost = True
@@ -151,6 +157,14 @@ def _leaves(error: BaseException) -> list[BaseException]:
     return [leaf for member in members_of(error) for leaf in _leaves(member)] or [error]
 
 
+def _read_memory(backend: str, indices: Sequence[int]) -> MemoryReading:
+    if "torch" not in sys.modules or not indices:
+        return MemoryReading()
+    from pytest_hwmatrix._torch import devices
+
+    return devices.read_memory(backend, indices)
+
+
 class MemoryLedger:
     def __init__(self, item: pytest.Item, backend: str, indices: Sequence[int], held: FixtureMemory) -> None:
         self._item, self._backend, self._indices, self._held = item, backend, indices, held
@@ -191,11 +205,7 @@ class MemoryLedger:
         self._since = self._read()
 
     def _read(self) -> MemoryReading:
-        if "torch" not in sys.modules:
-            return MemoryReading()
-        from pytest_hwmatrix._torch import devices
-
-        return devices.read_memory(self._backend, self._indices)
+        return _read_memory(self._backend, self._indices)
 
     def _loose_bytes(self, reading: MemoryReading) -> int | None:
         held = [

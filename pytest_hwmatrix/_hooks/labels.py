@@ -26,6 +26,8 @@ def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, detai
             details.has_case, details.has_needs, details.backend = True, case.mistake is None, case.verdict.backend
             if case.origin == "default":
                 details.by_default = True
+            if case.verdict.shares_devices:
+                details.shared_device = True
             if not context.in_rank:
                 _add_property(report, item, "hw_backend", case.verdict.backend)
         if case.is_smoke:

@@ -303,7 +303,7 @@ class Lifecycle:
         is_rank = self._context.in_rank or (case.is_distributed and attempt.replay is None)
         if self._context.settings.on_untouched == "fail" and case.origin != "default" and not is_rank:
             pytest.fail(
-                f"It passed on {case.backend} without allocating anything on {listed(case.devices)}. "
+                f"It passed on {case.backend} without allocating anything on {listed(dict.fromkeys(case.devices))}. "
                 "Move its tensors there, or drop --hw-on-untouched=fail.",
                 pytrace=False,
             )

@@ -167,6 +167,7 @@ class Reporter:
             if self._config.option.collectonly
             else summary.terminal_summary(self._results, evidence, verbose=verbose)
         )
+        lines += summary.other_cards_summary(self._recorder.on_other_cards, verbose=verbose)
         if self._smoke_runs:
             from pytest_hwmatrix._smoke import results
 

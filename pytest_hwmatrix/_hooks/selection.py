@@ -162,6 +162,7 @@ def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
     conditional = item.get_closest_marker("skipif") is not None
     return {
         "outcome": "would-run",
+        **({"shared_device": True} if verdict is not None and verdict.shares_devices else {}),
         "reason": "unless its skipif holds there, which a plan can't judge" if conditional else None,
     }
 

@@ -317,3 +317,8 @@ def check_name(name: str, known: Collection[str]) -> None:
         f"unknown backend {name!r}; {did_you_mean(meant_by(name), choices)} "
         f"Known: {', '.join(choices)}. List any other in the hw_extra_backends setting."
     )
+
+
+def is_nccl(library: str | None) -> bool:
+    """From 2.14 on, torch has several backends over NCCL, and "nccl" stands for one of them."""
+    return library in ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")

@@ -8,6 +8,8 @@ from pytest_hwmatrix._model.codec import Json
 
 #: The details that a rank measures, and that a result keeps.
 MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost", "touched", "limits")
+#: And all that its owner is told.
+FROM_RANKS = (*MEASUREMENTS, "on_other_cards")
 
 
 class Details:
@@ -26,6 +28,7 @@ class Details:
     smoke_run: Json | None = None
     #: It ran in other processes.
     elsewhere: bool = False
+    shared_device: bool = False
     #: Of a skip; and, from a rank, the reason if all its subtests were skipped.
     category: str | None = None
     only_skips: str | None = None
@@ -41,6 +44,8 @@ class Details:
     leaked_bytes: int | None = None
     context_lost: bool = False
     limits: Sequence[str] = ()
+    #: The ranks that allocated on another rank's card.
+    on_other_cards: Sequence[int] = ()
     #: News for the whole run: a line for the summary, a rank's exit status, and a probe that has shown the cache wrong.
     notice: str | None = None
     exit_status: int = 0

@@ -15,7 +15,7 @@ import pytest
 
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.details import MEASUREMENTS, Details, crash_message, details_of, only_skips, skip_reason
+from pytest_hwmatrix._model.details import FROM_RANKS, Details, crash_message, details_of, only_skips, skip_reason
 from pytest_hwmatrix._model.errors import last_own_place
 from pytest_hwmatrix._ranks.combine import combine
 from pytest_hwmatrix._ranks.results import Phase, RankResult, TeamResult, When, label_of
@@ -48,7 +48,7 @@ def phase_of(report: pytest.TestReport, item: pytest.Item, subtests: list[pytest
             if text and (title.endswith(suffix) or not title.startswith("Captured "))
         ],
         properties=[_plain(pair) for pair in report.user_properties] if report.when == "teardown" else [],
-        details=details.only(MEASUREMENTS),
+        details=details.only(FROM_RANKS),
     )
     phase.where = details.where
     if reason := only_skips(subtests):

@@ -26,11 +26,36 @@ def variables_of_ranks(
 ) -> list[dict[str, str]]:
     """For a rank on each of these devices. Raises `LaunchError`."""
     size, port = len(indices), spare_port()
-    shared = _launch_variables(inventory, backend, size, timeout)
+    common = _launch_variables(inventory, backend, size, timeout)
+    is_shared = backend != "cpu" and len(set(indices)) < size
     return [
-        shared | binding(inventory, backend, index, is_rank=True) | rank_variables(rank, size, port)
+        common
+        | binding(inventory, backend, index, is_rank=True)
+        | rank_variables(rank, size, port)
+        | (_as_a_host_of_its_own(rank, size, port) if is_shared else {})
         for rank, index in enumerate(indices)
     ]
+
+
+def _as_a_host_of_its_own(rank: int, size: int, port: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one card only if their hosts are the same too (`src/init.cc`)."""
+    return {
+        # It replaces the hash of the host's name (`getHostHash` in `src/misc/utils.cc`).
+        "NCCL_HOSTID": f"hwmatrix-{port}-{rank}",
+        # These hosts talk through sockets on loopback, and open no other.
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_NET": "Socket",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_NET_PLUGIN": "none",
+        "NCCL_RAS_ENABLE": "0",
+        # Several hosts start the check for NVLink between them, which on a GB200 brings P2P back or fails.
+        "NCCL_MNNVL_ENABLE": "0",
+        # Many libraries take LOCAL_RANK for a device's index.
+        "LOCAL_RANK": "0",
+        "LOCAL_WORLD_SIZE": "1",
+        "GROUP_RANK": str(rank),
+        "GROUP_WORLD_SIZE": str(size),
+    }
 
 
 def again_after_cooldown(backend: str, run: Callable[[], T], start_errors: Callable[[T], Iterable[str]]) -> T:

@@ -1,7 +1,7 @@
 """Folds pytest's reports into one result per test. Results are plain dicts, in the report's JSON form."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from pytest_hwmatrix._model.codec import Json, decode
@@ -23,7 +23,7 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 FAILURES = frozenset({"failed", "error"})
-_KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused"})
+_KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused", "shared_device"})
 _KEPT_OF_FAILURES = ("where", "crashed", "unexpected_pass")
 _NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
@@ -63,6 +63,8 @@ class Recorder:
         self.incomplete_reason: str | None = None
         self.smoke_runs: list[Json] = []
         self.notices: dict[str, None] = {}
+        #: By test: the ranks that allocated on another rank's card.
+        self.on_other_cards: dict[str, Sequence[int]] = {}
         #: What a conftest file has asked for in a rank.
         self.exit_status = 0
         #: From a new probe, where a test has shown the cached one wrong.
@@ -131,6 +133,8 @@ class Recorder:
         result["backend"] = result["backend"] or details.backend
         if details.smoke:
             result["smoke"] = True
+        if details.on_other_cards:
+            self.on_other_cards[nodeid] = details.on_other_cards
         if details.has_needs:
             result.setdefault("requirements", None)  # only a manifest says which
         if details.smoke_run is not None:
@@ -150,6 +154,7 @@ class Recorder:
                     result["only_teardown"] = True
             elif outcome == "skipped":
                 result["touched"] = None
+                result.pop("shared_device", None)
                 if category == "other" and any(hasattr(report, "wasxfail") for report in reports):
                     result["xfailed_early"] = True
         self._on_result(result)

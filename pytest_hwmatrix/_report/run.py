@@ -94,6 +94,7 @@ class StoredResult:
     requirements: int | None = None
     collector: bool = False
     smoke: bool = False
+    shared_device: bool = False
     refused: bool = False
     crashed: bool = False
     context_lost: bool = False

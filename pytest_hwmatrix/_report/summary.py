@@ -1,12 +1,12 @@
 """A run's results, counted by backend, for the terminal and for Markdown."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pytest_hwmatrix._model.backends import BACKENDS, NO_BACKEND
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.inventory import Inventory
-from pytest_hwmatrix._model.words import count_of, format_size, one_line, printable
+from pytest_hwmatrix._model.words import count_of, format_size, name_ranks, one_line, printable
 from pytest_hwmatrix._report.hardware import describe_machine, troubles
 from pytest_hwmatrix._report.layout import LIST_LIMIT, bullets, counts, document, escaped, section, table, warning
 from pytest_hwmatrix._report.recorder import FAILURES
@@ -64,6 +64,16 @@ def untouched(results: Iterable[Json]) -> list[Json]:
     return [result for result in results if result.get("touched") is False and result["outcome"] == "passed"]
 
 
+def on_shared_devices(results: Iterable[Json]) -> list[str]:
+    return [result["nodeid"] for result in results if result.get("shared_device")]
+
+
+def other_cards_summary(strays: Mapping[str, Sequence[int]], *, verbose: bool) -> list[str]:
+    lines = [f"{nodeid}: {name_ranks(ranks)}" for nodeid, ranks in strays.items()]
+    title = "allocated on another rank's card, as torch.load does without map_location"
+    return section(title, lines, None if verbose else LIST_LIMIT)
+
+
 def failures_by_place(results: Iterable[Json]) -> list[tuple[int, str, str]]:
     """(count, place and backends, the commonest message), the most failures first."""
     groups: dict[str, list[Json]] = {}
@@ -101,6 +111,8 @@ def terminal_summary(results: Sequence[Json], evidence: str, *, verbose: bool) -
         lines += section("would run", [result["nodeid"] for result in ours if result["outcome"] == "would-run"], None)
     unused = [result["nodeid"] for result in untouched(ours)]
     lines += by_line + section(f"passed without using their device ({len(unused)})", unused, limit)
+    shared = on_shared_devices(ours)
+    lines += section(f"with ranks that share a device ({len(shared)})", shared, limit)
     left = [f"{format_size(result['leaked_bytes']):>9}  {result['nodeid']}" for result in leaks(ours)]
     lines += section("left device memory behind", left, limit)
     lost = [
@@ -138,6 +150,7 @@ def run_markdown(run: Json) -> str:
         *bullets("Failures", [f"{result['nodeid']}: {result['reason']}" for result in failed]),
         *(["### Skips", table(["backend", "tests", "reason"], skips)] if skips else []),
         *bullets("Passed without using their device", [result["nodeid"] for result in untouched(results)]),
+        *bullets("With ranks that share a device", on_shared_devices(results)),
         *bullets(
             "Left device memory behind",
             [f"{each['nodeid']}: {format_size(each['leaked_bytes'])}" for each in leaks(results)],

@@ -1,11 +1,13 @@
 """Which cases a test gets, whether each runs, and on which devices. Pure functions of needs and an inventory."""
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from pytest_hwmatrix._model.backends import NO_BACKEND, spec_of
-from pytest_hwmatrix._model.inventory import Backend, Device, Inventory, describe_fault
+from pytest_hwmatrix._model.backends import NO_BACKEND, NVIDIA, is_nccl, spec_of
+from pytest_hwmatrix._model.inventory import Backend, Device, Inventory, describe_fault, is_older
 from pytest_hwmatrix._model.needs import (
     EMULATED,
     NATIVE,
@@ -28,7 +30,7 @@ CPU_RANKS_FOR_ALL = 2
 
 class Verdict(NamedTuple):
     backend: str | None
-    #: Empty when the test can't run. On `cpu`, one entry per rank.
+    #: Empty when the test can't run. A distributed test has an entry for each rank.
     devices: tuple[int, ...] = ()
     #: Why not. Broken hardware is an error unless the user asks for a skip.
     category: Literal["absent", "insufficient", "excluded", "broken"] | None = None
@@ -36,6 +38,10 @@ class Verdict(NamedTuple):
 
     def is_error(self, on_broken: str) -> bool:
         return self.category == "broken" and on_broken == "error"
+
+    @property
+    def shares_devices(self) -> bool:
+        return self.backend != "cpu" and len(set(self.devices)) < len(self.devices)
 
 
 class _Unmet(Exception):
@@ -48,8 +54,19 @@ class _Condition(NamedTuple):
     shortfall: Callable[[Device], str | None]
 
 
-def judge(needs: Needs, name: str, inventory: Inventory, *, slot: int = 0, only: int | None = None) -> Verdict:
-    """`slot` spreads parallel workers over the devices. `only` limits the choice to one device."""
+def judge(
+    needs: Needs,
+    name: str,
+    inventory: Inventory,
+    *,
+    slot: int = 0,
+    only: int | None = None,
+    ranks_per_device: int | None = None,
+) -> Verdict:
+    """`slot` spreads parallel workers over the devices. `only` limits the choice to one device.
+
+    `ranks_per_device` is None where the user could not raise it.
+    """
     backend = inventory.backend(name)
     wanted = describe_devices(needs, name)
     if not needs.allows(name):
@@ -62,15 +79,72 @@ def judge(needs: Needs, name: str, inventory: Inventory, *, slot: int = 0, only:
         return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{hint}")
     if backend.status == "broken":
         return Verdict(name, (), "broken", f"needs {wanted}; {name} is {backend.trouble}: {backend.reason}")
+    usable = [device for device in backend.devices if only in (None, device.index)]
+    # First without sharing, which must not hide a faulty card.
+    for sharing in dict.fromkeys((None, ranks_per_device)):
+        try:
+            chosen = _place(needs, name, inventory, usable, Wiring(inventory, name), slot, sharing)
+            return Verdict(name, tuple(device.index for device in chosen))
+        except _Unmet as unmet:
+            if fault := _fault_in_the_way(needs, name, inventory, only, sharing):
+                return Verdict(name, (), "broken", f"needs {wanted}; {fault}")
+            reason = str(unmet)
+    return Verdict(name, (), "insufficient", reason)
+
+
+def _place(
+    needs: Needs,
+    name: str,
+    inventory: Inventory,
+    usable: Sequence[Device],
+    wiring: Wiring,
+    slot: int,
+    ranks_per_device: int | None,
+) -> list[Device]:
+    _check_installation(needs, name, inventory)
     try:
-        _check_installation(needs, name, inventory)
-        usable = [device for device in backend.devices if only in (None, device.index)]
-        chosen = _choose(needs, name, usable, Wiring(inventory, name), slot)
-    except _Unmet as unmet:
-        if fault := _fault_in_the_way(needs, name, inventory, only):
-            return Verdict(name, (), "broken", f"needs {wanted}; {fault}")
-        return Verdict(name, (), "insufficient", str(unmet))
-    return Verdict(name, tuple(device.index for device in chosen))
+        return _choose(needs, name, usable, wiring, slot)
+    except _Unmet as lack:
+        if ranks_per_device is None or not (ranks := _sharing_devices(needs, name, usable, wiring, slot)):
+            raise
+        if obstacle := _why_not_shared(needs, name, inventory, ranks, wiring):
+            raise _Unmet(f"{lack}, and ranks can't share one: {obstacle}" if ranks_per_device > 1 else lack) from None
+        if (load := max(map(ranks.count, ranks))) > ranks_per_device:
+            raise _Unmet(f"{lack} (--hw-ranks-per-device={load} lets ranks share)") from None
+        return ranks
+
+
+def _sharing_devices(needs: Needs, name: str, usable: Sequence[Device], wiring: Wiring, slot: int) -> list[Device]:
+    """Each rank's, on as many devices as fit. Empty if the test lacks something else than their number."""
+    size, fewest = needs.world_size, dataclasses.replace(needs, world_size=None).device_count
+    if not isinstance(size, int) or name == "cpu":
+        return []
+    for count in range(min(size - 1, len(usable)), fewest - 1, -1):
+        memory = needs.memory_bytes * math.ceil(size / count)
+        with contextlib.suppress(_Unmet):
+            chosen = _choose(
+                dataclasses.replace(needs, world_size=count, memory_bytes=memory), name, usable, wiring, slot
+            )
+            return [chosen[rank * count // size] for rank in range(size)]
+    return []
+
+
+def _why_not_shared(needs: Needs, name: str, inventory: Inventory, devices: list[Device], wiring: Wiring) -> str | None:
+    library = needs.collective or inventory.backend(name).collective
+    if spec_of(name).exclusive or spec_of(name).one_device_per_process:
+        return f"a device of {name} belongs to one process"
+    if inventory.is_exclusive(name):
+        return "the card is in exclusive compute mode"
+    if library == "gloo":
+        return None
+    if name != NVIDIA or not is_nccl(library):
+        return f'that takes NCCL on {NVIDIA}, or collective="gloo"'
+    if any(map(wiring.is_slice, devices)):
+        return "NCCL needs a whole GPU, and this is a MIG slice"
+    # Processes take turns on the card while NCCL's kernels spin.
+    if old := next((each.arch for each in devices if each.arch and not matches(each.arch, ">=6.0")), None):
+        return f"that takes the compute preemption of capability 6.0, and the card has {old}"
+    return None
 
 
 def _check_installation(needs: Needs, name: str, inventory: Inventory) -> None:
@@ -92,6 +166,9 @@ def _check_installation(needs: Needs, name: str, inventory: Inventory) -> None:
 
 def _check_other_library(library: str, name: str, inventory: Inventory) -> None:
     if library in (inventory.backend("cpu").collective, *inventory.host_collectives):
+        return
+    has_nccl_by_other_names = not is_older(inventory.versions.get("torch") or "", "2.14")
+    if is_nccl(library) and inventory.backend(name).collective == "nccl" and has_nccl_by_other_names:
         return
     is_anothers = any(other.collective == library for other in inventory.backends.values())
     found = f"it does not work on {name}" if is_anothers else "this installation of torch lacks it"
@@ -185,20 +262,22 @@ def _dtype_condition(name: str, dtype: str, native: bool) -> _Condition:
     )
 
 
-def _fault_in_the_way(needs: Needs, name: str, inventory: Inventory, only: int | None) -> str | None:
+def _fault_in_the_way(
+    needs: Needs, name: str, inventory: Inventory, only: int | None, sharing: int | None
+) -> str | None:
     """The fault without which the test would have run, if there is one."""
     backend = inventory.backend(name)
     wiring = Wiring(inventory, name, as_if_repaired=True)
     repaired = [*backend.devices, *(_as_if_repaired(device, backend) for device in backend.faulty)]
     try:
-        _check_installation(needs, name, inventory)
-        chosen = _choose(needs, name, [device for device in repaired if only in (None, device.index)], wiring, 0)
+        usable = [device for device in repaired if only in (None, device.index)]
+        chosen = _place(needs, name, inventory, usable, wiring, 0, sharing)
     except _Unmet:
         return None
     for device in chosen:
         if device.problem:
             return describe_fault(inventory, name, device)
-    return wiring.fault_among(chosen)
+    return wiring.fault_among(list({device.index: device for device in chosen}.values()))
 
 
 def _as_if_repaired(device: Device, backend: Backend) -> Device:
@@ -250,6 +329,7 @@ class Matrix(NamedTuple):
     #: `--hw-backends`; empty for whatever the machine has.
     listed: tuple[str, ...] = ()
     each_device: bool = False
+    ranks_per_device: int | None = None
 
     def cells(self, marked: Marked) -> list[Cell]:
         names = list(filter(marked.needs.allows, marked.needs.backends or self.listed or self.inventory.present()))
@@ -282,7 +362,7 @@ class Matrix(NamedTuple):
         if self.listed and cell.backend not in self.listed:
             return Verdict(cell.backend, (), "excluded", self._left_out(describe_devices(needs, cell.backend)))
         only = None if needs.multi_device else cell.device  # a pytest.param may ask for more than the test
-        return judge(needs, cell.backend, self.inventory, slot=slot, only=only)
+        return judge(needs, cell.backend, self.inventory, slot=slot, only=only, ranks_per_device=self.ranks_per_device)
 
     def _judge_once(self, needs: Needs, slot: int = 0) -> Verdict:
         backend = self._backend_for(dataclasses.replace(needs, skips=()))

@@ -12,17 +12,23 @@ from pytest_hwmatrix._select import contract
 from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.verdict import Cell
 from pytest_hwmatrix._smoke.results import SmokeRun, describe, smoke_breaches
-from pytest_hwmatrix._smoke.run import cluster_smoke_test, smoke_test
+from pytest_hwmatrix._smoke.run import cluster_smoke_test, judge_smoke_test, smoke_test
 from pytest_hwmatrix._state import CASE, SMOKE_RUN, Case, Context
 
 
 def run_smoke_test(context: Context, backend: str) -> SmokeRun:
     timeout = context.settings.probe_timeout
     if context.torchrun is None:
-        return smoke_test(context.inventory, backend, timeout=timeout)
+        return smoke_test(context.inventory, backend, ranks=2 if _shares(context, backend) else None, timeout=timeout)
     from pytest_hwmatrix._ranks.torchrun import torchrun_ranks
 
     return cluster_smoke_test(torchrun_ranks(context).exchange, context.inventory, backend, timeout)
+
+
+def _shares(context: Context, backend: str) -> bool:
+    """A runner whose tests may share its one card has the smoke test do so too."""
+    is_allowed = (context.matrix.ranks_per_device or 1) > 1
+    return is_allowed and judge_smoke_test(context.inventory, backend, 2).shares_devices
 
 
 def check_contract(context: Context, terms: list[contract.Term]) -> tuple[contract.Contract, list[SmokeRun]]:
@@ -41,6 +47,8 @@ def smoke_items(context: Context, session: pytest.Session) -> Iterator[pytest.It
     for name in context.settings.backends or context.inventory.present():
         item = SmokeItem.from_parent(session, name=f"smoke[{name}]", nodeid=f"hwmatrix::smoke[{name}]", context=context)
         verdict = context.matrix.judge(needs, Cell(name))
+        if verdict.devices and _shares(context, name):
+            verdict = verdict._replace(devices=verdict.devices * 2)
         devices = tuple(context.inventory.device_string(name, index) for index in verdict.devices)
         item.stash[CASE] = Case(Marked(), needs, verdict, devices=devices, is_smoke=True)
         yield item

@@ -21,7 +21,6 @@ from pytest_hwmatrix._process.environment import Torchrun, binding, quiet_enviro
 from pytest_hwmatrix._ranks.results import RankResult
 from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown, variables_of_ranks
 from pytest_hwmatrix._ranks.stopping import StopPolicy
-from pytest_hwmatrix._select.patterns import matches
 from pytest_hwmatrix._select.verdict import Verdict, judge
 from pytest_hwmatrix._smoke import transport
 from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, SmokeRank, SmokeRun, explain_failure
@@ -36,7 +35,7 @@ _CLOSE_TIMEOUT = 15.0
 _LOG_LIMIT = 8 << 20
 DEFAULT_TIMEOUT = 120.0
 _SHARED_GPU_TIMEOUT = 45.0
-_SHARED_GPU = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "4"}
+_SHARED = "the ranks shared one device, which says nothing of speed or of links between cards"
 #: All the further trials together get this many times the smoke test's own timeout.
 BUDGET_FACTOR = 3
 # A trial that has no more time than this to start its ranks would fail for that reason alone.
@@ -184,24 +183,37 @@ def smoke_test(
     progress: Callable[[str], None] = lambda _: None,
 ) -> SmokeRun:
     """One rank per device unless `ranks` says otherwise. No process is left when this returns."""
-    verdict = judge(Needs(world_size=ranks or "all"), backend, inventory)
+    verdict = judge_smoke_test(inventory, backend, ranks)
     if not verdict.devices:
         return unable(inventory, backend, verdict)
     found = inventory.backend(backend)
     devices = [next(device for device in found.devices if device.index == index) for index in verdict.devices]
-    sizes = transport.message_sizes(backend, devices, real=inventory.evidence == "real")
+    is_real = inventory.evidence == "real"
+    sizes = [] if verdict.shares_devices else transport.message_sizes(backend, devices, real=is_real)
     progress(f"running {found.collective} on {backend}, world size {len(devices)}")
     with torch_template(timeout / 2) as forker:
         trial = Trial(inventory, backend, timeout, sizes, forker=forker)
         outcome = trial.run(verdict.devices)
+        if verdict.shares_devices:
+            run = conclude(trial, outcome)
+            return dataclasses.replace(run, notes=(*run.notes, _SHARED))
         run = _against_wiring(conclude(trial, outcome), inventory, devices, outcome.log)
         if is_worth_narrowing(run):
             return narrow(run, trial, verdict.devices, progress)
-        lone_gpu = backend == NVIDIA and len(found.devices) == 1
-        if run.status == "passed" and lone_gpu and matches(inventory.versions.get("nccl") or "", ">=2.30"):
+        if (
+            run.status == "passed"
+            and (pair := judge_smoke_test(inventory, backend, 2)).shares_devices
+            and backend == NVIDIA
+        ):
             progress("trying two ranks on the one GPU")
-            return dataclasses.replace(run, notes=(*run.notes, _two_ranks_on_one_gpu(trial, devices[0].index)))
+            return dataclasses.replace(run, notes=(*run.notes, _two_ranks_on_one_gpu(trial, pair.devices)))
     return run
+
+
+def judge_smoke_test(inventory: Inventory, backend: str, ranks: int | None) -> Verdict:
+    """Ranks share only a lone device. Among several, a missing one is what the test should find."""
+    is_lone = len(inventory.backend(backend).devices) == 1
+    return judge(Needs(world_size=ranks or "all"), backend, inventory, ranks_per_device=ranks if is_lone else None)
 
 
 def unable(inventory: Inventory, backend: str, verdict: Verdict) -> SmokeRun:
@@ -274,11 +286,11 @@ def _against_wiring(run: SmokeRun, inventory: Inventory, devices: list[Device], 
     )
 
 
-def _two_ranks_on_one_gpu(trial: Trial, index: int) -> str:
-    """NCCL calls this mode experimental, so its failure is no fault of the machine."""
-    shared = trial._replace(sizes=(), timeout=min(trial.timeout, _SHARED_GPU_TIMEOUT), variables=_SHARED_GPU)
-    failure = explain_failure(shared.run([index, index]).ranks, shared.timeout)
-    return f"two ranks on one GPU (experimental; proves no link between cards): {failure or 'passed'}"
+def _two_ranks_on_one_gpu(trial: Trial, devices: Sequence[int]) -> str:
+    """Nobody has asked for it, so its failure is no fault of the machine."""
+    shared = trial._replace(sizes=(), timeout=min(trial.timeout, _SHARED_GPU_TIMEOUT))
+    failure = explain_failure(shared.run(devices).ranks, shared.timeout)
+    return f"two ranks on one GPU (proves no link between cards): {failure or 'passed'}"
 
 
 def is_worth_narrowing(run: SmokeRun) -> bool:

@@ -4,7 +4,7 @@
 const CELLS_PER_PAGE = 700;
 // With more columns than this, a cell has room only for its symbol.
 const WIDE = 8;
-const BADGES = { divergent: "diverges", never: "never ran", gap: "gap", untouched: "device unused" };
+const BADGES = { divergent: "diverges", never: "never ran", gap: "gap", untouched: "device unused", shared: "only shared" };
 
 const byId = (id) => document.getElementById(id);
 
@@ -84,9 +84,9 @@ class Matrix {
     const cells = this.columns.map(([, lanes]) => {
       const found = this.results.of(test, lanes).map(([result]) => result);
       if (!found.length) return null;
-      const [{ symbol, outcome, look }] = found;
+      const [{ symbol, outcome, look, label }] = found;
       const alike = found.filter((result) => result.outcome === outcome).length;
-      const words = look === "bad" && alike < found.length ? `${outcome} ${alike}/${found.length}` : outcome;
+      const words = look === "bad" && alike < found.length ? `${label} ${alike}/${found.length}` : label;
       return { look, title: words, children: [symbol, element("span", {}, ` ${words}`)] };
     });
     const badges = Object.keys(test.remarks).map((view) => BADGES[view]);

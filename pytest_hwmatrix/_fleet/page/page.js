@@ -108,7 +108,7 @@ class Page {
       const paragraphs = [...found].map(([result, pairs]) => {
         const byBackend = groupBy(pairs.map(([, lane]) => lane), (lane) => [lane.backend, lane.arch].filter(Boolean).join(" "));
         const places = [...byBackend].map(([backend, lanes]) => `${backend} (${lanes.map((lane) => lane.runner).join(", ")})`);
-        const heading = `${result.symbol} ${result.outcome} on ${places.join(", ")}${result.where ? `, at ${result.where}` : ""}`;
+        const heading = `${result.symbol} ${result.label} on ${places.join(", ")}${result.where ? `, at ${result.where}` : ""}`;
         return element("p", {}, element("b", {}, heading), result.message && element("span", { className: "message" }, result.message));
       });
       panel.replaceChildren(

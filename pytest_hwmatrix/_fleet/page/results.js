@@ -23,6 +23,7 @@ class Results {
     this.lanes = data.lanes;
     this.results = data.results.map((result) => result && {
       ...result, ...OUTCOMES[result.outcome],
+      label: result.outcome + (result.shared_device ? " (shared device)" : ""),
       rank: order.indexOf(result.outcome),
       text: [result.outcome, result.message, result.where].join(" ").toLowerCase(),
     });
@@ -43,7 +44,7 @@ class Results {
   // A test's results in those lanes, worst first.
   of(test, lanes) {
     const found = lanes.filter((at) => test.row[at]).map((at) => [this.results[test.row[at]], this.lanes[at]]);
-    return found.sort(([one], [other]) => one.rank - other.rank);
+    return found.sort(([one], [other]) => one.rank - other.rank || one.label.length - other.label.length);
   }
 
   // What the id does not hold of a search, one result has to: "npu failed" is a failure on npu.

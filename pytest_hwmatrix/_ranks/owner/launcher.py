@@ -6,13 +6,13 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.backends import BACKENDS, own_device_string, spec_of
-from pytest_hwmatrix._model.codec import FrozenDict, encode
+from pytest_hwmatrix._model.codec import FrozenDict, Json, encode
 from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.masks import MANY, left_by_masks, masks_in_force
@@ -40,6 +40,16 @@ def launcher_of(config: pytest.Config, settings: Settings) -> "RankLauncher":
     if _LAUNCHER not in config.stash:
         config.stash[_LAUNCHER] = RankLauncher(config, settings)
     return config.stash[_LAUNCHER]
+
+
+class _View(NamedTuple):
+    """The test's devices as one rank sees them."""
+
+    mask: dict[str, str]
+    #: For each rank. One that shares its device sees no other.
+    indices: list[int]
+    #: If they are numbered anew.
+    inventory: Json | None
 
 
 class RankLauncher:
@@ -76,17 +86,11 @@ class RankLauncher:
     def start(self, inventory: Inventory, case: Case, world_size: int | None, folder: Path) -> list[Child]:
         """Without a `world_size`, one process that sees the devices as this one does."""
         backend, size, leased = case.backend, world_size or 1, case.verdict.devices
-        mask = mask_for(inventory, backend, leased, self._environment) if case.is_distributed else {}
-        spec = spec_of(backend)
-        is_bound_to_a_core = case.is_distributed and spec.binding_variable and not spec.one_device_per_process
-        is_renumbered = bool(mask or is_bound_to_a_core)
-        indices = list(range(len(leased)) if is_renumbered else leased)
-        environment = self._environment | mask
         workers = _compat.worker_count(self._config)
+        environment = dict(self._environment)
         threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // (size * workers))))
         if case.is_distributed:
-            shared = variables_of_ranks(inventory, backend, leased[:size], self._settings.probe_timeout)
-            own = [each | _for_accelerate(backend, index) for each, index in zip(shared, indices, strict=False)]
+            own = variables_of_ranks(inventory, backend, leased[:size], self._settings.probe_timeout)
         else:
             own = [binding(inventory, backend, leased[0], is_rank=False)]
         job: dict[str, Any] = {
@@ -94,9 +98,8 @@ class RankLauncher:
             "argv": sys.argv,
             "options": {"randomly_seed": self._config.getoption("randomly_seed", None)},
             "inventory": encode(inventory),
-            "masked_inventory": encode(seen_through(inventory, backend, leased, mask)) if is_renumbered else None,
             "backend": backend,
-            "indices": indices,
+            "preload": self._settings.preload,
             "world_size": world_size,
             "collective": case.collective(inventory),
             "init_group": case.is_distributed and case.marked.init_group,
@@ -104,19 +107,34 @@ class RankLauncher:
             "threads": int(threads) if threads.isdigit() else None,
             "coverage": settings_for_ranks(),
         }
-        forker = self.forker(inventory)
-        return [
-            Child(
+        if case.verdict.shares_devices:
+            views = [self._view(inventory, case, [index], repeats=size) for index in leased]
+        else:
+            views = [self._view(inventory, case, leased)] * size
+        forker, children = self.forker(inventory), []
+        for rank, (variables, view) in enumerate(zip(own, views, strict=True)):
+            place = {"rank": rank, "local_rank": int(variables.get("LOCAL_RANK", 0)), "index": view.indices[rank]}
+            for_accelerate = _for_accelerate(backend, view.indices[rank]) if case.is_distributed else {}
+            child = Child(
                 f"{_RANK_MODULE}:main",
-                job | {"rank": rank, "index": indices[rank], "preload": self._settings.preload},
-                environment | variables,
+                job | place | {"indices": view.indices, "masked_inventory": view.inventory},
+                environment | view.mask | variables | for_accelerate,
                 forker=forker,
                 spawn=self._settings.start_method == "spawn",
                 flags=interpreter_flags(),
                 cwd=str(self._config.invocation_params.dir),
             )
-            for rank, variables in enumerate(own)
-        ]
+            children.append(child)
+        return children
+
+    def _view(self, inventory: Inventory, case: Case, devices: Sequence[int], repeats: int = 1) -> _View:
+        spec = spec_of(case.backend)
+        mask = mask_for(inventory, case.backend, devices, self._environment) if case.is_distributed else {}
+        is_bound_to_a_core = case.is_distributed and spec.binding_variable and not spec.one_device_per_process
+        if not (mask or is_bound_to_a_core):
+            return _View(mask, list(devices) * repeats, None)
+        narrowed = seen_through(inventory, case.backend, devices, mask)
+        return _View(mask, list(range(len(devices))) * repeats, encode(narrowed))
 
     def _stop(self) -> None:
         if self._template is not None:

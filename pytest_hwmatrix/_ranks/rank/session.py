@@ -62,7 +62,7 @@ def main(channel: Channel, job: Json) -> NoReturn:
     measuring = coverage.start_in_rank(job["coverage"], job["folder"]) if job["coverage"] else None
     for module in job["preload"]:
         importlib.import_module(module)
-    finder = Finder(len(job["indices"]) if job["masked_inventory"] else None)
+    finder = Finder(len(set(job["indices"])) if job["masked_inventory"] else None)
     # This returns only if pytest could not start, and has then said why.
     leave(int(pytest.main(job["args"], plugins=[finder, RankSession(channel, job, finder, measuring)])) or 1)
 
@@ -197,7 +197,7 @@ class RankSession:
             return case
         rank = Rank(
             rank=job["rank"],
-            local_rank=job["rank"],
+            local_rank=job["local_rank"],
             world_size=job["world_size"],
             device=devices[job["rank"]],
             collective=job["collective"],
