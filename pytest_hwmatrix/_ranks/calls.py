@@ -29,6 +29,11 @@ class Call(NamedTuple):
     #: Of a send or a receive. A receive without one takes from anybody.
     peer: int | None = None
     tag: int = 0
+    #: Of one through NCCL: it runs together with its neighbours, or on a communicator of its two ranks alone.
+    is_batched: bool = False
+    is_on_pair: bool = False
+    #: It has a short timeout of its own, so a test may mean it to go unmet.
+    gives_up: bool = False
     #: Of an all-to-all: the number of elements for each member.
     sends: Sequence[int] = ()
     receives: Sequence[int] = ()
@@ -50,6 +55,10 @@ class Call(NamedTuple):
     @property
     def is_point_to_point(self) -> bool:
         return self.operation in ("send", "recv")
+
+    @property
+    def place(self) -> str:
+        return f"{self.path.removeprefix(os.getcwd() + os.sep)}:{self.line}"
 
     def __str__(self) -> str:
         if self.operation == "new_group":
@@ -108,13 +117,14 @@ def _differ(calls: Mapping[int, Call], key: Callable[[Call], Hashable]) -> bool:
 
 
 def _shapes_fit(lists: Sequence[Sequence[Sequence[int]]]) -> bool:
-    """A flat buffer fits any shape of its size, and sizes of 1 don't count. [2, 3] against [3, 2] gives rubbish."""
+    """One shape may merge neighbouring dimensions of another. [2, 3] against [3, 2] gives rubbish."""
     if len(set(map(len, lists))) > 1:
         return False
     for shapes in zip(*lists, strict=True):
-        squeezed = {tuple(size for size in shape if size != 1) for shape in shapes}
-        counts = set(map(math.prod, squeezed))
-        if len(counts) > 1 or (counts != {0} and sum(len(shape) > 1 for shape in squeezed) > 1):
+        counts = set(map(math.prod, shapes))
+        # A shape cuts its elements into runs of these lengths, and merging only takes cuts away.
+        cuts = sorted(({1, *itertools.accumulate(shape, operator.mul)} for shape in shapes), key=len)
+        if len(counts) > 1 or (counts != {0} and not all(few <= more for few, more in itertools.pairwise(cuts))):
             return False
     return True
 
@@ -131,7 +141,11 @@ def _by_rank(calls: Mapping[int, Call], describe: Callable[[Call], object]) -> s
 
 
 def side_by_side(
-    problem: str, calls: Mapping[int, Call], absent: Mapping[int, Call | None], devices: Sequence[str]
+    problem: str,
+    calls: Mapping[int, Call],
+    absent: Mapping[int, Call | None],
+    devices: Sequence[str],
+    rule: str | None = None,
 ) -> Disagreement:
     """`absent` has the ranks that made no such call, with the last one that they did make."""
     from tabulate import tabulate
@@ -151,7 +165,7 @@ def side_by_side(
         problem,
         tabulate(rows, ["", "call", "group", "from", ""], "plain", disable_numparse=True),
         *(f"Rank {rank} made its call while handling {call.handling}" for rank, call in calls.items() if call.handling),
-        f"{_RULE_FOR_GROUPS if lead.operation == 'new_group' else _RULE}\n{_WAY_OUT}",
+        f"{rule or (_RULE_FOR_GROUPS if lead.operation == 'new_group' else _RULE)}\n{_WAY_OUT}",
     ]
     when = min((call.when for call in calls.values()), key=PHASES.index)
     return Disagreement(problem, "\n\n".join(paragraphs), lead.path, lead.line, when)
@@ -166,5 +180,4 @@ def _group(call: Call, world_size: int) -> str:
 
 
 def _source(call: Call) -> tuple[str, str]:
-    place = call.path.removeprefix(os.getcwd() + os.sep)
-    return f"{place}:{call.line}", linecache.getline(call.path, call.line).strip()
+    return call.place, linecache.getline(call.path, call.line).strip()

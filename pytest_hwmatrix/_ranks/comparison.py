@@ -5,12 +5,22 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pytest_hwmatrix._model.backends import is_nccl
 from pytest_hwmatrix._model.words import name_ranks
 from pytest_hwmatrix._ranks.calls import Call, difference, side_by_side
+from pytest_hwmatrix._ranks.ordering import Holdup, StreamOrder
 from pytest_hwmatrix._ranks.results import Disagreement, When
 
 #: How long ranks that wait for each other have to be silent. A library's buffers may yet let them through.
 STANDSTILL = 2.0
+_RULE_OF_ORDER = (
+    "NCCL runs a rank's sends and receives one after the other, even asynchronous ones. "
+    "Put them into one batch_isend_irecv, or have one rank send first and its peer receive first."
+)
+_RULE_OF_BATCHES = (
+    "On a group that is bound to no device, NCCL gives a batch another communicator than a plain call. "
+    "Use batch_isend_irecv on both ranks or on neither, or pass device_id to init_process_group."
+)
 
 
 @dataclass(eq=False)
@@ -43,6 +53,8 @@ class _Progress:
     has_ended: bool = False
     #: It has been seen asleep in torch since its last call, so it waits for one of its asynchronous ones.
     is_asleep: bool = False
+    #: It has other threads, which may yet make the call that is missing.
+    has_threads: bool = False
 
 
 class Comparison:
@@ -51,6 +63,7 @@ class Comparison:
         self._ranks = [_Progress() for _ in devices]
         self._open: dict[tuple[Hashable, int], _Meeting] = {}
         self._mismatched: list[tuple[_Meeting, str]] = []
+        self._order, self._circle = StreamOrder(), list[Holdup]()
         #: The (group, rank) pairs with a receive from anybody, whose messages can be counted but not paired.
         self._takes_any: set[tuple[str, int | None]] = set()
         self._undelivered: collections.Counter[tuple[str, int | None]] = collections.Counter()
@@ -73,6 +86,8 @@ class Comparison:
                 progress.steps.append(_Step(None, blocks=True))
             elif kind == "asleep":
                 progress.is_asleep = content
+            elif kind == "threads":
+                progress.has_threads = content
             elif kind == "phase":
                 progress.has_failed = progress.has_failed or not content["passed"]
                 progress.when = "call" if content["when"] == "setup" and content["passed"] else "teardown"
@@ -83,13 +98,16 @@ class Comparison:
     @property
     def is_in_step(self) -> bool:
         """Nothing is left that the next test's calls would meet."""
-        return not (self._unmet() or self._mismatched or any(self._undelivered.values()))
+        is_given_up = any(call.gives_up for meeting in self._open.values() for call in meeting.calls.values())
+        return not (self._unmet() or self._mismatched or self._circle or is_given_up or any(self._undelivered.values()))
 
     def disagreement(self, silence: float = 0.0) -> Disagreement | None:
         """`silence` is how long no rank has issued anything."""
         for meeting, problem in self._mismatched:
             if not any(call.is_excused for call in meeting.calls.values()):
                 return side_by_side(problem, meeting.calls, {}, self._devices)
+        if self._circle and not any(each.later[each.rank].is_excused for each in self._circle):
+            return self._describe_circle()
         passed = {rank for rank, each in enumerate(self._ranks) if each.has_ended and not each.has_failed}
         for meeting in self._unmet():
             gone = (meeting.members & passed) - meeting.calls.keys()
@@ -99,13 +117,37 @@ class Comparison:
                     f"{next(iter(meeting.calls.values())).operation} of {name_ranks(meeting.calls)}"
                 )
                 others = {rank: self._ranks[rank].last for rank in gone}
-                return side_by_side(problem, meeting.calls, others, self._devices)
+                return self._across_communicators() or side_by_side(problem, meeting.calls, others, self._devices)
         if silence >= STANDSTILL and (stuck := self._deadlocked()):
             calls = {rank: self._waits(rank)[0].calls[rank] for rank in stuck}
             problem = "the ranks wait for each other, as their calls differ in order or in group: " + "; ".join(
                 f"rank {rank} in {call.operation} for {name_ranks(self._missing(rank))}" for rank, call in calls.items()
             )
-            return side_by_side(problem, calls, {}, self._devices)
+            return self._across_communicators() or side_by_side(problem, calls, {}, self._devices)
+        return None
+
+    def _describe_circle(self) -> Disagreement:
+        holdups = sorted(self._circle, key=lambda each: each.rank)
+        problem = "these calls wait for each other, as they are in no batch_isend_irecv: " + "; ".join(
+            f"on rank {rank}, the {later[rank].operation} at {later[rank].place} waits behind "
+            f"the {earlier[rank].operation} at {earlier[rank].place}"
+            for rank, later, earlier in holdups
+        )
+        calls = {each.rank: each.earlier[each.rank] for each in holdups}
+        return side_by_side(problem, calls, {}, self._devices, _RULE_OF_ORDER)
+
+    def _across_communicators(self) -> Disagreement | None:
+        """The reason why calls go unmet, if it is that a send and its receive miss each other."""
+        unmet = [each for meeting in self._unmet() for each in meeting.calls.items() if each[1].is_point_to_point]
+        on_pairs = {(rank, call.peer, call.group, call.operation): call for rank, call in unmet if call.is_on_pair}
+        for rank, call in unmet:
+            plain = on_pairs.get((call.peer or 0, rank, call.group, "recv" if call.operation == "send" else "send"))
+            if plain is not None and not call.is_on_pair:
+                problem = (
+                    f"rank {rank}'s {call.operation} at {call.place} is in a batch_isend_irecv, and rank {call.peer}'s "
+                    f"{plain.operation} at {plain.place} is not, so they never meet"
+                )
+                return side_by_side(problem, {rank: call, call.peer or 0: plain}, {}, self._devices, _RULE_OF_BATCHES)
         return None
 
     def has_unmet_calls(self, rank: int) -> bool:
@@ -140,11 +182,16 @@ class Comparison:
                 self._takes_any.add((call.group, receiver))
             if (call.group, receiver) in self._takes_any or call.peer in (None, rank):
                 return
-            sequence, members = (sequence, sender, receiver, call.tag), frozenset({rank, call.peer or 0})
+            sequence, members = (
+                (sequence, sender, receiver, call.tag, call.is_on_pair),
+                frozenset({rank, call.peer or 0}),
+            )
         progress.counts[sequence] += 1
         key = (sequence, progress.counts[sequence])
         meeting = self._open.setdefault(key, _Meeting(members))
         meeting.calls[rank] = call
+        if call.is_point_to_point and call.is_main and is_nccl(call.library):
+            self._circle = self._circle or self._order.add(rank, meeting.calls)
         if not call.is_main:
             meeting.arrived.add(rank)
         elif rank in members and len(members) > 1:
@@ -178,11 +225,11 @@ class Comparison:
         return [each for each in self._open.values() if each.members - each.calls.keys() and not self._is_loose(each)]
 
     def _is_loose(self, meeting: _Meeting) -> bool:
-        """A message to a rank that receives from anybody, or a new group that only others have heard of."""
+        """A message to a rank that takes any, a new group that only others have heard of, or a call that gives up."""
         rank, call = next(iter(meeting.calls.items()))
         receiver = call.peer if call.operation == "send" else rank
         is_taken = call.is_point_to_point and (call.group, receiver) in self._takes_any
-        return is_taken or len(meeting.members) == 1 or meeting.members.isdisjoint(meeting.calls)
+        return is_taken or call.gives_up or len(meeting.members) == 1 or meeting.members.isdisjoint(meeting.calls)
 
     def _advance(self, rank: int) -> bool:
         """Plays the rank's calls as far as those of the others allow. True if that has changed anything."""
@@ -222,7 +269,8 @@ class Comparison:
 
     def _deadlocked(self) -> list[int]:
         """The ranks that wait for one that waits in turn, and so on for ever."""
-        stuck = {rank for rank, each in enumerate(self._ranks) if not each.has_failed and self._missing(rank)}
+        judged = [rank for rank, each in enumerate(self._ranks) if not (each.has_failed or each.has_threads)]
+        stuck = set(filter(self._missing, judged))
 
         def is_stuck(rank: int) -> bool:
             """Of its asynchronous calls, a rank may be waiting for any one."""

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.backends import own_device_string, spec_of
+from pytest_hwmatrix._model.backends import is_nccl, own_device_string, spec_of
 from pytest_hwmatrix._process.channel import from_json, to_json
 from pytest_hwmatrix._process.environment import Torchrun, listen_on_loopback
 from pytest_hwmatrix._system import path_for_narrow_open
-from pytest_hwmatrix._torch import devices
+from pytest_hwmatrix._torch import devices, private
 from pytest_hwmatrix._vendors.base import vendor_of
 
 _POLL_LIMIT = 0.1
@@ -63,7 +63,11 @@ def join_group(
         devices.make_current(backend, index)
     if torch.distributed.is_initialized():
         return torch.distributed.group.WORLD
-    device = torch.device(spec.device_string, index) if collective == "nccl" else None
+    device = torch.device(spec.device_string, index) if is_nccl(collective) else None
+    # The newer backend binds every group, by default to this device.
+    binds_itself = device is not None and private.binds_every_group(collective)
+    if binds_itself and index != int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count():
+        bind_device = True
     limit = datetime.timedelta(seconds=timeout)
     store.set_timeout(limit)
     torch.distributed.init_process_group(
@@ -78,6 +82,8 @@ def join_group(
         # The library builds its communicator now, so that its errors come here and not in the test.
         torch.distributed.all_reduce(torch.zeros(1, device=own_device_string(backend, index)))
         devices.synchronize(backend, index)
+        if binds_itself:
+            torch.distributed.group.WORLD.bound_device_id = None
     return torch.distributed.group.WORLD
 
 

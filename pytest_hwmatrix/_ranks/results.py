@@ -23,6 +23,7 @@ _FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+),? in (?P<function>
 #: The share of a core below which a process counts as asleep.
 _IDLE = 0.05
 _WAITING_PLACES = ("/torch/distributed/", "/torch/nn/parallel/", "/pytest_hwmatrix/_torch/private.py")
+_TORCHS_WAITS = ("_engine_run_backward", "synchronize")
 When = Literal["setup", "call", "teardown"]
 PHASES: tuple[When, ...] = ("setup", "call", "teardown")
 #: A warning's text, category, path and line.
@@ -56,8 +57,11 @@ def is_asleep_in_torch(stacks: str, cpu_share: float) -> bool:
     frames = [frame for frame in main_thread(stacks) if "/pytest_hwmatrix/" not in frame[0]]
     if not frames or cpu_share > _IDLE:
         return False
-    path, line, _ = frames[0]
-    return "/torch/" in path or "wait(" in linecache.getline(path, line)
+    path, line, function = frames[0]
+    if "/torch/futures/" in path:  # anybody may complete a future
+        return False
+    is_torchs_wait = "/torch/distributed/" in path or path.endswith("/torch/_ops.py") or function in _TORCHS_WAITS
+    return is_torchs_wait or bool(re.search(r"\bwait(_tensor)?\(", linecache.getline(path, line)))
 
 
 def is_waiting_for_peers(stacks: str) -> bool:

@@ -382,7 +382,7 @@ def last_resort(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
         os._exit(1)
 
     timer = threading.Timer(min(seconds + _LAST_CHANCE, threading.TIMEOUT_MAX), give_up)
-    timer.daemon = True
+    timer.name, timer.daemon = "hwmatrix-last-chance", True
     timer.start()
     try:
         yield

@@ -21,7 +21,7 @@ def autoload() -> None:
 
 def install(simulation: Simulation) -> None:
     """There is no way to undo it."""
-    from pytest_hwmatrix._simulate.device import collectives, libraries, substitutes
+    from pytest_hwmatrix._simulate.device import libraries, substitutes
 
     if simulation.backend in _installed:  # importing torch may just have done it
         return
@@ -30,6 +30,6 @@ def install(simulation: Simulation) -> None:
     else:
         from pytest_hwmatrix._simulate.device.extension.install import register
     key, kept = register(simulation)
-    _installed[simulation.backend] = [*kept, *substitutes.register(key), *collectives.register(key)]
+    _installed[simulation.backend] = [*kept, *substitutes.register(key)]
     substitutes.patch_storages(simulation.device_type)
     libraries.steer_to(simulation)

@@ -4,7 +4,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from pytest_hwmatrix._model.errors import is_raised_by_torch, members_of, modules_passed_by
 
@@ -43,8 +43,18 @@ _TORCHS_WORDS = {
 
 #: What the limits needed that were raised since `take_raised`, in case a test has caught them.
 _raised: list[str] = []
-#: Further places that note one.
-sources: list[Callable[[], str | None]] = []
+#: What has been done in another way since `take_bypassed`, which leaves a test its verdict.
+_bypassed: dict[str, None] = {}
+
+
+class ShimDevice(Protocol):
+    def take_limit(self) -> str | None: ...
+    def settle(self) -> str | None: ...
+    def watch_streams(self, from_now: bool) -> None: ...
+
+
+#: The shim, once torch has been imported with it.
+devices: list[ShimDevice] = []
 
 
 def reason_for(needed: str) -> str:
@@ -78,8 +88,18 @@ def lacking(needed: str) -> Callable[..., NoReturn]:
 
 
 def take_raised() -> list[str]:
-    needs = [*_raised, *filter(None, (take() for take in sources))]
+    needs = [*_raised, *filter(None, (device.take_limit() for device in devices))]
     _raised.clear()
+    return needs
+
+
+def note_bypassed(needed: str) -> None:
+    _bypassed[needed] = None
+
+
+def take_bypassed() -> list[str]:
+    needs = list(_bypassed)
+    _bypassed.clear()
     return needs
 
 

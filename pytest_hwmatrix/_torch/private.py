@@ -5,14 +5,17 @@ import datetime
 import functools
 import gc
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from pytest_hwmatrix._model.backends import is_nccl
 from pytest_hwmatrix._model.errors import private_attribute
 from pytest_hwmatrix._model.inventory import is_older
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _UNUSED_TAG = (1 << 31) - 7
 
 
@@ -30,6 +33,19 @@ def collectives_issued() -> dict[str, int | None]:
     return counts
 
 
+def never_compiled(function: Function) -> Function:
+    """Dynamo would trace a kernel of ours, and all that it calls, if compiled code reached it."""
+    frames = _private("_C._dynamo.eval_frame")
+    skip = _private("_FrameAction.SKIP", frames)
+    _private("set_code_exec_strategy", frames)(function.__code__, _private("_FrameExecStrategy", frames)(skip, skip))
+    return function
+
+
+def defaults_of(operator: Any) -> dict[str, Any]:
+    """Every argument's, in their order. A kernel in Python is not given the last ones if they have these values."""
+    return {each.name: each.default_value for each in _private("_schema.arguments", operator)}
+
+
 def intercept_collectives(
     names: Iterable[str], intercept: Callable[[str, dict[str, Any], Callable[[], Any]], Any]
 ) -> Any:
@@ -43,13 +59,11 @@ def intercept_collectives(
         arguments = defaults | dict(zip(defaults, args, strict=False))
         return intercept(name, arguments, functools.partial(operator.redispatch, keys & below, *args))
 
-    frames = _private("_C._dynamo.eval_frame")
-    skip = _private("_FrameAction.SKIP", frames)
-    _private("set_code_exec_strategy", frames)(kernel.__code__, _private("_FrameExecStrategy", frames)(skip, skip))
-    for name in names:
+    never_compiled(kernel)
+    for name in filter(functools.partial(hasattr, torch.ops.c10d), names):  # some are newer than this torch
         operator = getattr(torch.ops.c10d, name).default
-        defaults = {each.name: each.default_value for each in _private("_schema.arguments", operator)}
-        library.impl(name, functools.partial(kernel, name, operator, defaults), "BackendSelect", with_keyset=True)
+        kernel_of_one = functools.partial(kernel, name, operator, defaults_of(operator))
+        library.impl(name, kernel_of_one, "BackendSelect", with_keyset=True)
     return library
 
 
@@ -67,6 +81,48 @@ def before_new_group(listen: Callable[[str, list[int], str], None]) -> None:
         return stock(*args, **kwargs)
 
     torch.distributed.distributed_c10d._new_process_group_helper = make
+
+
+def around_batches(listen: Callable[[bool], None]) -> None:
+    """`listen` is told when NCCL's group of calls opens and closes, as in `batch_isend_irecv`."""
+    for name, is_open in (("_start_coalescing", True), ("_end_coalescing", False)):
+        stock = _private(f"distributed.ProcessGroup.{name}")
+
+        def call(group: Any, device: Any, stock: Any = stock, is_open: bool = is_open) -> Any:
+            __tracebackhide__ = True
+            listen(False)
+            result = stock(group, device)
+            listen(is_open)
+            return result
+
+        setattr(torch.distributed.ProcessGroup, name, call)
+
+
+def binds_every_group(library: str) -> bool:
+    """Whether this name stands for torch's newer backend over NCCL, which binds each of its groups to a device."""
+    c10d, choice = torch.distributed.distributed_c10d, os.environ.get("TORCH_DIST_USE_NCCL2")
+    is_default = hasattr(c10d, "_nccl2_device")
+    is_chosen = choice != "0" if is_default else choice == "1" and hasattr(c10d, "_create_nccl2_process_group")
+    return is_chosen if library == "nccl" else library != "nccl-legacy"
+
+
+def has_pair_communicators(group: Any, library: str) -> bool:
+    """Whether a send or receive outside a batch goes through a communicator that only its two ranks have.
+
+    It does in the older backend unless the group is bound to a device (`pointToPoint` in ProcessGroupNCCL.cpp), and in
+    the lazy one. The newer one has a single communicator.
+    """
+    return library == "nccl-lazy" or (not binds_every_group(library) and group.bound_device_id is None)
+
+
+@functools.cache
+def _library_among(libraries: str, device_type: str) -> str | None:
+    return dict(entry.split(":") for entry in libraries.split(",") if entry).get(device_type)
+
+
+def library_for(group: Any, device_type: str) -> str | None:
+    """None for the fake and meta tensors with which a compiler traces."""
+    return _library_among(members_and_libraries(group)[1], device_type)
 
 
 def default_group() -> Any:
@@ -93,7 +149,7 @@ def reduction_of(boxed: Any) -> str:
 @contextlib.contextmanager
 def group_timeout(group: Any, collective: str, seconds: float) -> Iterator[None]:
     """Other libraries keep the timeout with which their group was made."""
-    if collective not in ("gloo", "nccl"):
+    if collective != "gloo" and not is_nccl(collective):
         yield
         return
     libraries = [_private("_get_backend", group)(device) for device in _private("_device_types", group)]

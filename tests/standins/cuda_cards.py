@@ -87,7 +87,7 @@ class Process:
             self._stream_thread = threading.current_thread()
             return work()
 
-        self._stream = self._stream or concurrent.futures.ThreadPoolExecutor(1)
+        self._stream = self._stream or concurrent.futures.ThreadPoolExecutor(1, "hwmatrix-double")
         self.pending.append(self._stream.submit(run))
 
     def wait(self):
@@ -95,7 +95,7 @@ class Process:
             try:
                 transfer = self.pending.pop(0).result()
                 if transfer is not None:
-                    private.wait_for_work(transfer)
+                    private.unboxed_work(transfer).wait()
             except RuntimeError as error:
                 self.error = self.error or f"NCCL error: remote process exited or there was a network error ({error})"
         if self.error:

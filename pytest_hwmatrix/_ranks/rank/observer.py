@@ -5,24 +5,21 @@ torch's flight recorder would not do: it keeps no root or reduction, and is lost
 
 import functools
 import itertools
-import os
 import sys
-import sysconfig
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from pytest_hwmatrix._model.backends import is_nccl
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._ranks.results import has_lost_a_peer
 from pytest_hwmatrix._torch import private
+from pytest_hwmatrix._torch.frames import caller, is_installed
 
 __tracebackhide__ = True
 #: By c10d operator: its name for users, the argument with this rank's own data, and the one with a part for each rank.
@@ -39,6 +36,7 @@ _OPERATORS = {
     "_reduce_scatter_base_": ("reduce_scatter", "output_tensor", None),
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "outputs", None),
     "gather_": ("gather", "input_tensors", None),
+    "gather_into_tensor_": ("gather", "input_tensor", None),
     "scatter_": ("scatter", "output_tensors", None),
     "alltoall_": ("all_to_all", "input_tensors", None),
     "alltoall_base_": ("all_to_all", "input", None),
@@ -50,9 +48,9 @@ _OPERATORS = {
 }
 _unbox = dist.ProcessGroup.unbox
 _TELLS_REDUCTIONS = private.can_tell_reductions()
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = str(Path(__file__).parents[2]) + os.sep
-_INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), _OURS, "<")
+#: A monitored barrier with a timeout up to this, in milliseconds, is there to find out who stays away.
+_SHORT_TIMEOUT = 120_000
+_PLAIN_TRANSFERS = ("send", "recv", "isend", "irecv")
 
 
 class Observer:
@@ -63,12 +61,14 @@ class Observer:
         self._place = (rank, world_size)
         self._numbers = itertools.count()
         self._thread = threading.local()
+        self._has_threads = False
         #: Why it sees nothing, on a torch that it can't watch.
         self.notice: str | None = None
         try:
             private.members_and_libraries(private.default_group())  # so that these don't fail in the midst of a test
             kernels = private.intercept_collectives(_OPERATORS, self._issue)
             private.before_new_group(self._note_group)
+            private.around_batches(functools.partial(setattr, self._thread, "is_in_batch"))
             self._kernels = kernels
         except IncompatibleError as error:
             self.notice = f"the ranks' collectives were not compared. For that, {error}"
@@ -78,8 +78,11 @@ class Observer:
         # A library may make one collective of others.
         if listener is None or getattr(self._thread, "is_issuing", False) or not self._is_our_world():
             return go_on()
-        if (call := _describe(operator, arguments)) is None:
+        if (call := _describe(operator, arguments, getattr(self._thread, "is_in_batch", False))) is None:
             return go_on()
+        had_threads, self._has_threads = self._has_threads, _has_own_threads()
+        if had_threads or self._has_threads:
+            listener("threads", self._has_threads)
         number = next(self._numbers)
         listener("call", call | {"number": number})
         self._thread.is_issuing = True
@@ -94,7 +97,7 @@ class Observer:
 
     def _note_group(self, name: str, members: list[int], libraries: str) -> None:
         if self.listener is not None and self._is_our_world():
-            call = {"operation": "new_group", "group": name, "members": members, **_origin()}
+            call = {"operation": "new_group", "group": name, "members": members, **_origin(*caller())}
             self.listener("call", call | {"number": next(self._numbers), "blocks": "gloo" in libraries})
 
     def _is_our_world(self) -> bool:
@@ -103,19 +106,21 @@ class Observer:
         return world is not None and (world.rank(), world.size()) == self._place
 
 
-def _describe(operator: str, arguments: dict[str, Any]) -> Json | None:
+def _describe(operator: str, arguments: dict[str, Any], is_in_batch: bool) -> Json | None:
     operation, own_name, parts_name = _OPERATORS[operator]
     group, own = _unbox(arguments["process_group"]), arguments[own_name]
     tensors = own if isinstance(own, list) else [own]
-    members, libraries = private.members_and_libraries(group)
-    library = _library_for(libraries, tensors[0].device.type) if tensors else None
-    if len(members) < 2 or library in (None, "fake"):
+    members = private.members_and_libraries(group)[0]
+    library = private.library_for(group, tensors[0].device.type) if tensors else None
+    if len(members) < 2 or library is None or library == "fake":
         return None
-    call = {"operation": operation, "group": group.group_name, "members": members, "library": library, **_origin()}
+    path, line, functions = caller()
+    call = {"operation": operation, "group": group.group_name, "members": members, "library": library}
+    call |= _origin(path, line, functions)
     is_synchronous = call["via"].startswith(operation) if "tag" in arguments else not arguments.get("async_op")
     call["blocks"] = is_synchronous
     if operation.endswith("barrier"):
-        return call
+        return call | {"gives_up": operation == "monitored_barrier" and 0 <= arguments["timeout"] <= _SHORT_TIMEOUT}
     parts = arguments[parts_name][0] if parts_name and len(tensors) == 1 else []
     if len({part.numel() for part in parts}) > 1:  # NCCL takes uneven ones, if all ranks know them
         tensors = parts
@@ -130,7 +135,16 @@ def _describe(operator: str, arguments: dict[str, Any]) -> Json | None:
         call["peer"] = members[1 - group.rank()]
     if "reduce_op" in arguments:
         call["reduction"] = private.reduction_of(arguments["reduce_op"]) if _TELLS_REDUCTIONS else _reduction_as_given()
-    return call | {"tag": 0 if library == "nccl" else arguments.get("tag", 0)}  # NCCL matches by order alone
+    if "tag" not in arguments or not is_nccl(library):
+        return call | {"tag": arguments.get("tag", 0)}
+    # NCCL matches by order alone. A call from C++ may be in a batch that we can't see.
+    is_batched = (
+        is_in_batch or "batch_isend_irecv" in functions or not any(map(_PLAIN_TRANSFERS.__contains__, functions))
+    )
+    return call | {
+        "is_batched": is_batched,
+        "is_on_pair": not is_batched and private.has_pair_communicators(group, library),
+    }
 
 
 def _reduction_as_given() -> str | None:
@@ -140,12 +154,6 @@ def _reduction_as_given() -> str | None:
             given = frame.f_locals["op"]
             return getattr(getattr(given, "op", given), "name", None)
     return None
-
-
-@functools.cache
-def _library_for(libraries: str, device_type: str) -> str | None:
-    """`libraries` is like "cpu:gloo,cuda:nccl". None for the fake and meta tensors with which a compiler traces."""
-    return dict(entry.split(":") for entry in libraries.split(",") if entry).get(device_type)
 
 
 def _amounts(arguments: dict[str, Any], size: int) -> Json:
@@ -161,25 +169,20 @@ def _amounts(arguments: dict[str, Any], size: int) -> Json:
     return amounts
 
 
-def _frames() -> Iterator[tuple[FrameType, int]]:
-    yield from traceback.walk_stack(sys._getframe(1))
-    # A thread of torch's own works for the main one.
-    yield from traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-
-
-def _origin() -> Json:
-    """The nearest line of the project's own code, and the function of torch's that was called."""
-    via, outside = "", None
-    for frame, line in _frames():
-        path = frame.f_code.co_filename
-        if path.startswith(_TORCH):
-            via = frame.f_code.co_name if path.endswith("distributed_c10d.py") else via
-        elif not path.startswith(_INSTALLED):
-            outside = (path, line)
-            break
-        elif not path.startswith(_OURS):
-            outside = outside or (path, line)
-    path, line = outside or ("", 0)
-    error = sys.exc_info()[1]
+def _origin(path: str, line: int, functions: list[str]) -> Json:
+    error, via = sys.exc_info()[1], next(reversed(functions), "")
     is_main = threading.current_thread() is threading.main_thread()
     return {"via": via, "path": path, "line": line, "is_main": is_main, "handling": error and describe_error(error)}
+
+
+def _has_own_threads() -> bool:
+    """Libraries' threads in the background are daemons that run none of the project's code."""
+    for thread in threading.enumerate():
+        if thread is threading.main_thread() or thread.name.startswith(("hwmatrix", "pytest_timeout")):
+            continue
+        if not thread.daemon or isinstance(thread, threading.Timer):
+            return True
+        frame = sys._current_frames().get(thread.ident or 0)
+        if frame and not all(is_installed(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)):
+            return True
+    return False

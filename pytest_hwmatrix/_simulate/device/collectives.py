@@ -1,13 +1,9 @@
-"""Collectives on a simulated device run over gloo, on CPU aliases. As "nccl", they refuse what NCCL does."""
+"""Collectives on a simulated device run over gloo, on CPU aliases."""
 
 import functools
-import os
-import socket
-import types
 import warnings
-import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,59 +11,81 @@ import torch.distributed as dist
 from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.private import on_host
 from pytest_hwmatrix._simulate.limits import SimulationLimitError
-from pytest_hwmatrix._torch.private import reduction_of
+from pytest_hwmatrix._torch.private import defaults_of, reduction_of
 
 __tracebackhide__ = True
-_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
-#: These go by the number of elements, where gloo wants shapes to agree.
+POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+#: These go by the number of elements, where gloo wants shapes to agree, or a tensor to be contiguous.
 _FLAT = (
-    "_allgather_base_",
-    "_reduce_scatter_base_",
-    "allgather_into_tensor_coalesced_",
-    "reduce_scatter_tensor_coalesced_",
+    *POINT_TO_POINT,
+    *("_allgather_base_", "allgather_into_tensor_coalesced_", "gather_into_tensor_"),
+    *("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
 )
-_DTYPES = {
-    *(torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
-}
-#: By group: the (device, peer) pairs for which NCCL would have a communicator by now. No peer means all.
-_communicators: "weakref.WeakKeyDictionary[Any, list[tuple[int, int | None]]]" = weakref.WeakKeyDictionary()
-#: The physical card behind a device index. Empty unless NCCL is simulated.
-_card_of: list[Callable[[int], int]] = []
 
 
-def register(key: str) -> list[Any]:
+class Collective(NamedTuple):
+    """One call of a c10d operator."""
+
+    name: str
+    operator: Any
+    arguments: dict[str, Any]
+    group: Any
+    tensors: list[Any]
+
+    @classmethod
+    def of(cls, operator: Any, *args: Any) -> "Collective":
+        defaults = defaults_of(operator)
+        given = defaults | dict(zip(defaults, args, strict=False))
+        name, group = (
+            private.schema_of(operator).name.partition("::")[2],
+            dist.ProcessGroup.unbox(given["process_group"]),
+        )
+        return cls(name, operator, given, group, _tensors_in(args))
+
+    @property
+    def device(self) -> Any:
+        return next(tensor.device for tensor in self.tensors if not tensor.is_cpu)
+
+    @property
+    def outputs(self) -> list[Any]:
+        return _tensors_in(next(iter(self.arguments.values())))
+
+    def returning(self, work: Any) -> Any:
+        """What its operator returns."""
+        count = len(private.schema_of(self.operator).returns)
+        return {0: None, 1: work.boxed(), 2: (next(iter(self.arguments.values())), work.boxed())}[count]
+
+
+def run(call: Collective) -> Any:
+    return call.returning(over_gloo(call) or private.finished_work(call.outputs))
+
+
+def register(key: str, kernel: Callable[[Collective], Any] = run) -> list[Any]:
     if not dist.is_available():
         return []
+
+    def unpack(operator: Any, *args: Any) -> Any:
+        return kernel(Collective.of(operator, *args))
+
     c10d = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about overriding torch's kernels, which would refuse our tensors
         for operator in private.operators_with_kernels("c10d", "CPU"):
-            c10d.impl(operator, functools.partial(_run, operator), key)
+            if "process_group" in defaults_of(operator):
+                c10d.impl(operator, functools.partial(unpack, operator), key, allow_override=True)
     return [c10d]
 
 
-def _run(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    schema = private.schema_of(operator)
-    name = schema.name.partition("::")[2]
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-    group, tensors = dist.ProcessGroup.unbox(given["process_group"]), _tensors_in(list(given.values()))
-    device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
-    if serves(group, device):
-        check(name, group, given, tensors)
-        given |= {"tag": 0} if "tag" in given else {}  # NCCL matches by order alone
+def over_gloo(call: Collective) -> Any:
+    """Returns the work of a send or a receive, since waiting for that would deadlock an exchange. Others are done."""
     with torch.no_grad():
-        host = {key: _aliases(value, flat=name in _FLAT) for key, value in given.items()}
-        host["process_group"] = private.gloo_for_host(group, device).boxed()
-        if name in _POINT_TO_POINT:  # waiting here would deadlock an exchange
-            return operator(**host)
-        _complete(name, operator, host, group)
-    if name == "barrier":
-        torch.accelerator.synchronize(device)
-    outputs = next(iter(given.values()))
-    work = private.finished_work(_tensors_in(outputs)).boxed()
-    return {0: None, 1: work, 2: (outputs, work)}[len(schema.returns)]
+        host = {key: _aliases(value, call) for key, value in call.arguments.items()}
+        host["process_group"] = private.gloo_for_host(call.group, call.device).boxed()
+        if call.name not in POINT_TO_POINT:
+            return _complete(call.name, call.operator, host, call.group)
+        for alias, tensor in zip(host["tensors"], call.tensors, strict=True):
+            alias.owner = tensor  # gloo may hold the alias for longer than the caller holds the tensor
+        return private.unboxed_work(call.operator(**host))
 
 
 def _tensors_in(value: Any) -> list[Any]:
@@ -76,13 +94,18 @@ def _tensors_in(value: Any) -> list[Any]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def _aliases(value: Any, *, flat: bool) -> Any:
+def _aliases(value: Any, call: Collective) -> Any:
     if isinstance(value, list | tuple):
-        return [_aliases(item, flat=flat) for item in value]
+        return [_aliases(item, call) for item in value]
     if not isinstance(value, torch.Tensor) or value.is_cpu:
         return value
-    alias = on_host(value).view(-1) if flat else on_host(value)
-    alias.owner = value  # gloo may hold the alias for longer than the caller holds the tensor
+    alias = on_host(value)
+    if call.name in _FLAT and private.is_dense(alias):
+        alias = alias.as_strided([alias.numel()], [1])
+    if alias.is_floating_point() and alias.itemsize == 1:  # gloo knows no float8
+        if "reduce_op" in call.arguments:
+            raise SimulationLimitError("a reduction in float8")
+        alias = alias.view(torch.uint8)
     return alias
 
 
@@ -105,7 +128,7 @@ def _complete(name: str, operator: Any, host: dict[str, Any], group: Any) -> Non
         result = operator(**host)
         work = result[-1] if isinstance(result, tuple) else result
         if work is not None:
-            private.wait_for_work(work)
+            private.unboxed_work(work).wait()
     for tensor in outputs if reduction == "AVG" else ():
         tensor.div_(group.size(), rounding_mode=None if tensor.is_floating_point() or tensor.is_complex() else "trunc")
 
@@ -123,88 +146,3 @@ def _exchange(gloo: Any, outputs: list[Any], inputs: list[Any]) -> None:
     gloo.alltoall_base(received, sent, sizes, [tensor.numel() for tensor in inputs]).wait()
     for tensor, part in zip(outputs, received.split(sizes), strict=True):
         tensor.copy_(part.view_as(tensor))
-
-
-class _MakesGloo(type):
-    """torch checks the type of what it has just made. Later, that must pass for the gloo that it is."""
-
-    just_made: ClassVar[list[Any]] = []
-
-    def __call__(cls, store: Any, rank: int, size: int, options: Any, device: Any = None) -> Any:
-        gloo = private.new_gloo(store, rank, size, options)
-        cls.just_made[:] = [gloo]
-        return gloo
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return bool(cls.just_made) and cls.just_made.pop() is instance
-
-
-class ProcessGroupNCCL(metaclass=_MakesGloo):
-    class Options:
-        def __init__(self, is_high_priority_stream: bool = False) -> None:
-            self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
-            self._timeout = dist.constants.default_pg_timeout
-
-
-def provide(card_of: Callable[[int], int]) -> None:
-    _card_of.append(card_of)
-    private.provide_nccl(ProcessGroupNCCL)
-
-
-def serves(group: Any, device: Any) -> bool:
-    """Also under its other names, such as "nccl2"."""
-    return bool(_card_of) and f"{device.type}:nccl" in dist.get_backend_config(group)
-
-
-def check(name: str, group: Any, arguments: dict[str, Any], tensors: list[Any]) -> None:
-    if name == "recv_any_source_":
-        raise dist.DistBackendError("ProcessGroupNCCL does not support recvAnysource")
-    if any(tensor.is_cpu for tensor in tensors):
-        raise ValueError("Tensors must be CUDA and dense")
-    device = tensors[0].device
-    if any(tensor.device != device for tensor in tensors):
-        raise ValueError("Tensors must be on the same GPU device")
-    if group.bound_device_id not in (None, device):
-        raise dist.DistBackendError(
-            "Attempt to perform collective on tensor not on device passed to init_process_group"
-        )
-    # The lists of all_gather and reduce_scatter go through a flat buffer, so any layout will do for them.
-    buffered = {"allgather_": "output_tensors", "reduce_scatter_": "input_tensors"}.get(name)
-    exempt = {id(tensor) for row in arguments.get(buffered or "", ()) for tensor in row}
-    for tensor in tensors:
-        if name in ("send", "recv_") and not private.is_dense(tensor):
-            raise ValueError("Tensors for P2P must be non-overlapping and dense")
-        if name not in ("send", "recv_") and id(tensor) not in exempt and not private.is_contiguous_somehow(tensor):
-            raise ValueError("Tensors must be contiguous")
-        if tensor.dtype not in _DTYPES and not tensor.is_complex():
-            raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
-    if "reduce_op" in arguments:
-        _check_reduction(reduction_of(arguments["reduce_op"]), tensors[0].dtype)
-    _check_cards(group, device.index, arguments.get("dst", arguments.get("src")))
-
-
-def _check_reduction(kind: str, dtype: Any) -> None:
-    if kind in ("BAND", "BOR", "BXOR"):
-        raise ValueError(f"Cannot use ReduceOp.{kind} with NCCL")
-    if kind == "AVG" and dtype == torch.bool:
-        raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
-
-
-def _check_cards(group: Any, index: int, peer: int | None) -> None:
-    """When NCCL makes a communicator, each of its ranks needs a card of its own."""
-    known = _communicators.setdefault(group, [])
-    if (index, peer) in known or (index, None) in known or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
-        return
-    store, card = group.get_group_store(), f"{_card_of[0](index)} of {socket.gethostname()}"
-    folder = f"hwmatrix/card/{sum(each is None for _, each in known)}"  # each communicator has its own cards
-    store.set(f"{folder}/{group.rank()}", card)
-    known.append((index, peer))
-    for rank in range(group.size()) if peer is None else [peer]:
-        # A send does not wait for its peer here, or two that are queued together could never start.
-        key = f"{folder}/{rank}"
-        if rank != group.rank() and (peer is None or store.check([key])) and store.get(key).decode() == card:
-            known.pop()
-            raise dist.DistBackendError(
-                "NCCL error: invalid usage (ncclInvalidUsage). "
-                f"Duplicate GPU detected : rank {group.rank()} and rank {rank} both on CUDA device {card}"
-            )

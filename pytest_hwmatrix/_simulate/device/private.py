@@ -1,6 +1,7 @@
 """The simulated device's calls into torch's private API. A release of torch that moves one breaks only this module."""
 
 import ctypes
+import functools
 import importlib
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -62,6 +63,19 @@ def run_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
+def run_composite(operator: Any, *args: Any) -> Any:
+    """torch's own kernel in C++, past any that is registered for the device."""
+    return _private("_op_dk", operator)(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
+def trace_without_inductor(graph: Any, inputs: list[Any]) -> Any:
+    return _private("_dynamo.lookup_backend")("aot_eager")(graph, inputs)
+
+
+def attention_order() -> list[int]:
+    return list(_private("_C._get_sdp_priority_order")())
+
+
 def schema_of(operator: Any) -> Any:
     return operator._schema
 
@@ -100,9 +114,20 @@ def override_accelerator_hooks(hooks: dict[str, Any]) -> None:
         setattr(torch._C, f"_accelerator_{name}", hook)
 
 
-def wait_for_work(work: Any) -> None:
+def before_device_synchronizes(prepare: Callable[[], None]) -> None:
+    stock = _private("_C._accelerator_synchronizeDevice")
+
+    def synchronize(index: int) -> None:
+        __tracebackhide__ = True
+        prepare()
+        stock(index)
+
+    override_accelerator_hooks({"synchronizeDevice": synchronize})
+
+
+def unboxed_work(work: Any) -> Any:
     """`work` is the handle that a c10d operator returns."""
-    _private("_C._distributed_c10d.Work.unbox")(work).wait()
+    return _private("_C._distributed_c10d.Work.unbox")(work)
 
 
 def names_with_kernel(namespace: str, key: str) -> list[str]:
@@ -190,8 +215,37 @@ def gloo_for_host(group: Any, device: Any) -> Any:
     return stand_in
 
 
-def finished_work(result: list[Any]) -> Any:
-    future = torch.futures.Future()
+def provide_batches(
+    serves: Callable[[Any, Any], bool], start: Callable[[Any], None], end: Callable[[Any], Any]
+) -> None:
+    """For the groups and devices that `serves` is true of."""
+    group_class, card = torch.distributed.ProcessGroup, torch.device("cuda")
+    for name, ours in (("_start_coalescing", start), ("_end_coalescing", end)):
+        stock = _private(name, group_class)
+
+        def choose(group: Any, device: Any, ours: Any = ours, stock: Any = stock) -> Any:
+            return ours(group) if serves(group, device) else stock(group, device)
+
+        setattr(group_class, name, choose)
+
+    def stands_for_nccl(gloo: Any) -> bool:
+        groups = _private("distributed.distributed_c10d._world.pg_names")
+        return any(serves(group, card) and _private("_get_backend", group)(card) is gloo for group in groups)
+
+    torch.distributed.ProcessGroupGloo.supports_coalescing = property(stands_for_nccl)
+
+
+def replace_split_group(split: Callable[..., Any]) -> None:
+    """`split` gets torch's own function first."""
+    distributed = torch.distributed
+    ours = functools.partial(split, distributed.distributed_c10d.split_group)
+    for module in (distributed, distributed.distributed_c10d, distributed.device_mesh):
+        replace(module, {"split_group": ours})
+
+
+def finished_work(result: list[Any], devices: list[Any] | None = None) -> Any:
+    """Waiting for it makes the waiter's streams wait for those that are current now, on `devices`."""
+    future = torch.futures.Future(devices=devices)
     future.set_result(result)
     return _private("_C._distributed_c10d._create_work_from_future")(future)
 

@@ -27,7 +27,7 @@ from pytest_hwmatrix._system import NAME as SYSTEM
 
 _GET_COMPILER = {"darwin": "xcode-select --install"}.get(SYSTEM, "sudo apt-get install g++")
 _HERE = Path(__file__).parent
-_SOURCES = ("shim.cpp", "runtime.h", "real_build.h", "no_driver.cpp", "../installed_torch.py")
+_SOURCES = (*sorted(_HERE.glob("*.cpp")), *sorted(_HERE.glob("*.h")), Path(installed_torch.__file__))
 _LIBRARY, _DIGEST = "shim.so", "sha256"
 _PRODUCTS = (_LIBRARY, installed_torch.OPERATORS_FILE, *STUBS)
 _TIMEOUT = 600.0
@@ -37,7 +37,7 @@ _CHECK_TIMEOUT = 300.0
 def built_shim(device_type: str, cache: Path, progress: Callable[[str], None]) -> Path:
     """The library, in a folder with the other products. Raises `InputError`, with the command that mends it."""
     _check_torch(device_type, str(torch_build()["__version__"]))
-    key = _digest_of([*(_HERE / name for name in _SOURCES), torch_folder() / "version.py"])
+    key = _digest_of([*_SOURCES, torch_folder() / "version.py"])
     # Machines of several kinds may share a home folder.
     folder = cache.absolute() / f"shim-{SYSTEM}-{platform.machine()}-{key[:24]}"
     if not _is_whole(folder):

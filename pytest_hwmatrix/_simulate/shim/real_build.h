@@ -1,4 +1,5 @@
 // Takes the accelerator that torch was built for out of its C++ side, so that every build starts as a CPU build does.
+#pragma once
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>

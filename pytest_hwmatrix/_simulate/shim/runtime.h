@@ -1,145 +1,18 @@
-// What Python can't give torch: a device guard, allocators, generators and the accelerator hooks.
+// What Python can't give torch: generators, a device guard and the accelerator hooks.
+#pragma once
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <chrono>
-#include <map>
-#include <mutex>
 #include <random>
 
+#include "work.h"
+
 namespace {
-using c10::DataPtr, c10::Device, c10::DeviceIndex, c10::Stream;
-constexpr int MAX_DEVICES = 64;
-
-// Python reads and resets these through ctypes.
-struct Usage {
-  int64_t capacity, bytes, peak, reserved, peak_reserved, total, blocks, touched, refusals;
-};
-struct State {
-  int64_t count, started, bad_fork, host_bytes_left;
-};
-Usage usage[MAX_DEVICES];
-State state;
-const char* last_limit = nullptr;
-
-c10::DeviceType kind;
-thread_local DeviceIndex current = 0;
-thread_local c10::StreamId streams[MAX_DEVICES];
-// Never destroyed, since tensors outlive this library's statics.
-auto& lock = *new std::recursive_mutex;
-auto& pinned = *new std::map<const char*, size_t, std::greater<>>;
-auto& unsynchronised = *new std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>;
 auto& generators = *new std::vector<at::Generator>;
-
-[[noreturn]] void meet_limit(const char* needed) {
-  last_limit = needed;
-  C10_THROW_ERROR(NotImplementedError, c10::str("needs ", needed, "; the simulation lacks it"));
-}
-
-DeviceIndex checked(DeviceIndex index) {
-  TORCH_CHECK(!state.bad_fork, "Cannot re-initialize ", c10::DeviceTypeName(kind),
-              " in forked subprocess. To use it with multiprocessing, you must use the 'spawn' start method");
-  TORCH_CHECK(index < state.count, c10::DeviceTypeName(kind), " error: invalid device ordinal");
-  return index < 0 ? current : index;
-}
-
-// All work is done when its call returns. Waiting only makes the copies to the host readable.
-void synchronize() {
-  std::lock_guard held(lock);
-  for (auto& weak : unsynchronised) {
-    if (auto storage = weak.lock()) {
-      storage->clear_data_ptr_access_error_msg_();
-    }
-  }
-  unsynchronised.clear();
-}
-
-// Counts as a device's memory for as long as it lives. Make it under the lock.
-struct Block {
-  DataPtr host;
-  Usage& of;
-  int64_t bytes;
-
-  Block(DataPtr memory, Usage& device, int64_t size) : host(std::move(memory)), of(device), bytes(size) {
-    state.host_bytes_left -= bytes;
-    of.bytes += bytes;
-    of.total += bytes;
-    of.blocks++;
-    of.peak = std::max(of.peak, of.bytes);
-    of.reserved = std::max(of.reserved, of.bytes);
-    of.peak_reserved = std::max(of.peak_reserved, of.reserved);
-  }
-
-  ~Block() {
-    std::lock_guard held(lock);
-    state.host_bytes_left += bytes;
-    of.bytes -= bytes;
-    of.blocks--;
-  }
-};
-
-void check_room(DeviceIndex index, int64_t bytes) {
-  Usage& of = usage[index];
-  bool fits = bytes <= of.capacity - of.bytes;
-  of.refusals += !fits;
-  TORCH_CHECK_WITH(OutOfMemoryError, fits, c10::DeviceTypeName(kind), " out of memory. Tried to allocate ", bytes >> 20,
-                   " MiB. GPU ", int(index), " has a total capacity of ", of.capacity >> 20, " MiB, of which ",
-                   of.bytes >> 20, " MiB is allocated by PyTorch.");
-  // A test that fills its card would otherwise have the kernel kill pytest.
-  if (bytes > state.host_bytes_left) {
-    meet_limit("more than half of the host's memory");
-  }
-}
-
-// Turns what `allocate` returns into memory of that device, in the caching allocator's steps of 512 bytes.
-template <class Allocate>
-DataPtr on_device(DeviceIndex index, size_t size, Allocate allocate) {
-  std::lock_guard held(lock);
-  state.started = true;
-  usage[index].touched = true;
-  if (!size) {
-    return {nullptr, Device(kind, index)};
-  }
-  int64_t bytes = (size + 511) / 512 * 512;
-  check_room(index, bytes);
-  auto* block = new Block(allocate(), usage[index], bytes);
-  return {block->host.get(), block, [](void* each) { delete static_cast<Block*>(each); }, Device(kind, index)};
-}
-
-struct HostBacked : c10::Allocator {
-  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
-};
-
-struct DeviceAllocator final : HostBacked {
-  DataPtr allocate(size_t size) override {
-    return on_device(checked(current), size, [=] { return c10::GetCPUAllocator()->allocate(size); });
-  }
-} device_allocator;
-
-struct PinnedAllocator final : HostBacked {
-  DataPtr allocate(size_t size) override {
-    std::lock_guard held(lock);
-    auto* start = static_cast<char*>(::operator new(size + 1, std::align_val_t(64)));
-    pinned[start] = size + 1;
-    auto release = [](void* each) {
-      std::lock_guard held(lock);
-      pinned.erase(static_cast<char*>(each));
-      ::operator delete(each, std::align_val_t(64));
-    };
-    return {start, start, release, c10::kCPU};
-  }
-} pinned_allocator;
-
-bool is_pinned(const void* address) {
-  std::lock_guard held(lock);
-  auto found = pinned.lower_bound(static_cast<const char*>(address));
-  return found != pinned.end() && address < found->first + found->second;
-}
 
 // A seed and an offset, as CUDA's Philox has: torch.distributed reads and writes those 16 bytes itself.
 struct Generator final : c10::GeneratorImpl {
@@ -182,7 +55,15 @@ struct Generator final : c10::GeneratorImpl {
 };
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  using Clock = std::chrono::steady_clock;
+  struct Event {
+    DeviceIndex device;
+    Clock clock;
+    std::chrono::steady_clock::time_point recorded_at;
+  };
+  // As in c10/cuda/CUDAStream.cpp, where the streams of a pool are handed out in turn.
+  static constexpr int POOL_SIZE = 32;
+
+  static Lane lane_of(const Stream& stream) { return {checked(stream.device_index()), stream.id()}; }
   c10::DeviceType type() const override { return kind; }
   DeviceIndex deviceCount() const noexcept override { return state.count; }
   Device getDevice() const override { return {kind, current}; }
@@ -198,38 +79,64 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream stream(Device device, c10::StreamId id) const {
     return Stream(Stream::UNSAFE, {kind, checked(device.index())}, id);
   }
-  Stream getStream(Device device) const override { return stream(device, streams[checked(device.index())]); }
+  Stream getStream(Device device) const override { return stream(device, current_streams[checked(device.index())]); }
   Stream getDefaultStream(Device device) const override { return stream(device, 0); }
   Stream getNewStream(Device device, int) const override {
-    static std::atomic<int> made;
-    return stream(device, ++made);
+    static std::atomic<unsigned> made;
+    if (kind == c10::kMPS) {
+      return getDefaultStream(device);  // it has no other
+    }
+    state.watches_streams = true;
+    return stream(device, 1 + made++ % POOL_SIZE);
   }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
   Stream exchangeStream(Stream next) const override {
-    return stream(next.device(), std::exchange(streams[checked(next.device_index())], next.id()));
+    Lane lane = lane_of(next);
+    if (lane.stream) {
+      std::lock_guard held(lock);
+      state.watches_streams = true;
+      timeline.add_lane(lane);
+    }
+    return stream(next.device(), std::exchange(current_streams[lane.device], lane.stream));
   }
-  // An event is the moment of its recording.
-  void record(void** event, const Stream&, DeviceIndex, c10::EventFlag) const override {
-    *event = reinterpret_cast<void*>(std::chrono::nanoseconds(Clock::now().time_since_epoch()).count());
+  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
+    std::lock_guard held(lock);
+    Lane lane = lane_of(stream);
+    delete static_cast<Event*>(*event);
+    *event = new Event{lane.device, timeline.end_of(lane), std::chrono::steady_clock::now()};
   }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
-    return (intptr_t(end) - intptr_t(start)) / 1e6;
+    auto between = static_cast<Event*>(end)->recorded_at - static_cast<Event*>(start)->recorded_at;
+    return std::chrono::duration<double, std::milli>(between).count();
   }
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override {
-    synchronize();
+  void block(void* event, const Stream& stream) const override {
+    std::lock_guard held(lock);
+    if (event) {
+      timeline.wait_on(lane_of(stream), static_cast<Event*>(event)->clock);
+    }
+  }
+  // Whoever is told that work has finished may count on it.
+  bool queryEvent(void* event) const override {
+    synchronizeEvent(event);
     return true;
   }
-  bool queryStream(const Stream&) const override {
-    synchronize();
+  bool queryStream(const Stream& stream) const override {
+    wait_for(lane_of(stream));
     return true;
   }
-  void synchronizeEvent(void*) const override { synchronize(); }
-  void synchronizeStream(const Stream&) const override { synchronize(); }
-  void synchronizeDevice(DeviceIndex index) const override {
-    checked(index);
-    synchronize();
+  void synchronizeEvent(void* event) const override {
+    std::lock_guard held(lock);
+    if (auto* recorded = static_cast<Event*>(event)) {
+      timeline.wait_on_host(recorded->clock);
+      lost_context.report(recorded->device);
+    }
   }
+  void synchronizeStream(const Stream& stream) const override {
+    allow_wait_for(lane_of(stream));
+    wait_for(lane_of(stream));
+  }
+  void synchronizeDevice(DeviceIndex index) const override { wait_for_device(checked(index)); }
 };
 
 template <class Interface>

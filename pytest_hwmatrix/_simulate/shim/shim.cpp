@@ -1,299 +1,89 @@
-// Runs an operator's CPU kernel on aliases of its device tensors. Python decides which operators, and with what rules.
-// This path is here because tests use tiny tensors, for which a kernel in Python costs forty times the CPU's.
-#include <ATen/OpMathType.h>
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
+// The kernels of a simulated device, and the functions through which Python installs and steers it.
+// They are in C++ because tests use tiny tensors, for which a kernel in Python costs forty times the CPU's.
 #include <c10/core/DeviceGuard.h>
 #include <pthread.h>
 #include <torch/library.h>
 
+#include "call.h"
 #include "real_build.h"
-#include "runtime.h"
 
 struct _object;
 _object* THPGenerator_Wrap(const at::Generator&);
 
 namespace {
-using at::Tensor, c10::IValue, c10::Storage;
-const c10::DispatchKeySet CPU(c10::DispatchKey::CPU);
 torch::Library* kernels;
 
-// Sets of dtypes have a bit for each ScalarType, and sets of arguments one for each position.
-struct Rules {
-  uint64_t is_metadata_only, is_strict, waits, host_arguments, missing_dtypes, widened_dtypes;
-};
-bool has(uint64_t set, c10::ScalarType dtype) {
-  return set >> int(dtype) & 1;
+Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking);
+
+void copy_result(const IValue& target, const IValue& source) {
+  if (target.isTensorList()) {
+    for (size_t at = 0; at < target.toListRef().size(); at++) {
+      copy_result(target.toListRef()[at], source.toListRef()[at]);
+    }
+  } else if (target.isTensor() && target.toTensor().defined() && !target.toTensor().is_alias_of(source.toTensor())) {
+    Tensor tensor = target.toTensor();
+    copy(tensor, source.toTensor(), false);
+  }
 }
 
-void check_dtype(c10::ScalarType dtype) {
-  TORCH_CHECK_TYPE(kind != c10::kMPS || (dtype != c10::kDouble && dtype != c10::kComplexDouble),
-                   "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
-                   "Please use float32 instead.");
+torch::jit::Stack all_frozen(c10::ArrayRef<IValue> values) {
+  torch::jit::Stack result;
+  std::transform(values.begin(), values.end(), std::back_inserter(result), frozen);
+  return result;
 }
 
-Tensor laid_out_like(const Tensor& tensor, Storage on_host) {
-  Tensor alias = at::detail::make_tensor<c10::TensorImpl>(std::move(on_host), CPU, tensor.dtype());
-  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
-  if (tensor.is_conj()) {
-    alias._set_conj(true);
+void add_to_capture(Lane lane, std::function<void()> step) {
+  std::lock_guard held(lock);
+  if (is_capturing(lane)) {
+    capture->steps.push_back(std::move(step));
   }
-  if (tensor.is_neg()) {
-    alias._set_neg(true);
-  }
-  return alias;
 }
-
-// One call of an operator: its arguments go down to the host, and its results come up again.
-struct Call {
-  struct Shared {
-    Storage device, host;
-    void* data;
-  };
-  struct Written {
-    Tensor device, alias;
-  };
-  const c10::OperatorHandle& op;
-  const Rules& rules;
-  DeviceIndex index = -1;
-  c10::SmallVector<Shared, 4> storages;
-  c10::SmallVector<Written, 2> written;
-  std::optional<c10::ScalarType> widened;
-  // A CPU tensor among the arguments, where there may be none.
-  std::optional<Device> stray;
-  bool has_dtype = false;
-
-  [[noreturn]] void refuse_mix(Device other) const {
-    C10_THROW_ERROR(Error, c10::str("Expected all tensors to be on the same device, but found at least two devices, ",
-                                    Device(kind, std::max<DeviceIndex>(index, 0)), " and ", other, "! (in ",
-                                    op.operator_name(), ")"));
-  }
-
-  void note(Device device) {
-    if (device.type() != kind || (index >= 0 && checked(device.index()) != index)) {
-      refuse_mix(device);
-    }
-    index = checked(device.index());
-  }
-
-  // Arguments that share a storage still do, so that the kernel's checks for overlap hold.
-  Storage on_host(const Storage& storage) {
-    for (auto& each : storages) {
-      if (each.device.unsafeGetStorageImpl() == storage.unsafeGetStorageImpl()) {
-        return each.host;
-      }
-    }
-    void* data = storage.mutable_data();
-    Storage host({}, storage.nbytes(), DataPtr(data, c10::kCPU), c10::GetCPUAllocator(), storage.resizable());
-    storages.push_back({storage, host, data});
-    return host;
-  }
-
-  Tensor alias(const Tensor& tensor) {
-    TORCH_CHECK(tensor.storage().nbytes() || !tensor.numel(), c10::DeviceTypeName(kind),
-                " error: an illegal memory access was encountered: the tensor's storage has been freed");
-    return laid_out_like(tensor, on_host(tensor.storage()));
-  }
-
-  Tensor down(const Tensor& tensor, size_t position, bool is_written) {
-    if (!tensor.defined()) {
-      return tensor;
-    }
-    if (tensor.is_cpu()) {
-      bool is_scalar =
-          !tensor.dim() && !is_written && (!rules.is_strict || tensor.unsafeGetTensorImpl()->is_wrapped_number());
-      if (!is_scalar && !(rules.host_arguments >> position & 1)) {
-        stray = tensor.device();
-      }
-      return tensor;
-    }
-    note(tensor.device());
-    auto dtype = tensor.scalar_type();
-    if (!std::exchange(has_dtype, true)) {
-      TORCH_CHECK_NOT_IMPLEMENTED(!has(rules.missing_dtypes, dtype), "\"", op.operator_name().name.substr(6), "_",
-                                  c10::DeviceTypeName(kind, true), "\" not implemented for '", dtype, "'");
-      if (has(rules.widened_dtypes, dtype) && !op.schema().is_mutable()) {
-        widened = dtype;
-      }
-    }
-    Tensor host = alias(tensor);
-    if (is_written) {
-      written.push_back({tensor, host});
-    }
-    return widened == dtype ? host.to(at::toOpMathType(dtype)) : host;
-  }
-
-  void down(IValue& value, size_t position, bool is_written) {
-    if (value.isTensor()) {
-      value = down(value.toTensor(), position, is_written);
-    } else if (value.isDevice() && value.toDevice().type() == kind) {
-      note(value.toDevice());
-      value = Device(c10::kCPU);
-    } else if (value.isTensorList() || value.isOptionalTensorList()) {
-      auto list = value.toList().copy();
-      for (size_t at = 0; at < list.size(); at++) {
-        if (list.get(at).isTensor()) {
-          list.set(at, down(list.get(at).toTensor(), position, is_written));
-        }
-      }
-      value = std::move(list);
-    }
-  }
-
-  void arguments_down(IValue* values) {
-    const auto& arguments = op.schema().arguments();
-    for (size_t at = 0; at < arguments.size(); at++) {
-      const auto* alias_info = arguments[at].alias_info();
-      down(values[at], at, alias_info && alias_info->isWrite());
-    }
-    if (stray) {
-      refuse_mix(*stray);
-    }
-    if (index < 0) {
-      index = checked(-1);
-    }
-    for (size_t at = 0; at < arguments.size(); at++) {
-      adapt(arguments[at].name(), values[at], values[0]);
-    }
-  }
-
-  // For the device's generator, and for softmax of halves into floats and back, which only CUDA does in one step.
-  void adapt(const std::string& name, IValue& value, IValue& input) {
-    if (name == "generator") {
-      draw_on_host(value);
-    } else if (name == "half_to_float" && value.toBool()) {
-      input = input.toTensor().to(c10::kFloat);
-      value = false;
-    } else if (name == "input_dtype" && value.toScalarType() != input.toTensor().scalar_type()) {
-      widened = value.toScalarType();
-      value = input.toTensor().scalar_type();
-    }
-  }
-
-  void draw_on_host(IValue& value) {
-    at::Generator given = value.isNone() || !value.toGenerator().defined() ? generators[index] : value.toGenerator();
-    TORCH_CHECK(given.device().type() == kind, "Expected a '", kind, "' device type for generator but found '",
-                given.device().type(), "'");
-    value = given.get<Generator>()->on_host();
-  }
-
-  void adopt(c10::StorageImpl& host, c10::StorageImpl& device) {
-    device.set_data_ptr_noswap(on_device(index, host.nbytes(), [&] { return std::move(host.mutable_data_ptr()); }));
-    device.set_nbytes(host.nbytes());
-    device.set_allocator(&device_allocator);
-  }
-
-  // The device's storage for one that the kernel has used or made.
-  Storage up(const Storage& host) {
-    for (auto& each : storages) {
-      if (each.host.unsafeGetStorageImpl() == host.unsafeGetStorageImpl()) {
-        return each.device;
-      }
-    }
-    if (host.device_type() != kind) {
-      adopt(*host.unsafeGetStorageImpl(), *host.unsafeGetStorageImpl());
-    }
-    return host;
-  }
-
-  Tensor up(Tensor tensor) {
-    for (auto& each : written) {
-      if (each.alias.is_same(tensor)) {
-        return each.device;
-      }
-    }
-    if (!tensor.defined() || !tensor.is_cpu()) {
-      return tensor;
-    }
-    if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.is_quantized()) {
-      meet_limit("sparse, nested or quantized tensors");
-    }
-    if (widened && tensor.scalar_type() == at::toOpMathType(*widened)) {
-      tensor = tensor.to(*widened);
-    }
-    check_dtype(tensor.scalar_type());
-    if (tensor.use_count() > 1 || tensor.storage().use_count() > 1) {
-      tensor = tensor.clone();  // someone else has it
-    }
-    auto* impl = tensor.unsafeGetTensorImpl();
-    impl->set_storage_keep_dtype(up(tensor.storage()));
-    impl->_change_backend_component_keys(Device(kind, index));
-    return tensor;
-  }
-
-  void result_up(IValue& result) {
-    if (result.isTensor()) {
-      result = up(std::move(result).toTensor());
-    } else if (result.isTensorList()) {
-      auto list = result.toTensorList();
-      for (size_t at = 0; at < list.size(); at++) {
-        list.set(at, up(list.extract(at)));
-      }
-    }
-  }
-
-  // Throws another error, where the CPU's kernel has failed for a reason that the device would not have.
-  void explain(const std::string& said) const {
-    auto says = [&](const char* words) { return said.find(words) != std::string::npos; };
-    if (says("FFT doesn't support tensors") || says("not implemented for 'ComplexHalf'")) {
-      meet_limit("a half-precision kernel that the CPU lacks");
-    }
-    const std::string before_size = "you tried to allocate ";
-    if (says("DefaultCPUAllocator") && says(before_size.c_str())) {
-      size_t size = std::stoull(said.substr(said.find(before_size) + before_size.size()));
-      on_device(index, size, []() -> DataPtr { meet_limit("more memory than the host has"); });
-    }
-  }
-
-  void write_back() {
-    for (auto& each : storages) {
-      if (each.host.data() != each.data) {
-        adopt(*each.host.unsafeGetStorageImpl(), *each.device.unsafeGetStorageImpl());
-      }
-    }
-    for (auto& [device, host] : written) {
-      auto* impl = device.unsafeGetTensorImpl();
-      if (Storage now = up(host.storage()); now.unsafeGetStorageImpl() != device.storage().unsafeGetStorageImpl()) {
-        impl->set_storage_keep_dtype(now);
-      }
-      if (host.sizes() != device.sizes() || host.strides() != device.strides() ||
-          host.storage_offset() != device.storage_offset()) {
-        impl->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
-      }
-    }
-  }
-};
 
 struct OnHost final : c10::OperatorKernel {
   Rules rules;
   explicit OnHost(Rules rules) : rules(rules) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
-    IValue* values = &*(stack->end() - op.schema().arguments().size());
+    auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
     if (rules.is_metadata_only) {
-      c10::OptionalDeviceGuard guard(values[0].isTensor() ? std::optional(values[0].toTensor().device())
-                                                          : std::nullopt);
-      return op.redispatchBoxed(CPU, stack);
-    }
-    at::AutoDispatchBelowADInplaceOrView below_autograd;
-    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    Call call{op, rules};
-    call.arguments_down(values);
-    try {
+      c10::OptionalDeviceGuard guard(arguments[0].isTensor() ? std::optional(arguments[0].toTensor().device())
+                                                             : std::nullopt);
       op.redispatchBoxed(CPU, stack);
-    } catch (const c10::Error& error) {
-      call.explain(error.msg());
-      throw;
-    }
-    call.write_back();
-    for (auto result = stack->end() - op.schema().returns().size(); result != stack->end(); ++result) {
-      call.result_up(*result);
-    }
-    if (rules.waits) {
-      synchronize();
+    } else if (capture) {
+      run_and_capture(op, arguments.vec(), *stack);
+    } else {
+      run_operator(op, rules, *stack);
     }
   }
+
+  void run_and_capture(const c10::OperatorHandle& op, const torch::jit::Stack& given, torch::jit::Stack& stack) {
+    Lane lane = run_operator(op, rules, stack);
+    at::AutoDispatchBelowADInplaceOrView below_autograd;
+    auto results = all_frozen(torch::jit::last(stack, op.schema().returns().size()));
+    add_to_capture(lane, [op, rules = rules, arguments = all_frozen(given), results] {
+      torch::jit::Stack again = arguments;
+      run_operator(op, rules, again);
+      for (size_t at = 0; at < results.size(); at++) {
+        copy_result(results[at], again[at]);
+      }
+    });
+  }
 };
+
+Rules with_schema(Rules rules, const c10::FunctionSchema& schema) {
+  uint64_t bit = 1;
+  for (const auto& argument : schema.arguments()) {
+    const auto& name = argument.name();
+    if (name == "generator" || name == "half_to_float" || name == "input_dtype") {
+      rules.adapted_arguments |= bit;
+    }
+    if (argument.alias_info() && argument.alias_info()->isWrite()) {
+      rules.written_arguments |= bit;
+    }
+    bit <<= 1;
+  }
+  return rules;
+}
 
 template <class Make>
 Tensor allocated(std::optional<c10::ScalarType> dtype, std::optional<Device> device, std::optional<bool> pin,
@@ -319,10 +109,6 @@ Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::option
   });
 }
 
-void* address_of(const Tensor& tensor) {
-  return tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
-}
-
 // A host tensor that a copy is still writing may be copied on by the device, whose work is in order.
 Tensor for_copy(const Tensor& tensor) {
   if (tensor.is_meta() || !tensor.numel()) {
@@ -337,27 +123,69 @@ Tensor for_copy(const Tensor& tensor) {
   return laid_out_like(tensor, std::move(host));
 }
 
-void refuse_reads_until_synchronized(const Storage& storage) {
+// aten/src/ATen/native/cuda/Copy.cu: it runs on the source's stream, between two waits of each stream for the other.
+void order_across_devices(Lane one, Lane other) {
   std::lock_guard held(lock);
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "This tensor is read before its non_blocking copy from the device is known to have finished, so on real "
-      "hardware it may hold anything. Synchronize the device, its stream or an event first, or drop "
-      "non_blocking=True.");
-  unsynchronised.push_back(storage.getWeakStorageImpl());
+  Clock both = timeline.end_of(one);
+  both.merge(timeline.end_of(other));
+  timeline.wait_on(one, both);
+  timeline.wait_on(other, both);
+}
+
+void note_copy(const Tensor& target, const Tensor& source, Lane lane) {
+  Launch launch("aten::copy_");
+  bool crosses = !source.is_cpu() && !target.is_cpu() && source.device() != target.device();
+  if (crosses) {
+    order_across_devices(lane, current_lane(target.get_device()));
+  }
+  if (!source.is_cpu()) {
+    launch.uses(source, /*writes=*/false);
+  }
+  if (!target.is_cpu()) {
+    launch.uses(target, /*writes=*/true);
+  }
+  if (crosses) {
+    order_across_devices(lane, current_lane(target.get_device()));
+  }
+}
+
+// On CUDA, only a copy to pinned memory returns early. A Mac's always does
+// (aten/src/ATen/native/mps/operations/Copy.mm).
+void finish_download(const Tensor& target, Lane lane) {
+  if (kind == c10::kCUDA && !is_pinned(address_of(target))) {
+    wait_for(lane);
+  } else if (target.nbytes() == target.storage().nbytes()) {  // a part of a larger buffer is not watched
+    std::lock_guard held(lock);
+    timeline.refuse_reads_until_waited_for(target.storage(), lane);
+  }
 }
 
 Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
   at::AutoDispatchBelowADInplaceOrView below_autograd;
-  for_copy(target).copy_(source._is_zerotensor() ? for_copy(source.new_zeros(source.sizes())) : for_copy(source));
-  if (!target.is_cpu() && !source.is_cpu()) {
+  if (source._is_zerotensor()) {
+    return target.zero_();
+  }
+  Tensor to = for_copy(target), from = for_copy(source);
+  if (!target.numel() || target.is_meta()) {
+    to.copy_(from);  // which checks the shapes
     return target;
   }
-  // Only a copy to pinned memory returns early. A part of a larger buffer is not watched.
-  if (!non_blocking || (target.is_cpu() && !is_pinned(address_of(target)))) {
-    synchronize();
-  } else if (target.is_cpu() && target.nbytes() == target.storage().nbytes()) {
-    refuse_reads_until_synchronized(target.storage());
+  Lane lane = current_lane((source.is_cpu() ? target : source).get_device());
+  bool waits = !non_blocking && (target.is_cpu() || source.is_cpu());
+  lost_context.repeat(lane.device);
+  if (waits) {
+    allow_wait_for(lane);
+  }
+  note_copy(target, source, lane);
+  to.copy_(from);
+  if (is_capturing(lane)) {
+    add_to_capture(lane, [to = laid_out_like(target, target.storage()),
+                          from = laid_out_like(source, source.storage())]() mutable { copy(to, from, true); });
+  } else if (waits) {
+    wait_for(lane);
+  } else if (target.is_cpu()) {
+    finish_download(target, lane);
   }
   return target;
 }
@@ -388,6 +216,30 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
+// For work that Python does on the current stream.
+void note_use(const Tensor& tensor, bool writes, std::string op) {
+  static auto& names = *new std::set<std::string>;
+  std::unique_lock held(lock);
+  const char* name = names.insert(std::move(op)).first->c_str();
+  held.unlock();
+  Launch(name).uses(tensor, writes);
+}
+
+// Attention's composite asks this stub, not the dispatcher.
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
+                         double dropout, bool is_causal, std::optional<double> scale, bool is_grouped) {
+  return ask_python("attention_kernel", {query, key, value, mask, dropout, is_causal, is_grouped}).toInt();
+}
+
+// As operators, since they take tensors or throw.
+void register_own_operators() {
+  auto* own = new torch::Library(torch::Library::FRAGMENT, own_namespace(), std::nullopt, __FILE__, __LINE__);
+  own->def("note_use", note_use)
+      .def("begin_capture", begin_capture)
+      .def("end_capture", end_capture)
+      .def("replay", replay);
+}
+
 void register_kernels() {
   auto key = c10::computeDispatchKey(c10::kFloat, c10::kStrided, Device(kind));
   kernels = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
@@ -406,10 +258,41 @@ void install(const char* device_type, int count) {
   remove_real_accelerators(kind);
   register_runtime();
   register_kernels();
+  register_own_operators();
+  if (kind == c10::kCUDA) {
+    at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
+  }
 }
 
 void run_on_host(const char* name, const Rules* rules) {
-  kernels->impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(*rules)));
+  auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(std::string("aten::") + name));
+  auto kernel = std::make_unique<OnHost>(with_schema(*rules, op->schema()));
+  kernels->impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+}
+
+// Whatever is queued has finished, with no error. Why the context was lost, if it was.
+const char* settle() {
+  static std::string cause;
+  std::lock_guard held(lock);
+  for (int device = 0; device < state.count; device++) {
+    timeline.wait_for_device(device);
+  }
+  delete std::exchange(capture, nullptr);
+  cause = lost_context.recover();
+  return cause.c_str();
+}
+
+// cudaFree may wait for the whole device.
+void note_free(int device) {
+  std::lock_guard held(lock);
+  timeline.wait_for_device(device);
+}
+
+bool is_current_stream_capturing() {
+  return is_capturing(current_lane(current));
+}
+void forget_graph(int64_t graph) {
+  graphs.erase(graph);
 }
 
 State* get_state() {

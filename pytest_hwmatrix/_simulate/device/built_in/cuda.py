@@ -1,5 +1,6 @@
 """`torch.cuda`, by supplying what it asks of a CUDA build. Its own Python code then runs as it does on hardware."""
 
+import functools
 import os
 import time
 import types
@@ -11,7 +12,8 @@ import torch
 from pytest_hwmatrix._model.inventory import Device
 from pytest_hwmatrix._model.masks import innermost_mask
 from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device import collectives, private
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device.built_in import attention, cudnn, graphs
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._simulate.limits import MANAGEMENT_LIBRARY, lacking
 from pytest_hwmatrix._simulate.real_drivers import without_hiding_masks
@@ -99,7 +101,8 @@ class Runtime:
         return int(earlier)
 
 
-def provide(shim: Shim, simulation: Simulation) -> None:
+def provide(shim: Shim, simulation: Simulation, aten: Any) -> list[Any]:
+    """Returns what has to stay alive."""
     runtime, versions = Runtime(shim, simulation), simulation.machine.versions
     is_amd = simulation.backend == "rocm"
     torch.version.cuda, torch.version.hip = (
@@ -115,14 +118,17 @@ def provide(shim: Shim, simulation: Simulation) -> None:
         "getArchFlags": lambda: None,
         "hasPrimaryContext": lambda index: bool(shim.usage[index].touched),
         "canDeviceAccessPeer": runtime.can_access_peer,
-        "synchronize": lambda: torch.accelerator.current_stream().synchronize(),
+        "synchronize": lambda: private.accelerator_call("synchronizeDevice", torch.cuda.current_device()),
+        "get_sync_debug_mode": lambda: shim.state.sync_debug_mode,
+        "set_sync_debug_mode": functools.partial(_set_sync_debug_mode, shim),
+        "setMemoryFraction": shim.set_memory_fraction,
+        "getMemoryFraction": shim.memory_fraction,
         "emptyCache": shim.empty_cache,
         "memoryStats": shim.memory_stats,
         "resetPeakMemoryStats": shim.reset_peaks,
         "resetAccumulatedMemoryStats": shim.reset_totals,
         "getAllocatorBackend": lambda: "native",
         "isInBadFork": lambda: bool(shim.state.bad_fork),
-        "isCurrentStreamCapturing": lambda: False,
         **dict.fromkeys(("ipc_collect", "clearCublasWorkspaces", "sleep"), lambda *args: None),
         **_STREAM_FUNCTIONS,
     }
@@ -156,18 +162,26 @@ def provide(shim: Shim, simulation: Simulation) -> None:
     )
     vars(torch.cuda)["_get_device_properties"] = runtime.properties
     private.replace(torch.cuda.streams, {"Stream": CudaStream, "Event": CudaEvent})
-    private.replace(torch.cuda.graphs, {"_cuda_isCurrentStreamCapturing": functions["isCurrentStreamCapturing"]})
-    private.replace(torch.cuda.graphs, {"_graph_pool_handle": lacking("CUDA graphs")})
-    torch.cuda.CUDAGraph.__new__ = lacking("CUDA graphs")
     torch.cuda.MemPool.__new__ = lacking("torch.cuda.MemPool")
     torch.cuda.ExternalStream.__new__ = lacking("torch.cuda.ExternalStream")
-    # These would warn that torch was built without them. It has other ways to the same results.
-    private.replace(torch.backends.cudnn.m, {"is_acceptable": lambda tensor: False})
+    # This would warn that torch was built without it. It has other ways to the same results.
     private.replace(torch.cuda.nccl, {"is_available": lambda tensors: False})
     marks = dict.fromkeys(("rangePushA", "rangePop", "markA", "rangeStartA", "rangeEnd"), lambda *args: 0)
     private.replace(torch.cuda.nvtx, {"_nvtx": types.SimpleNamespace(**marks)})
-    if torch.distributed.is_available():
-        collectives.provide(lambda index: runtime.devices[index].index)
+    graphs.provide(shim)
+    attention.provide(shim, aten)
+    cudnn.provide(aten, is_amd=is_amd)
+    if not torch.distributed.is_available():
+        return []
+    from pytest_hwmatrix._simulate.device.built_in.nccl import Nccl
+
+    return Nccl(shim, lambda index: runtime.devices[index].index).install()
+
+
+def _set_sync_debug_mode(shim: Shim, mode: int) -> None:
+    if mode not in (0, 1, 2):
+        raise RuntimeError("invalid value of debug_mode, expected one of 0,1,2")
+    shim.state.sync_debug_mode = mode
 
 
 class CudaStream(torch.Stream):  # type: ignore[misc]
@@ -211,10 +225,10 @@ class CudaEvent(torch.Event):  # type: ignore[misc]
     def record(self, stream: Any = None) -> None:
         torch.cuda.init()
         self.recorded_at = time.perf_counter()
-        super().record()
+        super().record(stream or torch.cuda.current_stream())
 
     def wait(self, stream: Any = None) -> None:
-        """All work is done already."""
+        super().wait(stream or torch.cuda.current_stream())
 
     def elapsed_time(self, end: "CudaEvent") -> float:
         if not (self.is_timed and end.is_timed):

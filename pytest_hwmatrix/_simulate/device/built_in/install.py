@@ -7,13 +7,14 @@ import torch
 
 from pytest_hwmatrix._model.simulation import Simulation, shim_path
 from pytest_hwmatrix._simulate import installed_torch, limits
-from pytest_hwmatrix._simulate.device import private, substitutes
-from pytest_hwmatrix._simulate.device.built_in import cuda, mps, real_build
+from pytest_hwmatrix._simulate.device import libraries, private, substitutes
+from pytest_hwmatrix._simulate.device.built_in import cuda, kernel_rules, mps, real_build
 from pytest_hwmatrix._simulate.device.built_in.binding import Rules, Shim
 from pytest_hwmatrix._simulate.device.private import aten_operator
+from pytest_hwmatrix._torch.private import defaults_of
 
 __tracebackhide__ = True
-_IN_THE_SHIM = ("empty.memory_format", "empty_strided", "copy_", "is_pinned")
+_IN_THE_SHIM = ("empty.memory_format", "empty_strided", "copy_", "is_pinned", "_fused_sdp_choice")
 # Composites that would look for cuDNN or Metal, or call a GPU's kernel past the dispatcher.
 _WHOLE_ON_HOST = ("convolution", "convolution_backward", "_convolution", "ldexp.Tensor", "ldexp.out", "ldexp_")
 # MPSFallback.mm runs these on the CPU without being asked.
@@ -26,21 +27,24 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     key, operators = simulation.device_type.upper(), installed_torch.stored_operators(shim_path())
     real_build.remove_accelerators()
     shim = Shim(simulation)
-    limits.sources.append(shim.take_limit)
-    dtypes, on_cpu = installed_torch.read_dtypes(simulation.backend), private.names_with_kernel("aten", "CPU")
+    limits.devices.append(shim)
+    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    kept = cuda.provide(shim, simulation, aten) if key == "CUDA" else mps.provide(shim, simulation, aten)
+    rules = _KernelRules(shim, simulation.backend)
+    on_cpu = private.names_with_kernel("aten", "CPU")
     falls_back = key == "MPS" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"
     for name in {*on_cpu, *_WHOLE_ON_HOST} - {*_IN_THE_SHIM, *substitutes.KERNELS}:
         record = operators.get(name)
         exists = record is not None and not {key, *_COMPOSITE}.isdisjoint(record.kernels)
         if record is not None and (exists or falls_back or (key == "MPS" and name in _MPS_FALLBACKS)):
-            shim.run_on_host(name, _rules(name, record, dtypes))
+            shim.run_on_host(name, rules.for_operator(name, record))
 
     def without_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = private.schema_of(operator).name + f".{private.schema_of(operator).overload_name}".rstrip(".")
         record = operators.get(name.removeprefix("aten::"))
         if record is not None and key in record.kernels:
             raise limits.SimulationLimitError(f"{name}, which only {key} has a kernel for")
-        if record is None and not private.is_defined_in_python(name):
+        if record is None and not name.startswith("c10d::") and not private.is_defined_in_python(name):
             raise limits.SimulationLimitError(f"the {key} kernel of a compiled extension, {name}")
         if key == "MPS":
             raise NotImplementedError(
@@ -49,27 +53,60 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
             )
         raise NotImplementedError(f"Could not run '{name}' with arguments from the '{key}' backend.")
 
-    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(without_kernel, key)
-    if key == "CUDA":
-        cuda.provide(shim, simulation)
-    else:
-        mps.provide(shim, simulation, aten)
     private.override_accelerator_hooks(shim.accelerator_hooks())
-    return key, [everything, aten]
+    libraries.compile_without_inductor(simulation.device_type)
+    return key, [everything, aten, *kept]
 
 
-def _rules(name: str, record: installed_torch.Record, dtypes: dict[str, dict[str, list[str]]]) -> Rules:
-    packet = name.partition(".")[0]
-    host_names = substitutes.HOST_ARGUMENTS.get(packet)
-    arguments = private.schema_of(aten_operator(name)).arguments if host_names else []
-    own = dtypes.get(packet.removesuffix("_"), {})
-    forward = dtypes.get(packet.partition("_backward")[0], {})
-    return Rules(
-        is_metadata_only=record.is_view or (packet in ("set_", "is_set_to", "resize_") and name != "set_"),
-        is_strict=record.is_strict,
-        waits=record.waits,
-        host_arguments=sum(1 << at for at, argument in enumerate(arguments) if argument.name in (host_names or ())),
-        missing_dtypes=private.dtype_bits(own.get("missing", ())),
-        widened_dtypes=private.dtype_bits(forward.get("extra", ())),
-    )
+class _KernelRules:
+    """Those that hold for every call go to the shim at once. It asks about the others."""
+
+    def __init__(self, shim: Shim, backend: str) -> None:
+        self._dtypes, self._is_mps = installed_torch.read_dtypes(backend), backend == "mps"
+        self._alerts = {} if self._is_mps else kernel_rules.alerts()
+        self._refusals = kernel_rules.MPS_REFUSALS if self._is_mps else {}
+        shim.answer("objection(str name, Any[] arguments) -> str?", self._objection)
+        shim.answer("waits(str name, Any[] arguments) -> bool", self._waits)
+
+    def for_operator(self, name: str, record: installed_torch.Record) -> Rules:
+        packet = name.partition(".")[0]
+        stem = packet.removesuffix("_")
+        asserted, harmless_value = kernel_rules.ASSERTED.get(packet) or kernel_rules.ASSERTED.get(stem, ((), 0))
+        inspected = Rules.IN_DETERMINISTIC_MODE if self._alert_for(packet) else 0
+        return Rules(
+            is_metadata_only=record.is_view or (packet in ("set_", "is_set_to", "resize_") and name != "set_"),
+            is_strict=record.is_strict,
+            host_arguments=_positions(name, substitutes.HOST_ARGUMENTS.get(packet, ())),
+            missing_dtypes=private.dtype_bits(self._dtypes.get(stem, {}).get("missing", ())),
+            widened_dtypes=private.dtype_bits(self._dtypes.get(packet.partition("_backward")[0], {}).get("extra", ())),
+            waits=record.waits or packet in kernel_rules.WAITS,
+            is_inspected=Rules.ALWAYS if packet in self._refusals else inspected,
+            is_indexed=not {"index", "indices"}.isdisjoint(asserted) or stem.startswith("masked_"),
+            asserted_arguments=0 if self._is_mps else _positions(name, asserted),
+            harmless_value=harmless_value,
+        )
+
+    def _alert_for(self, packet: str) -> kernel_rules.Alert | None:
+        return self._alerts.get(packet) or self._alerts.get(packet.removesuffix("_"))
+
+    def _objection(self, name: str, arguments: list[Any]) -> str | None:
+        """The name of a kernel that is not deterministic. Raises where the device refuses the call."""
+        packet, given = name.partition(".")[0], _by_name(name, arguments)
+        if packet in self._refusals:
+            self._refusals[packet](given)
+        alert = self._alert_for(packet)
+        return alert.kernel if alert and alert.applies(given) else None
+
+    def _waits(self, name: str, arguments: list[Any]) -> bool:
+        test = kernel_rules.WAITS.get(name.partition(".")[0])
+        return test is None or test(_by_name(name, arguments))
+
+
+def _by_name(operator: str, arguments: list[Any]) -> dict[str, Any]:
+    return dict(zip(defaults_of(aten_operator(operator)), arguments, strict=True))
+
+
+def _positions(operator: str, names: tuple[str, ...]) -> int:
+    arguments = defaults_of(aten_operator(operator)) if names else ()
+    return sum(1 << at for at, name in enumerate(arguments) if name in names)

@@ -12,14 +12,21 @@ from pytest_hwmatrix._simulate.device.private import aten_operator
 from pytest_hwmatrix._simulate.limits import lacking
 
 
-def _attention(query: Any, key: Any, value: Any, mask: Any = None, *arguments: Any, **options: Any) -> Any:
+def _attention(
+    query: Any, key: Any, value: Any, mask: Any = None, dropout: float = 0.0, *arguments: Any, **options: Any
+) -> Any:
     """torch's own would ask for a choice of kernels, which only a macOS build can answer."""
+    # Without a gradient it takes `_scaled_dot_product_attention_math_for_mps` (native/transformers/attention.cpp).
+    if dropout and not (torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))):
+        raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout.")
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
-    return aten_operator("_scaled_dot_product_attention_math")(query, key, value, mask, *arguments, **options)[0]
+    return aten_operator("_scaled_dot_product_attention_math")(query, key, value, mask, dropout, *arguments, **options)[
+        0
+    ]
 
 
-def provide(shim: Shim, simulation: Simulation, aten: Any) -> None:
+def provide(shim: Shim, simulation: Simulation, aten: Any) -> list[Any]:
     for key in ("MPS", "AutogradMPS"):
         aten.impl("scaled_dot_product_attention", _attention, key)
     events: dict[int, Any] = {}
@@ -51,3 +58,4 @@ def provide(shim: Shim, simulation: Simulation, aten: Any) -> None:
     }
     private.provide_bindings({"_has_mps": True, **{f"_mps_{name}": each for name, each in functions.items()}})
     private.replace(torch.mps, {"_is_in_bad_fork": functions["is_in_bad_fork"]})
+    return []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import collectives, private
 from pytest_hwmatrix._simulate.device.extension.module import DeviceModule, patch_torch
 from pytest_hwmatrix._simulate.device.extension.operators import Memory, OperatorCall, point_at
 from pytest_hwmatrix._simulate.device.private import CPU, aten_operator, on_host
@@ -35,7 +35,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     if torch.distributed.is_available():
         torch.distributed.Backend.backend_capability["gloo"].append(memory.name)
         torch.distributed.Backend.default_device_backend_map[memory.name] = "gloo"
-    return KEY, kept
+    return KEY, [*kept, *collectives.register(KEY)]
 
 
 def register_kernels(memory: Memory) -> list[Any]:

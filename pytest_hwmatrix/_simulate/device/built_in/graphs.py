@@ -1,0 +1,80 @@
+"""`torch.cuda.CUDAGraph`. The shim records the operators of a capture, and runs them again."""
+
+import itertools
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device.built_in.binding import Shim
+from pytest_hwmatrix._simulate.limits import MissingFunctionError
+
+__tracebackhide__ = True
+_numbers = itertools.count(1)
+
+
+class CUDAGraph:
+    shim: Shim
+
+    def __init__(self, keep_graph: bool = False) -> None:
+        self._number, self._is_captured = next(_numbers), False
+        self._pool: tuple[int, int] | None = None
+        self._generators: list[Any] = []
+        weakref.finalize(self, self.shim.forget_graph, self._number).atexit = False
+
+    def __getattr__(self, name: str) -> Any:
+        raise MissingFunctionError(f"CUDAGraph.{name}")
+
+    def register_generator_state(self, generator: Any) -> None:
+        self._generators.append(generator)
+
+    def capture_begin(self, pool: tuple[int, int] | None = None, *args: Any, **options: Any) -> None:
+        if self._is_captured:
+            raise RuntimeError(
+                "This CUDAGraph instance already owns a captured graph. To capture a new graph, create a new instance."
+            )
+        torch.cuda.init()
+        self.shim.call("begin_capture")
+        self._pool = pool or (self._number, 0)
+        self._offsets = [(each, each.get_offset()) for each in (*torch.cuda.default_generators, *self._generators)]
+
+    def capture_end(self) -> None:
+        self._is_captured = self.shim.call("end_capture", self._number)
+        for generator, offset in self._offsets:  # only a replay draws numbers
+            generator.set_offset(offset)
+        # An error that is on its way says more.
+        if not self._is_captured and sys.exc_info()[1] is None:
+            raise torch.AcceleratorError("CUDA error: operation failed due to a previous error during capture")
+
+    def instantiate(self) -> None:
+        self._check_captured("instantiate")
+
+    def replay(self) -> None:
+        self._check_captured("replay")
+        self.shim.call("replay", self._number)
+
+    def pool(self) -> tuple[int, int] | None:
+        self._check_captured("pool")
+        return self._pool
+
+    def reset(self) -> None:
+        self._is_captured = False
+        self.shim.forget_graph(self._number)
+
+    def _check_captured(self, method: str) -> None:
+        if not self._is_captured:
+            raise RuntimeError(f"Called CUDAGraph::{method} without a preceding successful capture.")
+
+
+def provide(shim: Shim) -> None:
+    CUDAGraph.shim = shim
+    bindings = {
+        "_CUDAGraph": CUDAGraph,
+        "_cuda_isCurrentStreamCapturing": shim.is_capturing,
+        "_graph_pool_handle": lambda: (0, next(_numbers)),
+    }
+    private.provide_bindings(bindings)
+    private.replace(torch.cuda.graphs, bindings | {"CUDAGraph": CUDAGraph})
+    private.replace(torch.cuda, {"CUDAGraph": CUDAGraph})
