@@ -277,6 +277,33 @@ class Descendants:
                 psutil.Process(pid).kill()
 
 
+class ChildrenSince:
+    """Whether this process has started another since this was made, told without touching that one."""
+
+    def __init__(self) -> None:
+        self._earlier = self._read()
+
+    def were_started(self) -> bool:
+        (work, living), (earlier_work, earlier_living) = self._read(), self._earlier
+        return work != earlier_work or not living <= earlier_living
+
+    @staticmethod
+    def _read() -> tuple[int, set[str]]:
+        """The page faults of the children that have ended, which Windows does not keep, and the ids of the others."""
+        work = 0
+        if sys.platform != "win32":
+            import resource
+
+            work = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        try:  # psutil would read the status of every process on the machine, for each test
+            with open(f"/proc/self/task/{os.getpid()}/children", encoding="ascii") as listing:
+                return work, set(listing.read().split())
+        except OSError:
+            import psutil
+
+            return work, {str(child.pid) for child in psutil.Process().children()}
+
+
 def die_with_parent() -> None:
     if sys.platform == "linux":
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

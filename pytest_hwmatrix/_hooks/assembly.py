@@ -33,7 +33,7 @@ class Assembly:
 
     def __init__(self, config: pytest.Config, settings: Settings, usage: Usage, reporter: "Reporter | None") -> None:
         """A rank or an xdist worker has no `reporter`. Raises `InputError`."""
-        self._reporter, self._worker, self._terms, limits = reporter, None, [], None
+        self._reporter, self._worker, self._terms, simulated = reporter, None, [], None
         if reporter is not None and settings.expect is not None:
             from pytest_hwmatrix._select.contract import parse_contract
 
@@ -42,10 +42,11 @@ class Assembly:
             from pytest_hwmatrix._hooks.xdist import Worker
 
             self._worker = Worker(config)
-        if settings.simulate:
-            from pytest_hwmatrix._simulate.plugin import SimulationLimits
+        if settings.simulate and not config.pluginmanager.has_plugin("dsession"):
+            from pytest_hwmatrix._simulate.plugin import SimulatedRun
 
-            limits = SimulationLimits()
+            simulated = SimulatedRun(config)
+        self._children_used = simulated.children.has_used_a_device if simulated else None
         #: No test may run: the contract is broken, or this is a plan.
         self.is_halted = settings.plan is not None or bool(self._worker and self._worker.is_halted)
         self.context = _new_context(config, settings, self._worker)
@@ -55,7 +56,7 @@ class Assembly:
         self._lifecycle: Lifecycle | None = None
         if reporter is not None:
             reporter.take_inventory(self.context.inventory)
-        self._register(PlainTests() if settings.report else None, limits, self.selection, self)
+        self._register(PlainTests() if settings.report else None, simulated, self.selection, self)
 
     def start(self) -> None:
         """What options ask for before any test. Raises `InputError`."""
@@ -70,7 +71,7 @@ class Assembly:
     def start_lifecycle(self) -> Lifecycle:
         if self._lifecycle is None:
             rebuilding = Rebuilding(self.context)
-            self._lifecycle = Lifecycle(self.context, self.cases, rebuilding)
+            self._lifecycle = Lifecycle(self.context, self.cases, rebuilding, self._children_used)
             self._register(rebuilding, self._lifecycle)
         return self._lifecycle
 

@@ -15,7 +15,7 @@ from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import count_of, one_line
-from pytest_hwmatrix._names import MATRIX_FIXTURES, MATRIX_MARKERS
+from pytest_hwmatrix._names import MATRIX_FIXTURES
 from pytest_hwmatrix._select.markers import DEFAULT_TIMEOUT, Marked, read_markers
 from pytest_hwmatrix._select.verdict import Cell, Verdict, cell_id, needs_of, place_label
 from pytest_hwmatrix._state import CASE, Case, Context, Origin, case_of
@@ -168,10 +168,11 @@ def _misuse(item: pytest.Item, marked: Marked, cell: Cell | None) -> str | None:
                 "requires_backend(...) or --hw-backends, and dtypes with hw_dtypes(...)."
             )
         for mark in callspec.marks:
-            if mark.name in MATRIX_MARKERS:
-                return (
-                    f"{mark.name} decides which cases a test has, so it can't go on a pytest.param. Put it on the test."
-                )
+            if mark.name == "hw_distributed" and cell and cell.world_size:
+                return "hw_distributed is on the test and on a pytest.param. Keep one of the two."
+            if mark.name == "hw_dtypes" or (mark.name == "hw_distributed" and marked.world_sizes_listed):
+                what = "hw_dtypes" if mark.name == "hw_dtypes" else "A list for world_size"
+                return f"{what} decides which cases a test has, so it can't go on a pytest.param. Put it on the test."
     lacks_dtype = marked.dtypes and not (cell and cell.dtype)
     if lacks_dtype or (marked.world_sizes_listed and not (cell and cell.world_size)):
         what = "hw_dtypes" if lacks_dtype else "a list for world_size"

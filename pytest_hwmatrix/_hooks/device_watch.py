@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import pytest
@@ -26,6 +26,7 @@ from pytest_hwmatrix._names import MATRIX_FIXTURES
 from pytest_hwmatrix._probe.detect import detect
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._state import Case, Context
+from pytest_hwmatrix._system import ChildrenSince
 
 # These frames lie around every test, and say nothing about its failure.
 __tracebackhide__ = True
@@ -49,6 +50,17 @@ class DeviceWatch:
         #: The error with which the context died.
         self.fatal_error: Exception | None = None
         self._may_wait, self._has_failed = True, False
+        self._children = ChildrenSince()
+
+    def note_use(self, details: Details, children_used: Callable[[], bool] | None) -> None:
+        """After the test's call. On real hardware, nothing tells what its children have done."""
+        has_used = self.memory.has_been_used()
+        if children_used is not None:
+            has_used = children_used() or has_used
+        elif has_used is False and self._children.were_started():
+            has_used = None
+        if has_used is not None:
+            details.touched = has_used
 
     def settling(self, when: str) -> Generator[None]:
         """For a hook's wrapper. Waits for the device after a phase, so that an asynchronous error is this test's."""
@@ -181,10 +193,9 @@ class MemoryLedger:
         #: From this reading on, all that is allocated is the test's. And whether it had allocated anything before.
         self._since, self._has_used = reading, False
 
-    def note_use(self, details: Details) -> None:
-        """After the test's call. What wider fixtures and our own checks have allocated does not count."""
-        if (has_used := self._has_used or self._read().shows_use_since(self._since)) is not None:
-            details.touched = has_used
+    def has_been_used(self) -> bool | None:
+        """What wider fixtures and our own checks have allocated does not count."""
+        return self._has_used or self._read().shows_use_since(self._since)
 
     @contextlib.contextmanager
     def accounting_for(self, fixture: pytest.FixtureDef[Any]) -> Iterator[None]:

@@ -37,13 +37,16 @@ def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, detai
 
 
 def label_failure(report: pytest.TestReport, item: pytest.Item, error: BaseException | None, details: Details) -> None:
+    in_child = details_of(report)
+    cause = vars(in_child).pop("cause", None)
+    details.where = details.where or in_child.where
     if error is not None and not details.where:
         details.where = _place_of(error, item.config)
     # This is how pytest fails a test that passes against a strict xfail.
     if error is None and isinstance(report.longrepr, str) and getattr(_compat.xfail_of(item), "strict", False):
         details.unexpected_pass = True
     # Here, since the process that reports does not see the variables of a worker, or of a test's fixtures.
-    vars(report)["hwmatrix_reason"] = Secrets(os.environ).conceal(crash_message(report.longrepr))
+    vars(report)["hwmatrix_reason"] = Secrets(os.environ).conceal(cause or crash_message(report.longrepr))
 
 
 def skip_category(item: pytest.Item, details: Details) -> str:

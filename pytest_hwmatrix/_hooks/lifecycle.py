@@ -110,7 +110,11 @@ class Attempt:
 
 
 class Lifecycle:
-    def __init__(self, context: Context, cases: Cases, rebuilding: Rebuilding) -> None:
+    def __init__(
+        self, context: Context, cases: Cases, rebuilding: Rebuilding, children_used: Callable[[], bool] | None
+    ) -> None:
+        """`children_used` tells whether the running test's children have used a device, where they are followed."""
+        self._children_used = children_used
         self._context, self._cases, self._rebuilding = context, cases, rebuilding
         self._placement, self._leases, self._recheck = Placement(context), Leases(context), Recheck(context)
         self._rank_pool: RankPool | None = None
@@ -294,7 +298,7 @@ class Lifecycle:
             try:
                 yield from attempt.watch.settling("call")
             finally:
-                attempt.watch.memory.note_use(attempt.details)
+                attempt.watch.note_use(attempt.details, self._children_used)
         if attempt.details.touched is False and attempt.case is not None:
             self._judge_untouched(attempt, attempt.case)
 

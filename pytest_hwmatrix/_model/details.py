@@ -36,6 +36,8 @@ class Details:
     known: str | None = None
     #: Of a failure. No xfail excuses one that is refused, since the test did not run.
     where: str | None = None
+    #: What went wrong in a process that the test started. It is for the reason, and goes no further.
+    cause: str | None = None
     refused: bool = False
     crashed: bool = False
     unexpected_pass: bool = False

@@ -8,13 +8,11 @@ from typing import NamedTuple
 from pytest_hwmatrix._model.backends import BUILT_IN, SIMULATION_VARIABLE
 from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.inventory import Device, Inventory
+from pytest_hwmatrix._model.variables import FOLDER_VARIABLE, SHIM_VARIABLE
 
 LOADER = "pytest_hwmatrix._simulate.autoload:autoload"
-#: Names the folder that holds the entry point and `MACHINE_FILE`.
-FOLDER_VARIABLE = "HWMATRIX_SIMULATED_SITE"
+#: In the folder that `FOLDER_VARIABLE` names.
 MACHINE_FILE = "machine.json"
-#: Names the built shim.
-SHIM_VARIABLE = "HWMATRIX_SIMULATED_SHIM"
 
 
 class Simulation(NamedTuple):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.files import Scratch
+from pytest_hwmatrix._model.variables import FOLDER_VARIABLE, FOLLOWED_VARIABLE
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._process.channel import Channel, Message, Socket
 from pytest_hwmatrix._process.worker import REQUESTS, STACKS, STALLED_STACKS, STDERR, STDOUT
@@ -52,6 +53,8 @@ class Child:
         cwd: str | None = None,
         flags: Sequence[str] = (),
     ) -> None:
+        if FOLDER_VARIABLE in environment:
+            environment = {**environment, FOLLOWED_VARIABLE: ""}
         self.pid: int | None = None
         self.exit_status: int | None = None
         self._scratch = Scratch(within=str(forker.folder) if forker else None)

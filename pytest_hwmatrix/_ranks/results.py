@@ -198,10 +198,14 @@ class TrailWriter:
         """In one write, so that threads need no lock."""
         self._file.write(to_json([kind, content]).encode() + b"\n")
 
+    def close(self) -> None:
+        self._file.close()
+
 
 class TrailReader:
     def __init__(self, path: Path) -> None:
         self._file, self._partial = io.FileIO(path, "a+"), b""
+        self._file.seek(0)
 
     def restart(self) -> None:
         """Forgets what has been noted since the last test. The rank must be idle."""

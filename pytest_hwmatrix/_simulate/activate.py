@@ -27,7 +27,8 @@ from pytest_hwmatrix._model.errors import InputError, did_you_mean
 from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._model.inventory import OLDEST_TO_SIMULATE, Backend, Inventory, is_older
 from pytest_hwmatrix._model.needs import FLOAT8
-from pytest_hwmatrix._model.simulation import FOLDER_VARIABLE, LOADER, MACHINE_FILE, SHIM_VARIABLE, Simulation
+from pytest_hwmatrix._model.simulation import LOADER, MACHINE_FILE, Simulation
+from pytest_hwmatrix._model.variables import FOLDER_VARIABLE, SHIM_VARIABLE
 from pytest_hwmatrix._probe.detect import cache_folder
 from pytest_hwmatrix._probe.host import is_installed, vendor_packages
 from pytest_hwmatrix._select.machines import build_machine, load_machine, shipped_machines
@@ -45,6 +46,19 @@ _ALTERNATIVE = "Use --hw-plan to see what would run on another machine."
 _SHIM_TYPES = ("cuda", "mps")
 _NAMES = [*(name for name in BACKENDS if name != "cpu"), "sim"]
 _MAX_DEVICES = 64
+_SITE_CUSTOMIZE = """\
+import importlib.machinery, importlib.util, os, sys
+
+if os.environ.get("HWMATRIX_SIMULATED_CHILDREN") and importlib.util.find_spec("pytest_hwmatrix"):
+    from pytest_hwmatrix._simulate.children import child
+
+    child.start()
+# This one hides any that comes later on the path.
+folders = [os.path.abspath(each) for each in sys.path]
+spec = importlib.machinery.PathFinder.find_spec(__name__, folders[folders.index(os.path.dirname(__file__)) + 1 :])
+if spec is not None:
+    spec.loader.exec_module(sys.modules.setdefault(__name__ + "_hidden", importlib.util.module_from_spec(spec)))
+"""
 
 
 @contextlib.contextmanager
@@ -125,6 +139,7 @@ def _write_site(simulation: Simulation, folder: Path) -> None:
     metadata = folder / "hwmatrix_simulated_device-1.dist-info"
     metadata.mkdir()
     (folder / MACHINE_FILE).write_text(json.dumps(encode(simulation.machine)), encoding="utf-8")
+    (folder / "sitecustomize.py").write_text(_SITE_CUSTOMIZE, encoding="utf-8")
     for name, text in {
         "METADATA": "Metadata-Version: 2.1\nName: hwmatrix-simulated-device\nVersion: 1\n",
         "entry_points.txt": f"[torch.backends]\nhwmatrix_simulated = {LOADER}\n",

@@ -5,6 +5,7 @@ from typing import Any
 
 from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE
 from pytest_hwmatrix._model.simulation import Simulation, active_simulation, shim_path
+from pytest_hwmatrix._simulate.children import child
 from pytest_hwmatrix._simulate.real_drivers import load_stubs
 
 #: By backend. torch's libraries unregister their kernels if they are collected.
@@ -17,6 +18,8 @@ def autoload() -> None:
         if simulation.needs_shim:
             load_stubs(shim_path())
         install(simulation)
+    elif os.environ.get(SIMULATION_VARIABLE):
+        child.with_device(lambda flag: None)
 
 
 def install(simulation: Simulation) -> None:

@@ -55,6 +55,8 @@ class ShimDevice(Protocol):
 
 #: The shim, once torch has been imported with it.
 devices: list[ShimDevice] = []
+#: In a test's child, this tells the test's process.
+forward: Callable[[str, str], None] | None = None
 
 
 def reason_for(needed: str) -> str:
@@ -65,7 +67,10 @@ class SimulationLimitError(NotImplementedError):
     def __init__(self, needed: str) -> None:
         # DataParallel and DataLoader raise a worker's exception anew, from the text of its traceback.
         self.needed = [needed, *_OUR_MESSAGE.findall(needed)][-1]
-        _raised.append(self.needed)
+        if forward is None:
+            _raised.append(self.needed)
+        else:
+            forward("limit", self.needed)
         super().__init__(reason_for(self.needed))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,6 +99,8 @@ def take_raised() -> list[str]:
 
 
 def note_bypassed(needed: str) -> None:
+    if forward is not None:
+        forward("bypassed", needed)
     _bypassed[needed] = None
 
 
@@ -121,6 +128,8 @@ def _limit_in(error: BaseException) -> str | None:
         kind.__name__ == "BackendCompilerFailed" and getattr(error, "backend_name", None) == "inductor"
     ):
         return "Inductor"
+    if kind is NotImplementedError and type(error.__cause__).__name__.endswith("RemoteTraceback"):  # a pool's worker
+        return _limit_in_words(str(error))
     if isinstance(error, ModuleNotFoundError):
         return "Triton" if (error.name or "").partition(".")[0] == "triton" else None
     if any(module.startswith(("triton.runtime.driver", "triton.backends.")) for module in modules):

@@ -69,6 +69,25 @@ def intercept_collectives(
 
 def before_new_group(listen: Callable[[str, list[int], str], None]) -> None:
     """`listen` gets the name, members and libraries of each subgroup that this rank is told of, member or not."""
+
+    def if_subgroup(given: dict[str, Any]) -> None:
+        if given["global_ranks_in_group"]:
+            listen(given["group_name"], list(given["global_ranks_in_group"]), str(given["backend"]))
+
+    _before_any_group(if_subgroup)
+
+
+def before_default_group(listen: Callable[[Any, int, int], None]) -> None:
+    """`listen` gets its store, this process's rank, and its size."""
+
+    def if_default(given: dict[str, Any]) -> None:
+        if not given["global_ranks_in_group"]:
+            listen(given["store"], given["group_rank"], given["group_size"])
+
+    _before_any_group(if_default)
+
+
+def _before_any_group(listen: Callable[[dict[str, Any]], None]) -> None:
     stock = _private("distributed.distributed_c10d._new_process_group_helper")
     signature = inspect.signature(stock)
 
@@ -76,8 +95,8 @@ def before_new_group(listen: Callable[[str, list[int], str], None]) -> None:
     def make(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         given = signature.bind(*args, **kwargs).arguments
-        if given["global_ranks_in_group"] and given["backend"] != "fake":
-            listen(given["group_name"], list(given["global_ranks_in_group"]), str(given["backend"]))
+        if given["backend"] != "fake":
+            listen(given)
         return stock(*args, **kwargs)
 
     torch.distributed.distributed_c10d._new_process_group_helper = make

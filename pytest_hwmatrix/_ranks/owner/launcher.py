@@ -117,7 +117,13 @@ class RankLauncher:
             for_accelerate = _for_accelerate(backend, view.indices[rank]) if case.is_distributed else {}
             child = Child(
                 f"{_RANK_MODULE}:main",
-                job | place | {"indices": view.indices, "masked_inventory": view.inventory},
+                job
+                | place
+                | {
+                    "indices": view.indices,
+                    "masked_inventory": view.inventory,
+                    "hides_gpus": backend == "cpu" and bool(view.mask),
+                },
                 environment | view.mask | variables | for_accelerate,
                 forker=forker,
                 spawn=self._settings.start_method == "spawn",
@@ -129,6 +135,8 @@ class RankLauncher:
 
     def _view(self, inventory: Inventory, case: Case, devices: Sequence[int], repeats: int = 1) -> _View:
         spec = spec_of(case.backend)
+        if case.backend == "cpu" and case.is_distributed and (mask := _hiding_gpus(inventory, self._environment)):
+            return _View(mask, list(devices), None)
         mask = mask_for(inventory, case.backend, devices, self._environment) if case.is_distributed else {}
         is_bound_to_a_core = case.is_distributed and spec.binding_variable and not spec.one_device_per_process
         if not (mask or is_bound_to_a_core):
@@ -174,6 +182,17 @@ def _for_accelerate(backend: str, index: int) -> dict[str, str]:
     # That is also how it is told to use gloo, which is all that some simulated devices have.
     on_cpu = {"ACCELERATE_USE_CPU": "true"} if spec_of(backend).collective == "gloo" else {}
     return {"ACCELERATE_TORCH_DEVICE": own_device_string(backend, index), **on_cpu}
+
+
+def _hiding_gpus(inventory: Inventory, environment: Mapping[str, str]) -> dict[str, str]:
+    """For ranks on the CPU, in which libraries would otherwise choose NCCL. Windows has no empty variables."""
+    gpus = [name for name in inventory.present() if spec_of(name).device_string == "cuda"]
+    return {
+        variable: "-1"
+        for name in gpus
+        for variable in (spec_of(name).masks[0], *masks_in_force(name, environment))
+        if not variable.startswith("ROCR")  # torch refuses a mask of HIP's that is longer than this one
+    }
 
 
 def mask_for(

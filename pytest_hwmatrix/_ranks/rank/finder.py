@@ -91,8 +91,9 @@ class Finder:
                 "anew, so parameters that are drawn at random need a fixed seed, or fixed ids."
             )
             if self._masked_to is not None:
+                seen = f"only its test's {count_of(self._masked_to, 'device')}" if self._masked_to else "no GPU"
                 problem += (
-                    f"\nA rank sees only its test's {count_of(self._masked_to, 'device')}. In place of "
+                    f"\nA rank sees {seen}. In place of "
                     "counting devices on import, use min_gpus(N), or pytest_hwmatrix.detect() for the whole machine."
                 )
             raise TestNotFoundError(problem)

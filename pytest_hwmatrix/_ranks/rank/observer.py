@@ -73,6 +73,9 @@ class Observer:
         except IncompatibleError as error:
             self.notice = f"the ranks' collectives were not compared. For that, {error}"
 
+    def move_to(self, rank: int, world_size: int, listener: Callable[[str, Any], None]) -> None:
+        self._place, self.listener = (rank, world_size), listener
+
     def _issue(self, operator: str, arguments: dict[str, Any], go_on: Callable[[], Any]) -> Any:
         listener = self.listener
         # A library may make one collective of others.

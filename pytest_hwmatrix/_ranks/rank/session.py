@@ -62,7 +62,7 @@ def main(channel: Channel, job: Json) -> NoReturn:
     measuring = coverage.start_in_rank(job["coverage"], job["folder"]) if job["coverage"] else None
     for module in job["preload"]:
         importlib.import_module(module)
-    finder = Finder(len(set(job["indices"])) if job["masked_inventory"] else None)
+    finder = Finder(len(set(job["indices"])) if job["masked_inventory"] else 0 if job["hides_gpus"] else None)
     # This returns only if pytest could not start, and has then said why.
     leave(int(pytest.main(job["args"], plugins=[finder, RankSession(channel, job, finder, measuring)])) or 1)
 
@@ -222,6 +222,18 @@ class RankSession:
         frames = traceback.format_tb(excinfo.tb)[-2:]
         remedy = "This ends only the rank. To end the run, do it in a test or a hook of pytest's own process."
         print(*frames, f"{excinfo.typename}: {excinfo.value}\n{remedy}", sep="", file=sys.stderr)
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """pytest would show it through the reporter, which in a rank writes nowhere."""
+        frames = traceback.extract_tb(excinfo.tb)
+        hook = next((at for at in reversed(range(len(frames))) if frames[at].name.startswith("pytest_")), 0)
+        print(*traceback.format_list(frames[hook:]), excinfo.exconly(), sep="", file=sys.stderr)
+        if frames[hook].name in ("pytest_configure", "pytest_sessionstart"):
+            print(
+                f"Each rank is a pytest session of its own, so {frames[hook].name} runs again in it. Put what must "
+                'happen once under `if "LOCAL_RANK" not in os.environ`, or into a session fixture.',
+                file=sys.stderr,
+            )
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":

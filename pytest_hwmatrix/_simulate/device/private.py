@@ -192,8 +192,8 @@ def provide_nccl(backend_class: type) -> None:
     # Splitting a communicator only saves time, and takes methods that gloo lacks.
     replace(c10d, {"_NCCL_AVAILABLE": True, "_get_split_source": lambda *arguments: None})
     replace(c10d, {"default_pg_nccl_timeout": c10d.default_pg_timeout / 3})
-    # From its second step on, DDP would time itself with CUDA's own events.
-    replace(torch.distributed.Logger, {"set_runtime_stats_and_log": lambda logger: None})
+    provided = vars(_private("_C._distributed_c10d"))
+    provided["_hash_tensors"] = lambda tensors: hash(tuple(tuple(each.flatten().tolist()) for each in tensors))
     newer = ("ProcessGroupNCCL2", "ProcessGroupNCCLLazy") if hasattr(c10d, "_create_nccl2_process_group") else ()
     for module in (c10d, torch.distributed, _private("_C._distributed_c10d")):
         vars(module).update(dict.fromkeys(("ProcessGroupNCCL", *newer), backend_class))

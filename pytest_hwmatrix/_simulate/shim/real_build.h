@@ -72,6 +72,13 @@ class SetAside {
   }
 } set_aside;
 
+struct HostTimer final : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event start, Event end) override {
+    auto from = getTimestamp(start), to = getTimestamp(end);
+    return from && to && *from <= *to ? std::optional(*to - *from) : std::nullopt;
+  }
+};
+
 void remove_real_accelerators(c10::DeviceType simulated) {
   using c10::BackendComponent, c10::DispatchKey;
   for (auto backend :
@@ -90,7 +97,7 @@ void remove_real_accelerators(c10::DeviceType simulated) {
   // These two bypass the dispatcher: attention's choice of a kernel, and DDP's timer.
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);
   at::native::_fused_sdp_choice_stub.set_hip_dispatch_ptr(nullptr);
-  auto no_timer = [](c10::Device) { return std::unique_ptr<c10d::Timer>(); };
-  c10d::TimerRegistry()->Register(simulated, no_timer, c10::REGISTRY_PREFERRED);
+  auto on_host = [](c10::Device) { return std::unique_ptr<c10d::Timer>(new HostTimer); };
+  c10d::TimerRegistry()->Register(simulated, on_host, c10::REGISTRY_PREFERRED);
 }
 }  // namespace

@@ -225,6 +225,16 @@ void note_use(const Tensor& tensor, bool writes, std::string op) {
   Launch(name).uses(tensor, writes);
 }
 
+// The event that a `c10d::Work` leaves in a profile.
+void show_in_profile(std::string title, at::TensorList inputs) {
+  at::RecordFunction event(at::RecordScope::USER_SCOPE);
+  if (event.isActive()) {
+    std::vector<IValue> values(inputs.begin(), inputs.end());
+    event._setAsync();
+    event.before(title.c_str(), c10::ArrayRef<const IValue>(values.data(), values.size()));
+  }
+}
+
 // Attention's composite asks this stub, not the dispatcher.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
                          double dropout, bool is_causal, std::optional<double> scale, bool is_grouped) {
@@ -235,6 +245,7 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
 void register_own_operators() {
   auto* own = new torch::Library(torch::Library::FRAGMENT, own_namespace(), std::nullopt, __FILE__, __LINE__);
   own->def("note_use", note_use)
+      .def("show_in_profile", show_in_profile)
       .def("begin_capture", begin_capture)
       .def("end_capture", end_capture)
       .def("replay", replay);

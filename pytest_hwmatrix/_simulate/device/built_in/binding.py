@@ -1,6 +1,7 @@
 """The shim's functions and counters, through ctypes."""
 
 import ctypes
+import mmap
 import os
 from collections.abc import Callable
 from typing import Any
@@ -85,6 +86,11 @@ class Shim:
     def watch_streams(self, from_now: bool) -> None:
         """Otherwise that starts with the first use of a second stream."""
         self.state.watches_streams = from_now
+
+    def report_use(self, flag: mmap.mmap) -> None:
+        self._is_used = ctypes.c_int64.from_buffer(flag)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._is_used))  # tensors are still used as Python shuts down
+        self.state.is_used = ctypes.addressof(self._is_used)
 
     def set_memory_fraction(self, fraction: float, index: int) -> None:
         usage = self._usage_of(index)

@@ -7,6 +7,7 @@ import torch
 
 from pytest_hwmatrix._model.simulation import Simulation, shim_path
 from pytest_hwmatrix._simulate import installed_torch, limits
+from pytest_hwmatrix._simulate.children import child
 from pytest_hwmatrix._simulate.device import libraries, private, substitutes
 from pytest_hwmatrix._simulate.device.built_in import cuda, kernel_rules, mps, real_build
 from pytest_hwmatrix._simulate.device.built_in.binding import Rules, Shim
@@ -28,6 +29,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     real_build.remove_accelerators()
     shim = Shim(simulation)
     limits.devices.append(shim)
+    child.with_device(shim.report_use)
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     kept = cuda.provide(shim, simulation, aten) if key == "CUDA" else mps.provide(shim, simulation, aten)
     rules = _KernelRules(shim, simulation.backend)

@@ -1,5 +1,6 @@
 """NCCL on simulated cards: it refuses what NCCL does, and works on streams of its own. gloo carries the data."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -28,6 +29,14 @@ _DTYPES = {
     *(torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+}
+#: What profiles call them, where that is not the operator's name.
+_TITLES = {
+    "allreduce_": "all_reduce",
+    "allgather_": "all_gather",
+    "_allgather_base_": "_all_gather_base",
+    "_reduce_scatter_base_": "_reduce_scatter_base",
+    **dict.fromkeys(("alltoall_", "alltoall_base_"), "all_to_all"),
 }
 #: Above those of the pool from which `torch.cuda.Stream` draws.
 _STREAM_IDS = range(33, 65)
@@ -109,10 +118,41 @@ class Nccl:
         private.provide_batches(_serves, self._open_batch, self._close_batch)
         private.replace_split_group(_split_group)
         private.before_device_synchronizes(self._finish_transfers)
-        is_completed = dist.Work.is_completed
+        self._adapt_works()
+        self._limit_traces()
+        return collectives.register("CUDA", self.run)
+
+    def _adapt_works(self) -> None:
+        is_completed, wait, get_future = dist.Work.is_completed, dist.Work.wait, dist.Work.get_future
+
+        def wait_in_time(work: Any, *timeout: Any, **options: Any) -> Any:
+            if not (timeout or options) or not is_completed(work):
+                return wait(work, *timeout, **options)
+            if os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1":  # a collective here has waited for its peers already
+                raise SimulationLimitError("NCCL's blocking wait with a timeout")
+            return wait(work)
+
+        def hand_over(work: Any) -> Any:
+            """torch's own tests leave futures unwaited for, so what is done with one is not judged."""
+            if self._groups and is_completed(work):
+                with contextlib.suppress(RuntimeError):  # the future has it too
+                    wait(work)
+            return get_future(work)
+
         # Whoever is told that a collective has finished may use its tensors.
         dist.Work.is_completed = lambda work: is_completed(work) and self._wait_for_streams()
-        return collectives.register("CUDA", self.run)
+        dist.Work.wait, dist.Work.get_future = wait_in_time, hand_over
+
+    def _limit_traces(self) -> None:
+        export = torch.profiler.profile.export_chrome_trace
+
+        def export_without_nccl(profile: Any, *args: Any, **options: Any) -> Any:
+            is_of_cards = self._groups and torch.profiler.ProfilerActivity.CUDA in profile.activities
+            if is_of_cards and any(event.name.startswith("nccl:") for event in profile.events()):
+                raise SimulationLimitError("a trace of NCCL's kernels")
+            return export(profile, *args, **options)
+
+        torch.profiler.profile.export_chrome_trace = export_without_nccl
 
     def _finish_transfers(self) -> None:
         """They run on the device, so waiting for that waits for them."""
@@ -134,6 +174,8 @@ class Nccl:
             return call.returning(private.finished_work([]))
         _check_arguments(call)
         self._check_cards(call.group, call.device.index, peer)
+        inputs = [each for each in call.tensors if all(each is not output for output in call.outputs)] or call.tensors
+        self._shim.call("show_in_profile", f"nccl:{_TITLES.get(call.name, call.name.strip('_'))}", inputs)
         work = self._queue(call, state)
         if peer is not None:
             work = self._kept(_Transfers(self._start_transfer(call, state, peer), [work]))
@@ -311,4 +353,5 @@ class ProcessGroupNCCL(metaclass=_MakesGloo):
     class Options:
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
+            self.global_ranks_in_group, self.group_name = list[int](), ""
             self._timeout = dist.constants.default_pg_timeout

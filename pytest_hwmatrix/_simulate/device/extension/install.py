@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._simulate.children import child
 from pytest_hwmatrix._simulate.device import collectives, private
 from pytest_hwmatrix._simulate.device.extension.module import DeviceModule, patch_torch
 from pytest_hwmatrix._simulate.device.extension.operators import Memory, OperatorCall, point_at
@@ -32,6 +33,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     kept = register_kernels(memory)
     private.override_accelerator_hooks(module.accelerator_hooks())
     patch_torch(memory)
+    child.with_device(memory.report_use)
     if torch.distributed.is_available():
         torch.distributed.Backend.backend_capability["gloo"].append(memory.name)
         torch.distributed.Backend.default_device_backend_map[memory.name] = "gloo"

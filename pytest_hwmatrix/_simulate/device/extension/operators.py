@@ -1,6 +1,7 @@
 """Device tensors as relabelled host tensors, and any operator on their CPU aliases, checked as hardware would."""
 
 import functools
+import mmap
 import os
 import re
 import weakref
@@ -35,6 +36,10 @@ class Memory:
         self._live: dict[int, Any] = {}
         #: The process that has first used a device.
         self._user: int | None = None
+        self._is_used: bytearray | mmap.mmap = bytearray(1)
+
+    def report_use(self, flag: mmap.mmap) -> None:
+        self._is_used = flag
 
     @property
     def visible(self) -> list[int]:
@@ -85,6 +90,7 @@ class Memory:
         if self.is_in_bad_fork:
             raise RuntimeError(f"Cannot re-initialize {self.name} in forked subprocess. Use the 'spawn' start method")
         storage, self._user = host.untyped_storage(), getpid()
+        self._is_used[0] = True
         self._count(storage, index)
         # The whole storage crosses, so that offsets and strides mean the same on both sides.
         whole = private.relabel(torch.empty(0, dtype=host.dtype, device=CPU).set_(storage), index)

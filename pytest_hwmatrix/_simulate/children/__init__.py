@@ -1,0 +1,9 @@
+"""Under the simulation, a process that a test starts is part of that test.
+
+It is told of a folder, in which it notes what it does. The test's own process reads that after each phase.
+"""
+
+#: A file of eight bytes, which every child maps, and sets when it uses a device.
+USED_FILE = "used"
+#: A trail that all children share: their limits, their deaths, and the process groups that they join.
+EVENTS_FILE = "events"

@@ -1,0 +1,53 @@
+"""The trails of children that share a process group, put through the comparison that our own ranks get."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_hwmatrix._ranks.results import Disagreement, TrailReader, trail_path
+from pytest_hwmatrix._ranks.stopping import StopPolicy
+
+_ENDED = ("phase", {"when": "teardown", "passed": True})
+
+
+class Job:
+    def __init__(self, folder: Path, size: int) -> None:
+        self._trails = [TrailReader(trail_path(folder, rank)) for rank in range(size)]
+        self._devices = ["cpu"] * size
+        self._exited: set[int] = set()
+        #: What a rank has found, which then stopped the others.
+        self.found: Disagreement | None = None
+        self.policy = StopPolicy(self._devices)
+
+    @property
+    def is_over(self) -> bool:
+        return len(self._exited) == len(self._trails)
+
+    def read(self) -> None:
+        for rank, trail in enumerate(self._trails):
+            events = trail.read()
+            self._look_through(rank, events)
+            self.policy.take(rank, events)
+
+    def _look_through(self, rank: int, events: Sequence[Any]) -> None:
+        for kind, content in events:
+            if kind == "device":
+                self._devices[rank] = content
+            elif kind == "exit":
+                self._exited.add(rank)
+            elif kind == "disagreement":
+                self.found = self.found or Disagreement(*content)
+
+    def take_disagreement(self, *, has_failed: bool) -> Disagreement | None:
+        """A rank that just exits may be meant to, so that only explains a failure."""
+        self.read()
+        for rank in range(len(self._trails)):
+            self.policy.take(rank, [_ENDED] if has_failed and rank in self._exited else [], is_last=True)
+        found, self.found = self.found or self.policy.disagreement(is_last=True), None
+        if found is not None:  # a pool may go on to serve other tests
+            self.policy = StopPolicy(self._devices)
+        return found
+
+    def close(self) -> None:
+        for trail in self._trails:
+            trail.close()
