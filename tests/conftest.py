@@ -40,17 +40,10 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def new_machine(tmp_path_factory):
-    @functools.cache
-    def nvml_library():
-        if sys.platform != "linux" or shutil.which("cc") is None:
-            pytest.skip("the stand-in NVML needs Linux and a C compiler")
-        library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
-        source = Path(__file__).parent / "standins/nvml.c"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
-        return library
+def shim(tmp_path_factory):
+    """Call it for the library, which is built once."""
 
-    def shim():
+    def build():
         own = tmp_path_factory.getbasetemp()
         shared = os.environ.get("TESTS_SHIM_DIR") or (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own)
         try:
@@ -59,6 +52,20 @@ def new_machine(tmp_path_factory):
             if "failed" in str(error):
                 raise
             pytest.skip(f"the stand-in cards can't be built: {error}")
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def new_machine(tmp_path_factory, shim):
+    @functools.cache
+    def nvml_library():
+        if sys.platform != "linux" or shutil.which("cc") is None:
+            pytest.skip("the stand-in NVML needs Linux and a C compiler")
+        library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+        source = Path(__file__).parent / "standins/nvml.c"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+        return library
 
     has_real_nvml = ctypes.util.find_library("nvidia-ml") is not None
 

@@ -5,3 +5,5 @@ FOLDER_VARIABLE = "HWMATRIX_SIMULATED_SITE"
 SHIM_VARIABLE = "HWMATRIX_SIMULATED_SHIM"
 #: The folder in which a test's children note what they do. It is empty in our own workers.
 FOLLOWED_VARIABLE = "HWMATRIX_SIMULATED_CHILDREN"
+#: For transformers' USE_HUB_KERNELS. It means no, and tells ours from a user's.
+NO_HUB_KERNELS = "NO (simulated)"

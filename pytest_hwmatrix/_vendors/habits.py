@@ -69,6 +69,11 @@ def _cube_mesh(one: int, other: int) -> int:
 
 _MACHINES = {
     "t4": Machine("one NVIDIA T4", 1, "Tesla T4", 14.5, "7.5"),
+    "l4": Machine("one NVIDIA L4", 1, "NVIDIA L4", 22.0, "8.9"),
+    "a10g": Machine("one NVIDIA A10G", 1, "NVIDIA A10G", 22.0, "8.6"),
+    "a100": Machine("one NVIDIA A100", 1, "NVIDIA A100-SXM4-80GB", 79.2, "8.0"),
+    "h100": Machine("one NVIDIA H100", 1, "NVIDIA H100 80GB HBM3", 79.2, "9.0"),
+    "rtx4090": Machine("one NVIDIA RTX 4090", 1, "NVIDIA GeForce RTX 4090", 23.5, "8.9"),
     "rtx4090x2": Machine(
         "2 NVIDIA RTX 4090 on PCIe, without peer access", 2, "NVIDIA GeForce RTX 4090", 23.5, "8.9"
     )._replace(peer_access=False),

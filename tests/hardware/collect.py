@@ -8,6 +8,19 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
+def _recorders(out):
+    """The card's answers. In `recordings/`, a test compares the simulation with them."""
+    import torch
+
+    if not (torch.version.cuda and torch.cuda.device_count()):
+        return {}
+    return {
+        "one-card.txt": [HERE / "nccl_on_one_card.py", "2"],
+        "habits.txt": [HERE / "record_habits.py", HERE / "habits.py", out / "habits.json", "4"],
+        "operators.txt": [HERE / "record_operators.py", out / "operators.json.gz", "4"],
+    }
+
+
 def main(folder="hardware-report"):
     if missing := [name for name in ("torch", "pytest_hwmatrix") if importlib.util.find_spec(name) is None]:
         sys.exit(
@@ -25,12 +38,13 @@ def main(folder="hardware-report"):
         "smoke.json": ["pytest_hwmatrix", "smoke", "--json"],
         "tests.txt": ["pytest", *tests],
     }
+    steps = {name: ["-m", *command] for name, command in steps.items()} | _recorders(out)
     failed = []
     for name, command in steps.items():
         print(f"writing {out / name} ...", flush=True)
         with (out / name).open("wb") as file:
             errors = None if name.endswith(".json") else subprocess.STDOUT
-            if subprocess.run([sys.executable, "-m", *command], stdout=file, stderr=errors).returncode:
+            if subprocess.run([sys.executable, *command], stdout=file, stderr=errors).returncode:
                 failed.append(name)
     print((out / "tests.txt").read_text(errors="replace").strip().rpartition("\n")[2])
     print(f"See {', '.join(failed)} for what failed." if failed else "Nothing failed.", f"The folder is {out}.")

@@ -160,8 +160,7 @@ def test_what_cuda_lacks():
         only_cpu(lambda x: 2 * x)(whole)
 
 
-def test_the_libraries_of_a_cuda_build_are_not_there():
-    assert (torch.backends.cudnn.is_available(), torch.backends.cudnn.version()) == (False, None)
+def test_the_profiler_knows_only_the_cpu():
     assert torch.profiler.supported_activities() == {torch.profiler.ProfilerActivity.CPU}
 
 

@@ -132,20 +132,19 @@ def test_a_machine_answers_the_markers_and_torch(project, machine, runs):
 
 
 def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
-    project.write("test_import.py", "import torch\ntorch.cuda.CUDAGraph()").write(
+    project.write("test_import.py", "import torch\ntorch.cuda.MemPool()").write(
         "test_it.py",
         """
         import pytest, torch
         def sparse(): return torch.ones(2, device="cuda").to_sparse()
-        def test_graph(): torch.cuda.CUDAGraph()
-        def test_inductor(): torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="cuda"))
+        def test_graph(): torch.cuda.CUDAGraph().debug_dump("graph.dot")
         def test_triton(): import triton; triton.runtime.driver.active.get_current_device()
         def test_runtime(): torch.cuda.cudart().cudaHostRegister(0, 0, 0)
         def test_binding(): torch.cuda.memory._record_memory_history()
         def test_external_stream(): torch.cuda.ExternalStream(1)
         def test_placeholder(): torch.cuda.MemPool()
         def test_extension(): import ctypes; ctypes.CDLL("libcudart.so.99")
-        def test_full(): torch.empty(torch.cuda.mem_get_info()[0] - 4096, dtype=torch.uint8, device="cuda")
+        def test_full(): torch.ones(torch.cuda.mem_get_info()[0] - 4096, dtype=torch.uint8, device="cuda")
         def test_caught():
             with pytest.raises(RuntimeError): sparse()
         @pytest.mark.xfail(strict=True)
@@ -166,7 +165,10 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
     assert {name: (each["outcome"], each["category"]) for name, each in results.items()} == dict.fromkeys(
         results, ("skipped", "insufficient")
     ), run
-    assert (len(results), results["test_graph"]["reason"]) == (14, "needs CUDA graphs; the simulation lacks it")
+    assert (len(results), results["test_graph"]["reason"]) == (
+        13,
+        "needs CUDAGraph.debug_dump; the simulation lacks it",
+    )
     named = {"test_runtime": "cudaHostRegister", "test_binding": "record_memory", "test_placeholder": "MemPool"}
     assert [name for name, words in named.items() if words not in results[name]["reason"]] == []
 

@@ -16,12 +16,16 @@ import wrapt
 
 from pytest_hwmatrix._model.errors import private_attribute
 from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._model.variables import NO_HUB_KERNELS
 from pytest_hwmatrix._simulate.device import private
-from pytest_hwmatrix._simulate.limits import note_bypassed
+from pytest_hwmatrix._simulate.limits import SimulationLimitError, note_bypassed
 
 
 def steer_to(simulation: Simulation) -> None:
-    hooks: dict[str, Callable[[str, Any], None]] = {"transformers.testing_utils": _test_device}
+    hooks: dict[str, Callable[[str, Any], None]] = {
+        "transformers.testing_utils": _test_device,
+        "transformers.integrations.hub_kernels": _hub_kernels,
+    }
     if not simulation.needs_shim:
         hooks |= {
             "accelerate.utils.imports": _accelerator_backend,
@@ -87,6 +91,18 @@ def _pipeline_device(name: str, base: Any) -> None:
             stock(*args, **kwargs)
         if device_map is not None:
             pipeline.device = pipeline.model.device
+
+
+def _hub_kernels(name: str, hub_kernels: Any) -> None:
+    stock = getattr(hub_kernels, "_ensure_kernels_enabled", None)  # older releases only warn
+
+    def ensure_enabled() -> None:
+        if os.environ.get("USE_HUB_KERNELS") == NO_HUB_KERNELS:
+            raise SimulationLimitError("kernels from the Hugging Face Hub")
+        if stock is not None:
+            stock()
+
+    hub_kernels._ensure_kernels_enabled = ensure_enabled
 
 
 def _test_device(name: str, testing_utils: Any) -> None:

@@ -340,7 +340,9 @@ class _MakesGloo(type):
 
     just_made: ClassVar[list[Any]] = []
 
-    def __call__(cls, store: Any, rank: int, size: int, options: Any, device: Any = None) -> Any:
+    def __call__(cls, store: Any, rank: int, size: int, options: Any = None, device: Any = None) -> Any:
+        if not getattr(options, "group_name", ""):  # calls on it would not pass the dispatcher
+            raise SimulationLimitError("a ProcessGroupNCCL that is made directly")
         gloo = private.new_gloo(store, rank, size, options)
         cls.just_made[:] = [gloo]
         return gloo
@@ -353,5 +355,4 @@ class ProcessGroupNCCL(metaclass=_MakesGloo):
     class Options:
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
-            self.global_ranks_in_group, self.group_name = list[int](), ""
             self._timeout = dist.constants.default_pg_timeout

@@ -1,0 +1,149 @@
+"""Run by `test_rules`, on two simulated cards. Each name ends in its outcome."""
+
+import datetime
+import os
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+
+def ranks(backend, **options):
+    return lambda test: pytest.mark.requires_backend(backend)(
+        pytest.mark.hw_distributed(2, timeout=60, **options)(test)
+    )
+
+
+two, on_cpu, with_own_group = ranks("cuda"), ranks("cpu"), ranks("cuda", init_group=False)
+
+
+def ones(*shape):
+    return torch.ones(shape or 4, device="cuda")
+
+
+@two
+def test_float8_is_gathered_passed():
+    part = ones().to(torch.float8_e4m3fn)
+    dist.all_gather_into_tensor(part.new_empty(8), part)
+
+
+@two
+def test_transposed_tensor_is_sent_passed(hw_rank):
+    (dist.recv if hw_rank.rank else dist.send)(ones(2, 3).t(), 1 - hw_rank.rank)
+
+
+@two
+def test_ring_of_one_passed(hw_rank):
+    got = ones() * 0
+    for work in dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, ones(), hw_rank.rank), dist.P2POp(dist.irecv, got, hw_rank.rank)]
+    ):
+        work.wait()
+    assert got.sum().item() == 4
+
+
+@two
+@pytest.mark.parametrize("run", range(30))
+def test_keeps_nothing_and_is_never_listed_as_a_leak_passed(run):
+    dist.all_reduce(ones())
+
+
+@with_own_group
+def test_barrier_before_a_device_is_chosen_passed():
+    torch.cuda.set_device(0)
+    dist.init_process_group("nccl")
+    dist.barrier()
+
+
+@with_own_group
+def test_mesh_over_a_bound_group_passed():
+    dist.init_process_group("nccl", device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    mesh = dist.device_mesh.init_device_mesh("cuda", (1, 2), mesh_dim_names=("replicas", "shards"))
+    dist.all_reduce(ones(), group=mesh.get_group("shards"))
+
+
+@two
+def test_both_receive_before_they_send_without_a_batch_failed(hw_rank):
+    got = ones()
+    for work in [dist.irecv(got, 1 - hw_rank.rank), dist.isend(ones(), 1 - hw_rank.rank)]:
+        work.wait()
+    got.sum().item()
+
+
+@pytest.mark.skipif(hasattr(dist.distributed_c10d, "_nccl2_device"), reason="the newer backend has one communicator")
+@two
+def test_batched_send_meets_a_plain_receive_failed(hw_rank):
+    data = ones()
+    if hw_rank.rank:
+        dist.recv(data, 0)
+    else:
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, data, 1)])[0].wait()
+    data.sum().item()
+
+
+@two
+def test_result_is_used_before_anyone_waits_for_it_failed(hw_rank):
+    """On hardware this is a race, which may go either way."""
+    gradients = ones(64) * (2 + 2 * hw_rank.rank)
+    dist.all_reduce(gradients, async_op=True)
+    gradients.div_(2)
+    dist.barrier()
+    assert gradients.tolist() == [3.0] * 64
+
+
+@on_cpu
+def test_tokens_are_flattened_on_one_side_passed(hw_rank):
+    dist.recv(torch.empty(2, 3, 4), 0) if hw_rank.rank else dist.send(torch.ones(6, 4), 1)
+
+
+@on_cpu
+def test_receive_is_posted_before_a_slow_upload_passed(hw_rank):
+    work, uploaded = dist.irecv(torch.zeros(1), 1 - hw_rank.rank), torch.futures.Future()
+    threading.Timer(6, uploaded.set_result, [1]).start()
+    uploaded.wait()
+    dist.send(torch.ones(1), 1 - hw_rank.rank)
+    work.wait()
+
+
+@on_cpu
+def test_a_thread_receives_late_passed(hw_rank):
+    late = threading.Timer(5, dist.recv, [torch.zeros(1), 0])
+    late.start() if hw_rank.rank else dist.send(torch.ones(1), 1)
+    dist.barrier()
+
+
+@on_cpu
+def test_monitored_barrier_names_who_stayed_away_passed(hw_rank):
+    if hw_rank.rank:
+        time.sleep(2)
+    else:
+        with pytest.raises(RuntimeError):
+            dist.monitored_barrier(timeout=datetime.timedelta(seconds=1))
+
+
+@two
+def test_one_wait_serves_a_batch_and_polling_sees_the_end_passed(hw_rank):
+    got, other = ones() * 0, 1 - hw_rank.rank
+    (work,) = dist.batch_isend_irecv([dist.P2POp(dist.irecv, got, other), dist.P2POp(dist.isend, ones(), other)])
+    while not work.is_completed():
+        time.sleep(0.01)
+    dist.all_reduce(got, async_op=True).wait(datetime.timedelta(seconds=9))
+    assert got.tolist() == [2] * 4
+
+
+@two
+def test_every_rank_loads_onto_card_0_passed(hw_rank):
+    assert torch.ones(4, device="cuda:0").is_cuda
+
+
+@on_cpu
+def test_cpu_ranks_see_no_gpu_passed():
+    assert not torch.cuda.is_available()
+
+
+@pytest.mark.requires_backend("cuda")
+@pytest.mark.parametrize("ddp", [pytest.param(True, marks=pytest.mark.hw_distributed(2)), False])
+def test_one_parameter_is_distributed_passed(ddp):
+    assert dist.is_initialized() == ddp
