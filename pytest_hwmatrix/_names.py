@@ -15,6 +15,7 @@ MARKERS = {
         'requires_versions(torch=">=2.6", cuda=">=12.4", nccl=">=2.20", driver=">=550")',
         "each named version is known and matches",
     ),
+    "requires_package": ('requires_package("flash-attn>=2.5", "triton")', "each package is installed, and imports"),
     "skip_backend": ('skip_backend("mps", reason="...")', "skip on these backends"),
     "xfail_backend": ('xfail_backend("mps", reason="...", strict=False, raises=None)', "xfail on these backends"),
     "hw_dtypes": ('hw_dtypes("float32", "bfloat16")', "parametrize the hw_dtype fixture"),
@@ -26,7 +27,7 @@ MARKERS = {
     "hw_isolated": ("hw_isolated(timeout=120)", "run in a process of its own"),
     "hw_exclusive": ("hw_exclusive", "nothing else runs on the test's devices meanwhile"),
 }
-#: These decide which cases a test has, so they can't go on a single `pytest.param`.
+#: These decide which cases a test has, so on a single `pytest.param` they can stand for only one.
 MATRIX_MARKERS = frozenset({"hw_distributed", "hw_dtypes"})
 #: A test that uses one of these gets a case per backend.
 MATRIX_FIXTURES = frozenset({"hw_device", "hw_devices", "hw_dtype", "hw_accelerate"})

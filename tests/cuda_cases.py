@@ -140,10 +140,14 @@ def test_sends(hw_rank): dist.isend(ones(), 1 - hw_rank.rank)
 
 
 class OnTwoCards:
+    """They also hold for two ranks that share one."""
+
+    options = ()
+
     @pytest.fixture(scope="class")
     @classmethod
     def cases(cls, new_cards):
-        return run_tests(new_cards(), ON_TWO_CARDS).cases
+        return run_tests(new_cards(), ON_TWO_CARDS, *cls.options).cases
 
     @pytest.mark.parametrize("name", ["cards", "nccl", "gloo", "local_group"])
     def test_ranks_have_their_cards_their_library_and_groups_that_only_members_make(self, cases, name):

@@ -19,10 +19,11 @@ from pytest_hwmatrix._select.machines import load_machine
 FORMATS = Path(__file__).parent / "formats"
 MARKERS = """requires_backend requires_accelerator min_gpus max_gpus requires_nvlink requires_p2p min_gpu_memory
 requires_arch requires_dtype requires_versions skip_backend xfail_backend hw_dtypes hw_distributed hw_isolated
-hw_exclusive"""
+hw_exclusive requires_package"""
 FIXTURES = "hw_device hw_devices hw_inventory hw_dtype hw_assert_close hw_expected hw_accelerate hw_rank"
 FLAGS = """backends each-device only expect smoke report runner plan simulate on-broken refresh probe-timeout cache-dir
-tests-per-device lock-dir lock-timeout start-method default-backend device-param on-untouched known"""
+tests-per-device lock-dir lock-timeout start-method default-backend device-param on-untouched known
+ranks-per-device"""
 COMMANDS = {
     "show": "--json --refresh",
     "smoke": "--backend --ranks --timeout --json",

@@ -34,10 +34,10 @@ jobs:
     steps:
       # Tests compare the checkout's files byte for byte.
       - run: git config --global core.autocrlf false
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       # On Linux, PyPI has only the CUDA build, which is several GB.

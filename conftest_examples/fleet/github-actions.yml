@@ -21,13 +21,13 @@ jobs:
       HWMATRIX_EXPECT: ${{ matrix.expect }}
       HWMATRIX_ONLY: ${{ matrix.only }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: pip install -r requirements-test.txt
       - run: pytest --hw-report="reports/$HWMATRIX_RUNNER.json" --hw-report=summary.md
       - if: ${{ !cancelled() }}
         run: cat summary.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: report-${{ matrix.name }}
           path: reports/
@@ -37,8 +37,8 @@ jobs:
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v6
+      - uses: actions/download-artifact@v7
         with:
           pattern: report-*
           path: reports
@@ -49,7 +49,7 @@ jobs:
       - if: ${{ !cancelled() }}
         run: cat fleet.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: fleet
           path: fleet.html
@@ -63,20 +63,25 @@ jobs:
       GH_TOKEN: ${{ github.token }}
       GH_REPO: ${{ github.repository }}
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: report-*
           path: reports
-      # The main branch's last run. There is none the first time, or once its artifacts have expired.
+      # The main branch's last run that was not cancelled. There is none the first time, or once its artifacts expire.
       - id: baseline
-        continue-on-error: true
         run: |
           last=$(gh run list --workflow "$GITHUB_WORKFLOW" --branch main --event push --status completed \
-            --limit 1 --json databaseId --jq '.[0].databaseId')
-          test -n "$last" && gh run download "$last" --pattern 'report-*' --dir baseline
-      - if: ${{ steps.baseline.outcome == 'success' }}
+            --json databaseId,conclusion \
+            --jq 'map(select(.conclusion == "success" or .conclusion == "failure"))[0].databaseId // empty')
+          test -n "$last" || exit 0
+          kept=$(gh api "repos/$GH_REPO/actions/runs/$last/artifacts" \
+            --jq '.artifacts | any((.name | startswith("report-")) and (.expired | not))')
+          test "$kept" = true || exit 0
+          gh run download "$last" --pattern 'report-*' --dir baseline
+          echo found=true >> "$GITHUB_OUTPUT"
+      - if: ${{ steps.baseline.outputs.found }}
         run: |
           pip install "$PLUGIN"
           hwmatrix diff baseline reports --out changes.md
-      - if: ${{ !cancelled() && steps.baseline.outcome == 'success' }}
+      - if: ${{ !cancelled() && steps.baseline.outputs.found }}
         run: cat changes.md >> "$GITHUB_STEP_SUMMARY"

@@ -40,7 +40,9 @@ diff:
     - pip install "$HWMATRIX_REQUIREMENT"
     # The reports of the main branch's last successful pipeline. There are none the first time.
     - last="$CI_API_V4_URL/projects/$CI_PROJECT_ID/jobs/artifacts/$CI_DEFAULT_BRANCH/download?job=merge"
-    - curl --fail --location --output last.zip "$last&job_token=$CI_JOB_TOKEN" || exit 0
+    - status=$(curl --location --output last.zip --write-out '%{http_code}' "$last&job_token=$CI_JOB_TOKEN")
+    - if [ "$status" = 404 ]; then exit 0; fi
+    - if [ "$status" != 200 ]; then echo "Fetching the last reports gave HTTP $status."; exit 1; fi
     - python -m zipfile -e last.zip baseline
     - hwmatrix diff baseline reports --out changes.html
   artifacts:

@@ -12,10 +12,10 @@ from pytest_hwmatrix._fleet.known_update import Observation, observations_in, up
 from pytest_hwmatrix._fleet.merge import merge_files, read_reports
 from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.files import read_bytes, read_text
+from pytest_hwmatrix._model.files import read_bytes, read_list
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._output.writing import check_writable, write_report, write_text
-from pytest_hwmatrix._report.layout import print_json, section
+from pytest_hwmatrix._report.layout import print_json, published, section
 from pytest_hwmatrix._select.known_file import KnownFile
 from pytest_hwmatrix._settings import Settings
 
@@ -53,7 +53,7 @@ def diff(options: Namespace, settings: Settings) -> int:
     for path in options.out:
         write_report(diff, path, "diff")
     if options.json:
-        print_json(diff)
+        print_json(published(diff))
     else:
         print(*changes_summary(diff), sep="\n")
     return int(is_bad(diff))
@@ -63,7 +63,7 @@ def known(options: Namespace, settings: Settings) -> int:
     path, exists = options.file, options.file.exists()
     if path.suffix.lower() == ".json" or (exists and not path.is_file()):
         raise InputError(f"{path} can't be the known-failures file. The form is `hwmatrix known FILE REPORT...`.")
-    text = read_text(path) if exists else ""
+    text = read_list(path) if exists else ""
     # The reports need not cover every backend that the file names. pytest refuses a name that is a typo.
     file = KnownFile(text, str(path), known_backends=None)
     observations: list[Observation] = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.files import read_text
+from pytest_hwmatrix._model.files import read_list
 from pytest_hwmatrix._model.ids import IdIndex, Scope, WrittenId, content_of, lines_of, read_id, write_id
 
 _GAP = re.compile(r"gap\s+(\w+)\s+(\S.*)")
@@ -44,7 +44,7 @@ class AllowList:
 
     @classmethod
     def read(cls, path: Path) -> "AllowList":
-        return cls(read_text(path))
+        return cls(read_list(path))
 
     def resolve(self, tests: Collection[str], scopes: Collection[Scope]) -> None:
         known = set(tests) if self._entries else set()

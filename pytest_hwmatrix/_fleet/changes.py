@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_hwmatrix._fleet.findings import column_label, some_of
+from pytest_hwmatrix._fleet.findings import column_label, period, some_of
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.words import count_of, one_line
+from pytest_hwmatrix._model.words import count_of, one_line, printable
 from pytest_hwmatrix._report.layout import WHERE_ALL_ARE, document, escaped, remainder, section
 
 # And a comment of more than 65,536 characters.
 _CAUSES, _EXAMPLES = 6, 3
 _CAUSES_IN_A_TERMINAL = 15
+#: A new image changes hundreds of packages.
+_CHANGES = 20
 
 
 class CauseGroup(NamedTuple):
@@ -18,9 +20,12 @@ class CauseGroup(NamedTuple):
     tests: Sequence[str] = ()
     #: What has changed on the runners of these tests.
     suspects: Sequence[str] = ()
+    #: If they have several.
+    errors: Sequence[str] = ()
 
     def details(self, examples: int) -> list[str]:
-        return [*([some_of(self.tests, examples)] if self.tests else []), *self.suspects[:examples]]
+        tests = [some_of(self.tests, examples)] if self.tests else []
+        return [*(self.errors[: 2 * examples] or tests), *self.suspects[:examples]]
 
 
 def headline(diff: Json) -> str:
@@ -33,7 +38,16 @@ def headline(diff: Json) -> str:
         "known": diff["known"],
     }
     found = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-    return f"Tests: {found}." if found else "No test has changed."
+    is_partial = any(report["side"] == "new" for report in diff["missing_reports"])
+    return f"Tests: {found}." if found else f"No test {'that could be compared ' * is_partial}has changed."
+
+
+def runs(diff: Json) -> list[str]:
+    """Which runs are compared."""
+    return [
+        f"{side}: {', '.join(filter(None, [some_of(run['runners']), period(run['dates'])]))}"
+        for side, run in diff["_runs"].items()
+    ]
 
 
 def sections(diff: Json) -> list[tuple[str, list[CauseGroup]]]:
@@ -44,7 +58,7 @@ def sections(diff: Json) -> list[tuple[str, list[CauseGroup]]]:
         for entry in entries:
             groups.setdefault((column_label(entry), entry.get("where") or cause_of(entry)), []).append(entry)
         return [
-            _group(column, members, cause_of(members[0]), alike)
+            _group(column, members, cause_of, alike)
             for (column, _), members in sorted(groups.items(), key=lambda group: -len(group[1]))
         ]
 
@@ -75,11 +89,20 @@ def _runners_by_changes(environment: list[Json]) -> dict[str, list[str]]:
         changed.setdefault(change["runner"], []).append(f"{change['what']} {old} -> {new}")
     alike: dict[str, list[str]] = {}
     for runner, changes in changed.items():
-        alike.setdefault("; ".join(changes), []).append(runner)
+        rest = f"; and {len(changes) - _CHANGES} more, in the JSON report" if len(changes) > _CHANGES else ""
+        alike.setdefault("; ".join(changes[:_CHANGES]) + rest, []).append(runner)
     return alike
 
 
-def _group(column: str, members: list[Json], cause: str, alike: dict[str, list[str]]) -> CauseGroup:
+def _group(
+    column: str, members: list[Json], cause_of: Callable[[Json], str], alike: dict[str, list[str]]
+) -> CauseGroup:
+    cause, errors, by_error = cause_of(members[0]), [], dict[str, list[str]]()
+    for member in members:
+        by_error.setdefault(_gist(member.get("message", "")), []).append(member["test"])
+    if len(by_error) > 1:
+        cause = f"{members[0]['where']}: {len(by_error)} different errors"
+        errors = [f"{some_of(tests)}: {one_line(error, 200)}" for error, tests in by_error.items()]
     runners = sorted({runner for member in members for runner in member.get("runners", ())})
     place = f"{count_of(len(members), 'test')} on {column}" + (f" ({some_of(runners)})" if runners else "")
     suspects = [
@@ -88,7 +111,7 @@ def _group(column: str, members: list[Json], cause: str, alike: dict[str, list[s
         if (own := [name for name in names if name in runners])
     ]
     return CauseGroup(
-        f"{place}: {one_line(cause, 300)}" if cause else place, [member["test"] for member in members], suspects
+        f"{place}: {one_line(cause, 300)}" if cause else place, [member["test"] for member in members], suspects, errors
     )
 
 
@@ -112,11 +135,11 @@ def changes_markdown(diff: Json) -> str:
             for group in groups[:_CAUSES]
         ]
         blocks += [f"### {escaped(title)}", "\n".join(lines) + remainder(len(groups), _CAUSES)]
-    return document("## hwmatrix: what changed", escaped(headline(diff)), *blocks)
+    return document("## hwmatrix: what changed", escaped(headline(diff)), escaped(". ".join(runs(diff))), *blocks)
 
 
 def changes_summary(diff: Json) -> list[str]:
-    lines = [headline(diff)]
+    lines = [headline(diff), *map(printable, runs(diff))]
     for title, groups in sections(diff):
         shown = [
             line
@@ -124,6 +147,6 @@ def changes_summary(diff: Json) -> list[str]:
             for line in (group.cause, *(f"    {each}" for each in group.details(_EXAMPLES)))
         ]
         if len(groups) > _CAUSES_IN_A_TERMINAL:
-            shown.append(f"... and {len(groups) - _CAUSES} more ({WHERE_ALL_ARE})")
+            shown.append(f"... and {len(groups) - _CAUSES_IN_A_TERMINAL} more ({WHERE_ALL_ARE})")
         lines += section(title, shown, None)
     return lines

@@ -1,11 +1,14 @@
 """What has changed between two fleets. Real and simulated results are compared apart, and plans not at all."""
 
 import itertools
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pytest_hwmatrix._fleet.merge import PASSED, ColumnKey, Entry, Lane, Merged, Runner
 from pytest_hwmatrix._model.codec import Json
+from pytest_hwmatrix._model.ids import WrittenId
+from pytest_hwmatrix._model.words import count_of, listed
 from pytest_hwmatrix._report.run import Heading, situation_of
 from pytest_hwmatrix._select.known_file import KINDS, KINDS_FOR_A_CRASH, KnownFile, KnownIndex, Situation
 
@@ -44,6 +47,8 @@ class _Diff:
         self._excused = 0
         #: By old runner: how many of its tests have no result because its report is missing or cut short.
         self._unaccounted: Counter[Runner] = Counter()
+        #: By old runner: its tests that a narrower run has not looked for.
+        self._left_out: dict[Runner, set[str]] = {}
         self._gaps = {runner: self._gap_in(runner) for runner in _measured(old)}
 
     def build(self) -> Json:
@@ -61,6 +66,7 @@ class _Diff:
             "environment": [change for pair in self._successor.items() for change in environment_changes(*pair)],
             "missing_reports": list(self._missing_reports()),
             "known": self._excused,
+            "_runs": {"Old": _run_of(self._old), "New": _run_of(self._new)},
         }
 
     def _paired(self, column: ColumnKey) -> Iterator[tuple[Lane, Lane]]:
@@ -91,6 +97,12 @@ class _Diff:
         failing = {lane: entry for lane, entry in after.items() if entry.has_failed and not self._is_mended(entry)}
         was_fine = {lane for lane, entry in earlier.items() if entry.has_run and not entry.has_failed}
         fresh = {lane: entry for lane, entry in failing.items() if not failed_before or lane in was_fine}
+        # It is expected now, but it has passed until now.
+        fresh |= {
+            lane: entry._replace(reason=_reason(entry, None))
+            for lane, entry in after.items()
+            if entry.outcome == "xfailed" and lane in earlier and earlier[lane].severity == PASSED
+        }
         if unexcused := {lane: entry for lane, entry in fresh.items() if not self._is_known(test, lane, entry)}:
             first = next(iter(unexcused.values()))
             details = {"runners": _names(unexcused), "message": first.reason or "", "where": first.where}
@@ -121,7 +133,11 @@ class _Diff:
             else:
                 self._stop(subject, list(skips), next(iter(skips.values())))
         elif test not in self._collected[column[1]] and any(not self._gaps[lane.runner] for lane in ran or before):
-            if not any(self._skip_since(test, lane) for lane in before):
+            if any(self._skip_since(test, lane) for lane in before):
+                return
+            if narrowed := [lane.runner for lane in before if self._has_left_out(test, lane.runner)]:
+                self._left_out.setdefault(narrowed[0], set()).add(test)
+            else:
                 self._removed.update({test} - self._old.collectors)
         elif ran and not self._goes_on(test, column, after):
             if cut_short := {lane.runner for lane in ran if self._gaps[lane.runner]}:
@@ -129,12 +145,19 @@ class _Diff:
             else:
                 self._stop(subject, ran, max(after.values(), key=lambda entry: entry.severity, default=None))
 
+    def _has_left_out(self, test: str, old: Runner) -> bool:
+        new = self._successor.get(old)
+        if new is None or any(_covers(each, test) for each in _measured(self._new) if each.evidence == old.evidence):
+            return False
+        return any(each.narrowed or (each.has_scope and _covers(old, test)) for each in new.headings)
+
     def _skip_since(self, test: str, old: Lane) -> Entry | None:
         """The skip that the same runner now has for the test, or for its module or folder."""
         if old in self._successor_lane and (entry := self._successor_lane[old].entries.get(test)) is not None:
             return entry if entry.outcome == "skipped" else None
         whole = self._skipped_whole.get(self._successor.get(old.runner, old.runner), {})
-        return next((entry for name, entry in whole.items() if test.startswith((f"{name}::", f"{name}/"))), None)
+        parents = (test[: boundary.start()] for boundary in re.finditer("::|/", test))
+        return next((whole[name] for name in parents if name in whole), None) if whole else None
 
     def _goes_on(self, test: str, column: ColumnKey, after: dict[Lane, Entry]) -> bool:
         """Shards may trade tests, and an error is reported as a failure."""
@@ -159,9 +182,13 @@ class _Diff:
     def _gap_in(self, old: Runner) -> str | None:
         """Why this runner's new results are not all there, if they aren't."""
         if (new := self._successor.get(old)) is None:
-            return "has no new report"
+            others = {each.evidence for each in self._new.runners}
+            why = f": {old.evidence} results are not compared with {listed(sorted(others))} ones"
+            return "has no new report" + ("" if old.evidence in others else why)
         if new.incomplete_reason is not None:
             return f"has an incomplete report ({new.incomplete_reason})"
+        if any(old.counts) and not any(new.counts):
+            return "has a new report that collected no test"
         runs_before, runs_now = (sum(each.mode == "run" for each in runner.headings) for runner in (old, new))
         return f"has {runs_now} of its {runs_before} reports" if runs_now < runs_before else None
 
@@ -170,6 +197,11 @@ class _Diff:
             if gap is not None:
                 name = self._successor.get(old, old).name
                 yield {"runner": name, "side": "new", "reason": gap, "tests": self._unaccounted[old]}
+        for old, tests in self._left_out.items():
+            reason = (
+                f"ran a narrower part of the suite, which leaves {count_of(len(tests), 'test')} out of this comparison"
+            )
+            yield {"runner": self._successor[old].name, "side": "new", "reason": reason, "tests": 0}
         for runner in _measured(self._new):
             if runner not in self._successor.values() and runner.incomplete_reason:
                 reason = f"has an incomplete report ({runner.incomplete_reason})"
@@ -197,7 +229,17 @@ class _Diff:
 
     def _is_mended(self, entry: Entry) -> bool:
         """It fails its run only for passing while it is listed."""
-        return bool(self._known) and entry.has_failed and entry.is_listed
+        return entry.has_failed and entry.is_listed
+
+
+def _run_of(merged: Merged) -> Json:
+    names = [each.name + ("" if each.evidence == "real" else f" ({each.evidence})") for each in merged.runners]
+    dates = [heading.created for runner in merged.runners for heading in runner.headings if heading.created]
+    return {"runners": names, "dates": dates}
+
+
+def _covers(runner: Runner, test: str) -> bool:
+    return any(heading.scope.covers(WrittenId(test, False, "")) for heading in runner.headings)
 
 
 def _measured(merged: Merged) -> list[Runner]:
@@ -258,6 +300,10 @@ def _order(runner: Runner) -> tuple[list[str], str]:
 
 def environment_changes(old: Runner, new: Runner) -> list[Json]:
     before, after = _facts(old), _facts(new)
+    if all(each.packages is not None for runner in (old, new) for each in runner.headings):
+        # What torch says of itself stays, since it names the build.
+        before |= {name: version for name, version in _packages(old).items() if name not in before}
+        after |= {name: version for name, version in _packages(new).items() if name not in after}
     changes = []
     for what in before | after:
         # Cards that have come or gone show in the count.
@@ -270,9 +316,17 @@ def environment_changes(old: Runner, new: Runner) -> list[Json]:
 
 
 def _facts(runner: Runner) -> dict[str, str]:
+    return _joined(map(_facts_of_report, runner.headings))
+
+
+def _packages(runner: Runner) -> dict[str, str]:
+    return _joined(heading.packages or {} for heading in runner.headings)
+
+
+def _joined(reports: Iterable[Mapping[str, str]]) -> dict[str, str]:
     values: dict[str, set[str]] = {}
-    for heading in runner.headings:
-        for what, value in _facts_of_report(heading).items():
+    for facts in reports:
+        for what, value in facts.items():
             values.setdefault(what, set()).add(value)
     return {what: " / ".join(sorted(found)) for what, found in values.items()}
 

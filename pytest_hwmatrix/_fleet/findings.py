@@ -5,10 +5,11 @@ import datetime
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from pytest_hwmatrix._model.backends import NO_BACKEND
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import count_of, listed, printable
 from pytest_hwmatrix._report import layout
-from pytest_hwmatrix._report.summary import headings_for
+from pytest_hwmatrix._report.summary import PLAIN, headings_for
 
 Section = tuple[str, list[str]]
 #: Reports that are further apart than this are unlikely to be of one run.
@@ -21,14 +22,19 @@ _LINES_PER_SECTION = 30
 def headline(fleet: Json) -> str:
     total, never = len(fleet["matrix"]), len(fleet["never_ran"])
     runners = count_of(len(fleet["runners"]), "runner")
-    failing = len({failure["test"] for failure in fleet["failures"]})
-    alarm = f"{count_of(failing, 'test')} {'fails' if failing == 1 else 'fail'}. " if failing else ""
+    alarm, counted = "", set[str]()
+    for evidence, place in (("real", ""), ("simulated", " only in a simulation")):
+        failing = {failure["test"] for failure in fleet["failures"] if failure["evidence"] == evidence} - counted
+        counted |= failing
+        alarm += (
+            f"{count_of(len(failing), 'test')} {'fails' if len(failing) == 1 else 'fail'}{place}. " if failing else ""
+        )
     return f"{alarm}{count_of(total, 'test')}, {runners}: {total - never} ran on real hardware, {never} ran nowhere."
 
 
 def origin(fleet: Json) -> str:
     """When the tests ran, and at which commit."""
-    dates = _period([date for runner in fleet["runners"] for date in runner["dates"]])
+    dates = period([date for runner in fleet["runners"] for date in runner["dates"]])
     commits = listed(commit[:10] for commit in fleet["commits"])
     return ", ".join(filter(None, [dates, commits and f"commit {commits}"]))
 
@@ -42,7 +48,7 @@ def _moments(dates: Iterable[str]) -> list[datetime.datetime]:
     return sorted(moments)
 
 
-def _period(dates: Iterable[str]) -> str:
+def period(dates: Iterable[str]) -> str:
     moments = _moments(dates)
     ends = [moments[0], moments[-1]] if moments and moments[-1] - moments[0] > _ONE_RUN else moments[-1:]
     return " to ".join(f"{moment:%Y-%m-%d %H:%M} UTC" for moment in ends)
@@ -61,13 +67,20 @@ def column_label(column: Json) -> str:
 
 
 def backend_table(fleet: Json) -> tuple[list[str], list[list[object]]]:
-    columns = zip(*fleet["matrix"].values(), strict=True)
-    totals = [Counter(cell["outcome"] for cell in cells if cell) for cells in columns]
-    shown = [*_ALWAYS, *(outcome for outcome in _IF_ANY if any(outcome in each for each in totals))]
+    totals: dict[str, Counter[str]] = {}
+    for column, cells in zip(fleet["columns"], zip(*fleet["matrix"].values(), strict=True), strict=False):
+        if column["backend"]:
+            totals[column_label(column)] = Counter(cell["outcome"] for cell in cells if cell)
+            continue
+        # As a run's own table has them.
+        for test, cell in zip(fleet["matrix"], cells, strict=True):
+            if cell:
+                row = column_label(column | {"backend": NO_BACKEND if test in fleet.get("_unplaced", ()) else PLAIN})
+                totals.setdefault(row, Counter())[cell["outcome"]] += 1
+    shown = [*_ALWAYS, *(outcome for outcome in _IF_ANY if any(outcome in each for each in totals.values()))]
     gaps = Counter(gap["backend"] for gap in fleet["gaps"])
     rows: list[list[object]] = [
-        [column_label(column), *(each[outcome] for outcome in shown), gaps.pop(column_label(column), "")]
-        for column, each in zip(fleet["columns"], totals, strict=False)
+        [row, *(each[outcome] for outcome in shown), gaps.pop(row, "")] for row, each in totals.items()
     ]
     rows += [[backend, *[0] * len(shown), count] for backend, count in gaps.items()]
     headings = [*headings_for(shown), "gaps"]
@@ -79,7 +92,7 @@ def runner_table(fleet: Json) -> tuple[list[str], list[list[object]]]:
         [
             runner["name"],
             runner_state(runner),
-            _period(runner["dates"]),
+            period(runner["dates"]),
             sum(runner["counts"].values()),
             runner["hardware"],
         ]

@@ -75,6 +75,7 @@ def build_fleet(
         "unlisted": sorted(name for name in merged.unlisted - set(cells_of) if not name.endswith(".py")),
         "unneeded_allowances": allow.unneeded(require_backends),
         "columns": [{"backend": backend, "evidence": evidence} for backend, evidence in columns],
+        "_unplaced": merged.unplaced,
         "matrix": {test: [cell and _cell_json(cell) for cell in cells] for test, cells in cells_of.items()},
     }
 
@@ -128,11 +129,13 @@ def _only_shared(column: Column) -> list[str]:
 
 
 def _why_not(cells: Iterable[Cell | None]) -> str:
-    def weight(cell: Cell) -> tuple[bool, int, bool]:
-        """A test's own skip comes before a plan's guess."""
+    def weight(cell: Cell) -> tuple[bool, bool, int, bool]:
+        """A test's own skip comes before a plan's guess, and before what a simulation has done."""
         entry, lane = cell
         is_own_skip = entry.category == "other" and not lane.runner.is_plan
-        return is_own_skip or entry.severity >= PASSED, entry.severity, entry.category == "insufficient"
+        is_real = lane.runner.evidence == "real" and entry.severity >= SKIPPED
+        is_telling = is_own_skip or entry.severity >= PASSED
+        return is_real and is_telling, is_telling, entry.severity, entry.category == "insufficient"
 
     best = max(filter(None, cells), key=weight, default=None)
     if best is None:
@@ -157,9 +160,9 @@ _describe = functools.cache(describe)
 
 
 def _needs_text(needs: Needs | None, cells: Iterable[Cell | None]) -> str:
-    if needs is not None:
-        return _describe(needs)
     reasons = [entry.reason for entry, _ in filter(None, cells) if entry.reason and entry.severity == SKIPPED]
+    if needs is not None and (needs != Needs() or not reasons):
+        return _describe(needs)
     stated = [reason.removeprefix("needs ").partition("; ")[0] for reason in reasons if reason.startswith("needs ")]
     return next(iter(stated), f"unknown ({reasons[0]})" if reasons else "no particular hardware")
 
@@ -302,7 +305,8 @@ def _wishes(merged: Merged, missing: list[Json]) -> Counter[tuple[Needs, frozens
         cells = [cell for column in merged.columns.values() if (cell := column.cells.get(entry["test"]))]
         seen = [found for found, lane in cells if not lane.runner.is_plan] or [found for found, _ in cells]
         # No hardware helps a test that its own skip mark keeps from running. A plan can't see a `skipif`.
-        if entry["test"] in merged.needs and not all(found.category == "other" for found in seen):
+        is_held_back = all(found.category == "other" or found.outcome == "deselected" for found in seen)
+        if entry["test"] in merged.needs and entry["test"] not in merged.by_default and not is_held_back:
             lacking.setdefault(entry["test"], set()).add(entry.get("backend"))
     return Counter((merged.needs[test], frozenset(backends)) for test, backends in lacking.items())
 

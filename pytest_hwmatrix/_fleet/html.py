@@ -9,6 +9,7 @@ from importlib import resources
 
 from pytest_hwmatrix._fleet import changes, findings
 from pytest_hwmatrix._fleet.merge import Entry, Merged
+from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import printable
 
@@ -25,7 +26,7 @@ def fleet_html(fleet: Json, merged: Merged) -> str:
 
 
 def changes_html(diff: Json) -> str:
-    parts = [_tag("p", changes.headline(diff))]
+    parts = [_tag("p", line) for line in (changes.headline(diff), *changes.runs(diff))]
     for title, groups in changes.sections(diff):
         parts.append(_tag("h2", title))
         parts += map(_article, groups)
@@ -42,7 +43,8 @@ def _article(group: changes.CauseGroup) -> str:
         cause = f"{opening}{_tag('summary', group.cause)}<ul>{items}</ul></details>"
     else:
         cause = _tag("p", group.cause)
-    return f"<article>{cause}{''.join(_tag('p', each) for each in group.suspects)}</article>"
+    remarks = "".join(_tag("p", each) for each in (*group.errors[:_TESTS_PER_CAUSE], *group.suspects))
+    return f"<article>{cause}{remarks}</article>"
 
 
 def _tag(name: str, text: str) -> str:
@@ -82,10 +84,13 @@ def _page_data(fleet: Json, merged: Merged) -> Json:
         ],
         "advice": findings.advice(fleet),
         "runners": sorted(runners, key=lambda runner: _natural(runner["name"])),
+        "backends": list(dict.fromkeys([*BACKENDS, *(backend for backend, _ in columns if backend)])),
         "lanes": [
             {
                 "backend": findings.column_label({"backend": lane.backend, "evidence": lane.runner.evidence}),
-                "runner": lane.runner.name,
+                "runner": lane.runner.name + ("" if lane.runner.evidence == "real" else f" ({lane.runner.evidence})"),
+                "is_plain": lane.backend is None,
+                "evidence": lane.runner.evidence,
                 "arch": lane.arch,
             }
             for lane in lanes

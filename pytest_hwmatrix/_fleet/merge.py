@@ -149,6 +149,10 @@ class Merged:
         self.runners: list[Runner] = []
         self._lanes: dict[tuple[Runner, str | None, str | None], Lane] = {}
         self.needs: dict[str, Needs] = {}
+        #: The tests whose `needs` say nothing, since they have a backend only by default.
+        self.by_default: set[str] = set()
+        #: The tests that have needs, and for which some runner had no backend.
+        self.unplaced: set[str] = set()
         #: Modules and folders that were skipped whole or could not be collected.
         self.collectors: set[str] = set()
         #: Those of them that a `--collect-only` run could not see into.
@@ -221,8 +225,12 @@ class Merged:
                 self.collectors.add(test)
                 if heading.mode == "collect-only":
                     self.unlisted.add(test)
+            if backend is None and "requirements" in result:
+                self.unplaced.add(test)
             if test not in needs and (index := get("requirements")) is not None:
                 needs[test] = heading.requirements[index]
+                if get("by_default"):
+                    self.by_default.add(test)
 
     def _lane(self, runner: Runner, backend: str | None, heading: Heading) -> Lane:
         if not isinstance(backend, str | None):

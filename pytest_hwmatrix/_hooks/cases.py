@@ -11,7 +11,7 @@ import pytest
 
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._hooks.usage import Usage, is_test_case, our_fixtures
-from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, NVIDIA, spec_of
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import count_of, one_line
@@ -155,7 +155,7 @@ def _skip_mark(reason: str) -> pytest.MarkDecorator:
 
 def _asks_for_no_hardware(marked: Marked) -> bool:
     """Its markers, such as `xfail_backend`, only say what to do with the backend that it gets."""
-    return dataclasses.replace(marked.needs, skips=()) == Needs() and not marked.world_sizes
+    return dataclasses.replace(marked.needs, skips=(), packages=()) == Needs() and not marked.world_sizes
 
 
 def _misuse(item: pytest.Item, marked: Marked, cell: Cell | None) -> str | None:
@@ -231,6 +231,8 @@ class DeviceParameters:
         value = item.callspec.params[name]
         is_readable = isinstance(value, str) or (type(value).__module__, type(value).__name__) == ("torch", "device")
         kind, index = match.groups() if is_readable and (match := _DEVICE.fullmatch(str(value))) else ("", None)
+        if kind == "gpu":  # Lightning's word
+            kind = next((each for each in self._inventory.present() if each != "cpu"), NVIDIA)
         if kind not in self._known:
             if type(value).__name__ != "NotSetType":  # pytest's stand-in for an empty list of values
                 self._strange[name, one_line(repr(value), 60)] += 1

@@ -28,7 +28,8 @@ from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details
-from pytest_hwmatrix._model.words import listed
+from pytest_hwmatrix._model.words import describe_error, listed
+from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import RUNNING
 from pytest_hwmatrix._state import CASE, TIMER, Case, Context, case_of, is_refusal, refuse, skip
 
@@ -232,8 +233,26 @@ class Lifecycle:
         if case.verdict.backend != "cpu" and not case.is_smoke:
             make_current(attempt.item, case, self._context.inventory)
             indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
+            self._import_packages(attempt, case)
             attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory)
             self._used.add(case.backend)
+        else:
+            self._import_packages(attempt, case)
+
+    def _import_packages(self, attempt: Attempt, case: Case) -> None:
+        for package in case.needs.packages:
+            from pytest_hwmatrix._select.packages import import_error
+            from pytest_hwmatrix._simulate.limits import limit_behind
+
+            if (error := import_error(package)) is None:
+                continue
+            if self._context.settings.simulate and limit_behind(error):
+                raise error
+            reason = f"needs {package}; it is installed, but importing it raises {describe_error(error)}"
+            if self._context.settings.on_broken == "error":
+                refuse(f"{reason}\nReinstall it, or pass --hw-on-broken=skip to skip such tests.")
+            attempt.case = attempt.item.stash[CASE] = case._replace(verdict=Verdict(case.backend, (), "broken", reason))
+            pytest.skip(reason)
 
     def running_case(self, asker: str, reads: str = "device") -> Case:
         """The running test's case, of which the asker `reads` one attribute. A `TestCase` without one gets it now."""

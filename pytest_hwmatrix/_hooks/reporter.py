@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._smoke.results import SmokeRun
 
 _Exit = pytest.ExitCode
+_COUNTED = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 _INTERNAL_ERROR = "pytest had an internal error"
 
 
@@ -153,7 +154,9 @@ class Reporter:
             self._results = self._recorder.finish()
             self._smoke_runs += self._decoded_smoke_runs()
             self._settle_exit_status(session)
-            errors = self._files.finish(self._document(self._why_incomplete(session))) if self._files else []
+            errors = []
+            if self._files is not None:
+                errors = self._files.finish(self._document(self._why_incomplete(session)) | {"_aside": self._aside()})
             self._closing_lines = [printable(line) for line in errors or (f"report: {path}" for path in self._paths)]
             if self._config.get_verbosity() >= 0:  # scripts read the output of `--collect-only -q`
                 self._closing_lines += [printable(f"kept, as this runs no test: {path}") for path in self._kept]
@@ -161,22 +164,14 @@ class Reporter:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         evidence = self._inventory.evidence if self._inventory else "real"
-        verbose = self._config.get_verbosity() > 0
-        lines = (
-            []
-            if self._config.option.collectonly
-            else summary.terminal_summary(self._results, evidence, verbose=verbose)
-        )
-        lines += summary.other_cards_summary(self._recorder.on_other_cards, verbose=verbose)
+        verbosity, shown = self._config.get_verbosity(), [] if self._config.option.collectonly else self._results
+        lines = summary.terminal_summary(shown, evidence, self._aside(), verbosity)
         if self._smoke_runs:
             from pytest_hwmatrix._smoke import results
 
             label = "" if evidence == "real" else f"{evidence} "
-            describe = results.describe if verbose else results.brief
+            describe = results.describe if verbosity > 0 else results.brief
             lines += ["", *(f"smoke test, {label}{describe(run)}" for run in self._smoke_runs)]
-        if self._known is not None:
-            lines += summary.known_summary(self._known, self._results, verbose=verbose)
-        lines += [printable(f"note: {notice}") for notice in self._recorder.notices]
         breaches = [f"--hw-expect is not met: {each}" for each in self._breaches]
         breaches += ["To check each layer of this machine, run `hwmatrix doctor`."] if breaches else []
         if self._halt:
@@ -188,6 +183,17 @@ class Reporter:
             terminalreporter.write_line(line)
         for breach in breaches:
             terminalreporter.write_line(printable(breach), red=True, bold=True)
+
+    def _aside(self) -> Json:
+        """What the summaries show beside the results."""
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        stats = terminal.stats if terminal and self._mode == "run" else None
+        totals = stats and {
+            outcome: sum(getattr(report, "count_towards_summary", True) for report in stats.get(outcome, ()))
+            for outcome in _COUNTED
+        }
+        strays = [{"nodeid": nodeid, "ranks": ranks} for nodeid, ranks in self._recorder.on_other_cards.items()]
+        return {"totals": totals, "on_other_cards": strays, "known": self._known, "notes": list(self._recorder.notices)}
 
     @property
     def _mode(self) -> str:

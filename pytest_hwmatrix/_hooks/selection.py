@@ -15,6 +15,7 @@ from pytest_hwmatrix._model.codec import Json, encode
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.ids import Scope
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._model.words import listed
 from pytest_hwmatrix._names import MATRIX_FIXTURES
 from pytest_hwmatrix._report.recorder import new_result
 from pytest_hwmatrix._state import Case, Context, case_of
@@ -110,6 +111,8 @@ def build_manifest(context: Context, collected: Sequence[pytest.Item], selected:
         result = new_result(item.nodeid, test_id(item), case.verdict.backend if case else None)
         if case is not None and case.mistake is None:
             result["requirements"] = requirements.setdefault(case.needs, len(requirements))
+        if case is not None and case.origin == "default":
+            result["by_default"] = True
         if case is not None and case.is_smoke:
             result["smoke"] = True
         if item not in chosen:
@@ -159,11 +162,12 @@ def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
         return {"outcome": "skipped", "category": verdict.category, "reason": verdict.reason}
     if (reason := _unconditional_skip(item)) is not None:
         return {"outcome": "skipped", "category": skip_category(item, Details()), "reason": reason}
-    conditional = item.get_closest_marker("skipif") is not None
+    doubts = ["its skipif holds there"] if item.get_closest_marker("skipif") else []
+    doubts += [f"{package} is missing there" for package in (case.needs.packages if case else ())]
     return {
         "outcome": "would-run",
         **({"shared_device": True} if verdict is not None and verdict.shares_devices else {}),
-        "reason": "unless its skipif holds there, which a plan can't judge" if conditional else None,
+        "reason": f"unless {listed(doubts, 'or')}, which a plan can't judge" if doubts else None,
     }
 
 

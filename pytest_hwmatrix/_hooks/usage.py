@@ -35,6 +35,8 @@ class Usage:
             for mark in item.iter_markers()
             if mark.name in MARKERS and (mark.args or mark.kwargs or mark.name != "requires_backend")
         ]
+        if any(mark.name == "requires_package" for mark in named) and "requires_package" in self._others_markers():
+            named = [mark for mark in named if mark.name != "requires_package"]  # theirs takes the same arguments
         return named if named and (any(map(self._is_ours, named)) or our_fixtures(item)) else []
 
     def has_cases(self, definition: pytest.Item) -> bool:
@@ -49,9 +51,12 @@ class Usage:
         cls = getattr(item, "cls", None)
         return cls is not None and self._calls_current_device(cls)
 
+    def _others_markers(self) -> set[str]:
+        return self._names_in(tuple(self._config.getini("markers")))
+
     def _is_ours(self, mark: pytest.Mark) -> bool:
         """A marker that the suite registers too is ours only with arguments that mean something to us."""
-        if mark.name.startswith("hw_") or mark.name not in self._names_in(tuple(self._config.getini("markers"))):
+        if mark.name.startswith("hw_") or mark.name not in self._others_markers():
             return True
         from pytest_hwmatrix._model.backends import BACKENDS, normalise
         from pytest_hwmatrix._select.markers import read_markers

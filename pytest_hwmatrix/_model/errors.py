@@ -47,8 +47,8 @@ def did_you_mean(name: str, choices: "list[str]") -> str:
     """A suggestion to append to an error about a misspelt name."""
     import difflib
 
-    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.0)
-    return f"did you mean {nearest[0]!r}?" if nearest else "there is nothing to choose from."
+    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
+    return f"did you mean {nearest[0]!r}?" if nearest else "none has a name like it."
 
 
 def last_own_place(frames: Iterable[tuple[str, int]], root: Path) -> str | None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -11,10 +12,15 @@ from pathlib import Path
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.ids import LONGEST_PATTERN, lines_of
 from pytest_hwmatrix._system import retry_while_in_use
 
 #: A report of 20,000 tests takes about 5 MiB.
 SIZE_LIMIT = 256 << 20
+#: A list of 20,000 tests takes about 2 MiB.
+_LIST_LIMIT, _MOST_LINES = 32 << 20, 500_000
+_SHORTER_LIST = "Use * for whole files and classes."
+_QUOTED = re.compile(r'\s*(\w+\s+){0,2}"(?:[^"\\]|\\.)*"')
 _SMALL = 8 << 20
 LIVE_REPORTS_VARIABLE = "HWMATRIX_LIVE_REPORTS"
 _PREFIX = "hwmatrix-"
@@ -22,25 +28,38 @@ _PREFIX = "hwmatrix-"
 _OWNER = ".hwmatrix-owner"
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, limit: int = SIZE_LIMIT, remedy: str = "Split the run into shards.") -> bytes:
     try:
         # A pipe is fine, as in `merge <(curl ...)`. A terminal or other device would block or never end.
         status = os.stat(path)
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode)):
             raise InputError(f"{path} is not a file.")
-        if status.st_size <= SIZE_LIMIT:
+        if status.st_size <= limit:
             with path.open("rb") as file:
-                data = file.read() if stat.S_ISREG(status.st_mode) else file.read(SIZE_LIMIT + 1)
-            if len(data) <= SIZE_LIMIT:
+                data = file.read() if stat.S_ISREG(status.st_mode) else file.read(limit + 1)
+            if len(data) <= limit:
                 return data
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}. Check its path and permissions.") from None
-    raise InputError(f"{path} is larger than the limit of {SIZE_LIMIT >> 20} MiB. Split the run into shards.")
+    raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB. {remedy}")
 
 
-def read_text(path: Path) -> str:
+def read_list(path: Path) -> str:
+    """An allow file or a known-failures file."""
+    text = read_text(path, _LIST_LIMIT, _SHORTER_LIST)
+    if max(text.count("\n"), text.count("\r")) > _MOST_LINES:
+        raise InputError(f"{path} has more than the limit of {_MOST_LINES:,} lines. {_SHORTER_LIST}")
+    for number, line in enumerate(lines_of(text), start=1):
+        if len(line) > LONGEST_PATTERN and "*" in line and not _QUOTED.match(line):
+            raise InputError(
+                f"{path}, line {number}: a line with * has a limit of {LONGEST_PATTERN:,} characters. Shorten it."
+            )
+    return text
+
+
+def read_text(path: Path, limit: int = SIZE_LIMIT, remedy: str = "") -> str:
     """In any encoding that JSON may have, which covers UTF-16 as PowerShell writes it."""
-    data = read_bytes(path)
+    data = read_bytes(path, limit, remedy)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeError:
@@ -51,11 +70,15 @@ def _not_text(path: Path) -> InputError:
     return InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
 
 
+def refuse_tiny_values(data: bytes, path: Path, kind: str) -> None:
+    """Parsing a huge file of them would take minutes and gigabytes. Our documents have one per 12 bytes at most."""
+    if len(data) > _SMALL and sum(map(data.count, b"[{,\n")) > len(data) / 5:
+        raise InputError(f"{path} is not {kind}: it is a mass of tiny values.")
+
+
 def parse_document(data: bytes, path: Path, kind: str, newest_schema: int) -> Json:
     """`kind` says what the file should be, and how to make one."""
-    # Parsing a huge file of tiny values would take minutes and gigabytes. Our documents have one per 12 bytes at most.
-    if len(data) > _SMALL and sum(map(data.count, b"[{,")) > len(data) / 6:
-        raise InputError(f"{path} is not {kind}: it is a mass of tiny values.")
+    refuse_tiny_values(data, path, kind)
     try:
         document = json.loads(data)
     except UnicodeError:

@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 _COMMENT = re.compile(r"(?<=\s)#")
+LONGEST_PATTERN = 10_000
 _MOST_HASHES = 50
 #: Patterns are filed under this many characters of their text.
 _KEY_LENGTH = 10
@@ -51,7 +52,7 @@ def read_id(text: str, known: Container[str]) -> WrittenId:
 
 def write_id(test: str) -> str:
     is_plain = test.isprintable() and test == test.strip() and test[:1] not in ('"', "#", "")
-    return test if is_plain else json.dumps(test)
+    return test if is_plain and len(test) < LONGEST_PATTERN // 2 else json.dumps(test)
 
 
 class IdIndex(Generic[T]):

@@ -52,6 +52,8 @@ class Needs:
     dtypes: tuple[tuple[str, bool], ...] = ()
     #: (component, specifier)
     versions: tuple[tuple[str, str], ...] = ()
+    #: As PEP 508 writes them.
+    packages: tuple[str, ...] = ()
     #: (backend, reason)
     skips: tuple[tuple[str, str], ...] = ()
     world_size: WorldSize | None = None
@@ -107,6 +109,7 @@ def describe(needs: Needs) -> str:
     parts += [f"{backend} architecture {pattern}" for backend, pattern in needs.arch]
     parts += [describe_dtype(*dtype) for dtype in needs.dtypes]
     parts += [name + specifier for name, specifier in needs.versions]
+    parts += needs.packages
     if needs.world_size is not None:
         parts.append(needs.collective or "a collective library")
     if needs.skips:

@@ -13,6 +13,7 @@ from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import parse_document, read_bytes, read_text, write_atomically
 from pytest_hwmatrix._model.ids import content_of, lines_of
 from pytest_hwmatrix._names import REPORT_FORMATS
+from pytest_hwmatrix._report.layout import published
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._fleet.merge import Merged
@@ -67,7 +68,7 @@ def write_text(path: Path, text: str, kind: Kind) -> None:
 def write_report(document: Json, path: Path, kind: Kind, merged: "Merged | None" = None) -> None:
     """A fleet's page needs the results that were `merged` into it."""
     suffix = path.suffix.lower()
-    text = json.dumps(document) + "\n" if suffix == ".json" else _for_people(document, suffix, kind, merged)
+    text = json.dumps(published(document)) + "\n" if suffix == ".json" else _for_people(document, suffix, kind, merged)
     write_text(path, text, kind)
 
 

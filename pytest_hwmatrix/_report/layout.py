@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from pytest_hwmatrix._model.codec import encode
+from pytest_hwmatrix._model.codec import Json, encode
 from pytest_hwmatrix._model.words import one_line, printable
 
 LIST_LIMIT = 20
@@ -61,7 +61,7 @@ def document(*blocks: str) -> str:
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     def line(cells: Iterable[object]) -> str:
-        return f"| {' | '.join(map(escaped, cells))} |"
+        return f"| {' | '.join(str(cell) if isinstance(cell, int) else escaped(cell) for cell in cells)} |"
 
     if not rows:
         return ""
@@ -80,6 +80,11 @@ def bullets(title: str, lines: Sequence[str]) -> list[str]:
 
 def remainder(count: int, shown: int = _MARKDOWN_LIMIT) -> str:
     return f"\n\nAnd {count - shown} more, in the JSON and HTML reports." if count > shown else ""
+
+
+def published(document: Json) -> Json:
+    """Fields that start with _ serve only the views for people."""
+    return {name: value for name, value in document.items() if not name.startswith("_")}
 
 
 def print_json(document: object) -> None:

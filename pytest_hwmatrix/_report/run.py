@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import json
 import os
 import re
@@ -14,7 +15,7 @@ from typing import Literal
 
 from pytest_hwmatrix._model.codec import Json, decode, empty_mapping, encode
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.files import create_like, read_bytes
+from pytest_hwmatrix._model.files import create_like, read_bytes, refuse_tiny_values
 from pytest_hwmatrix._model.ids import Scope
 from pytest_hwmatrix._model.inventory import Evidence, Inventory
 from pytest_hwmatrix._model.needs import Needs
@@ -30,6 +31,8 @@ _CRASH = re.compile(
     r"pytest was killed or crashed|worker '.*' crashed|"
     r"(the test's process|ranks? \d).* (without a result|timed out after)"
 )
+#: That of 20,000 tests takes about 12 MiB.
+_JOURNAL_LIMIT = 128 << 20
 _DIED = "pytest was killed or crashed"
 
 
@@ -42,8 +45,16 @@ def new_report(inventory: Inventory, root: Path, **fields: object) -> Json:
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "collective_settings": collective_settings(os.environ),
         "inventory": encode(inventory),
+        "packages": None if inventory.evidence == "planned" else _packages(),
         **fields,
     }
+
+
+@functools.cache
+def _packages() -> dict[str, str]:
+    from pytest_hwmatrix._select.packages import installed_packages
+
+    return installed_packages()
 
 
 def _commit(root: Path) -> str | None:
@@ -74,6 +85,10 @@ class Heading:
     commit: str | None = None
     created: str | None = None
     scope: Scope = field(default_factory=Scope)
+    #: Without a scope of its own, it has one that `upgraded` has guessed.
+    has_scope: bool = True
+    narrowed: bool = False
+    packages: Mapping[str, str] | None = None
     contract: _RecordedContract | None = None
     collective_settings: Mapping[str, str] = empty_mapping()
     inventory: Inventory | None = None
@@ -136,6 +151,7 @@ def upgraded(report: Json) -> Json:
             if isinstance(reason := result.get("reason"), str):
                 result.update(_fields_in(reason, result.get("outcome")))
     is_whole = report.get("complete") and not report.get("narrowed")
+    report["has_scope"] = False
     report["scope"] = {"whole": [f"{file}::" for file in sorted(files)] if is_whole else []}
     return report
 
@@ -213,7 +229,9 @@ def recover(journal: Path, run_id: object) -> Json | None:
     """The report of a run that died. None if there is no journal of that run."""
     if not journal.is_file():
         return None
-    events, lines = [], read_bytes(journal).splitlines()
+    data = read_bytes(journal, _JOURNAL_LIMIT)
+    refuse_tiny_values(data, journal, "a run's journal")
+    events, lines = [], data.splitlines()
     with contextlib.suppress(ValueError, RecursionError):  # the last line may have been cut short
         for line in lines:
             events.append(json.loads(line))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from pytest_hwmatrix._model.backends import BACKENDS, NO_BACKEND
 from pytest_hwmatrix._model.codec import Json, decode
@@ -11,28 +12,39 @@ from pytest_hwmatrix._report.hardware import describe_machine, troubles
 from pytest_hwmatrix._report.layout import LIST_LIMIT, bullets, counts, document, escaped, section, table, warning
 from pytest_hwmatrix._report.recorder import FAILURES
 
-PLAIN = "plain tests"
+PLAIN, SMOKE = "plain tests", "smoke test"
+#: We count a test once. pytest also counts a teardown's error and a subtest, and an xfail whose body never ran.
+_OTHERWISE = "pytest's extra counts"
+_SMALL_LEAK = 1_000_000
+_FEW = 5
 _ALWAYS = ("passed", "failed", "error", "skipped", "xfailed")
 _PLANNED = ("would-run", "error", "skipped")
 _IF_ANY = ("xpassed", "not-run", "deselected")
-_ORDER = {name: position for position, name in enumerate(BACKENDS)} | {NO_BACKEND: 101, PLAIN: 102}
+_ORDER = {name: position for position, name in enumerate(BACKENDS)} | {NO_BACKEND: 101, PLAIN: 102, SMOKE: 103}
 
 
 def row_of(result: Json) -> str:
-    return str(result["backend"] or (NO_BACKEND if "requirements" in result else PLAIN))
+    return (
+        SMOKE if result.get("smoke") else str(result["backend"] or (NO_BACKEND if "requirements" in result else PLAIN))
+    )
 
 
 def row_order(row: str) -> tuple[int, str]:
-    return _ORDER.get(row, 100), row
+    return 104 if row == _OTHERWISE else _ORDER.get(row, 100), row
 
 
 def headings_for(outcomes: Iterable[str]) -> list[str]:
     return ["backend", *("errors" if outcome == "error" else outcome for outcome in outcomes)]
 
 
-def count_table(results: Iterable[Json], evidence: str) -> tuple[list[str], list[list[object]]]:
-    """The headings, and a row per backend."""
-    counts = Counter((row_of(result), result["outcome"]) for result in results if not result.get("smoke"))
+def count_table(
+    results: Iterable[Json], evidence: str, totals: Mapping[str, int] | None = None
+) -> tuple[list[str], list[list[object]]]:
+    """The headings, and a row per backend. They add up to pytest's `totals`."""
+    counts = Counter((row_of(result), result["outcome"]) for result in results)
+    for outcome, total in (totals or {}).items():
+        if extra := total - sum(count for (_, each), count in counts.items() if each == outcome):
+            counts[_OTHERWISE, outcome] = extra
     found = {outcome for _, outcome in counts}
     columns = [*(_PLANNED if evidence == "planned" else _ALWAYS), *(outcome for outcome in _IF_ANY if outcome in found)]
     rows = sorted({row for row, _ in counts}, key=row_order)
@@ -54,24 +66,15 @@ def reasons(results: Iterable[Json], outcome: str) -> list[tuple[str, int, str]]
     return [(row, count, reason) for (row, reason), count in ordered]
 
 
-def leaks(results: Iterable[Json]) -> list[Json]:
-    return sorted(
-        (result for result in results if result.get("leaked_bytes")), key=lambda result: -result["leaked_bytes"]
+def _leaks(results: Iterable[Json]) -> list[str]:
+    sizes = sorted(
+        ((each["leaked_bytes"], each["nodeid"]) for each in results if each.get("leaked_bytes")),
+        key=lambda each: -each[0],
     )
-
-
-def untouched(results: Iterable[Json]) -> list[Json]:
-    return [result for result in results if result.get("touched") is False and result["outcome"] == "passed"]
-
-
-def on_shared_devices(results: Iterable[Json]) -> list[str]:
-    return [result["nodeid"] for result in results if result.get("shared_device")]
-
-
-def other_cards_summary(strays: Mapping[str, Sequence[int]], *, verbose: bool) -> list[str]:
-    lines = [f"{nodeid}: {name_ranks(ranks)}" for nodeid, ranks in strays.items()]
-    title = "allocated on another rank's card, as torch.load does without map_location"
-    return section(title, lines, None if verbose else LIST_LIMIT)
+    small = [(size, test) for size, test in sizes if size < _SMALL_LEAK]
+    if len(small) > 1:
+        sizes[-len(small) :] = [(sum(size for size, _ in small), f"{len(small)} tests, each less than 1 MB")]
+    return [f"{format_size(size):>9}  {test}" for size, test in sizes]
 
 
 def failures_by_place(results: Iterable[Json]) -> list[tuple[int, str, str]]:
@@ -84,54 +87,97 @@ def failures_by_place(results: Iterable[Json]) -> list[tuple[int, str, str]]:
         (
             len(alike),
             f"{place} [{', '.join(sorted(set(map(row_of, alike)), key=row_order))}]",
-            Counter(result["reason"] for result in alike).most_common(1)[0][0],
+            _commonest(Counter(result["reason"] for result in alike)),
         )
         for place, alike in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
     ]
 
 
-def terminal_summary(results: Sequence[Json], evidence: str, *, verbose: bool) -> list[str]:
-    """Plain tests have no row, except in a plan. Their skips are listed, as an old `skipif` hides gaps too."""
-    planned = evidence == "planned"
-    ours = [result for result in results if planned or row_of(result) != PLAIN]
-    headings, rows = count_table((result for result in ours if result["outcome"] != "deselected"), evidence)
-    limit = None if verbose else LIST_LIMIT
+def _commonest(messages: Counter[str]) -> str:
+    others = f" (and {count_of(len(messages) - 1, 'other message')})" if len(messages) > 1 else ""
+    return one_line(messages.most_common(1)[0][0], 120) + others
+
+
+class Section(NamedTuple):
+    title: str
+    lines: list[str]
+    #: The terminal shows this many of them, and from this verbosity on all.
+    limit: int = LIST_LIMIT
+    verbosity: int = 1
+
+
+def _sections(results: Sequence[Json], evidence: str, aside: Json) -> list[Section]:
+    """What the terminal and Markdown both list. `aside` is what the run knows beyond its results."""
+
+    def tests_with(field: str) -> list[Json]:
+        return [result for result in results if result.get(field)]
+
+    def by_reason(outcome: str) -> list[str]:
+        return [f"{count:>4}  [{row}] {reason}" for row, count, reason in reasons(results, outcome)]
+
     places = failures_by_place(results)
     # A single failure has just been shown.
-    failures = [f"{count:>4}  {place}  {one_line(message, 120)}" for count, place, message in places]
-    by_line = section("failures by line", failures, limit) if sum(count for count, _, _ in places) > 1 else []
-    if not rows:
-        return by_line
-    lines = counts(headings, rows)
-    titles = {"skipped": "skipped", "error": "errors"} if planned else {"skipped": "skipped"}
-    for outcome, title in titles.items():
-        grouped = reasons(results, outcome)
-        lines += section(title, [f"{count:>4}  [{row}] {reason}" for row, count, reason in grouped], limit)
-    if planned and verbose:
-        lines += section("would run", [result["nodeid"] for result in ours if result["outcome"] == "would-run"], None)
-    unused = [result["nodeid"] for result in untouched(ours)]
-    lines += by_line + section(f"passed without using their device ({len(unused)})", unused, limit)
-    shared = on_shared_devices(ours)
-    lines += section(f"with ranks that share a device ({len(shared)})", shared, limit)
-    left = [f"{format_size(result['leaked_bytes']):>9}  {result['nodeid']}" for result in leaks(ours)]
-    lines += section("left device memory behind", left, limit)
-    lost = [
-        f"{result['nodeid']}; later {result['backend']} tests ran in a fresh process"
-        for result in ours
-        if result.get("context_lost")
-    ]
-    return lines + section("killed the device's context", lost, limit)
-
-
-def known_summary(known: Json, results: Sequence[Json], *, verbose: bool) -> list[str]:
-    kinds = Counter(result["known"] for result in results if result["known"])
-    tests = f", for {count_of(kinds.total(), 'test')} ({', '.join(f'{count} {kind}' for kind, count in kinds.items())})"
-    used = f"{known['used']} of {known['entries']} entries in {known['name']} used"
+    failures = [f"{count:>4}  {place}  {message}" for count, place, message in places]
+    unused = [each["nodeid"] for each in results if each.get("touched") is False and each["outcome"] == "passed"]
+    shared = [each["nodeid"] for each in tests_with("shared_device")]
+    bypassed = Counter(
+        limit for each in tests_with("limits") if each["outcome"] == "passed" for limit in each["limits"]
+    )
     return [
-        "",
-        printable(f"known failures: {used}{tests if kinds else ''}"),
-        *section("entries that match no test", known["stale"], None if verbose else LIST_LIMIT),
+        Section("skipped", by_reason("skipped") if _has_cases(results, evidence) else []),
+        Section("errors", by_reason("error") if evidence == "planned" else []),
+        Section("failures by line", failures if sum(count for count, _, _ in places) > 1 else []),
+        Section(f"passed without using their device ({len(unused)})", unused, _FEW, 2),
+        Section(
+            "passed without what the simulation lacks", [f"{count:>4}  {what}" for what, count in bypassed.items()]
+        ),
+        Section(f"with ranks that share a device ({len(shared)})", shared),
+        Section("left device memory behind", _leaks(results)),
+        Section(
+            "killed the device's context",
+            [
+                f"{each['nodeid']}; later {each['backend']} tests ran in a fresh process"
+                for each in tests_with("context_lost")
+            ],
+        ),
+        Section(
+            "allocated on another rank's card, as torch.load does without map_location",
+            [f"{each['nodeid']}: {name_ranks(each['ranks'])}" for each in aside.get("on_other_cards", ())],
+        ),
+        Section("entries that match no test", (aside.get("known") or {}).get("stale", [])),
     ]
+
+
+def _has_cases(results: Sequence[Json], evidence: str) -> bool:
+    return any(
+        evidence == "planned" or row_of(each) not in (PLAIN, SMOKE)
+        for each in results
+        if each["outcome"] != "deselected"
+    )
+
+
+def _remarks(results: Sequence[Json], evidence: str, aside: Json) -> list[str]:
+    notes = list(aside.get("notes", ()))
+    if evidence == "planned" and any(str(each["reason"]).endswith("which a plan can't judge") for each in results):
+        notes.append("a plan can't know that machine's packages, or judge a skipif, so fewer tests may run there.")
+    lines = [f"note: {note}" for note in notes]
+    if known := aside.get("known"):
+        kinds = Counter(result["known"] for result in results if result["known"])
+        by_kind = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        tests = f", for {count_of(kinds.total(), 'test')} ({by_kind})" if kinds else ""
+        lines.insert(0, f"known failures: {known['used']} of {known['entries']} entries in {known['name']} used{tests}")
+    return lines
+
+
+def terminal_summary(results: Sequence[Json], evidence: str, aside: Json, verbosity: int) -> list[str]:
+    """A run without any test of ours has no table."""
+    lines = counts(*count_table(results, evidence, aside.get("totals"))) if _has_cases(results, evidence) else []
+    for title, entries, limit, needed in _sections(results, evidence, aside):
+        lines += section(title, entries, None if verbosity >= needed else limit, f"-{'v' * needed} shows all")
+    if evidence == "planned" and verbosity > 0:
+        lines += section("would run", [each["nodeid"] for each in results if each["outcome"] == "would-run"], None)
+    remarks = [printable(line) for line in _remarks(results, evidence, aside)]
+    return lines + ([""] if lines and remarks else []) + remarks
 
 
 def run_markdown(run: Json) -> str:
@@ -140,21 +186,20 @@ def run_markdown(run: Json) -> str:
     inventory, results = decode(Inventory, run["inventory"]), run["results"]
     remarks = [word for word in (run["evidence"], run["mode"]) if word not in ("real", "run", "plan")]
     failed = [result for result in results if result["outcome"] in FAILURES]
-    skips = reasons(results, "skipped")
+    aside, evidence = run.get("_aside", {}), run["evidence"]
     return document(
         f"## hwmatrix: {escaped(run['runner'])}" + "".join(f" ({remark})" for remark in remarks),
         escaped(describe_machine(inventory)),
         *map(warning, _run_warnings(run, inventory)),
-        table(*count_table(results, run["evidence"])),
+        table(*count_table(results, evidence, aside.get("totals"))),
         *bullets("Smoke test", [one_line(brief(decode(SmokeRun, smoke)).replace("\n", ";")) for smoke in run["smoke"]]),
         *bullets("Failures", [f"{result['nodeid']}: {result['reason']}" for result in failed]),
-        *(["### Skips", table(["backend", "tests", "reason"], skips)] if skips else []),
-        *bullets("Passed without using their device", [result["nodeid"] for result in untouched(results)]),
-        *bullets("With ranks that share a device", on_shared_devices(results)),
-        *bullets(
-            "Left device memory behind",
-            [f"{each['nodeid']}: {format_size(each['leaked_bytes'])}" for each in leaks(results)],
+        *(
+            block
+            for title, lines, *_ in _sections(results, evidence, aside)
+            for block in bullets(title[0].upper() + title[1:], lines)
         ),
+        *map(escaped, _remarks(results, evidence, aside)),
     )
 
 

@@ -1,6 +1,7 @@
 """A runner's promise, and how it was broken."""
 
 import operator
+import os
 import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -14,7 +15,10 @@ from pytest_hwmatrix._model.words import are_present, count_of, parse_size
 from pytest_hwmatrix._select.verdict import judge
 
 _TERM = re.compile(r"([a-z][a-z0-9_]*)(?:(>=|==)(.+))?")
-_FORMS = "Terms are B, B>=N, B==N, nvlink, nvlink>=N, memory>=SIZE and smoke, as in 'cuda>=2,nvlink,memory>=40GB'."
+_FORMS = (
+    "Terms are B, B>=N, B==N, nvlink, nvlink>=N, memory>=SIZE, package:NAME and smoke, "
+    "as in 'cuda>=2,nvlink,memory>=40GB,package:flash-attn>=2.5'."
+)
 _COMPARISONS = {">=": operator.ge, "==": operator.eq}
 
 
@@ -39,24 +43,30 @@ class Contract(NamedTuple):
 
 class Term(NamedTuple):
     text: str
-    #: A backend, "nvlink", "memory" or "smoke".
+    #: A backend, "nvlink", "memory", "package" or "smoke".
     subject: str
     comparison: str = ">="
     amount: int = 1
+    requirement: str = ""
 
     @property
     def names_backend(self) -> bool:
-        return self.subject not in ("nvlink", "memory", "smoke")
+        return self.subject not in ("nvlink", "memory", "package", "smoke")
 
 
 def parse_contract(text: str) -> list[Term]:
-    terms = [_parse_term(written.strip()) for written in text.split(",") if written.strip()]
+    # The comma in "package:triton>=3,<4" does not end a term.
+    terms = [_parse_term(written.strip()) for written in re.split(r",(?!\s*[<>=!~])", text) if written.strip()]
     if not terms:
         raise InputError(f"--hw-expect has no terms. {_FORMS}")
     return terms
 
 
 def _parse_term(written: str) -> Term:
+    if package := re.fullmatch(r"(?i)package\s*:(.*)", written):
+        from pytest_hwmatrix._select.packages import check_requirement
+
+        return Term(written, "package", requirement=check_requirement(package[1].strip()))
     match = _TERM.fullmatch(re.sub(r"\s*(>=|==)\s*", r"\1", written.lower()))
     term = _term_of(written, *match.groups()) if match else None
     if term is None:
@@ -65,6 +75,8 @@ def _parse_term(written: str) -> Term:
 
 
 def _term_of(written: str, subject: str, comparison: str | None, amount: str | None) -> Term | None:
+    if subject == "package":
+        return None
     if subject == "memory":
         return Term(written, subject, amount=parse_size(amount)) if comparison == ">=" else None
     if comparison is None or amount is None:
@@ -82,7 +94,10 @@ def _term_of(written: str, subject: str, comparison: str | None, amount: str | N
 def check_names(terms: list[Term], known: Collection[str]) -> None:
     for term in terms:
         if term.names_backend:
-            check_name(term.subject, known)
+            try:
+                check_name(term.subject, known)
+            except InputError as error:
+                raise InputError(f"{error} For a package, write package:{term.text}.") from None
 
 
 def expected_backends(terms: list[Term]) -> list[str]:
@@ -97,13 +112,34 @@ def backends_meant(terms: list[Term], inventory: Inventory) -> list[str]:
 
 
 def breaches(terms: list[Term], inventory: Inventory) -> list[Breach]:
-    """Of every term but `smoke`, which takes a run to judge."""
+    """Of every term but `smoke` and packages, which take a process to judge."""
     if inventory.evidence != "real":
         option = "--hw-simulate" if inventory.evidence == "simulated" else "--hw-plan"
         cause = f"{option} is on, and only real hardware meets a contract. Drop one of the two options."
         promised = ",".join(term.text for term in terms)
         return [Breach(promised=promised, found=f"a {inventory.evidence} machine", cause=cause)]
     return [breach for term in terms for breach in _breaches_of(term, terms, inventory)]
+
+
+def package_breaches(terms: list[Term], timeout: float) -> Iterator[Breach]:
+    """Each is imported in a child, which a half-built one may crash or hang."""
+    for term in terms:
+        if term.subject != "package":
+            continue
+        from pytest_hwmatrix._process.child import NoAnswerError, ask
+        from pytest_hwmatrix._select import packages
+
+        if (lack := packages.lack_of(term.requirement)) is not None:
+            found = lack.found.removeprefix("found ") if lack.category == "insufficient" else f"that {lack.found}"
+            yield Breach(term.text, found, "the job's install step, or its image, has changed.")
+            continue
+        try:
+            error = ask(f"{packages.__name__}:answer_about_import", term.requirement, os.environ, timeout)["error"]
+            trouble = error and f"raises {error}"
+        except NoAnswerError as how:
+            trouble = str(how)
+        if trouble:
+            yield Breach(term.text, f"that its import {trouble}", "it was built for another torch. Reinstall it.")
 
 
 def _breaches_of(term: Term, terms: list[Term], inventory: Inventory) -> Iterator[Breach]:

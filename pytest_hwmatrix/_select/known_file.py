@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytest_hwmatrix._model.backends import check_name
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.files import read_text
+from pytest_hwmatrix._model.files import read_list
 from pytest_hwmatrix._model.ids import IdIndex, WrittenId, content_of, lines_of, read_id
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._select import patterns
@@ -127,7 +127,7 @@ class KnownFile:
     def read(cls, path: Path, known_backends: Collection[str] | None) -> "KnownFile":
         if not path.exists():
             raise InputError(f"{path} does not exist. `hwmatrix known {path} REPORT` makes it from a run's report.")
-        return cls(read_text(path), str(path), known_backends)
+        return cls(read_list(path), str(path), known_backends)
 
     def entries(self, known_ids: Container[str]) -> list[KnownEntry]:
         return [KnownEntry(line, kind, read_id(text, known_ids), section) for line, kind, text, section in self._unread]

@@ -104,9 +104,17 @@ class _MarkerReader:
         for name in specifiers:
             if name not in VERSIONED:
                 hint = did_you_mean(name, list(VERSIONED))
-                raise InputError(f"unknown component {name!r}; {hint} Known: {', '.join(VERSIONED)}.")
+                raise InputError(
+                    f"unknown component {name!r}; {hint} Known: {', '.join(VERSIONED)}. "
+                    "For a package, use requires_package."
+                )
         pairs = [(name, check_specifier(specifier)) for name, specifier in specifiers.items()]
         self._set(versions=(*self._needs.versions, *pairs))
+
+    def requires_package(self, package: object, *more: object) -> None:
+        from pytest_hwmatrix._select.packages import check_requirement
+
+        self._set(packages=(*self._needs.packages, *map(check_requirement, (package, *more))))
 
     def skip_backend(self, *backends: object, reason: object = None) -> None:
         why = _reason(reason) or "it is marked skip_backend"

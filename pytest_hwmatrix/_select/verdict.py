@@ -79,6 +79,9 @@ def judge(
         return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{hint}")
     if backend.status == "broken":
         return Verdict(name, (), "broken", f"needs {wanted}; {name} is {backend.trouble}: {backend.reason}")
+    if only is not None and all(device.index != only for device in (*backend.devices, *backend.faulty)):
+        found = count_of(len(backend.devices), f"{name} device")
+        return Verdict(name, (), "insufficient", f"needs {backend.device_string}:{only}; found {found}")
     usable = [device for device in backend.devices if only in (None, device.index)]
     # First without sharing, which must not hide a faulty card.
     for sharing in dict.fromkeys((None, ranks_per_device)):
@@ -344,7 +347,14 @@ class Matrix(NamedTuple):
 
     def judge(self, needs: Needs, cell: Cell | None, slot: int = 0) -> Verdict:
         """`cell` is None for a test that runs once."""
-        return self._judge_once(needs, slot) if cell is None else self._judge_cell(needs, cell, slot)
+        verdict = self._judge_once(needs, slot) if cell is None else self._judge_cell(needs, cell, slot)
+        if needs.packages and verdict.devices and self.inventory.evidence != "planned":
+            from pytest_hwmatrix._select.packages import lack_of
+
+            for package in needs.packages:
+                if (lack := lack_of(package)) is not None:
+                    return Verdict(verdict.backend, (), lack.category, f"needs {package}; {lack.found}")
+        return verdict
 
     def judge_under_torchrun(self, needs: Needs, cell: Cell | None, job: Torchrun) -> Verdict:
         """The ranks exist already, and this machine needs a device for each of its own."""

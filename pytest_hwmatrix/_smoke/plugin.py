@@ -35,6 +35,8 @@ def check_contract(context: Context, terms: list[contract.Term]) -> tuple[contra
     """With the smoke tests that it asks for. Raises `InputError`."""
     contract.check_names(terms, context.known_backends)
     breaches, runs = contract.breaches(terms, context.inventory), []
+    if context.inventory.evidence == "real":
+        breaches += contract.package_breaches(terms, context.settings.probe_timeout)
     if not breaches and any(term.subject == "smoke" for term in terms):
         runs = [run_smoke_test(context, backend) for backend in contract.backends_meant(terms, context.inventory)]
         breaches = smoke_breaches(runs)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import cuda_cases
-from harness import Project
+from harness import REPOSITORY, Project
 
 pytestmark = [pytest.mark.requires_backend("cuda"), pytest.mark.hw_exclusive]
 
@@ -25,3 +25,13 @@ class TestOneCard(cuda_cases.OnOneCard):
 @pytest.mark.min_gpus(2)
 class TestTwoCards(cuda_cases.OnTwoCards):
     pass
+
+
+@pytest.mark.max_gpus(1)
+class TestTwoRanksOnOneCard(cuda_cases.OnTwoCards):
+    options = ("--hw-ranks-per-device=2",)
+
+    def test_parallel_training_and_the_smoke_test(self, new_cards):
+        cards = new_cards().write("test_it.py", (REPOSITORY / "tests/simulate/on_one_card.py").read_text())
+        run = cards.pytest("--hw-ranks-per-device=4", "--hw-smoke", "--hw-backends=cuda")
+        assert (run.status, "with ranks that share a device" in run.stdout) == (0, True), run

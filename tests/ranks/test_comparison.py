@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from harness import needs
 from pytest_hwmatrix._ranks.calls import Call, difference
 from pytest_hwmatrix._ranks.comparison import STANDSTILL, Comparison
 
@@ -43,6 +44,8 @@ def verdict(*trails, silence=STANDSTILL):
         ({"sends": [1, 2], "receives": [1, 3]}, {"sends": [3, 4], "receives": [1, 4]}, "sends 2 elements to rank 1"),
         ({"sends": [1, 2], "receives": [1, 3]}, {"sends": [3, 4], "receives": [2, 4]}, None),
         ({"shapes": [[2, 3]]}, {"shapes": [[6]]}, None),
+        ({"shapes": [[2, 3, 4]]}, {"shapes": [[6, 4]]}, None),
+        ({"shapes": [[2, 12]]}, {"shapes": [[6, 4]]}, "shape"),
         ({"shapes": [[]]}, {"shapes": [[1]]}, None),
         ({"shapes": [[0, 2]]}, {"shapes": [[0, 3]]}, None),
     ],
@@ -95,9 +98,9 @@ def test_waiting_for_the_device_waits_for_nccls_sends_and_not_for_gloos():
 
 
 def test_messages_pair_by_peer_and_tag_and_a_receive_from_anybody_is_only_counted():
-    sends = [call("send", peer=1, tag=tag, blocks=False, shapes=[[tag]]) for tag in (1, 2)]
-    assert verdict(sends, [call("recv", peer=0, tag=tag, shapes=[[tag]]) for tag in (2, 1)]) is None
-    assert "a send and its recv" in verdict(sends, [call("recv", peer=0, tag=1, shapes=[[2]])])
+    sends = [call("send", peer=1, tag=tag, blocks=False, shapes=[[tag]], library="gloo") for tag in (1, 2)]
+    assert verdict(sends, [call("recv", peer=0, tag=tag, shapes=[[tag]], library="gloo") for tag in (2, 1)]) is None
+    assert "a send and its recv" in verdict(sends, [call("recv", peer=0, tag=1, shapes=[[2]], library="gloo")])
     assert verdict([*sends, ENDS], [call("recv"), call("recv"), ENDS]) is None
     assert compare(sends, [call("recv"), call("recv")]).is_in_step
     assert not compare(sends, [call("recv")]).is_in_step
@@ -139,3 +142,39 @@ def test_unmet_asynchronous_calls_are_a_deadlock_once_their_ranks_are_asleep():
 def test_another_thread_is_not_held_up_by_the_main_one():
     served = [call("barrier"), call("recv", peer=1, is_main=False)]
     assert verdict(served, [call("send", peer=0), call("barrier")]) is None
+
+
+def transfers(peer, *operations, **fields):
+    return [call(each, peer=peer, blocks=False, **fields) for each in operations]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "fields", "hangs"),
+    [
+        (("recv", "send"), ("recv", "send"), {}, True),
+        (("send", "recv"), ("send", "recv"), {"is_on_pair": True}, True),
+        (("send", "recv") * 50, ("recv", "send") * 50, {}, False),
+        (("recv", "send"), ("recv", "send"), {"is_batched": True}, False),
+        (("recv", "send"), ("recv", "send"), {"library": "gloo"}, False),
+    ],
+)
+def test_nccl_runs_a_pairs_calls_in_order_unless_they_are_a_batch(first, second, fields, hangs):
+    found = verdict(transfers(1, *first, **fields), transfers(0, *second, **fields), silence=0)
+    assert ("batch_isend_irecv" in (found or ""), found is not None) == (hangs, hangs)
+
+
+@pytest.mark.parametrize("is_on_pair", [False, True])
+def test_a_ring_waits_for_itself_only_on_one_communicator(is_on_pair):
+    ring = {"members": (0, 1, 2), "is_on_pair": is_on_pair}
+    trails = [
+        transfers((rank - 1) % 3, "recv", **ring) + transfers((rank + 1) % 3, "send", **ring) for rank in range(3)
+    ]
+    assert (verdict(*trails) is None) == is_on_pair
+
+
+@needs("torch")
+def test_every_collective_that_torch_registers_is_compared():
+    from pytest_hwmatrix._ranks.rank.observer import _OPERATORS
+    from pytest_hwmatrix._simulate.device.private import names_with_kernel
+
+    assert set(names_with_kernel("c10d", "CPU")) - set(_OPERATORS) <= {"check_for_nan"}

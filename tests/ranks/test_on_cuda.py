@@ -26,6 +26,18 @@ class TestTwoCards(cuda_cases.OnTwoCards):
     pass
 
 
+@pytest.mark.variation
+class TestTwoRanksOnOneCard(cuda_cases.OnTwoCards):
+    options = ("--hw-ranks-per-device=2",)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def new_cards(cls, new_machine, new_project):
+        gpus = nvidia.pcie(1, memory=SMALL)
+        machine = new_machine().nvml(gpus).cuda(gpus)
+        return lambda: new_project().on(machine)
+
+
 @needs("accelerate")
 def test_a_linked_pair_is_cards_0_and_1_to_its_ranks_and_0_and_2_in_messages(project, machine):
     gpus = nvidia.bridged_pairs()
@@ -105,3 +117,21 @@ def test_next(): dist.barrier()
     for run in torchrun(cards, lambda node: cards.pytest_command("-q"), NCCL_MULTI_RANK_GPU_ENABLE="1"):
         assert "1 failed, 1 passed" in run.stdout, run
         assert "rank 0: AssertionError: as planned" in run.stdout
+
+
+def test_on_real_cards_nothing_is_put_into_a_child_and_nothing_is_claimed_about_it(new_cards):
+    cards = new_cards()
+    run = run_tests(
+        cards,
+        """
+        import subprocess
+        def test_starts_one(): assert b"HWMATRIX" not in subprocess.check_output(["/usr/bin/env"], env={})
+        def test_idle(): pass
+        @pytest.mark.parametrize("accelerator", ["gpu"])
+        def test_lightning(accelerator): ones()
+        """,
+        "--hw-report=run.json",
+        "--hw-device-param=accelerator",
+    )
+    found = [(each["backend"], each["outcome"], each["touched"]) for each in cards.read_json("run.json")["results"]]
+    assert found == [("cuda", "passed", touched) for touched in (None, False, True)], run

@@ -205,3 +205,19 @@ def test_output_warnings_and_properties_come_through(run):
     assert case.properties == {"hw_backend": "cpu", "answer": "42"}
     assert run.stdout.count("DeprecationWarning: careful") == 1
     assert run.cases["test_skip_on_all[cpu]"].message == "not today"
+
+
+def test_a_hook_that_raises_only_in_a_rank_is_shown_with_its_guard(project):
+    run = (
+        project.write(
+            "conftest.py",
+            """
+        import os
+        def pytest_sessionstart(): os.mkdir("only-once")
+        """,
+        )
+        .write("test_it.py", "import pytest\n@pytest.mark.hw_distributed(2)\ndef test_it(): ...")
+        .pytest()
+    )
+    shown = ["conftest.py", "FileExistsError", "pytest_sessionstart runs again", '"LOCAL_RANK" not in os.environ']
+    assert (run.status, [each for each in shown if each not in run.stdout]) == (1, []), run

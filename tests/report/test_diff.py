@@ -131,7 +131,7 @@ def test_a_missing_or_incomplete_report_reads_as_that_once(diff, how):
     new = {"missing": [], "incomplete": [cut, other_shard], "shard": [other_shard]}[how]
     assert diff([cpu, gpu(**dict.fromkeys(tests, "passed")), other_shard], [cpu, *new]) == (1, {})
     assert [(each["runner"], each["tests"] >= 2000) for each in diff.json["missing_reports"]] == [("gpu", True)]
-    assert len(diff.output.splitlines()) < 6
+    assert len(diff.output.splitlines()) < 8
 
 
 def test_simulated_and_planned_results_hide_nothing(diff):
@@ -164,7 +164,7 @@ def test_markdown_fits_a_comment_and_names_stay_text(diff):
 
 def test_it_reads_the_reports_of_every_release(capsys):
     assert main(["diff", str(FORMATS / "run-1.json"), str(FORMATS / "run-1.json")]) == 0
-    assert capsys.readouterr().out == "No test has changed.\n"
+    assert capsys.readouterr().out.startswith("No test has changed.\nOld: gpu, 2026-12-25")
     assert main(["diff", str(FORMATS / "run-1.json"), str(FORMATS / "killed-1")]) == 1
 
 
@@ -179,10 +179,11 @@ def test_one_runner_against_brute_force(old, new):
     found = {name: {each["test"] for each in entries} for name, entries in build_diff(*sides).items() if name in LISTS}
     bad = ("failed", "error")
     assert found == {
-        "newly_failing": {test for test in new if new[test] in bad and old.get(test) not in bad},
+        "newly_failing": {test for test in new if new[test] in bad and old.get(test) not in bad}
+        | {test for test in new if (old.get(test), new[test]) == ("passed", "xfailed")},
         "fixed": {test for test in new if new[test] in ("passed", "xpassed") and old.get(test) in (*bad, "xfailed")},
         "stopped_running": {test for test in new if old.get(test) in RAN and new[test] not in (*RAN, "error")},
-        "removed": old.keys() - new.keys(),
+        "removed": old.keys() - new.keys() if new else set(),
     }
 
 
@@ -226,3 +227,51 @@ def test_asserts_that_differ_only_in_their_explanation_are_one_cause(diff):
     new = {name: ("failed", {"reason": f"assert 0 + where 0 = <Model at {name}>.loss"}) for name in ("a", "b")}
     diff([gpu(a="passed", b="passed")], [gpu(**new)])
     assert "2 tests on cuda (gpu): assert 0\n" in diff.output
+
+
+def test_each_of_several_errors_on_one_line_is_shown(diff):
+    errors = {name: f"{name}Error: {name}" for name in ("Key", "Type", "Value")}
+    failing = {name: ("failed", {"reason": error, "where": "ops.py:3"}) for name, error in errors.items()}
+    diff([gpu(**dict.fromkeys(errors, "passed"))], [gpu(**failing)])
+    for text in (diff.output, Path("d.md").read_text(), Path("d.html").read_text()):
+        assert [error for error in errors.values() if error not in text] == []
+
+
+@pytest.mark.parametrize("before", ["xfailed", "failed"])
+@pytest.mark.parametrize("options", [(), ("--known=known.txt",)])
+def test_a_known_failure_that_passes_is_fixed(diff, before, options):
+    Path("known.txt").write_text("fail a\n")
+    now = ("failed", {"known": "fail", "unexpected_pass": True})
+    assert diff([gpu(a=(before, {"known": "fail"}))], [gpu(a=now)], *options) == (0, {"fixed": ["a"]})
+
+
+def test_a_pass_that_became_an_xfail_is_listed(diff):
+    assert diff([gpu(a="passed")], [gpu(a=("xfailed", {"reason": "see #7"}))]) == (1, {"newly_failing": ["a"]})
+    assert "xfailed: see #7" in diff.output
+
+
+def test_what_a_narrower_run_left_out_is_not_removed(diff):
+    tests = dict.fromkeys(["a.py::kept", "a.py::gone", "b.py::elsewhere"], "passed")
+    old = gpu(fields={"scope": {"whole": [""]}}, **tests)
+    new = gpu(fields={"scope": {"whole": ["a.py::"]}}, **{"a.py::kept": "passed"})
+    assert diff([old], [new]) == (0, {"removed": ["a.py::gone"]})
+    assert "leaves 1 test out" in diff.output
+
+
+@pytest.mark.parametrize(
+    ("new", "words"),
+    [(gpu(), "collected no test"), (gpu(a="passed", fields={"evidence": "simulated"}), "not compared with simulated")],
+)
+def test_a_run_that_gives_nothing_to_compare_fails_and_says_why(diff, new, words):
+    assert (diff([gpu(a="passed")], [new]), words in diff.output) == ((1, {}), True)
+
+
+def test_both_runs_and_the_packages_that_changed_are_named(diff):
+    old = {"packages": {"numpy": "2.1", "triton": "3.0", "gone": "1"}, "created": "2026-03-01T10:00:00+00:00"}
+    new = {"packages": {"numpy": "2.1", "triton": "3.1"}, "created": "2026-03-02T10:00:00+00:00"}
+    diff([gpu(a="passed", fields=old)], [gpu(a="passed", fields=new)])
+    changes = [(each["what"], each["old"], each["new"]) for each in diff.json["environment"]]
+    assert changes == [("triton", "3.0", "3.1"), ("gone", "1", None)]
+    assert "Old: gpu, 2026-03-01 10:00 UTC</p>\n<p>New: gpu, 2026-03-02" in Path("d.html").read_text()
+    diff([gpu(a="passed")], [gpu(a="passed", fields=new)])
+    assert diff.json["environment"] == []

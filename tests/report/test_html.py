@@ -57,7 +57,7 @@ def page(browser, path):
     page.goto(path.as_uri())
     yield page
     page.close()
-    assert events == [path.as_uri()]
+    assert set(events) == {path.as_uri()}
 
 
 def rows(page):
@@ -198,3 +198,59 @@ def test_cells_have_enough_contrast(page, scheme):
     for background in ("good", "bad", "idle", "odd", "plan", "card"):
         darker, lighter = sorted([luminance(background), luminance("text")])
         assert lighter / darker >= 4.5, background
+
+
+@pytest.fixture
+def small_page(browser, tmp_path):
+    merged = Merged()
+    rows = [
+        ("t.py::test_input", "cpu", "failed"),
+        ("t.py::test_fft[32]", "npu", "error"),
+        ("t.py::test_b", "cpu", "passed"),
+    ]
+    skip = ("t.py::test_big", "cuda", "skipped", Needs(min_gpus=8), {"reason": "this torch is a CPU build"})
+    merged.add(report("host", *rows, skip, ("t.py::test_fft[64]", "cpu", "passed")))
+    simulated = [("t.py::test_big", "cuda", "passed"), ("t.py::test_b", "cuda", "failed", {"reason": "wrong"})]
+    merged.add(report("host", *simulated, machine="a100x8", evidence="simulated"))
+    (tmp_path / "page.html").write_text(fleet_html(build_fleet(merged), merged), encoding="utf-8")
+    with browser.new_page() as page:
+        page.goto((tmp_path / "page.html").as_uri())
+        yield page
+
+
+def test_simulated_results_are_apart_and_labelled_and_what_never_ran_says_its_needs(small_page):
+    choose(small_page, columns="runners")
+    assert small_page.locator("thead th").all_inner_texts() == ["test", "host", "host (simulated)"]
+    assert small_page.locator("#headline").inner_text().startswith("2 tests fail. 1 test fails only in a simulation.")
+    assert "simulated: wrong" in small_page.locator("[data-test='t.py::test_b']").inner_text()
+    never = small_page.locator("[data-test='t.py::test_big']")
+    assert ("needs 8 accelerator devices" in never.inner_text(), never.locator(".unreal").count()) == (True, 1)
+
+
+def test_backends_and_outcomes_are_whole_words_and_an_id_needs_no_path(small_page):
+    for query, found in {"npu failed": "[32]", "fft 64": "[64]", "test_fft[npu-32]": "[32]"}.items():
+        small_page.fill("[name=q]", query)
+        assert rows(small_page) == [f"t.py::test_fft{found}"]
+
+
+def test_a_link_to_a_test_that_is_not_there_says_so(small_page):
+    small_page.goto(f"{small_page.url}#test=t.py::test_gone")
+    assert small_page.locator("#missing").inner_text() == "This report has no test t.py::test_gone."
+
+
+def test_a_row_stays_in_reach_at_the_edges_and_after_a_reload(page):
+    page.click("#more")
+    row = page.locator("tbody tr").nth(150)
+    name = row.get_attribute("data-test")
+    row.evaluate("row => scrollBy(0, row.getBoundingClientRect().top - innerHeight + 8)")
+    page.mouse.click(row.bounding_box()["x"] + 20, row.bounding_box()["y"] + 4)
+    assert page.locator("#detail h2").inner_text() == name
+    with page.expect_navigation():
+        page.evaluate("location.reload()")
+    opened = page.locator("tr.open")
+    assert 0 < opened.bounding_box()["y"] < page.locator("#detail").bounding_box()["y"]
+    opened.locator("th button").focus()
+    for _ in range(30):
+        page.keyboard.press("ArrowUp")
+        header = page.locator("thead th").first.bounding_box()
+        assert page.locator(":focus").bounding_box()["y"] >= header["y"] + header["height"]

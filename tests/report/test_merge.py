@@ -394,3 +394,10 @@ def test_no_name_becomes_a_command_for_a_ci_system(merge):
     output = merge(report("::error::R", ("::warning::T ##[error]", None, "failed")))[2]
     assert not [line for line in output.splitlines() if line.lstrip().startswith("::") or "##[" in line]
     assert "error::R" in output
+
+
+def test_what_only_ever_ran_on_a_shared_card_is_listed_and_fails_nothing(merge):
+    shared = [(test, "cuda", "passed", {"shared_device": True}) for test in "ab"]
+    status, fleet, output = merge(report("one", *shared, machine="t4"), report("two", ("b", "cuda", "passed")))
+    assert (status, fleet["only_shared"], fleet["never_ran"]) == (0, [{"test": "a", "backend": "cuda"}], [])
+    assert "Ran only with ranks that share a device (1)" in output

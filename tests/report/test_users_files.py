@@ -164,3 +164,21 @@ def test_syrupy_keeps_the_snapshots_of_other_backends_and_processes(project):
     project.pytest("--snapshot-update")
     updated = project.read("__snapshots__/test_it.ambr")
     assert [each in updated for each in ("test_here[cpu].1", "test_here[npu].1", "'changed'")] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("line", "times", "limit"),
+    [("x", 33 << 20, "32 MiB"), ("\n", 500_001, "500,000 lines"), ("a*", 5001, "10,000 characters")],
+    ids=["bytes", "lines", "pattern"],
+)
+@pytest.mark.parametrize("command", ["merge run-1.json --allow=big.txt", "known big.txt run-1.json"])
+def test_a_list_past_a_limit_is_refused_and_kept(folder, capsys, command, line, times, limit):
+    size = Path("big.txt").write_text(f"fail {line * times}", newline="\n")
+    assert (main(command.split()), limit in capsys.readouterr().err, Path("big.txt").stat().st_size) == (2, True, size)
+
+
+@pytest.mark.parametrize(("megabytes", "words"), [(129, "limit of 128 MiB"), (9, "tiny values")])
+def test_a_huge_journal_is_refused(folder, capsys, megabytes, words):
+    shutil.copy(FORMATS / "killed-1/run.json", "killed.json")
+    Path("killed.json.journal").write_bytes(b"[], " * (megabytes << 18))
+    assert (main(["merge", "killed.json"]), words in capsys.readouterr().err) == (2, True)

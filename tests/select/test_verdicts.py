@@ -155,3 +155,25 @@ def test_under_torchrun_only_its_world_size_runs(world_size, devices):
     needs = dataclasses.replace(read_markers([]).needs, world_size=world_size)
     verdict = Matrix(real("rtx4090x2")).judge_under_torchrun(needs, Cell("cuda"), Torchrun(3, 4, 1, 2))
     assert verdict.devices == devices
+
+
+@pytest.mark.parametrize(
+    ("inventory", "marks", "share", "expected"),
+    [
+        (T4, [m.hw_distributed(2)], 2, (0, 0)),
+        (real("rtx4090x2"), [m.hw_distributed(4)], 2, (0, 0, 1, 1)),
+        (real("rtx4090x2"), [m.hw_distributed(2)], 2, (0, 1)),
+        (T4, [m.hw_distributed("all")], 2, (0,)),
+        (T4, [m.hw_distributed(4)], 1, "--hw-ranks-per-device=4 lets ranks share"),
+        (T4, [m.hw_distributed(2), m.min_gpus(2)], 2, "needs 2 cuda devices; found 1"),
+        (with_device(T4, "cuda", 0, arch="5.2"), [m.hw_distributed(2)], 2, "compute preemption"),
+    ],
+)
+def test_ranks_share_a_device_only_where_that_is_asked_for_needed_and_possible(inventory, marks, share, expected):
+    (verdict,) = cases(inventory, m.requires_backend("cuda"), *marks, ranks_per_device=share).values()
+    assert verdict.devices == expected if isinstance(expected, tuple) else expected in verdict.reason
+
+
+def test_a_device_past_the_last_is_told_how_many_there_are():
+    verdict = Matrix(real("rtx4090x2")).judge(read_markers([]).needs, Cell("cuda", 2))
+    assert (verdict.category, verdict.reason) == ("insufficient", "needs cuda:2; found 2 cuda devices")

@@ -56,7 +56,8 @@ def test_pipeline_parallelism(hw_rank, model):
 
 def test_accelerate(hw_rank, model):
     accelerator = pytest.importorskip("accelerate").Accelerator()
-    accelerator.backward(accelerator.prepare(model)(torch.full((1, 8), 1.0 + hw_rank.rank, device="cuda")).sum())
+    prepared = accelerator.prepare(model)
+    accelerator.backward(prepared(torch.full((1, 8), 1.0 + hw_rank.rank, device="cuda")).sum())
     accelerator.wait_for_everyone()
     gradients = accelerator.gather(model[0].weight.grad[None])
     assert_close(gradients, gradients[:1].expand(hw_rank.world_size, -1, -1))

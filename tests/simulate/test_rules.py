@@ -18,6 +18,7 @@ def simulate(new_project, shim):
         run = project.pytest(*options, f"--hw-cache-dir={shim().parents[1]}", "--hw-report=run.json")
         validate(report := project.read_json("run.json"), "run")
         run.results = {each["nodeid"].partition("::test_")[2].partition("[")[0]: each for each in report["results"]}
+        run.report = report
         assert project.survivors() == []
         return run
 
@@ -85,6 +86,6 @@ def test_children_are_part_of_their_test(simulate):
 @pytest.mark.parametrize("ranks", [4, *variations(2)])
 def test_ranks_that_share_one_card(simulate, ranks):
     run = simulate("on_one_card", "--hw-simulate=cuda:1", "--hw-ranks-per-device=4", "-k", f"ws{ranks}")
-    ran = {name: each for name, each in run.results.items() if "accelerate" not in (each.get("reason") or "")}
-    assert {(each["outcome"], each["shared_device"]) for each in ran.values()} == {("passed", True)}, run
+    ran = [each for each in run.report["results"] if f"ws{ranks}" in each["nodeid"] and each["category"] != "other"]
+    assert [(each["outcome"], each.get("shared_device")) for each in ran] == [("passed", True)] * max(6, len(ran)), run
     assert "with ranks that share a device" in run.stdout

@@ -67,12 +67,12 @@ def test_a_send_that_raises_is_a_failure_and_is_not_left_out(faulty):
     assert "raised NotImplementedError" in found["reason"]
 
 
-def test_one_gpu_proves_no_transport_and_then_shares_the_gpu(project, machine):
+def test_one_gpu_proves_no_transport_unless_two_ranks_share_it(project, machine):
     found = smoke(project.on(machine.cuda(nvidia.pcie(1), nccl="2.30.7")), "--backend=cuda")
     assert (found["collective"], found["world_size"], found["timings"]) == ("nccl", 1, [])
-    assert found["notes"][0] == "NCCL loads; one rank proves no transport"
-    assert found["notes"][1].startswith("two ranks on one GPU")
-    assert found["notes"][1].endswith("passed")
+    assert found["notes"][0].startswith("NCCL loads; one rank proves no transport")
+    shared = smoke(project, "--backend=cuda", "--ranks=2")
+    assert (shared["status"], shared["world_size"], shared["timings"]) == ("passed", 2, [])
 
 
 def test_linked_cards_that_talk_over_shared_memory_get_a_warning(project, machine):

@@ -2,7 +2,6 @@
 
 It follows torch 2.13 and the CUDA runtime API:
 - a collective only queues its work, and the next read waits for it (ProcessGroupNCCL.cpp);
-- a device-side assert shows at a later call, and at every one after that (cudaErrorAssert);
 - what a process has reserved is lost to all others, and a card in exclusive mode takes one process (error 46);
 - until it starts, torch counts cards through NVML; asking the runtime spoils later forks (csrc/cuda/Module.cpp);
 - a group that is bound to a device splits, which takes all its ranks (distributed_c10d.py);
@@ -29,6 +28,7 @@ from pytest_hwmatrix._model.inventory import Backend, Device, Inventory
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._simulate.autoload import install as install_simulation
 from pytest_hwmatrix._simulate.device import collectives, private
+from pytest_hwmatrix._torch.private import defaults_of
 
 _kept = []
 
@@ -95,7 +95,7 @@ class Process:
             try:
                 transfer = self.pending.pop(0).result()
                 if transfer is not None:
-                    private.unboxed_work(transfer).wait()
+                    transfer.wait()
             except RuntimeError as error:
                 self.error = self.error or f"NCCL error: remote process exited or there was a network error ({error})"
         if self.error:
@@ -191,9 +191,6 @@ class Calls(TorchDispatchMode):
             return _faulty_sum(self._bfloat16_faults[devices[0].index], args[0])
         try:
             return operator(*args, **kwargs)
-        except IndexError:
-            process.error = "CUDA error: device-side assert triggered"
-            return torch.empty_like(args[0])
         finally:
             process.publish()
 
@@ -223,7 +220,8 @@ class Nccl:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for operator in private.operators_with_kernels("c10d", "CPU"):
-                library.impl(operator, functools.partial(self._queue, operator), "CUDA", allow_override=True)
+                if "process_group" in defaults_of(operator):
+                    library.impl(operator, functools.partial(self._queue, operator), "CUDA", allow_override=True)
         _kept.append(library)
         dist.batch_isend_irecv = self._with("_is_batch", dist.batch_isend_irecv)
         c10d._abort_process_group = self._with("_is_group_call", c10d._abort_process_group)
@@ -249,12 +247,12 @@ class Nccl:
             # Up to torch 2.7, and later without `device_id`, the pair gets a communicator in which it is 0 and 1.
             way = "P2P/CUMEM" if sorted((dist.get_rank(), args[2])) in self._peers else "SHM/direct/direct"
             self._write(f"host:1:2 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via {way}\n")
-        run = functools.partial(collectives._run, operator, *args)
-        process.queue(run if is_transfer else lambda: [run(), None][1])
+        call = collectives.Collective.of(operator, *args)
+        call.arguments.update({"tag": 0} if is_transfer else {})
+        process.queue(functools.partial(collectives.over_gloo, call))
         if name == "barrier":
             process.wait()
-        work = private.finished_work(collectives._tensors_in(args[0])).boxed()
-        return (args[0], work) if len(operator._schema.returns) == 2 else work
+        return call.returning(private.finished_work(call.outputs))
 
     def _split(self, group):
         dist.barrier(group)

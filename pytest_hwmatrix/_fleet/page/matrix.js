@@ -6,6 +6,7 @@ const CELLS_PER_PAGE = 700;
 const WIDE = 8;
 const BADGES = { divergent: "diverges", never: "never ran", gap: "gap", untouched: "device unused", shared: "only shared" };
 
+const byNumber = (one, other) => one.localeCompare(other, "en", { numeric: true });
 const byId = (id) => document.getElementById(id);
 
 function element(tag, properties = {}, ...children) {
@@ -37,7 +38,7 @@ class Matrix {
     const field = state.columns === "runners" ? "runner" : "backend";
     this.lanes = this.results.lanesFor(state);
     this.columns = [...groupBy(this.lanes, (at) => this.results.lanes[at][field])];
-    if (field === "runner") this.columns.sort(([one], [other]) => one.localeCompare(other, "en", { numeric: true }));
+    if (field === "runner") this.columns.sort(([one], [other]) => byNumber(one, other));
     this.byFile = state.rows === "files";
     this.items = this.byFile ? [...groupBy(tests, (test) => test.file)] : tests;
     this.pageSize = Math.min(100, Math.max(20, Math.floor(CELLS_PER_PAGE / (this.columns.length + 1))));
@@ -78,9 +79,11 @@ class Matrix {
   }
 
   testRow(test) {
-    const [[worst]] = this.results.of(test, this.lanes);
-    const message = worst.message && (worst.look === "bad" || test.remarks.never)
-      ? [worst.where, worst.message].filter(Boolean).join(": ") : "";
+    const failures = this.results.of(test, this.lanes).filter(([result]) => result.look === "bad" && result.message);
+    const [worst, lane] = failures.find(([, each]) => each.evidence === "real") || failures[0] || [];
+    const message = worst
+      ? [lane.evidence !== "real" && lane.evidence, worst.where, worst.message].filter(Boolean).join(": ")
+      : test.remarks.never;
     const cells = this.columns.map(([, lanes]) => {
       const found = this.results.of(test, lanes).map(([result]) => result);
       if (!found.length) return null;
@@ -122,8 +125,9 @@ class Matrix {
     );
     return element("tr", {}, element("th", { scope: "row" }, label), ...cells.map((cell, at) => {
       if (!cell) return element("td");
-      const [column] = this.columns[at];
-      const inner = button({ className: cell.look, title: `${column}: ${cell.title}` }, ...cell.children);
+      const [column, [lane]] = this.columns[at];
+      const look = this.results.lanes[lane].evidence === "real" ? cell.look : `${cell.look} unreal`;
+      const inner = button({ className: look, title: `${column}: ${cell.title}` }, ...cell.children);
       inner.dataset.column = column;
       return element("td", {}, inner);
     }));

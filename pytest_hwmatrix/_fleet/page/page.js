@@ -33,7 +33,7 @@ class Page {
     byId("glyphs").textContent = Object.values(OUTCOMES).map((each) => `${each.symbol} ${each.meaning}`).join("  ·  ");
     const choices = {
       backend: data.lanes.map((lane) => lane.backend),
-      runner: data.runners.map((runner) => runner.name),
+      runner: data.lanes.map((lane) => lane.runner).sort(byNumber),
       outcome: Object.keys(OUTCOMES),
     };
     for (const [name, values] of Object.entries(choices)) {
@@ -50,9 +50,11 @@ class Page {
       this.draw(readAddress(), { reveal: true });
     });
     addEventListener("keydown", (event) => event.key === "Escape" && this.state.test && this.close());
-    // The style sheet keeps that much room free, so that nothing with the focus lies behind the panel.
-    addEventListener("focusin", ({ target }) => target.scrollIntoView({ block: "nearest", inline: "nearest" }));
-    addEventListener("resize", () => this.leaveRoomForPanel());
+    // Out from behind the panel and the header. Not for a mouse, whose click would then end on another row.
+    addEventListener("focusin", ({ target }) => {
+      if (target.matches(":focus-visible")) (target.closest("tr") || target).scrollIntoView({ block: "nearest" });
+    });
+    addEventListener("resize", () => this.leaveRoomAtEdges());
   }
 
   // A search is one step in the history, and not one for each letter.
@@ -86,6 +88,10 @@ class Page {
     }
     const open = view.rows === "tests" ? this.shown.find((test) => test.id === state.test) : null;
     this.state = { ...state, test: open?.id || "" };
+    const isMissing = reveal && state.test && !tests.some((test) => test.id === state.test);
+    byId("missing").textContent = isMissing ? `This report has no test ${state.test}.` : "";
+    // A reload draws other rows, so the place that the browser remembers would be wrong.
+    history.scrollRestoration = open ? "manual" : "auto";
     this.drawControls(view);
     this.drawPanel(open);
     const row = this.matrix.mark(this.state.test);
@@ -118,12 +124,13 @@ class Page {
         ...Object.values(test.remarks).map((remark) => element("p", { className: "faint" }, remark)),
       );
     }
-    this.leaveRoomForPanel();
+    this.leaveRoomAtEdges();
   }
 
-  leaveRoomForPanel() {
+  leaveRoomAtEdges() {
     const height = byId("detail").hidden ? 0 : byId("detail").offsetHeight;
-    document.documentElement.style.scrollPaddingBottom = `${height + 8}px`;
+    const header = this.matrix.table.tHead.offsetHeight;
+    document.documentElement.style.scrollPaddingBlock = `${header + 8}px ${height + 8}px`;
   }
 }
 

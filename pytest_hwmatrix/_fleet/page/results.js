@@ -25,14 +25,15 @@ class Results {
       ...result, ...OUTCOMES[result.outcome],
       label: result.outcome + (result.shared_device ? " (shared device)" : ""),
       rank: order.indexOf(result.outcome),
-      text: [result.outcome, result.message, result.where].join(" ").toLowerCase(),
+      text: [result.message, result.where].join(" ").toLowerCase(),
+      words: result.outcome === "error" ? ["error", "failed"] : [result.outcome],
     });
     const rowFails = data.rows.map((row) => row.some((number) => this.results[number]?.look === "bad"));
     const tests = data.tests.map(([id, row, remarks = {}]) => ({
       id, remarks, row: data.rows[row], fails: rowFails[row], file: id.split("::", 1)[0], text: id.toLowerCase(),
     }));
     this.tests = [...tests.filter((test) => test.fails), ...tests.filter((test) => !test.fails)];
-    this.byId = new Map(tests.map((test) => [test.id, test]));
+    this.backends = new Set(data.backends);
   }
 
   // The numbers of the lanes that the filters leave.
@@ -49,35 +50,47 @@ class Results {
 
   // What the id does not hold of a search, one result has to: "npu failed" is a failure on npu.
   select(state) {
-    const pasted = this.pastedId(state.q);
+    const pasted = this.pasted(state.q);
     const words = pasted ? [] : (state.q.toLowerCase().match(/\S+/g) || []).slice(0, MOST_WORDS);
-    const bitsIn = (text) => words.reduce((bits, word, at) => (text.includes(word) ? bits | (1 << at) : bits), 0);
+    const bitsWhere = (holds) => words.reduce((bits, word, at) => (holds(word) ? bits | (1 << at) : bits), 0);
+    // The name of a backend or an outcome means that, and is not looked for in "input" or in a message.
+    const isName = (word) => this.backends.has(word) || Object.hasOwn(OUTCOMES, word);
+    const bitsIn = (text) => bitsWhere((word) => !isName(word) && text.includes(word));
+    const bitsAmong = (names) => bitsWhere((word) => names.includes(word));
     const all = (1 << words.length) - 1;
+    const hasBackend = words.some((word) => this.backends.has(word));
     const lanes = this.lanesFor(state);
-    const laneBits = this.lanes.map((lane) => bitsIn([lane.backend, lane.runner, lane.arch].join(" ").toLowerCase()));
+    const laneBits = this.lanes.map((lane) => bitsAmong([lane.backend, lane.runner, lane.arch].join(" ").toLowerCase().split(/[\s()/]+/)));
     const isWanted = (result) => result && (!state.outcome || result.outcome === state.outcome)
       && (state.show !== "failed" || result.look === "bad");
-    const resultBits = Int32Array.from(this.results, (result) => (isWanted(result) ? bitsIn(result.text) : -1));
+    const resultBits = Int32Array.from(this.results, (result) => (isWanted(result) ? bitsIn(result.text) | bitsAmong(result.words) : -1));
     return this.tests.filter((test) => {
       if (state.file && test.file !== state.file) return false;
       if (state.show && state.show !== "failed" && !test.remarks[state.show]) return false;
-      if (pasted && test.id !== pasted && !test.id.startsWith(`${pasted}[`)) return false;
+      if (pasted && !pasted.has(test)) return false;
       const own = bitsIn(test.text);
-      return lanes.some((at) => resultBits[test.row[at]] >= 0 && (own | laneBits[at] | resultBits[test.row[at]]) === all);
+      // A plain test may have its device in its name.
+      const named = hasBackend && bitsWhere((word) => this.backends.has(word) && test.text.split(/[^a-z0-9]+/).includes(word));
+      return lanes.some((at) => resultBits[test.row[at]] >= 0
+        && (own | laneBits[at] | resultBits[test.row[at]] | (this.lanes[at].is_plain && named)) === all);
     });
   }
 
-  // The test that pytest's id, or a line of its summary, stands for. Ours leave out the backend.
-  pastedId(query) {
-    if (!query.includes("::")) return null;
+  // The tests that pytest's id, or a line of its summary, stands for. Ours leave out the backend.
+  pasted(query) {
+    if (!/::|\[.*\]/.test(query)) return null;
     const line = query.trim().replace(/^[A-Z]+ /, "");
-    for (const id of [line, line.split(" - ", 1)[0], line.replace(/ [A-Z]+\b.*/, "")]) {
-      const [, name, parameters] = id.match(/^([^[]*)\[(.*)\]$/) || [];
+    for (const id of new Set([line, line.split(" - ", 1)[0], line.replace(/ [A-Z]+\b.*/, "")])) {
+      const [, name = id, parameters] = id.match(/^([^[]*)\[(.*)\]$/) || [];
+      const related = this.tests.filter((test) => test.id.includes(name));
       const pieces = parameters?.split("-") || [];
       const shorter = pieces.map((_, left) => pieces.filter((_, at) => at !== left));
-      const known = [id, ...shorter.map((rest) => (rest.length ? `${name}[${rest.join("-")}]` : name))]
-        .find((candidate) => this.byId.has(candidate));
-      if (known) return known;
+      for (const candidate of [id, ...shorter.map((rest) => (rest.length ? `${name}[${rest.join("-")}]` : name))]) {
+        const endings = [`::${candidate}`, `/${candidate}`];
+        const fits = (each) => each === candidate || endings.some((ending) => each.endsWith(ending));
+        const found = related.filter((test) => fits(test.id) || (!parameters && fits(test.id.split("[", 1)[0])));
+        if (found.length) return new Set(found);
+      }
     }
     return null;
   }

@@ -1,0 +1,3 @@
+# The labels in conftest_examples/fleet/.
+self-hosted-runner:
+  labels: [nvidia, ascend]
