@@ -37,6 +37,7 @@ nav:
   - Help:
       - troubleshooting.md
       - doctor.md
+      - limitations.md
   - Reference:
       - options.md
       - api.md
