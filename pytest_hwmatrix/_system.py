@@ -174,6 +174,11 @@ def wait_until_left(process: "Popen[bytes]", in_each_fork: Callable[[], None]) -
         os.register_at_fork(after_in_child=in_each_fork)
 
 
+def call_in_each_fork(function: Callable[[], None]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=function)
+
+
 def has_lost_parent(parent: int) -> bool:
     """Windows goes on naming a dead parent."""
     return sys.platform != "win32" and os.getppid() != parent

@@ -210,7 +210,7 @@ def test_a_plan_from_another_machines_recording_as_powershell_writes_it(new_proj
 
 def test_every_shipped_machine_is_labelled_as_constructed(project):
     lines = project.hwmatrix("machines").stdout.splitlines()[2:]
-    assert len(lines) == 12
+    assert len(lines) == 17
     assert all("constructed" in line for line in lines)
 
 

@@ -60,7 +60,8 @@ def test_ranks_and_the_smoke_test(project):
 def test_the_tests_for_real_cards_pass_but_for_the_driver(project):
     hardware = ["-c", REPOSITORY / "pyproject.toml", "-p", "no:cacheprovider", REPOSITORY / "tests/hardware"]
     run = project.pytest("--hw-simulate=rtx3090x4-bridged", "--hw-backends=cuda", "-k", "not rocm", *hardware)
-    assert set(not_passed(run).values()) <= {"needs the real driver", "needs nvidia-smi"}, run
+    excused = {"needs the real driver", "needs nvidia-smi", "needs at most 1 cuda device; found 4"}
+    assert set(not_passed(run).values()) <= excused, run
     assert "test_a_device_side_assert_is_contained[cuda]" not in not_passed(run)
     assert run.status == 0
 

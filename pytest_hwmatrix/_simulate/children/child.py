@@ -14,6 +14,7 @@ from typing import Any
 
 from pytest_hwmatrix._model.variables import FOLLOWED_VARIABLE
 from pytest_hwmatrix._simulate.children import EVENTS_FILE, USED_FILE, starting
+from pytest_hwmatrix._system import call_in_each_fork
 
 __tracebackhide__ = True
 
@@ -113,8 +114,7 @@ def _follow_forks() -> None:
             if "multiprocessing.process" in sys.modules:
                 follow_multiprocessing()
 
-    if sys.platform != "win32":
-        os.register_at_fork(after_in_child=in_fork)
+    call_in_each_fork(in_fork)
 
 
 @functools.cache
