@@ -13,7 +13,7 @@ from pytest_hwmatrix._ranks.results import PHASES, Disagreement, When
 
 _RULE = "The members of a group must make the same calls on it, in the same order, and a send needs its recv."
 _RULE_FOR_GROUPS = "Every rank must call new_group for every group, in the same order, even where it is no member."
-_WAY_OUT = "If this is meant, pass check_collectives=False to hw_distributed."
+WAY_OUT = "If this is meant, pass check_collectives=False to hw_distributed."
 
 
 class Call(NamedTuple):
@@ -45,6 +45,8 @@ class Call(NamedTuple):
     via: str = ""
     path: str = ""
     line: int = 0
+    #: In a test's child: the path and line of the launched script, if it made the call through other code.
+    script: tuple[str, int] | None = None
     #: The exception that was on its way.
     handling: str | None = None
     number: int = 0
@@ -164,11 +166,17 @@ def side_by_side(
     paragraphs = [
         problem,
         tabulate(rows, ["", "call", "group", "from", ""], "plain", disable_numparse=True),
+        *dict.fromkeys(_in_script(call) for call in calls.values() if call.script),
         *(f"Rank {rank} made its call while handling {call.handling}" for rank, call in calls.items() if call.handling),
-        f"{rule or (_RULE_FOR_GROUPS if lead.operation == 'new_group' else _RULE)}\n{_WAY_OUT}",
+        f"{rule or (_RULE_FOR_GROUPS if lead.operation == 'new_group' else _RULE)}\n{WAY_OUT}",
     ]
     when = min((call.when for call in calls.values()), key=PHASES.index)
-    return Disagreement(problem, "\n\n".join(paragraphs), lead.path, lead.line, when)
+    return Disagreement(problem, "\n\n".join(paragraphs), *(lead.script or (lead.path, lead.line)), when)
+
+
+def _in_script(call: Call) -> str:
+    path, line = call.script or (call.path, call.line)
+    return printable("Called from {}  {}".format(*_source(call._replace(path=path, line=line))))
 
 
 def _group(call: Call, world_size: int) -> str:

@@ -29,7 +29,8 @@ class SimulatedRun:
         #: Of the running test: all the limits that it has met, and those that no report of a call has answered for yet.
         self._met: dict[str, None] = {}
         self._caught: list[str] = []
-        #: Of its children, in the phase that has just run.
+        #: Of the phase that has just run: why the context was lost, and how its children disagreed.
+        self._lost_by: str | None = None
         self._disagreement: Disagreement | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
@@ -66,7 +67,7 @@ class SimulatedRun:
 
     def _settle(self, error: BaseException | None) -> None:
         """An assert fails the test that caused it, even if that never waits. The next gets a new context."""
-        cause = next((device.settle() for device in devices), None)
+        cause = self._lost_by = next((device.settle() for device in devices), None)
         self._disagreement = self.children.read(has_failed=error is not None)
         if self._disagreement is not None:
             pytest.fail(f"Among the processes that it started, {self._disagreement.text}", pytrace=False)
@@ -81,9 +82,11 @@ class SimulatedRun:
         report = yield
         ending = None
         if report.failed and call.excinfo is not None and not is_refusal(call.excinfo.value):
-            ending = limit_behind(call.excinfo.value) or self._blame_children(
-                report, call.excinfo, item.config.rootpath
-            )
+            # A limit must not turn a fault that has been found into a skip.
+            limit = None if self._disagreement or self._lost_by else limit_behind(call.excinfo.value)
+            ending = limit or self._blame_children(report, call.excinfo, item.config.rootpath)
+        if report.failed and self._lost_by and self._lost_by not in report.longreprtext:
+            report.sections.append(("hwmatrix", _LOST.format(self._lost_by)))
         self._caught += [*take_raised(), *self.children.limits, *filter(None, [ending])]
         self.children.limits = []
         self._met |= dict.fromkeys([*self._caught, *take_bypassed()])
@@ -106,7 +109,10 @@ class SimulatedRun:
     ) -> str | None:
         """Gives a failure the place and the reason that it had in a child. Returns the limit, if that was one."""
         details = details_of(report)
-        if (found := self._disagreement) is not None:
+        # A `TestCase` keeps its failure from the hooks, and is reported with that and not with ours.
+        if (found := self._disagreement or self.children.read(has_failed=True)) is not None:
+            if found.text not in str(caught.value):
+                report.sections.append(("hwmatrix: among the processes that it started", found.text))
             from pytest_hwmatrix._simulate.children.deaths import place_in_script
 
             details.where = last_own_place([(found.path, found.line)], root) or place_in_script(found.path, found.line)

@@ -7,3 +7,5 @@ It is told of a folder, in which it notes what it does. The test's own process r
 USED_FILE = "used"
 #: A trail that all children share: their limits, their deaths, and the process groups that they join.
 EVENTS_FILE = "events"
+#: What a launched script is called in its process, and in one that multiprocessing has spawned.
+SCRIPT_NAMES = ("__main__", "__mp_main__")

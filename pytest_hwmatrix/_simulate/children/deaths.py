@@ -14,6 +14,7 @@ import psutil
 from pytest_hwmatrix._model.errors import last_own_place
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._ranks.results import has_lost_a_peer
+from pytest_hwmatrix._simulate.children import SCRIPT_NAMES
 from pytest_hwmatrix._simulate.limits import limit_behind
 
 #: How a test asks for an exit status, or for a call that returns one.
@@ -36,11 +37,7 @@ class Death(NamedTuple):
     @classmethod
     def of(cls, error: BaseException) -> "Death":
         frames = list(traceback.walk_tb(error.__traceback__))
-        scripts = [
-            each.f_code.co_filename
-            for each, _ in frames
-            if each.f_globals.get("__name__") in ("__main__", "__mp_main__")
-        ]
+        scripts = [each.f_code.co_filename for each, _ in frames if each.f_globals.get("__name__") in SCRIPT_NAMES]
         return cls(
             pids=[os.getpid(), *(parent.pid for parent in psutil.Process().parents())],
             error=describe_error(error),

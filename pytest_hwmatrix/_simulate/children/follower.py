@@ -28,8 +28,7 @@ class Follower:
         with (self._scratch.path / USED_FILE).open("w+b", buffering=0) as file:
             file.write(_UNUSED)
             self._used = mmap.mmap(file.fileno(), 0)
-        #: By name. None once all its ranks have gone.
-        self._jobs: dict[str, Job | None] = {}
+        self._jobs: dict[str, Job] = {}
         self._deaths: list[dict[str, Any]] = []
         self._started: list[subprocess.Popen[Any]] = []
         #: Those that the children have met since they were last taken.
@@ -40,7 +39,7 @@ class Follower:
     def close(self) -> None:
         child.follow_children(None)
         starting.listeners.remove(self._note_start)
-        for job in filter(None, self._jobs.values()):
+        for job in self._jobs.values():
             job.close()
         self._events.close()
         self._used.close()
@@ -58,6 +57,8 @@ class Follower:
 
     def end_test(self) -> None:
         self._deaths, self._started = [], []
+        for name in [name for name, job in self._jobs.items() if job.is_over]:
+            self._jobs.pop(name).close()
 
     def has_used_a_device(self) -> bool:
         return self._used[:] != _UNUSED
@@ -75,14 +76,8 @@ class Follower:
                 from pytest_hwmatrix._simulate.children.jobs import Job
 
                 self._jobs[content[0]] = Job(Path(self._scratch.path, content[0]), content[1])
-        found = None
-        for name, job in self._jobs.items():
-            if job is not None:
-                found = job.take_disagreement(has_failed=has_failed) or found
-                if job.is_over:
-                    job.close()
-                    self._jobs[name] = None
-        return found
+        found = [job.take_disagreement(has_failed=has_failed) for job in self._jobs.values()]
+        return next(filter(None, found), None)
 
     def deaths_behind(self, error: BaseException, statement: Callable[[], str]) -> "list[Death]":
         if not self._deaths:

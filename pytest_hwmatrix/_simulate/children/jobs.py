@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from pytest_hwmatrix._ranks.calls import WAY_OUT
 from pytest_hwmatrix._ranks.results import Disagreement, TrailReader, trail_path
 from pytest_hwmatrix._ranks.stopping import StopPolicy
 
@@ -15,13 +18,17 @@ class Job:
         self._trails = [TrailReader(trail_path(folder, rank)) for rank in range(size)]
         self._devices = ["cpu"] * size
         self._exited: set[int] = set()
+        self._pids: dict[int, int] = {}
         #: What a rank has found, which then stopped the others.
         self.found: Disagreement | None = None
         self.policy = StopPolicy(self._devices)
 
     @property
     def is_over(self) -> bool:
-        return len(self._exited) == len(self._trails)
+        """A rank that was killed has noted nothing."""
+        return bool(self._pids) and not any(
+            psutil.pid_exists(pid) for rank, pid in self._pids.items() if rank not in self._exited
+        )
 
     def read(self) -> None:
         for rank, trail in enumerate(self._trails):
@@ -33,6 +40,8 @@ class Job:
         for kind, content in events:
             if kind == "device":
                 self._devices[rank] = content
+            elif kind == "joined":
+                self._pids[rank] = content
             elif kind == "exit":
                 self._exited.add(rank)
             elif kind == "disagreement":
@@ -46,7 +55,7 @@ class Job:
         found, self.found = self.found or self.policy.disagreement(is_last=True), None
         if found is not None:  # a pool may go on to serve other tests
             self.policy = StopPolicy(self._devices)
-        return found
+        return found and found._replace(text=found.text.removesuffix(f"\n{WAY_OUT}"))
 
     def close(self) -> None:
         for trail in self._trails:

@@ -20,6 +20,7 @@ import torch
 
 from pytest_hwmatrix._ranks.rank.observer import Observer
 from pytest_hwmatrix._ranks.results import TrailWriter, is_asleep_in_torch, trail_path
+from pytest_hwmatrix._simulate.children import SCRIPT_NAMES
 from pytest_hwmatrix._simulate.children.jobs import Job
 from pytest_hwmatrix._torch import private
 
@@ -49,12 +50,15 @@ class _Member:
     def __init__(self, folder: Path, rank: int, size: int) -> None:
         self._folder, self._rank, self._size = folder, rank, size
         self._trail = TrailWriter(trail_path(folder, rank))
+        self._trail.note("joined", os.getpid())
         self._calls, self._has_left = 0, threading.Event()
 
     def note(self, kind: str, content: Any) -> None:
         if kind == "call" and "dtype" in content:
             device = "cpu" if content["library"] == "gloo" else f"cuda:{torch.cuda.current_device()}"
             self._trail.note("device", device)
+        if kind == "call" and (script := _place_in_script()) not in (None, (content["path"], content["line"])):
+            content |= {"script": script}
         self._calls += 1
         self._trail.note(kind, content)
 
@@ -86,6 +90,13 @@ class _Member:
         self._trail.note("disagreement", found)
         private.abort_groups()
         return True
+
+
+def _place_in_script() -> tuple[str, int] | None:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") in SCRIPT_NAMES and os.path.isfile(frame.f_code.co_filename):
+            return os.path.abspath(frame.f_code.co_filename), line
+    return None
 
 
 def _main_stack() -> str:
