@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from benchmarks.measure import Workspace
 
-GROUPS = ("overhead", "scale", "adoption", "ranks", "sharing", "merge", "page", "simulation")
+GROUPS = ("overhead", "scale", "adoption", "ranks", "sharing", "merge", "files", "page", "simulation")
 
 
 def main(names: list[str]) -> int:

@@ -1,5 +1,6 @@
 """The packages that a test or a contract requires: whether they are installed, which imports nothing, and import."""
 
+import collections
 import functools
 import importlib
 import importlib.metadata
@@ -71,16 +72,19 @@ def answer_about_import(channel: Channel, text: str) -> None:
 
 
 def _modules_of(name: str) -> list[str]:
-    """The one of its own name, or else all that it has at the top."""
-    distribution, own = importlib.metadata.distribution(name), re.sub(r"[-_.]+", "_", name).lower()
-    files = [
-        file.parts[0].partition(".")[0] for file in distribution.files or () if file.suffix in (".py", ".so", ".pyd")
-    ]
-    listed = dict.fromkeys((distribution.read_text("top_level.txt") or "").split() or files)
-    public = [each for each in listed if each.isidentifier() and not each.startswith("_") and each not in _NO_MODULES]
-    if not public:  # as in an editable install
+    """The one of its own name, or else its largest. A namespace always imports, so that takes a package within it."""
+    own = re.sub(r"[-_.]+", "_", name).lower()
+    files = [file for file in importlib.metadata.files(name) or () if file.suffix in (".py", ".so", ".pyd")]
+    packages = {file.parts[:-1] for file in files if file.name == "__init__.py"}
+    sizes: collections.Counter[str] = collections.Counter()
+    for file in files:
+        folders = (file.parts[:depth] for depth in range(1, len(file.parts)))
+        parts = next(filter(packages.__contains__, folders), (*file.parts[:-1], file.name.partition(".")[0]))
+        if all(map(str.isidentifier, parts)) and not parts[0].startswith("_") and parts[0] not in _NO_MODULES:
+            sizes[".".join(parts)] += 1
+    if not sizes:  # as in an editable install
         return [own] if importlib.util.find_spec(own) else []
-    return [each for each in public if each.lower() == own] or public
+    return [max(sizes, key=lambda module: (module.replace(".", "_").lower() == own, sizes[module]))]
 
 
 def installed_packages() -> dict[str, str]:

@@ -67,6 +67,7 @@ class SimulatedRun:
 
     def _settle(self, error: BaseException | None) -> None:
         """An assert fails the test that caused it, even if that never waits. The next gets a new context."""
+        __tracebackhide__ = False  # or pytest would say that all frames are hidden
         cause = self._lost_by = next((device.settle() for device in devices), None)
         self._disagreement = self.children.read(has_failed=error is not None)
         if self._disagreement is not None:

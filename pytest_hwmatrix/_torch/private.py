@@ -197,9 +197,9 @@ def abort_groups() -> None:
     if not torch.distributed.is_initialized():
         return
     for group in list(_private("distributed.distributed_c10d._world.pg_names")):
-        if "cpu:gloo" in members_and_libraries(group)[1] and group.size() > 1:
-            # gloo has no abort, but one receive that times out closes all of a group's connections.
-            gloo = _private("_get_backend", group)(torch.device("cpu"))
+        libraries = [_private("_get_backend", group)(device) for device in _private("_device_types", group)]
+        # gloo has no abort, but one receive that times out closes all of a group's connections.
+        for gloo in (each for each in libraries if type(each).__name__ == "ProcessGroupGloo" and group.size() > 1):
             with contextlib.suppress(RuntimeError):
                 nothing = gloo.recv([torch.empty(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG)
                 nothing.wait(datetime.timedelta(milliseconds=1))

@@ -32,7 +32,7 @@ def test_broken_elsewhere(): ...
 
 @pytest.fixture
 def project(project):
-    for name, module, source in [("fast-kernels", "fast_kernels", ""), ("half-built", "halves", "import its_c_part")]:
+    for name, module, source in [("fast-kernels", "fast_kernels", ""), ("half-built", "space/half", "import its_c")]:
         folder = f"site/{name.replace('-', '_')}-2.6.dist-info"
         project.write(f"{folder}/METADATA", f"Name: {name}\nVersion: 2.6.0rc1\n\nVersion: 9")
         project.write(f"{folder}/RECORD", f"{module}.py,,\ntests/__init__.py,,").write(f"site/{module}.py", source)
@@ -55,7 +55,7 @@ def test_the_marker_and_the_report(project):
         "absent": ("skipped", "absent"),
     }, run
     assert "needs fast-kernels<2; found fast-kernels 2.6.0rc1" in run.stdout
-    assert "importing it raises ModuleNotFoundError: No module named 'its_c_part'" in run.cases["test_broken"].text
+    assert "importing it raises ModuleNotFoundError: No module named 'its_c'" in run.cases["test_broken"].text
     assert project.read_json("run.json")["packages"]["half-built"] == "2.6.0rc1"
     assert "example.org" not in project.read("run.json")
     project.pytest("--hw-report=run.json", "--hw-on-broken=skip", "-k", "broken")

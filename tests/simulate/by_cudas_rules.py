@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 
 
 def random(*shape, **options):
@@ -245,3 +246,37 @@ def test_a_model_is_compiled_forward_and_backward_passed():
     inputs = random(2, 3, 16, requires_grad=True)
     gradients = [torch.autograd.grad(each(inputs)[..., 0].sum(), inputs) for each in (layer, torch.compile(layer))]
     torch.testing.assert_close(*gradients)
+
+
+def test_a_compiled_graph_finds_the_strides_that_it_expects_passed():
+    attention = torch.nn.MultiheadAttention(16, 2).cuda().half()
+    convolution = torch.nn.Conv2d(2, 4, 1).cuda().to(memory_format=torch.channels_last)
+
+    def both(tokens, images):
+        return attention(tokens, tokens, tokens, need_weights=False)[0].sum() + convolution(images).flatten(1).sum()
+
+    inputs = random(3, 2, 16, dtype=torch.float16, requires_grad=True), random(2, 2, 3, 3, requires_grad=True)
+    gradients = [torch.autograd.grad(each(*inputs), inputs) for each in (both, torch.compile(both))]
+    torch.testing.assert_close(*gradients, atol=0.01, rtol=0.01)
+
+
+def test_flash_attention_aligns_a_causal_mask_to_the_lower_right_passed():
+    query, key = random(1, 2, 3, 8, dtype=torch.float16), random(1, 2, 5, 8, dtype=torch.float16)
+    masks = causal_lower_right(3, 5), torch.ones(3, 5, dtype=torch.bool, device="cuda").tril(2)
+    results = [F.scaled_dot_product_attention(query, key, key, mask) for mask in masks]
+    torch.testing.assert_close(*results, atol=0.01, rtol=0.01)
+
+
+def test_an_index_need_not_be_valid_until_the_replay_passed():
+    values, index, graph = random(4), torch.full((1,), 9, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        picked = values[index]
+    index.fill_(2)
+    graph.replay()
+    assert picked.item() == values[2].item()
+
+
+def test_a_graphed_module_passed():
+    layer, inputs = torch.nn.Linear(2, 2).cuda(), random(3, 2)
+    expected = layer(inputs).detach()
+    torch.testing.assert_close(torch.cuda.make_graphed_callables(layer, (random(3, 2),))(inputs), expected)

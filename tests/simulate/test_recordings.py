@@ -61,5 +61,6 @@ def test_the_simulation_raises_only_where_the_card_did(project, recording):
     command = [sys.executable, *map(str, RECORDERS[recording.name]), recording.name, "2"]
     project.write("test_it.py", f"import subprocess\ndef test_it(): subprocess.run({command!r}, check=True)")
     recorder = [sys.executable, *project.pytest_command(f"--hw-simulate={machine}")]
-    subprocess.run(recorder, cwd=project.folder, env=project.environment, check=True)  # longer than `pytest` waits
+    # It takes longer than `project.pytest` waits, and is skipped for the limits that it meets.
+    assert subprocess.run(recorder, cwd=project.folder, env=project.environment).returncode in (0, 5)
     assert false_alarms(read(recording), read(project.folder / recording.name)) == {}

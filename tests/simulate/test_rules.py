@@ -79,6 +79,8 @@ def test_children_are_part_of_their_test(simulate):
     dtypes = "the ranks disagree on the dtype of all_reduce: float32 on rank 0 and int32 on rank 1"
     assert found["dtypes_differ_under_torchrun_failed"] == ("ranks.py:3", dtypes)
     assert "rank 0 in recv for rank 1; rank 1 in recv for rank 0" in found["deadlock_under_torchrun_failed"][1]
+    assert "TimeoutExpired" not in run.cases["test_deadlock_under_torchrun_failed"].text
+    assert found["forks_disagree_failed"][0].startswith("test_it.py:")
     assert "exit status 3" in found["limit_in_one_child_and_a_failure_of_its_own_failed"][1]
     assert run.results["limit_under_torchrun_skipped"]["limits"] == ["sparse, nested or quantized tensors"]
 

@@ -89,3 +89,22 @@ def test_dtypes_differ_under_torchrun_failed(torchrun):
 
 def test_deadlock_under_torchrun_failed(torchrun):
     torchrun("dist.recv(torch.ones(2, device=device), 1 - rank)")
+
+
+def test_a_child_that_ignores_its_own_childs_limit_and_then_exits_failed():
+    inner = [sys.executable, "-c", START + "torch.ones(2, device=device).to_sparse()"]
+    subprocess.run([sys.executable, "-c", f"import subprocess; subprocess.run({inner!r}); exit('bad')"], check=True)
+
+
+def reduce_in(rank, store):
+    import torch
+
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.distributed.all_reduce(torch.ones(2, dtype=[torch.float32, torch.int32][rank]))
+
+
+def test_forks_disagree_failed(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    pytest.importorskip("torch").multiprocessing.start_processes(
+        reduce_in, [tmp_path / "store"], 2, start_method="fork"
+    )

@@ -1,5 +1,6 @@
 """The exception that a child died of, and whether that is why its test failed."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ from pytest_hwmatrix._ranks.results import has_lost_a_peer
 from pytest_hwmatrix._simulate.children import SCRIPT_NAMES
 from pytest_hwmatrix._simulate.limits import limit_behind
 
+_OF_LAUNCHERS = ("CalledProcessError", "ChildFailedError", "ProcessRaisedException")
 #: How a test asks for an exit status, or for a call that returns one.
 _READS_STATUS = re.compile(r"\b(returncode|exitcode|exit_code|(system|call|wait|poll)\()")
 
@@ -33,6 +35,8 @@ class Death(NamedTuple):
     script: str | None
     limit: str | None
     has_lost_a_peer: bool
+    #: Its exception is a launcher's, which says that a child has failed.
+    passes_on: bool
 
     @classmethod
     def of(cls, error: BaseException) -> "Death":
@@ -47,6 +51,7 @@ class Death(NamedTuple):
             script=os.path.abspath(scripts[-1]) if scripts else None,
             limit=limit_behind(error),
             has_lost_a_peer=has_lost_a_peer(error),
+            passes_on=type(error).__name__ in _OF_LAUNCHERS,
         )
 
     def place(self, root: Path) -> str | None:
@@ -63,9 +68,12 @@ def place_in_script(path: str, line: int) -> str | None:
 
 
 def first_causes(deaths: Sequence[Death]) -> list[Death]:
-    """Less the launchers that died of their ranks' deaths, and the ranks that died of their peers'."""
-    launchers = {pid for death in deaths for pid in death.pids[1:]}
-    own = [death for death in deaths if death.pids[0] not in launchers]
+    """Those that every process between has passed on, less those launchers and the ranks that lost a peer."""
+    launchers = {death.pids[0] for death in deaths if death.passes_on}
+    between = [(death, set(itertools.takewhile(os.getpid().__ne__, death.pids[1:]))) for death in deaths]
+    reaching = [(death, pids) for death, pids in between if pids <= launchers]
+    explained = {pid for _, pids in reaching for pid in pids}
+    own = [death for death, _ in reaching if death.pids[0] not in explained]
     return [death for death in own if not death.has_lost_a_peer] or own
 
 

@@ -94,6 +94,8 @@ class _Member:
 
 def _place_in_script() -> tuple[str, int] | None:
     for frame, line in traceback.walk_stack(sys._getframe()):
+        if str(frame.f_globals.get("__name__")).startswith("_pytest."):  # a fork has its test's frames
+            break
         if frame.f_globals.get("__name__") in SCRIPT_NAMES and os.path.isfile(frame.f_code.co_filename):
             return os.path.abspath(frame.f_code.co_filename), line
     return None

@@ -72,6 +72,16 @@ def trace_without_inductor(graph: Any, inputs: list[Any]) -> Any:
     return _private("_dynamo.lookup_backend")("aot_eager")(graph, inputs)
 
 
+def wrap_convolution_format(choose: Callable[..., Any]) -> None:
+    """`choose` gets torch's own function first."""
+    name = "_conv_determine_backend_memory_format"
+    replace(torch._C, {name: functools.partial(choose, _private(name, torch._C))})
+
+
+def suggested_format(tensor: Any) -> Any:
+    return _private("_prims_common.suggest_memory_format")(tensor)
+
+
 def attention_order() -> list[int]:
     return list(_private("_C._get_sdp_priority_order")())
 

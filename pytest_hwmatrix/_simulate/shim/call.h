@@ -291,6 +291,9 @@ bool asserts_on_device(const Call& call, const c10::Error& error, torch::jit::St
   } catch (const c10::Error&) {
     return false;
   }
+  if (is_capturing(current_lane(call.index))) {
+    return true;  // a card would not have looked at the values yet
+  }
   std::string cause = c10::str(call.op.operator_name().name, " at ", *users_line(), " was at fault: ", error.msg());
   std::lock_guard held(lock);
   lost_context.lose(call.index, std::move(cause));

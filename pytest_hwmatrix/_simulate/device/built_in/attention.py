@@ -242,6 +242,19 @@ def _like_query(query: Any, value: Any) -> Any:
     return torch.empty_permuted(shape, (*order, 3), dtype=query.dtype, device=query.device)
 
 
+def _like_inputs(problem: _Problem, gradients: list[Any]) -> Any:
+    return tuple(torch.empty_like(given).copy_(each) for given, each in zip(problem[:3], gradients, strict=False))
+
+
+def _flash_problem(query: Any, key: Any, value: Any, dropout: float, is_causal: bool, scale: Any) -> _Problem:
+    """Its causal mask is aligned to the lower right, which `causal_lower_right` counts on."""
+    shift = key.size(2) - query.size(2)
+    if is_causal and shift:
+        bias = query.new_full((query.size(2), key.size(2)), -math.inf).triu(shift + 1)
+        return _Problem(query, key, value, bias, dropout, False, scale)
+    return _Problem(query, key, value, None, dropout, is_causal, scale)
+
+
 def _flash(
     query: Any,
     key: Any,
@@ -253,7 +266,7 @@ def _flash(
     scale: Any = None,
 ) -> Any:
     output = _like_query(query, value)
-    sums, seed = _Problem(query, key, value, None, dropout, is_causal, scale).forward(output)
+    sums, seed = _flash_problem(query, key, value, dropout, is_causal, scale).forward(output)
     return output, sums, None, None, query.size(2), key.size(2), seed.repeat(2), seed, query.new_empty(0)
 
 
@@ -261,9 +274,8 @@ def _flash_backward(
     gradient: Any, query: Any, key: Any, value: Any, output: Any, sums: Any, *rest: Any, scale: Any = None
 ) -> Any:
     *_, dropout, is_causal, _, seed = rest
-    return tuple(
-        _Problem(query, key, value, None, dropout, is_causal, scale).backward(gradient, output, sums, seed)[:3]
-    )
+    problem = _flash_problem(query, key, value, dropout, is_causal, scale)
+    return _like_inputs(problem, problem.backward(gradient, output, sums, seed))
 
 
 def _efficient(
@@ -289,7 +301,8 @@ def _efficient_backward(
     dropout: float, wanted: list[bool], is_causal: bool = False, *, scale: Any = None,
 ) -> Any:  # fmt: skip
     problem, of_bias = _Problem(query, key, value, bias, dropout, is_causal, scale), bias is not None and wanted[3]
-    return tuple(problem.backward(gradient, output, sums[:, :, : query.size(2)], seed, of_bias=of_bias))
+    *gradients, bias_gradient = problem.backward(gradient, output, sums[:, :, : query.size(2)], seed, of_bias=of_bias)
+    return *(each.transpose(1, 2).contiguous().transpose(1, 2) for each in gradients), bias_gradient
 
 
 def _cudnn(
@@ -306,7 +319,7 @@ def _cudnn_backward(
 ) -> Any:
     seed, _, bias, *_, dropout, is_causal = rest
     problem = _Problem(query, key, value, bias, dropout, is_causal, scale)
-    return tuple(problem.backward(gradient, output, sums[..., 0], seed)[:3])
+    return _like_inputs(problem, problem.backward(gradient, output, sums[..., 0], seed))
 
 
 def provide(shim: Shim, aten: Any) -> None:

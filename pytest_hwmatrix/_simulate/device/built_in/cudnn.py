@@ -1,6 +1,7 @@
 """What programs can tell of cuDNN: its version, and that its RNNs keep nothing for a backward pass in eval mode."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -26,8 +27,15 @@ def provide(aten: Any, *, is_amd: bool) -> None:
     version = _MIOPEN_VERSION if is_amd else _CUDNN_VERSION
     # Modules would otherwise lay their weights out for it.
     private.replace(torch.backends.cudnn.m, {"version": lambda: version, "is_acceptable": lambda tensor: False})
+    private.wrap_convolution_format(_format_of_convolution)
     for name in () if is_amd else _RNNS:
         aten.impl(name, functools.partial(_run_rnn, private.aten_operator(name)), "AutogradCUDA")
+
+
+def _format_of_convolution(stock: Callable[..., Any], inputs: Any, weight: Any, backend: Any) -> Any:
+    """What a compiler expects has to be what the kernel gives, as by `cudnn_conv_suggest_memory_format`."""
+    formats = {private.suggested_format(each) for each in (inputs, weight) if each.is_cuda and each.dim() == 4}
+    return torch.channels_last if torch.channels_last in formats else stock(inputs, weight, backend)
 
 
 def _run_rnn(operator: Any, *arguments: Any) -> Any:

@@ -18,7 +18,7 @@ _numbers = itertools.count(1)
 class CUDAGraph:
     shim: Shim
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, **options: Any) -> None:
         self._number, self._is_captured = next(_numbers), False
         self._pool: tuple[int, int] | None = None
         self._generators: list[Any] = []

@@ -20,7 +20,8 @@ class Alert(NamedTuple):
 
 
 #: The kernels' names and conditions are those of `test_nondeterministic_alert_*` in torch's test/test_torch.py.
-#: `put_` without `accumulate` and the unpoolings object on the CPU too. The list has `cumsum` still; the tests don't.
+#: `put_` without `accumulate` and the unpoolings object on the CPU too. The list still has `cumsum` and
+#: ReflectionPad2d, for which the tests expect no alert.
 _ALERTS = {
     "avg_pool3d_backward": Alert("nn.AvgPool3d", "avg_pool3d_backward_cuda"),
     "_adaptive_avg_pool2d_backward": Alert("AdaptiveAvgPool2d", "adaptive_avg_pool2d_backward_cuda"),
@@ -35,7 +36,6 @@ _ALERTS = {
         for mode, dimensions in (("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3))
     },
     "reflection_pad1d_backward": Alert("ReflectionPad1d", "reflection_pad1d_backward_out_cuda"),
-    "reflection_pad2d_backward": Alert("ReflectionPad2d", "reflection_pad2d_backward_cuda"),
     "reflection_pad3d_backward": Alert("ReflectionPad3d", "reflection_pad3d_backward_out_cuda"),
     # NLLLoss2d.cu: only the reduction uses atomic additions.
     "nll_loss2d_forward": Alert(
@@ -105,7 +105,7 @@ ASSERTED: dict[str, tuple[tuple[str, ...], int]] = {
 
 
 def _refuse_uneven_pooling(given: dict[str, Any]) -> None:
-    """aten/src/ATen/native/mps/operations/AdaptivePooling.mm, as torch/testing/_internal/common_mps.py records it."""
+    """aten/src/ATen/native/mps/operations/AdaptivePooling.mm."""
     sizes = list(zip(given["self"].shape[-2:], given["output_size"], strict=False))
     if any(min(pair) and max(pair) % min(pair) for pair in sizes):
         raise RuntimeError("Adaptive pool MPS: input sizes must be divisible by output sizes.")
