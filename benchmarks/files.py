@@ -1,6 +1,7 @@
 """The files that users bring, at the usual size and at ten times that. Time and memory should grow linearly."""
 
 import json
+from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.measure import Row, Workspace, medians, ratio
 from benchmarks.merge import COMMAND
@@ -17,8 +18,8 @@ COMMANDS = {
 
 
 def measure(space: Workspace) -> list[Row]:
-    for size in (USUAL, 10 * USUAL):
-        _write_files(space, size)
+    with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts at that of its parent
+        list(pool.map(_write_files, [space, space], [USUAL, 10 * USUAL]))
     rows = []
     for what, command in COMMANDS.items():
         runs = [space.python("-c", COMMAND, *command.format(size=size).split()) for size in (10 * USUAL, USUAL)]

@@ -106,7 +106,7 @@ def _build(compiler: list[str], folder: Path) -> None:
 
 
 def _commands(compiler: list[str], draft: Path) -> list[list[str]]:
-    start = [*compiler, "-std=c++20", "-O2", "-shared", "-fPIC", "-w"]
+    start = [*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-fvisibility-inlines-hidden", "-shared", "-fPIC", "-w"]
     # real_build.h reads private members of the dispatcher.
     shim = ["-fno-access-control", f"-I{torch_headers()}", f"-L{torch_folder() / 'lib'}", str(_HERE / "shim.cpp")]
     return [

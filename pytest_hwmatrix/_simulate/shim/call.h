@@ -11,7 +11,7 @@ namespace {
 // Sets of dtypes have a bit for each ScalarType, and sets of arguments one for each position.
 struct Rules {
   enum Occasion { NEVER, IN_DETERMINISTIC_MODE, ALWAYS };
-  uint64_t is_metadata_only, is_strict, host_arguments, missing_dtypes, widened_dtypes;
+  uint64_t is_view, is_metadata_only, is_strict, host_arguments, missing_dtypes, widened_dtypes;
   // It may make the host wait. Where that matters, Python is asked whether this call does.
   uint64_t waits;
   // The occasion on which Python is asked whether the device objects to a call.

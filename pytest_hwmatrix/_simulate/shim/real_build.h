@@ -6,6 +6,7 @@
 #include <ATen/detail/XPUHooksInterface.h>
 #include <ATen/native/transformers/attention.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 namespace {
@@ -71,6 +72,12 @@ class SetAside {
     return compiled;
   }
 } set_aside;
+
+// A view only makes a new tensor over the same storage, so that kernel serves any device as it is, with no boxing.
+torch::CppFunction cpu_kernel_of(const c10::OperatorHandle& op) {
+  return torch::CppFunction(op.operatorDef_->op.lookup(c10::DispatchKeySet(c10::DispatchKey::CPU)), std::nullopt,
+                            nullptr);
+}
 
 struct HostTimer final : c10d::Timer {
   std::optional<int64_t> measureDifference(Event start, Event end) override {

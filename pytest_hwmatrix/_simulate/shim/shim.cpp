@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <torch/library.h>
 
+#include "attention.h"
 #include "call.h"
 #include "real_build.h"
 
@@ -235,12 +236,6 @@ void show_in_profile(std::string title, at::TensorList inputs) {
   }
 }
 
-// Attention's composite asks this stub, not the dispatcher.
-int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
-                         double dropout, bool is_causal, std::optional<double> scale, bool is_grouped) {
-  return ask_python("attention_kernel", {query, key, value, mask, dropout, is_causal, is_grouped}).toInt();
-}
-
 // As operators, since they take tensors or throw.
 void register_own_operators() {
   auto* own = new torch::Library(torch::Library::FRAGMENT, own_namespace(), std::nullopt, __FILE__, __LINE__);
@@ -259,6 +254,9 @@ void register_kernels() {
   c10::WarningUtils::WarningHandlerGuard about_overriding(&silence);
   auto* on_cpu = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
   on_cpu->impl("is_pinned", tensor_is_pinned);
+  if (kind == c10::kCUDA) {
+    on_cpu->impl("_scaled_dot_product_efficient_attention", efficient_attention);
+  }
 }
 }  // namespace
 
@@ -277,6 +275,10 @@ void install(const char* device_type, int count) {
 
 void run_on_host(const char* name, const Rules* rules) {
   auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(std::string("aten::") + name));
+  if (rules->is_view) {
+    kernels->impl(name, cpu_kernel_of(*op));
+    return;
+  }
   auto kernel = std::make_unique<OnHost>(with_schema(*rules, op->schema()));
   kernels->impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
 }

@@ -1,7 +1,7 @@
 """Fused attention on a card: which kernel takes a call, and kernels with the real ones' strides and use of memory.
 
 The rules are those of aten/src/ATen/native/transformers/cuda/sdp_utils.cpp, and the layouts those of
-torch/_meta_registrations.py.
+torch/_meta_registrations.py. `shim/attention.h` keeps the choices, by the facts that these rules read.
 """
 
 import functools
@@ -278,22 +278,13 @@ def _flash_backward(
     return _like_inputs(problem, problem.backward(gradient, output, sums, seed))
 
 
-def _efficient(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any,
-    keeps_sums: bool,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: Any = None,
-) -> Any:
-    batch, heads, length, _ = query.shape
-    output = query.new_empty(batch, length, heads, value.size(3)).transpose(1, 2)
-    sums, seed = _Problem(query, key, value, bias, dropout, is_causal, scale).forward(output)
-    # A bias alone may need a gradient, so the sums are always kept.
-    return output, torch.constant_pad_nd(sums, (0, -length % 32)), seed, seed
+def _efficient(*arguments: Any) -> list[Any]:
+    """What `attention.h` leaves to us."""
+    problem = _Problem(*arguments)
+    batch, heads, length, _ = problem.query.shape
+    output = problem.query.new_empty(batch, length, heads, problem.value.size(3)).transpose(1, 2)
+    sums, seed = problem.forward(output)
+    return [output, torch.constant_pad_nd(sums, (0, -length % 32)), seed]
 
 
 def _efficient_backward(
@@ -324,16 +315,18 @@ def _cudnn_backward(
 
 def provide(shim: Shim, aten: Any) -> None:
     """Before the shim is told which operators have a kernel for the CPU."""
-    arguments = "Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout, bool is_causal, bool enable_gqa"
-    shim.answer(f"attention_kernel({arguments}) -> int", _choose)
-    kernels: list[tuple[str, Any, Any]] = [
-        ("flash", _flash, _flash_backward),
-        ("efficient", _efficient, _efficient_backward),
-        ("cudnn", _cudnn, _cudnn_backward),
-    ]
-    for name, forward, backward in kernels:
-        aten.impl(f"_scaled_dot_product_{name}_attention", never_compiled(forward), "CPU")
-        aten.impl(f"_scaled_dot_product_{name}_attention_backward", never_compiled(backward), "CPU")
+    arguments = "Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout, bool is_causal"
+    shim.answer(f"attention_kernel({arguments}, bool enable_gqa) -> int", _choose)
+    shim.answer(f"efficient_attention({arguments}, float? scale) -> Tensor[]", _efficient)
+    kernels: dict[str, Any] = {
+        "flash_attention": _flash,
+        "flash_attention_backward": _flash_backward,
+        "efficient_attention_backward": _efficient_backward,
+        "cudnn_attention": _cudnn,
+        "cudnn_attention_backward": _cudnn_backward,
+    }
+    for name, kernel in kernels.items():
+        aten.impl(f"_scaled_dot_product_{name}", never_compiled(kernel), "CPU")
 
     def choice(
         query: Any,

@@ -30,8 +30,8 @@ class Rules(ctypes.Structure):
 
     IN_DETERMINISTIC_MODE, ALWAYS = 1, 2
     _fields_ = _fields(
-        "is_metadata_only is_strict host_arguments missing_dtypes widened_dtypes waits is_inspected is_indexed "
-        "asserted_arguments harmless_value adapted_arguments written_arguments"
+        "is_view is_metadata_only is_strict host_arguments missing_dtypes widened_dtypes waits is_inspected "
+        "is_indexed asserted_arguments harmless_value adapted_arguments written_arguments"
     )
 
 

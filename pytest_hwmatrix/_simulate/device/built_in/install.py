@@ -77,7 +77,8 @@ class _KernelRules:
         asserted, harmless_value = kernel_rules.ASSERTED.get(packet) or kernel_rules.ASSERTED.get(stem, ((), 0))
         inspected = Rules.IN_DETERMINISTIC_MODE if self._alert_for(packet) else 0
         return Rules(
-            is_metadata_only=record.is_view or (packet in ("set_", "is_set_to", "resize_") and name != "set_"),
+            is_view=record.is_view,
+            is_metadata_only=packet in ("set_", "is_set_to", "resize_") and name != "set_",
             is_strict=record.is_strict,
             host_arguments=_positions(name, substitutes.HOST_ARGUMENTS.get(packet, ())),
             missing_dtypes=private.dtype_bits(self._dtypes.get(stem, {}).get("missing", ())),
