@@ -300,13 +300,19 @@ class ChildrenSince:
             import resource
 
             work = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-        try:  # psutil would read the status of every process on the machine, for each test
-            with open(f"/proc/self/task/{os.getpid()}/children", encoding="ascii") as listing:
+        if sys.platform == "linux":  # psutil reads the status of every process on the machine, so it comes last
+            try:
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:
+                return work, set()
+            with (
+                contextlib.suppress(OSError),
+                open(f"/proc/self/task/{os.getpid()}/children", encoding="ascii") as listing,
+            ):
                 return work, set(listing.read().split())
-        except OSError:
-            import psutil
+        import psutil
 
-            return work, {str(child.pid) for child in psutil.Process().children()}
+        return work, {str(child.pid) for child in psutil.Process().children()}
 
 
 def die_with_parent() -> None:

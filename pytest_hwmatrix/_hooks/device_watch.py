@@ -39,7 +39,15 @@ _LAST_EXCEPTION = ("last_type", "last_value", "last_traceback", "last_exc")
 class DeviceWatch:
     """One test's watch on its devices. It ends with that test."""
 
-    def __init__(self, item: pytest.Item, case: Case, indices: Sequence[int], held: FixtureMemory) -> None:
+    def __init__(
+        self,
+        item: pytest.Item,
+        case: Case,
+        indices: Sequence[int],
+        held: FixtureMemory,
+        children_used: Callable[[], bool] | None,
+    ) -> None:
+        """`children_used` tells whether the test's children have used a device, where they are followed."""
         self._item, self.backend, self._indices = item, case.backend, indices
         self.memory = MemoryLedger(item, case.backend, indices, held)
         self._has_peers = case.rank is not None and case.rank.world_size > 1
@@ -50,13 +58,13 @@ class DeviceWatch:
         #: The error with which the context died.
         self.fatal_error: Exception | None = None
         self._may_wait, self._has_failed = True, False
-        self._children = ChildrenSince()
+        self._children = children_used or ChildrenSince()
 
-    def note_use(self, details: Details, children_used: Callable[[], bool] | None) -> None:
+    def note_use(self, details: Details) -> None:
         """After the test's call. On real hardware, nothing tells what its children have done."""
         has_used = self.memory.has_been_used()
-        if children_used is not None:
-            has_used = children_used() or has_used
+        if not isinstance(self._children, ChildrenSince):
+            has_used = self._children() or has_used
         elif has_used is False and self._children.were_started():
             has_used = None
         if has_used is not None:

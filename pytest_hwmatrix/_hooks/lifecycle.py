@@ -234,7 +234,7 @@ class Lifecycle:
             make_current(attempt.item, case, self._context.inventory)
             indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
             self._import_packages(attempt, case)
-            attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory)
+            attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory, self._children_used)
             self._used.add(case.backend)
         else:
             self._import_packages(attempt, case)
@@ -317,7 +317,7 @@ class Lifecycle:
             try:
                 yield from attempt.watch.settling("call")
             finally:
-                attempt.watch.note_use(attempt.details, self._children_used)
+                attempt.watch.note_use(attempt.details)
         if attempt.details.touched is False and attempt.case is not None:
             self._judge_untouched(attempt, attempt.case)
 

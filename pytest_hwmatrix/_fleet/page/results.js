@@ -55,11 +55,12 @@ class Results {
     const bitsWhere = (holds) => words.reduce((bits, word, at) => (holds(word) ? bits | (1 << at) : bits), 0);
     // The name of a backend or an outcome means that, and is not looked for in "input" or in a message.
     const isName = (word) => this.backends.has(word) || Object.hasOwn(OUTCOMES, word);
-    const bitsIn = (text) => bitsWhere((word) => !isName(word) && text.includes(word));
+    const free = words.map((word) => (isName(word) ? null : word));
+    const bitsIn = (text) => free.reduce((bits, word, at) => (word && text.includes(word) ? bits | (1 << at) : bits), 0);
     const bitsAmong = (names) => bitsWhere((word) => names.includes(word));
     const all = (1 << words.length) - 1;
-    const hasBackend = words.some((word) => this.backends.has(word));
     const lanes = this.lanesFor(state);
+    const backends = lanes.some((at) => this.lanes[at].is_plain) ? words.filter((word) => this.backends.has(word)) : [];
     const laneBits = this.lanes.map((lane) => bitsAmong([lane.backend, lane.runner, lane.arch].join(" ").toLowerCase().split(/[\s()/]+/)));
     const isWanted = (result) => result && (!state.outcome || result.outcome === state.outcome)
       && (state.show !== "failed" || result.look === "bad");
@@ -70,9 +71,10 @@ class Results {
       if (pasted && !pasted.has(test)) return false;
       const own = bitsIn(test.text);
       // A plain test may have its device in its name.
-      const named = hasBackend && bitsWhere((word) => this.backends.has(word) && test.text.split(/[^a-z0-9]+/).includes(word));
+      const named = backends.some((word) => test.text.includes(word))
+        && bitsWhere((word) => backends.includes(word) && test.text.split(/[^a-z0-9]+/).includes(word));
       return lanes.some((at) => resultBits[test.row[at]] >= 0
-        && (own | laneBits[at] | resultBits[test.row[at]] | (this.lanes[at].is_plain && named)) === all);
+        && (own | laneBits[at] | resultBits[test.row[at]] | (named && this.lanes[at].is_plain ? named : 0)) === all);
     });
   }
 
