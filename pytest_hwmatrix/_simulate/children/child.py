@@ -13,7 +13,7 @@ from contextlib import closing
 from typing import Any
 
 from pytest_hwmatrix._model.variables import FOLLOWED_VARIABLE
-from pytest_hwmatrix._simulate.children import EVENTS_FILE, USED_FILE, starting
+from pytest_hwmatrix._simulate.children import EVENTS_FILE, FLAGS_FILE, HAS_NEWS, starting
 from pytest_hwmatrix._system import call_in_each_fork
 
 __tracebackhide__ = True
@@ -88,6 +88,9 @@ def note(kind: str, content: Any) -> None:
     if this.folder is not None and os.path.isdir(this.folder):  # it may outlive the whole run
         with closing(TrailWriter(Path(this.folder, EVENTS_FILE))) as events:
             events.note(kind, content)
+        with Path(this.folder, FLAGS_FILE).open("r+b") as flags:
+            flags.seek(HAS_NEWS)
+            flags.write(b"\1")
 
 
 def _become_child(folder: str) -> None:
@@ -102,7 +105,7 @@ def _follow_device(folder: str) -> None:
 
         limits.take_raised()  # a fork has its parent's
         limits.forward = note
-        with open(os.path.join(folder, USED_FILE), "r+b") as file:
+        with open(os.path.join(folder, FLAGS_FILE), "r+b") as file:
             this.report_use(mmap.mmap(file.fileno(), 0))
 
 

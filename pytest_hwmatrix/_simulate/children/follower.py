@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any
 from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._ranks.results import Disagreement, TrailReader
 from pytest_hwmatrix._simulate import limits
-from pytest_hwmatrix._simulate.children import EVENTS_FILE, USED_FILE, child, starting
+from pytest_hwmatrix._simulate.children import EVENTS_FILE, FLAGS_FILE, HAS_NEWS, IS_USED, child, starting
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._simulate.children.deaths import Death
     from pytest_hwmatrix._simulate.children.jobs import Job
-
-_UNUSED = bytes(8)
 
 
 class Follower:
@@ -25,9 +23,9 @@ class Follower:
     def __init__(self) -> None:
         self._scratch, self._pid = Scratch("children-"), os.getpid()
         self._events = TrailReader(self._scratch.path / EVENTS_FILE)
-        with (self._scratch.path / USED_FILE).open("w+b", buffering=0) as file:
-            file.write(_UNUSED)
-            self._used = mmap.mmap(file.fileno(), 0)
+        with (self._scratch.path / FLAGS_FILE).open("w+b", buffering=0) as file:
+            file.write(bytes(2 * HAS_NEWS))
+            self._flags = mmap.mmap(file.fileno(), 0)
         self._jobs: dict[str, Job] = {}
         self._deaths: list[dict[str, Any]] = []
         self._started: list[subprocess.Popen[Any]] = []
@@ -42,7 +40,7 @@ class Follower:
         for job in self._jobs.values():
             job.close()
         self._events.close()
-        self._used.close()
+        self._flags.close()
         self._scratch.close()
 
     def _note_start(self, process: "subprocess.Popen[Any]") -> None:
@@ -52,7 +50,7 @@ class Follower:
         if os.getpid() != self._pid:  # pytest-forked runs each test in a fork, which is then no child
             child.this.folder, child.this.own_folder, limits.forward = None, str(self._scratch.path), None
         self.read(has_failed=False)
-        self._used[:], self.limits = _UNUSED, []
+        self._flags[IS_USED], self.limits = 0, []
         self.end_test()
 
     def end_test(self) -> None:
@@ -61,10 +59,12 @@ class Follower:
             self._jobs.pop(name).close()
 
     def has_used_a_device(self) -> bool:
-        return self._used[:] != _UNUSED
+        return bool(self._flags[IS_USED])
 
     def read(self, *, has_failed: bool) -> Disagreement | None:
-        for kind, content in self._events.read():
+        if has_news := self._flags[HAS_NEWS]:
+            self._flags[HAS_NEWS] = 0
+        for kind, content in self._events.read() if has_news else ():
             if kind == "limit":
                 self.limits.append(content)
             elif kind == "bypassed":
