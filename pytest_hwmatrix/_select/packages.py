@@ -9,6 +9,7 @@ import re
 from typing import Literal, NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
 from pytest_hwmatrix._model.errors import InputError
@@ -73,7 +74,7 @@ def answer_about_import(channel: Channel, text: str) -> None:
 
 def _modules_of(name: str) -> list[str]:
     """The one of its own name, or else its largest. A namespace always imports, so that takes a package within it."""
-    own = re.sub(r"[-_.]+", "_", name).lower()
+    own = canonicalize_name(name).replace("-", "_")
     files = [file for file in importlib.metadata.files(name) or () if file.suffix in (".py", ".so", ".pyd")]
     packages = {file.parts[:-1] for file in files if file.name == "__init__.py"}
     sizes: collections.Counter[str] = collections.Counter()
@@ -95,6 +96,6 @@ def installed_packages() -> dict[str, str]:
         heading = (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "").partition("\n\n")[0]
         fields = dict(reversed(re.findall(r"(?m)^(Name|Version): *(\S+)", heading)))
         if len(fields) == 2:
-            found.setdefault(re.sub(r"[-_.]+", "-", fields["Name"]).lower(), fields["Version"])
+            found.setdefault(canonicalize_name(fields["Name"]), fields["Version"])
     found.pop("hwmatrix-simulated-device", None)
     return dict(sorted(found.items()))

@@ -156,6 +156,10 @@ def members_and_libraries(group: Any) -> tuple[list[int], str]:
     return list(ranks.get(group, ())), libraries.get(group, "")
 
 
+def _backends_of(group: Any) -> list[Any]:
+    return [_private("_get_backend", group)(device) for device in _private("_device_types", group)]
+
+
 def can_tell_reductions() -> bool:
     """Before 2.10, the dispatcher hands Python a reduction as an object with nothing to read."""
     return not is_older(str(torch.__version__), "2.10")
@@ -171,7 +175,7 @@ def group_timeout(group: Any, collective: str, seconds: float) -> Iterator[None]
     if collective != "gloo" and not is_nccl(collective):
         yield
         return
-    libraries = [_private("_get_backend", group)(device) for device in _private("_device_types", group)]
+    libraries = _backends_of(group)
 
     def set_on_each(timeout: datetime.timedelta) -> None:
         for library in libraries:
@@ -197,7 +201,7 @@ def abort_groups() -> None:
     if not torch.distributed.is_initialized():
         return
     for group in list(_private("distributed.distributed_c10d._world.pg_names")):
-        libraries = [_private("_get_backend", group)(device) for device in _private("_device_types", group)]
+        libraries = _backends_of(group)
         # gloo has no abort, but one receive that times out closes all of a group's connections.
         for gloo in (each for each in libraries if type(each).__name__ == "ProcessGroupGloo" and group.size() > 1):
             with contextlib.suppress(RuntimeError):

@@ -49,8 +49,9 @@ def missing_from(environment: Mapping[str, str]) -> dict[str, str]:
 @contextlib.contextmanager
 def in_own_environment() -> Iterator[None]:
     """For the ways to start a process that take no environment. The test may have cleared this one's."""
-    earlier = {name: os.environ.get(name) for name in missing_from(os.environ)}
-    os.environ.update(missing_from(os.environ))
+    missing = missing_from(os.environ)
+    earlier = {name: os.environ.get(name) for name in missing}
+    os.environ.update(missing)
     try:
         yield
     finally:

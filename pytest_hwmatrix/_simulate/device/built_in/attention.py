@@ -56,12 +56,16 @@ def _against_all(asked: _Request, *, takes_groups: bool) -> Iterator[str]:
         yield "All fused kernels require the last dimension of the input to have stride 1"
 
 
-def _against_flash(asked: _Request, arch: tuple[int, int]) -> Iterator[str]:
-    query, key, value = asked.inputs
+def _unless_halves_from_sm80(kernel: str, query: Any, arch: tuple[int, int]) -> Iterator[str]:
     if arch < (8, 0):
-        yield "Flash attention only supports gpu architectures in the range [sm80, sm121]"
+        yield f"{kernel} only supports gpu architectures in the range [sm80, sm121]"
     if query.dtype not in _HALVES:
         yield "Expected query, key and value to all be of dtype: {Half, BFloat16}"
+
+
+def _against_flash(asked: _Request, arch: tuple[int, int]) -> Iterator[str]:
+    query, key, value = asked.inputs
+    yield from _unless_halves_from_sm80("Flash attention", query, arch)
     if asked.attn_mask is not None:
         yield "Flash Attention does not support non-null attn_mask"
     yield from _against_all(asked, takes_groups=True)
@@ -91,10 +95,7 @@ def _against_efficient(asked: _Request, arch: tuple[int, int]) -> Iterator[str]:
 
 def _against_cudnn(asked: _Request, arch: tuple[int, int]) -> Iterator[str]:
     query, key, value = asked.inputs
-    if arch < (8, 0):
-        yield "cuDNN MHA only supports gpu architectures in the range [sm80, sm121]"
-    if query.dtype not in _HALVES:
-        yield "Expected query, key and value to all be of dtype: {Half, BFloat16}"
+    yield from _unless_halves_from_sm80("cuDNN MHA", query, arch)
     yield from _against_all(asked, takes_groups=True)
     most = 256 if arch >= (9, 0) else 128  # there, it depends on cuDNN's version
     if query.size(-1) != key.size(-1) or any(each.size(-1) % 8 or each.size(-1) > most for each in (query, value)):

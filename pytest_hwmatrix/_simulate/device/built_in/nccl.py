@@ -174,7 +174,8 @@ class Nccl:
             return call.returning(private.finished_work([]))
         _check_arguments(call)
         self._check_cards(call.group, call.device.index, peer)
-        inputs = [each for each in call.tensors if all(each is not output for output in call.outputs)] or call.tensors
+        outputs = set(map(id, call.outputs))
+        inputs = [each for each in call.tensors if id(each) not in outputs] or call.tensors
         self._shim.call("show_in_profile", f"nccl:{_TITLES.get(call.name, call.name.strip('_'))}", inputs)
         work = self._queue(call, state)
         if peer is not None:
