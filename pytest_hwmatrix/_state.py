@@ -1,6 +1,7 @@
 """What the parts share: the context of a run, and each test's case. Both are frozen."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._probe.detect import CacheEntry
 from pytest_hwmatrix._process.environment import Torchrun
 from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.verdict import Cell, Matrix, Verdict
@@ -23,8 +25,8 @@ class Context(NamedTuple):
     inventory: Inventory
     #: What a running test sees: in a rank, only its team's devices. Collection must see what the parent saw.
     visible_inventory: Inventory
-    #: The inventory is from an earlier run, so the hardware may have gone bad since.
-    is_cached: bool
+    #: Set if the inventory is from an earlier run, so that the hardware may have gone bad since.
+    cache: CacheEntry | None
     #: This process is one of the ranks that we have started.
     in_rank: bool
     #: This process's place in a job that torchrun has started.
@@ -33,6 +35,8 @@ class Context(NamedTuple):
     worker: tuple[int, int] | None
     #: Other xdist workers may see other devices.
     has_unlike_workers: bool
+    #: Of an xdist worker: a folder that it shares with the others, if they all see the same devices.
+    workers_folder: Path | None
     running_item: Callable[[], pytest.Item | None]
 
     @property
@@ -41,8 +45,13 @@ class Context(NamedTuple):
 
     @property
     def matrix(self) -> Matrix:
-        ranks_per_device = None if self.torchrun else self.settings.ranks_per_device
-        return Matrix(self.inventory, self.settings.backends, self.settings.each_device, ranks_per_device)
+        return Matrix(
+            self.inventory,
+            listed=self.settings.backends,
+            each_device=self.settings.each_device,
+            ranks_per_device=None if self.torchrun else self.settings.ranks_per_device,
+            skips_broken=self.settings.on_broken == "skip",
+        )
 
     @property
     def running_case(self) -> "Case | None":
@@ -111,8 +120,8 @@ def case_of(item: pytest.Item | None) -> Case | None:
 
 
 def refuse(reason: str) -> NoReturn:
-    """An error that no xfail mark can excuse, since the test did not run."""
-    __tracebackhide__ = True
+    """Raise an error that no xfail mark can excuse, since the test did not run."""
+    # This frame is not hidden. No frame is shown anyway, and pytest adds a remark where all of them are hidden.
     error = pytest.fail.Exception(reason, pytrace=False)
     vars(error)["hwmatrix_refusal"] = True
     raise error from None

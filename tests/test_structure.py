@@ -41,7 +41,7 @@ def test_a_new_vendor_is_a_row_and_a_class(project, machine):
     def show(**variables):
         return project.hwmatrix("show", "--json", **variables).json["backends"]["zpu"]
 
-    assert show()["reason"].startswith("2 Zephyr cards are present, but torch-zpu is not installed. Install")
+    assert show(CI="true")["reason"].startswith("2 Zephyr cards are present, but torch-zpu is not installed. Install")
     assert "Install torch-zpu" in project.hwmatrix("doctor").stdout
     assert project.pytest("--hw-plan=zephyrx4").row("zpu") == [1, 0, 0]
 

@@ -11,7 +11,7 @@ from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.words import printable
-from pytest_hwmatrix._probe.detect import detect
+from pytest_hwmatrix._probe.detect import detect, look_up
 from pytest_hwmatrix._process.environment import Torchrun, claim_torchrun
 from pytest_hwmatrix._report.hardware import header_lines, overview
 from pytest_hwmatrix._report.layout import grid, print_json, progress
@@ -99,9 +99,10 @@ def doctor(options: Namespace, settings: Settings) -> int:
     terms = [] if contract is None else parse_contract(contract)
     with progress() as show:
         show("probing")
-        inventory = detect(settings, refresh=True)
+        detected = look_up(settings._replace(expect=contract), refresh=True)
+        inventory = detected.inventory
         check_names(terms, [*inventory.backends, *settings.extra_backends])
-        findings = run_checks(observe(inventory, settings.probe_timeout, show), terms)
+        findings = run_checks(observe(detected, settings.probe_timeout, show), terms)
     if options.json:
         checks = [{"id": name, **finding._asdict()} for name, finding in findings.items()]
         print_json({"schema": _DOCTOR_SCHEMA, "evidence": inventory.evidence, "checks": checks, "inventory": inventory})

@@ -5,20 +5,21 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from pytest_hwmatrix._doctor import hardware, software
 from pytest_hwmatrix._doctor.model import Choice, Finding, Observations, failed, ok
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.secrets import collective_settings
+from pytest_hwmatrix._model.terms import Term
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._probe import host
+from pytest_hwmatrix._probe.detect import Detected
 from pytest_hwmatrix._probe.host import is_installed
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import Child
 from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES, nccl_files, quiet_environment
-from pytest_hwmatrix._select.contract import Term, backends_meant, breaches
+from pytest_hwmatrix._select.contract import backends_meant, breaches
 from pytest_hwmatrix._smoke.results import smoke_breaches
 from pytest_hwmatrix._smoke.run import smoke_test
 
@@ -73,27 +74,26 @@ def _contract(seen: Observations, terms: list[Term]) -> Finding:
     return failed(promises, f"Likely cause: {causes} Mend that, or change the terms to fit this runner.")
 
 
-def observe(inventory: Inventory, timeout: float, progress: Callable[[str], None]) -> Observations:
+def observe(detected: Detected, timeout: float, progress: Callable[[str], None]) -> Observations:
+    inventory = detected.inventory
     root = host.system_root()
+    nodes = host.device_nodes()
     available = [name for name, backend in inventory.backends.items() if backend.status == "available"]
     smoke_runs = tuple(smoke_test(inventory, name, timeout=timeout, progress=progress) for name in available)
     progress("asking accelerate and transformers")
     return Observations(
         inventory=inventory,
         pci_cards=host.pci_cards() if (root / "sys/bus/pci/devices").is_dir() else None,
-        nodes={name: len(nodes) for name, nodes in host.device_nodes().items()},
-        in_container=_in_container(root),
+        nodes={name: own.given for name, own in nodes.items()},
+        withheld={name: len(own.withheld) for name, own in nodes.items()},
+        never_set_up=detected.never_set_up,
+        in_container=host.is_container(),
         on_wsl=host.is_wsl(),
         shm_bytes=shutil.disk_usage(root / "dev/shm").free if (root / "dev/shm").is_dir() else None,
         collective_settings=collective_settings(nccl_files(root) | dict(os.environ)),
         smoke_runs=smoke_runs,
         choices=_ask_libraries(inventory, timeout),
     )
-
-
-def _in_container(root: Path) -> bool:
-    marked = any((root / name).exists() for name in (".dockerenv", "run/.containerenv", ".singularity.d"))
-    return marked or "kubepods" in (host.read_text(root / "proc/self/cgroup") or "") or "KUBERNETES_PORT" in os.environ
 
 
 def _ask_libraries(inventory: Inventory, timeout: float) -> dict[str, Choice]:

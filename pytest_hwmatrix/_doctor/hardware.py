@@ -53,7 +53,7 @@ def container(seen: Observations) -> Finding:
     findings = []
     for name in names:
         on_bus, given = _on_bus(name, seen), _in_driver(name, seen)
-        if on_bus and given is not None and given < on_bus:
+        if on_bus and given is not None and given + _set_aside(name, seen) < on_bus:
             found = f"{are_present(on_bus, spec_of(name).hardware)} on the PCI bus, but "
             if seen.in_container:
                 remedy = "To have them all, start the container with `--gpus all`, or with a --device for each."
@@ -61,7 +61,9 @@ def container(seen: Observations) -> Finding:
             else:
                 remedy = "Load the vendor's driver, and see with `lspci -k` and `dmesg` which driver has the others."
                 findings.append(warning(f"{found}the driver offers {given}", remedy))
-    return worst_of(findings, ok("every card on the bus is offered here") if names else _NO_CARDS)
+    return worst_of(
+        findings, ok("every card on the bus is offered here, or is set aside for others") if names else _NO_CARDS
+    )
 
 
 def _backends_with_hardware(seen: Observations) -> list[str]:
@@ -76,6 +78,13 @@ def _backends_with_hardware(seen: Observations) -> list[str]:
 def _on_bus(name: str, seen: Observations) -> int | None:
     """None also where the bus shows nothing of cards that exist, as under WSL."""
     return sum(card.vendor == spec_of(name).vendor for card in seen.pci_cards or ()) or None
+
+
+def _set_aside(name: str, seen: Observations) -> int:
+    """Count the cards that a scheduler keeps for other jobs, or the host for virtual machines."""
+    passed_through = sum(map(vendor_of(name).is_passed_through, seen.inventory.cards_of(name)))
+    is_broken = seen.inventory.backend(name).status == "broken"  # a container may have lost them instead
+    return passed_through + (0 if is_broken else seen.withheld.get(name, 0))
 
 
 def _in_driver(name: str, seen: Observations) -> int | None:
@@ -104,10 +113,11 @@ def _counts_of(name: str, seen: Observations) -> Finding:
     steps = {"PCI bus": _on_bus(name, seen), "driver": in_driver, "after masks": allowed, "torch": usable}
     found = f"{name}: " + ", ".join(f"{step} {'unknown' if count is None else count}" for step, count in steps.items())
     sliced = any(card.mig for card in seen.inventory.cards_of(name))
-    if allowed is not None and usable < allowed and not sliced:
+    if allowed is not None and usable < allowed and not sliced and not seen.is_not_ours(name):
         remedy = "The driver offers cards that torch does not use: see the software and cards checks."
-        return failed(f"{found} (cards drop out in torch)", remedy)
-    if in_driver is not None and in_driver < (steps["PCI bus"] or 0):
+        finding = warning if backend.status == "absent" else failed
+        return finding(f"{found} (cards drop out in torch)", remedy)
+    if in_driver is not None and in_driver + _set_aside(name, seen) < (steps["PCI bus"] or 0):
         return warning(f"{found} (cards drop out in the driver)", "See visibility.container.")
     return ok(found + (" (the mask leaves some out)" if allowed is not None and allowed < (in_driver or 0) else ""))
 

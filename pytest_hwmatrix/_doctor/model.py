@@ -29,8 +29,11 @@ class Observations:
     inventory: Inventory
     #: None where there is no sysfs to read.
     pci_cards: tuple[Card, ...] | None = None
-    #: By backend, how many nodes it has under /dev.
+    #: By backend: how many of its nodes under /dev this process was given, and how many device rules keep from it.
     nodes: Mapping[str, int] = empty_mapping()
+    withheld: Mapping[str, int] = empty_mapping()
+    #: The backends with hardware that was never set up.
+    never_set_up: tuple[str, ...] = ()
     in_container: bool = False
     on_wsl: bool = False
     shm_bytes: int | None = None
@@ -43,6 +46,10 @@ class Observations:
     def nvidia_cards(self) -> dict[int, Card]:
         """Those that NVML lists, by their number in `hwmatrix show`."""
         return {number: card for number, card in enumerate(self.inventory.cards) if card.source == "nvml"}
+
+    def is_not_ours(self, backend: str) -> bool:
+        """Whether something keeps this backend's cards from the process, or they are there for another purpose."""
+        return self.inventory.backend(backend).status == "absent" and backend not in self.never_set_up
 
     def accelerators(self) -> list[str]:
         return [

@@ -1,7 +1,5 @@
 """The checks of torch, the vendors' packages, the driver, NCCL, and the libraries' choice of a device."""
 
-import re
-
 from pytest_hwmatrix._doctor.model import (
     BUSY_REMEDY,
     CheckStatus,
@@ -16,18 +14,14 @@ from pytest_hwmatrix._doctor.model import (
     worst_of,
 )
 from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
-from pytest_hwmatrix._model.inventory import OLDEST_TORCH, age_warning, known_to_driver, lacks_package
+from pytest_hwmatrix._model.inventory import OLDEST_TORCH, age_warning, lacks_package
 from pytest_hwmatrix._model.words import format_size
-from pytest_hwmatrix._select.patterns import matches, release_of
+from pytest_hwmatrix._select.patterns import release_of
 from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, headline
 from pytest_hwmatrix._smoke.transport import remedy_for
 from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.habits import FIRST_DRIVER, driver_fits_cuda
 
-# Within a major version, a newer runtime runs on any driver from these on.
-_FIRST_DRIVER = {11: "450.80.02", 12: "525", 13: "580"}
-# Jetson parts run only code that was built for exactly them.
-_NEEDS_OWN_KERNELS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
-_KERNEL = re.compile(r"(sm|compute)_(\d+)(\d)([a-z]?)")
 _ENOUGH_SHM = 512 << 20
 _NO_NCCL_PAIR = "there are no two GPUs for NCCL to join"
 #: (variable, values, what they switch off)
@@ -54,24 +48,21 @@ def torch(seen: Observations) -> Finding:
 
 
 def package(seen: Observations) -> Finding:
-    inventory, findings = seen.inventory, []
+    inventory = seen.inventory
+    findings = []
     for name, backend in inventory.backends.items():
-        cards, spec = inventory.cards_of(name), spec_of(name)
-        if not (cards or backend.status == "broken") or not lacks_package(inventory, name):
+        spec = spec_of(name)
+        has_hardware = inventory.cards_of(name) or backend.status == "broken"
+        if not has_hardware or backend.status == "available" or not lacks_package(inventory, name):
             continue
-        if backend.status == "available" or inventory.evidence != "real":
+        if seen.is_not_ours(name):
+            findings.append(ok(f"no {spec.hardware} is this job's to use, so it needs no package for one"))
             continue
-        offered = name in seen.nodes or known_to_driver(cards)
-        for_display = spec.drives_screens and not known_to_driver(cards)
-        if for_display and seen.accelerators():
-            findings.append(ok(f"the {spec.hardware} is left unused beside {seen.accelerators()[0]}"))
-        else:
-            which = "from pytorch.org" if name in BUILT_IN else "in the version for this torch"
-            status: CheckStatus = "failed" if backend.status == "broken" or (offered and not for_display) else "warning"
-            findings.append(Finding(status, str(backend.reason), f"Install {spec.package}, {which}."))
-    return worst_of(
-        findings, ok("no card lacks its package") if inventory.cards else not_applicable("there is no card")
-    )
+        which = "from pytorch.org" if name in BUILT_IN else "in the version for this torch"
+        status: CheckStatus = "failed" if backend.status == "broken" else "warning"
+        findings.append(Finding(status, str(backend.reason), f"Install {spec.package}, {which}."))
+    otherwise = ok("no card lacks its package") if inventory.cards else not_applicable("there is no card")
+    return worst_of(findings, otherwise)
 
 
 def autoload(seen: Observations) -> Finding:
@@ -95,7 +86,13 @@ def backends(seen: Observations) -> Finding:
         for name, backend in seen.inventory.backends.items()
         if backend.status == "broken" and not lacks_package(seen.inventory, name)  # that has its own check
     ]
-    return worst_of(findings, ok(f"computed a checked value on {', '.join(seen.inventory.present())}"))
+    findings += [
+        warning(f"{name} was never set up: {backend.reason}", general)
+        for name, backend in seen.inventory.backends.items()
+        if backend.status == "absent" and name in seen.never_set_up and not lacks_package(seen.inventory, name)
+    ]
+    available = [name for name, backend in seen.inventory.backends.items() if backend.status == "available"]
+    return worst_of(findings, ok(f"computed a checked value on {', '.join(available)}"))
 
 
 def driver_library(seen: Observations) -> Finding:
@@ -123,17 +120,14 @@ def driver_version(seen: Observations) -> Finding:
     runtime, driver, newest = (release_of(versions.get(name)) for name in ("cuda", "driver", "driver_cuda"))
     if runtime is None or not (seen.inventory.cards_of(NVIDIA) or NVIDIA in seen.inventory.present()):
         return not_applicable("needs a CUDA build of torch and an NVIDIA GPU")
-    major = int(runtime.split(".")[0])
-    if driver is not None and major in _FIRST_DRIVER:
-        fits = matches(driver, f">={_FIRST_DRIVER[major]}")
-    elif newest is not None:
-        fits = matches(newest, f">={major}")
-    else:
+    major = runtime.partition(".")[0]
+    fits = driver_fits_cuda(versions)
+    if fits is None:
         return could_not_run("the driver's version is unknown")
     found = f"torch's CUDA {runtime} on driver {driver}" + (f" (CUDA {newest})" if newest else "")
     if fits or seen.inventory.backend(NVIDIA).status == "available":
         return ok(found if fits else f"{found}, through forward compatibility")
-    wanted = f"{_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else f"one for CUDA {major}"
+    wanted = f"{FIRST_DRIVER[major]} or later" if major in FIRST_DRIVER else f"one for CUDA {major}"
     return failed(
         f"{found}: the driver is too old",
         f"Upgrade the driver to {wanted}, or install a torch for an older CUDA.",
@@ -145,14 +139,15 @@ def kernels(seen: Observations) -> Finding:
     name = (inventory.torch_build or "").lower()
     found, advice = inventory.backend(name), vendor_of(name).kernel_advice
     archs = {card.arch for card in inventory.cards_of(name) if card.arch}
-    archs |= {device.arch for device in (*found.devices, *found.faulty) if device.arch}
+    spare_cards = [device for device in found.unused if device.kind != "integrated"]
+    archs |= {device.arch for device in (*found.devices, *found.faulty, *spare_cards) if device.arch}
     if advice is None or not (archs or inventory.cards_of(name)):
         return not_applicable("needs a CUDA or ROCm build of torch, and a card for it")
     if not archs or not inventory.torch_archs:
         return could_not_run("the architecture of the cards, or the list of torch's kernels, is unknown")
     built = ", ".join(inventory.torch_archs)
     working = {device.arch for device in found.devices}
-    lacking = sorted(arch for arch in archs - working if not has_kernels(arch, inventory.torch_archs))
+    lacking = sorted(arch for arch in archs - working if not vendor_of(name).has_kernels(arch, inventory.torch_archs))
     if lacking:
         return failed(f"this torch has no kernels for architecture {', '.join(lacking)}, only for {built}", advice)
     if found.unused:
@@ -162,19 +157,6 @@ def kernels(seen: Observations) -> Finding:
         remedy = f"Set {spec_of(name).masks[0]} to {cards}, so that other programs leave it alone too."
         return warning(f"{inventory.device_string(name, spare.index)} is unused: {spare.problem}", remedy)
     return ok(f"this torch has kernels for {', '.join(sorted(archs))}")
-
-
-def has_kernels(arch: str, built: tuple[str, ...]) -> bool:
-    if not re.fullmatch(r"\d+\.\d+", arch):
-        return arch in (entry.partition(":")[0] for entry in built)
-    card = tuple(map(int, arch.split(".")))
-    for kind, major, minor, suffix in (match.groups() for match in map(_KERNEL.fullmatch, built) if match):
-        target = (int(major), int(minor))
-        exact_only = suffix == "a" or (kind == "sm" and (card in _NEEDS_OWN_KERNELS or target in _NEEDS_OWN_KERNELS))
-        any_major = kind == "compute" and not suffix  # PTX is compiled on the spot
-        if target == card or (not exact_only and target <= card and (any_major or target[0] == card[0])):
-            return True
-    return False
 
 
 def nccl(seen: Observations) -> Finding:

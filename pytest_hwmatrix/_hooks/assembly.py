@@ -103,7 +103,8 @@ def find_inventory(config: pytest.Config, settings: Settings, *, refresh: bool =
 
 
 def _new_context(config: pytest.Config, settings: Settings, worker: "Worker | None") -> Context:
-    inventory, is_cached = worker.inventory(settings) if worker else find_inventory(config, settings)
+    detected = worker.inventory(settings) if worker else find_inventory(config, settings)
+    inventory = detected.inventory
     if inventory.import_breakers and inventory.evidence == "real":
         # Otherwise one vendor's broken package would fail `import torch` for every backend.
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
@@ -113,10 +114,11 @@ def _new_context(config: pytest.Config, settings: Settings, worker: "Worker | No
         settings,
         inventory,
         visible_inventory=decode(Inventory, masked) if masked else inventory,
-        is_cached=is_cached,
+        cache=detected.cache,
         in_rank=in_rank,
         torchrun=None if worker or in_rank else claim_torchrun(),
         worker=(worker.slot, worker.count) if worker else None,
         has_unlike_workers=bool(worker and worker.has_own_hardware),
+        workers_folder=worker.shared_folder if worker else None,
         running_item=lambda: config.stash.get(RUNNING, (None, None))[0],
     )

@@ -13,6 +13,7 @@ from pytest_hwmatrix import _compat
 from pytest_hwmatrix._hooks.usage import Usage, is_test_case, our_fixtures
 from pytest_hwmatrix._model.backends import BACKENDS, NVIDIA, spec_of
 from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import count_of, one_line
 from pytest_hwmatrix._names import MATRIX_FIXTURES
@@ -96,6 +97,18 @@ class Cases:
         item.stash[CASE] = self._case_for(item, _cell_of(item), "markers")
         self.mark(item)
         return item.stash[CASE]
+
+    def judge_again(self, item: pytest.Item, inventory: Inventory) -> Case:
+        """Give a test its devices anew, on the same backend, since some have turned out faulty."""
+        if inventory is not self._matrix.inventory:
+            self._matrix = self._matrix._replace(inventory=inventory)
+            self._cases.clear()
+            self._verdicts.clear()
+        before = item.stash[CASE]
+        case = item.stash[CASE] = self._shared(before.marked, before.cell or Cell(before.backend), before.origin)
+        if not case.devices:
+            self.mark(item)
+        return case
 
     def mark(self, item: pytest.Item) -> None:
         """Its verdict as marks, so that pytest attributes a skip to the test's own file."""

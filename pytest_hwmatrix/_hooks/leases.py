@@ -52,24 +52,30 @@ class Leases:
         context = self._context
         if context.in_rank or (case.is_distributed and context.torchrun is not None):
             return
+        if case.backend == "cpu":
+            from pytest_hwmatrix._lease import Claim, describe_holder
+
+            claim = Claim(cards=("cpu",), exclusive=case.marked.exclusive, holder=describe_holder())
+            self._wait_for(item, claim, details)
+            return
+        is_alone = case.needs.multi_device or case.is_distributed or case.marked.exclusive
+        claim = self.claim_on(case.backend, self.indices_of(item, case), is_alone=is_alone)
+        self._wait_for(item, claim, details)
+        is_adopted = case.origin in ("default", "parameter") and not case.marked.isolated
+        self._held_for = case if is_adopted and not claim.exclusive else None
+
+    def claim_on(self, backend: str, indices: Sequence[int], *, is_alone: bool) -> "Claim":
+        """Make a claim on an accelerator's devices. A device that takes one process is always claimed alone."""
         from pytest_hwmatrix._lease import Claim, card_key, describe_holder
 
-        is_adopted = case.origin in ("default", "parameter") and not (case.marked.exclusive or case.marked.isolated)
-        holder = describe_holder()
-        if case.backend == "cpu":
-            self._wait_for(item, Claim(cards=("cpu",), exclusive=case.marked.exclusive, holder=holder), details)
-            return
-        inventory, indices = context.inventory, self.indices_of(item, case)
-        devices = [device for device in inventory.backend(case.backend).devices if device.index in indices]
-        is_alone = case.needs.multi_device or case.is_distributed or inventory.is_exclusive(case.backend)
-        claim = Claim(
-            cards=tuple(card_key(inventory, case.backend, device) for device in devices),
-            exclusive=is_alone or case.marked.exclusive,
-            limit=context.settings.tests_per_device,
-            holder=holder,
+        inventory = self._context.inventory
+        devices = [device for device in inventory.backend(backend).devices if device.index in indices]
+        return Claim(
+            cards=tuple(card_key(inventory, backend, device) for device in devices),
+            exclusive=is_alone or inventory.is_exclusive(backend),
+            limit=self._context.settings.tests_per_device,
+            holder=describe_holder(),
         )
-        self._wait_for(item, claim, details)
-        self._held_for = case if is_adopted and not claim.exclusive else None
 
     def keep_if_owned(self, backend: str) -> None:
         """A device that belongs to this process until it exits keeps its lease as long."""
@@ -98,7 +104,7 @@ class Leases:
                 item.config.add_cleanup(functools.partial(_leave, self._queue, folder))
             held = self._queue.held
             if not (held and held.exclusive and set(claim.cards) <= set(held.cards)):
-                with _timer_stopped(item):
+                with timer_stopped(item):
                     self._queue.acquire(
                         claim, timeout, lambda who: say(item.config, f"{item.nodeid} waits for {who}", after_dots=True)
                     )
@@ -122,8 +128,8 @@ def _leave(queue: "Queue", folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _timer_stopped(item: pytest.Item) -> Iterator[None]:
-    """Waiting for a card has its own limit, and must not use up the test's time."""
+def timer_stopped(item: pytest.Item) -> Iterator[None]:
+    """Stop pytest-timeout's timer. Waiting for a card and checking it have limits of their own."""
     settings = item.stash.get(TIMER, None)
     if settings is None or settings.func_only:
         yield

@@ -13,17 +13,11 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_hwmatrix._hooks import device_watch
+from pytest_hwmatrix._hooks.card_check import CardCheck
 from pytest_hwmatrix._hooks.cases import Cases
-from pytest_hwmatrix._hooks.device_watch import (
-    DeviceWatch,
-    FixtureMemory,
-    Recheck,
-    give_back_memory,
-    has_started,
-    make_current,
-)
+from pytest_hwmatrix._hooks.device_watch import DeviceWatch, FixtureMemory, give_back_memory, has_started, make_current
 from pytest_hwmatrix._hooks.labels import label, label_failure
-from pytest_hwmatrix._hooks.leases import Leases
+from pytest_hwmatrix._hooks.leases import Leases, timer_stopped
 from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
 from pytest_hwmatrix._model.backends import spec_of
@@ -31,7 +25,7 @@ from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.words import describe_error, listed
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import RUNNING
-from pytest_hwmatrix._state import CASE, TIMER, Case, Context, case_of, is_refusal, refuse, skip
+from pytest_hwmatrix._state import CASE, TIMER, Case, Context, case_of, is_refusal, refuse
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._ranks.owner.pool import RankPool
@@ -117,7 +111,9 @@ class Lifecycle:
         """`children_used` tells whether the running test's children have used a device, where they are followed."""
         self._children_used = children_used
         self._context, self._cases, self._rebuilding = context, cases, rebuilding
-        self._placement, self._leases, self._recheck = Placement(context), Leases(context), Recheck(context)
+        self._placement = Placement(context)
+        self._leases = Leases(context)
+        self._cards = CardCheck(context)
         self._rank_pool: RankPool | None = None
         self._fixture_memory: FixtureMemory = {}
         #: `TestCase` classes that asked for their device only when they ran.
@@ -133,6 +129,9 @@ class Lifecycle:
         self._leases.expect(cases)
         places = set(map(self._placement.of, cases))
         if Place.TORCHRUN_RANKS in places:
+            for item in items:
+                if self._placement.of(case_of(item)) is Place.TORCHRUN_RANKS:
+                    self._check_own_card_under_torchrun(item)
             self._torchrun_ranks().agree_on_order(items)
         return self._start_rank_pool() if Place.OWN_RANKS in places else None
 
@@ -154,6 +153,77 @@ class Lifecycle:
     def has_lost_a_context(self) -> bool:
         return self._placement.has_lost_a_context
 
+    # Check
+
+    # Outermost, to come before pytest-timeout's timer and pytest-forked's fork.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        """Check a test's cards before its `skipif` is judged, which might hide that they have failed."""
+        if self._placement.of(case_of(item)) is not Place.TORCHRUN_RANKS:
+            self._check_if_free(item)
+        return (yield)
+
+    def _check_if_free(self, item: pytest.Item) -> None:
+        """Check the cards without waiting for their lease, since the test may yet be skipped."""
+        while indices := self._unchecked_cards(item):
+            from pytest_hwmatrix._probe.probe import leased_for_probe
+
+            backend = item.stash[CASE].backend
+            claim = self._leases.claim_on(backend, indices, is_alone=False)
+            with leased_for_probe(claim, self._context.settings, timeout=0) as is_ours:
+                if not is_ours:
+                    return
+                self._cards.check(backend, indices)
+
+    def _lease_and_check(self, attempt: Attempt) -> Case:
+        """Wait for the test's cards, and check them if that is still due. Ends the test if it has none."""
+        item = attempt.item
+        while True:
+            indices = self._unchecked_cards(item)
+            case = attempt.case = item.stash[CASE]
+            if case.verdict.is_error(self._context.settings.on_broken):
+                refuse(_with_way_out(case))
+            if case.verdict.reason is not None:  # found out after collection, so it has no mark
+                pytest.skip(case.verdict.reason)
+            self._leases.acquire(item, case, attempt.details)
+            if not indices:
+                return case
+            with timer_stopped(item):
+                self._cards.check(case.backend, indices)
+
+    def _check_own_card_under_torchrun(self, item: pytest.Item) -> None:
+        """Check this rank's card before the ranks tell each other which tests they can run."""
+        case = item.stash[CASE]
+        assert self._context.torchrun is not None
+        if case.devices and not self._holds_exclusively(case.backend):
+            self._cards.check(case.backend, [case.verdict.devices[self._context.torchrun.local_rank]])
+            self._avoid_faulty_cards(item)
+
+    def _unchecked_cards(self, item: pytest.Item) -> list[int]:
+        """List the test's devices that are due for their check, after moving it off any that are known to be faulty."""
+        case = case_of(item)
+        if self._context.cache is None or case is None or not case.devices or case.is_smoke:
+            return []
+        self._cards.take_others_results(case.backend, self._leases.indices_of(item, case))
+        case = self._avoid_faulty_cards(item)
+        if not case.devices or self._placement.of(case) is Place.TORCHRUN_RANKS:
+            return []
+        indices = self._cards.unchecked(case.backend, self._leases.indices_of(item, case))
+        return [] if indices and self._holds_exclusively(case.backend) else indices
+
+    def _avoid_faulty_cards(self, item: pytest.Item) -> Case:
+        case = item.stash[CASE]
+        faulty = {device.index for device in self._cards.inventory.backend(case.backend).faulty}
+        if faulty.isdisjoint(case.verdict.devices):
+            return case
+        return self._cases.judge_again(item, self._cards.inventory)
+
+    def _holds_exclusively(self, backend: str) -> bool:
+        """Whether this run has started a device that takes one process. A child could not use it."""
+        if not self._context.inventory.is_exclusive(backend):
+            return False
+        return has_started(backend) or (self._rank_pool is not None and self._rank_pool.hold_devices)
+
     # Place
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -172,8 +242,6 @@ class Lifecycle:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         attempt = self._attempt_of(item)
-        if attempt.case is not None and attempt.case.devices and attempt.replay is None:
-            attempt.case = item.stash[CASE] = self._recheck.up_to_date(attempt.case)
         if attempt.case is not None or getattr(item, "cls", None) in self._placed_late:
             self._take_over(attempt)
         return (yield)
@@ -185,7 +253,8 @@ class Lifecycle:
         if case is not None and not case.devices:
             if case.mistake is not None:
                 refuse(case.mistake)
-            if case.verdict.is_error(self._context.settings.on_broken):
+            # Working hardware would not have run a test with a plain skip either.
+            if case.verdict.is_error(self._context.settings.on_broken) and not item.get_closest_marker("skip"):
                 refuse(_with_way_out(case))
 
     def _attempt_of(self, item: pytest.Item) -> Attempt:
@@ -219,17 +288,13 @@ class Lifecycle:
         if attempt.case is None:  # `setUpClass` may have stored the device for all the methods of its class
             self._place_late(attempt)
         else:
-            self._enter(attempt, attempt.case)
+            self._enter(attempt)
         attempt.is_set_up = True
         set_up()
         self._rebuilding.check(attempt.item)
 
-    def _enter(self, attempt: Attempt, case: Case) -> None:
-        if case.verdict.is_error(self._context.settings.on_broken):
-            refuse(_with_way_out(case))
-        if case.verdict.reason is not None:  # found out after collection, so it has no mark
-            pytest.skip(case.verdict.reason)
-        self._leases.acquire(attempt.item, case, attempt.details)
+    def _enter(self, attempt: Attempt) -> None:
+        case = self._lease_and_check(attempt)
         if case.verdict.backend != "cpu" and not case.is_smoke:
             make_current(attempt.item, case, self._context.inventory)
             indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
@@ -272,13 +337,13 @@ class Lifecycle:
 
     def _place_late(self, attempt: Attempt) -> None:
         self._placed_late.add(getattr(attempt.item, "cls", object))
-        case = attempt.case = attempt.item.stash[CASE] = self._recheck.up_to_date(self.assign(attempt.item))
+        case = attempt.case = self.assign(attempt.item)
         if self._placement.of(case) is Place.OWN_RANKS:
             refuse(
                 f"needs {case.backend}, which this process can't use, and asked for it too late to get another. "
                 "Call current_device() in one of the class's own methods, so that this is known at collection."
             )
-        self._enter(attempt, case)
+        self._enter(attempt)
 
     # Lease, and run elsewhere
 
@@ -286,7 +351,7 @@ class Lifecycle:
         if attempt.replay is None and attempt.case is not None:
             if (reason := unittest_skip(attempt.item)) is not None:
                 pytest.skip(reason)
-            self._leases.acquire(attempt.item, attempt.case, attempt.details)
+            self._lease_and_check(attempt)
             self.give_back_memory()  # a wider fixture may have gone since the last device test
             attempt.replay = self._start_rank_pool().run(*self._context.config.stash[RUNNING])
         self._replay(attempt, "setup")
@@ -345,8 +410,9 @@ class Lifecycle:
         elif attempt.replay is not None:
             attempt.replay.apply_to(report, call)
         if (case := attempt.case) is not None:
-            if case.devices and case.verdict.backend != "cpu" and call.when != "teardown":
-                self._check_the_cache(attempt, case, report)
+            self._cards.tell_news(attempt.details)
+            if report.skipped and not case.devices:
+                self._note_hidden_fault(case, attempt.details)
             if report.outcome == "failed":
                 label_failure(report, item, error, attempt.details)
             if error is not None and attempt.is_set_up:
@@ -357,30 +423,17 @@ class Lifecycle:
             attempt.restore_methods()
         return report
 
-    def _check_the_cache(self, attempt: Attempt, case: Case, report: pytest.TestReport) -> None:
-        """Whatever a test gave on a device that turns out to be broken, it did not run there."""
-        if not self._context.is_cached or attempt.details.refused or (case.is_distributed and self._context.torchrun):
+    def _note_hidden_fault(self, skipped: Case, details: Details) -> None:
+        """Fail the run if a skipped test needs broken hardware. Conftest files often skip when CUDA is unavailable."""
+        if self._context.settings.on_broken == "skip" or skipped.verdict.category == "excluded":
             return
-        is_exclusive = self._context.inventory.is_exclusive(case.backend)
-        have_ranks = self._rank_pool is not None and self._rank_pool.hold_devices
-        now = self._recheck.after(
-            report,
-            case,
-            attempt.details,
-            ran_elsewhere=attempt.replay is not None,
-            may_check=not (is_exclusive and (have_ranks or has_started(case.backend))),
-            has_lease=attempt.is_set_up or attempt.replay is not None,
-        )
-        if now is case:
-            return
-        attempt.case = attempt.item.stash[CASE] = now
-        vars(report).pop("wasxfail", None)
-        if now.verdict.is_error(self._context.settings.on_broken):
-            # pytest counts a failure as an error by its phase.
-            report.outcome, report.when, report.longrepr = "failed", "setup", _with_way_out(now)
-            attempt.details.refused = True
-        else:
-            skip(report, attempt.item, str(now.verdict.reason))
+        backend = self._cards.inventory.backend(skipped.backend)
+        if backend.status == "broken" or skipped.verdict.category == "broken":
+            details.exit_status = int(pytest.ExitCode.TESTS_FAILED)
+            details.notice = (
+                f"the exit status is 1, because skipped tests need {skipped.backend}, which is broken here. "
+                "Run `hwmatrix doctor`, or pass --hw-on-broken=skip to accept that."
+            )
 
     # Release
 

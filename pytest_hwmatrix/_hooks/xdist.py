@@ -21,7 +21,8 @@ from pytest_hwmatrix._settings import Settings
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.reporter import Reporter
-    from pytest_hwmatrix._probe.detect import Detected
+    from pytest_hwmatrix._model.inventory import Inventory
+    from pytest_hwmatrix._probe.detect import CacheEntry, Detected
     from pytest_hwmatrix._state import Context
 
 _KEY = "hwmatrix"
@@ -57,7 +58,7 @@ class Controller:
         # Another machine, interpreter or environment may have other devices.
         given["are_alike"] = all(spec.rpartition("*")[2] == "popen" for spec in self._config.getoption("tx"))
         if self._context is not None:
-            given["found"] = {"inventory": encode(self._context.inventory), "is_cached": self._context.is_cached}
+            given["found"] = _document_of(self._context.inventory, self._context.cache)
         if is_local and base is not None:
             self._folder = base / "hwmatrix"
             given["folder"] = str(self._folder)
@@ -97,6 +98,8 @@ class Worker:
         self._folder = Path(self._given["folder"]) if "folder" in self._given else None
         #: By its `--tx`, or by a conftest file that gives each worker a mask.
         self.has_own_hardware = not self._given.get("are_alike") or self._given["masks"] != _masks()
+        #: Where it meets the other workers, if they see the same devices.
+        self.shared_folder = None if self.has_own_hardware else self._folder
 
     def inventory(self, settings: Settings) -> "Detected":
         """One worker detects for all. The cache can't promise that: it keeps no faults, and may be unwritable."""
@@ -104,14 +107,14 @@ class Worker:
 
         if "found" in self._given and (settings.plan is not None or not self.has_own_hardware):
             return _found_in(self._given["found"])
-        shared = None if self.has_own_hardware else self._folder
+        shared = self.shared_folder
         # The first worker may wait for another run's probe, and then for its own.
         timeout = 2 * (settings.probe_timeout + CLEAN_UP_ALLOWANCE)
         with locked(shared / "inventory.lock", timeout) if shared else contextlib.nullcontext():
             if shared is not None and (shared / _INVENTORY).exists():
                 return _found_in(json.loads((shared / _INVENTORY).read_bytes()))
             found = look_up(settings, say=functools.partial(say, self._config))
-            document = {"inventory": encode(found.inventory), "is_cached": found.is_cached}
+            document = _document_of(found.inventory, found.cache)
             self._publish(_OWN_INVENTORY if self.has_own_hardware else _INVENTORY, document)
             return found
 
@@ -135,8 +138,15 @@ def _masks() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _MASK.search(name)}
 
 
+def _document_of(inventory: "Inventory", cache: "CacheEntry | None") -> Json:
+    """Describe a detection for other processes. The environment stays out of it, as that may hold secrets."""
+    return {"inventory": encode(inventory), "cached_at": cache.path if cache else None}
+
+
 def _found_in(document: Json) -> "Detected":
     from pytest_hwmatrix._model.inventory import Inventory
-    from pytest_hwmatrix._probe.detect import Detected
+    from pytest_hwmatrix._probe.detect import CacheEntry, Detected
 
-    return Detected(decode(Inventory, document["inventory"]), document["is_cached"])
+    path = document["cached_at"]
+    cache = None if path is None else CacheEntry(path, dict(os.environ))
+    return Detected(decode(Inventory, document["inventory"]), cache)

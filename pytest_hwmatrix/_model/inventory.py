@@ -198,6 +198,13 @@ def lacks_package(inventory: Inventory, name: str) -> bool:
     return inventory.torch_build != build if build else inventory.backend(name).loader is None
 
 
+def why_unusable(faulty: Iterable[Device]) -> str:
+    """Give the reason of a backend whose devices are all faulty."""
+    worst = min(faulty, key=lambda device: device.busy)
+    trouble = "is in use" if worst.busy else "failed its check"
+    return f"device {worst.index} {trouble}: {worst.problem}"
+
+
 def describe_fault(inventory: Inventory, backend: str, device: Device) -> str:
     return f"{inventory.device_string(backend, device.index)} is {device.trouble}: {device.problem}"
 

@@ -1,32 +1,19 @@
-"""Raw readings to an inventory, as pure functions: its backends, and then its cards and links.
-
-What this process was given and can't use is broken. What it was not given, or was told to leave alone, is absent.
-"""
+"""Raw readings to a survey, as pure functions: its backends, and then its cards and links."""
 
 import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, NVIDIA, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict
-from pytest_hwmatrix._model.inventory import (
-    Backend,
-    Card,
-    Device,
-    Inventory,
-    Link,
-    Source,
-    Status,
-    known_to_driver,
-    lacks_package,
-)
-from pytest_hwmatrix._model.masks import MANY, describe_masks, hides_all_on_purpose, left_by_masks, masks_in_force
-from pytest_hwmatrix._model.words import are_present
+from pytest_hwmatrix._model.inventory import Backend, Card, Device, Inventory, Link, why_unusable
+from pytest_hwmatrix._model.masks import masks_in_force
 from pytest_hwmatrix._probe.readings import BackendReading, ManagedCard, ManagementReading, Pair, Readings
+from pytest_hwmatrix._probe.status import Explanation, State, explain_no_devices
+from pytest_hwmatrix._probe.survey import Survey
 from pytest_hwmatrix._vendors.base import vendor_of
 
-Explanation = tuple[Status, str]
 _PEER_STATUS = {
     1: "chipset not supported",
     2: "GPU not supported",
@@ -36,86 +23,122 @@ _PEER_STATUS = {
 }
 
 
-def assemble(readings: Readings) -> Inventory:
+def assemble(readings: Readings) -> Survey:
     cards, links = physical_view(readings)
     names = [*BACKENDS, *sorted(readings.backends.keys() - BACKENDS.keys())]
-    backends = {name: _backend(name, readings, cards) for name in names}
-    return Inventory(
+    backends = {name: _backend(name, readings, cards, is_meant=False) for name in names}
+    if_meant = {name: _backend(name, readings, cards, is_meant=True) for name in names}
+    inventory = Inventory(
         platform=readings.platform,
         backends=FrozenDict(backends),
         cards=cards,
         links=links,
-        versions=_versions(readings),
-        torch_build=build_name(readings),
+        versions=FrozenDict(readings.all_versions()),
+        torch_build=readings.build_name(),
         torch_archs=readings.torch_archs,
         host_collectives=readings.host_collectives,
         masks=FrozenDict(readings.masks),
         sources=FrozenDict((name, reading.source) for name, reading in sorted(readings.management.items())),
         import_breakers=FrozenDict(sorted(readings.import_breakers.items())),
     )
-
-
-def _versions(readings: Readings) -> FrozenDict[str | None]:
-    nvml = readings.management.get("nvml")
-    manager = readings.management.get(spec_of(readings.built_in or NVIDIA).manager or "nvml")
-    return FrozenDict(
-        {
-            **dict.fromkeys(("torch", "cuda", "hip", "nccl")),
-            **readings.versions,
-            "driver": manager.driver if manager else None,
-            "driver_cuda": nvml.driver_cuda if nvml else None,
-        }
+    return Survey(
+        inventory=inventory,
+        if_meant=FrozenDict((name, backend) for name, backend in if_meant.items() if backend != backends[name]),
+        passed_to_container=tuple(name for name in names if _is_passed_to_container(name, readings)),
     )
 
 
-def _backend(name: str, readings: Readings, cards: Sequence[Card]) -> Backend:
-    spec, vendor = spec_of(name), vendor_of(name)
+def _is_passed_to_container(name: str, readings: Readings) -> bool:
+    """Whether a container has both a card's node and the driver's library. `--privileged` gives only the nodes."""
+    # Under WSL, one node stands for every GPU.
+    has_node = name in readings.nodes or name in readings.withheld or readings.on_wsl
+    manager = readings.management.get(spec_of(name).manager or "")
+    has_library = manager is not None and manager.source.state != "missing"
+    return readings.in_container and has_node and has_library
+
+
+def _backend(name: str, readings: Readings, cards: Sequence[Card], *, is_meant: bool) -> Backend:
+    """Judge one backend. `is_meant` is whether hardware that was never set up is a fault."""
+    spec = spec_of(name)
     if name == "cpu" and not readings.torch_installed:
         return Backend(status="available", device_string="cpu", devices=(Device(index=0, name="CPU"),))
     reading = readings.backends.get(name) or BackendReading()
     own_cards = {position: card for position, card in enumerate(cards) if card.vendor == spec.vendor}
     devices = [_joined(device, own_cards) for device in _identified(reading)]
     if devices:
-        devices += vendor.uncounted(devices, own_cards, masks_in_force(name, readings.masks), _given(name, readings))
-    good = tuple(device for device in devices if device.problem is None)
-    faulty, unused = [], []
-    for device in (device for device in devices if device.problem is not None):
-        if why := vendor.why_unused(device, readings.torch_archs, beside_a_card=bool(good)):
-            unused.append(dataclasses.replace(device, problem=why, busy=False))
-        else:
-            faulty.append(device)
-    status, reason = _status(good, faulty, unused) or explain_no_devices(name, readings, list(own_cards.values()))
-    return Backend(
-        status=status,
-        reason=reason,
+        masks = masks_in_force(name, readings.masks)
+        devices += vendor_of(name).uncounted(devices, own_cards, masks, _count_given(name, readings))
+    good = [device for device in devices if device.problem is None]
+    faulty, unused = _faulty_and_unused(name, devices, readings, is_meant=is_meant)
+    backend = Backend(
+        status="available",
         device_string=spec.device_string,
-        devices=good,
+        devices=tuple(good),
         faulty=tuple(faulty),
         unused=tuple(unused),
         collective=reading.collective,
         peers=reading.peers,
         loader=reading.loader,
     )
+    if good:
+        return backend
+    if faulty:
+        explanation = _explain_faulty(name, faulty, readings)
+    elif unused:
+        explanation = Explanation(State.NOT_OURS, str(unused[0].problem))
+    else:
+        explanation = explain_no_devices(name, readings, list(own_cards.values()))
+    if explanation.state is State.FAILED:
+        return dataclasses.replace(backend, status="broken", reason=explanation.reason)
+    if explanation.state is State.NEVER_SET_UP and is_meant:
+        return dataclasses.replace(backend, status="broken", reason=f"{explanation.reason}. {explanation.remedy}")
+    return dataclasses.replace(backend, status="absent", reason=explanation.reason)
 
 
-def _given(name: str, readings: Readings) -> int:
-    """How many devices the bus and /dev agree on. A node may outlive its card."""
+def _faulty_and_unused(
+    name: str, devices: Sequence[Device], readings: Readings, *, is_meant: bool
+) -> tuple[list[Device], list[Device]]:
+    """Sort the devices that have failed their check into those that are a fault, and those that are none."""
+    faulty = []
+    unused = []
+    for device in devices:
+        if device.problem is None:
+            continue
+        lack = _lack_of_kernels(name, device, readings)
+        why_unused = vendor_of(name).why_unused(device, readings.torch_archs)
+        if why_unused or (lack and not is_meant):
+            unused.append(dataclasses.replace(device, problem=why_unused or lack, busy=False))
+        elif lack:
+            faulty.append(dataclasses.replace(device, problem=lack, busy=False))
+        else:
+            faulty.append(device)
+    return faulty, unused
+
+
+def _lack_of_kernels(name: str, device: Device, readings: Readings) -> str | None:
+    """Say that a card is too old or too new for this build of torch, if it is."""
+    if device.busy or device.arch is None or not readings.torch_archs:
+        return None
+    if vendor_of(name).has_kernels(device.arch, readings.torch_archs):
+        return None
+    return f"this torch has no kernels for architecture {device.arch}"
+
+
+def _explain_faulty(name: str, faulty: Sequence[Device], readings: Readings) -> Explanation:
+    failed = [device for device in faulty if not _lack_of_kernels(name, device, readings)]
+    if failed:
+        return Explanation(State.FAILED, why_unusable(failed))
+    return Explanation(State.NEVER_SET_UP, str(faulty[0].problem), "Install a torch that covers the card")
+
+
+def _count_given(name: str, readings: Readings) -> int:
+    """Count the devices on which the bus and /dev agree. A node may outlive its card."""
     spec = spec_of(name)
     if spec.nodes_tell != "count" or spec.devices_are_cores:
         return 0
-    return min(readings.nodes.get(name, 0), sum(card.vendor == spec.vendor for card in readings.pci_cards))
-
-
-def _status(
-    good: Sequence[Device], faulty: Sequence[Device], unused: Sequence[Device]
-) -> tuple[Status, str | None] | None:
-    """With its reason. None if there is no device to go by."""
-    if good:
-        return "available", None
-    if faulty:
-        worst = min(faulty, key=lambda device: device.busy)
-        return "broken", f"device {worst.index} {'is in use' if worst.busy else 'failed its check'}: {worst.problem}"
-    return ("absent", unused[0].problem) if unused else None
+    on_bus = [card for card in readings.pci_cards if card.vendor == spec.vendor]
+    ours = [card for card in on_bus if not vendor_of(name).is_passed_through(card)]
+    return min(readings.nodes.get(name, 0), len(ours))
 
 
 def _identified(reading: BackendReading) -> list[Device]:
@@ -152,129 +175,6 @@ def _joined(device: Device, cards: dict[int, Card]) -> Device:
     )
 
 
-def build_name(readings: Readings) -> str | None:
-    return (spec_of(readings.built_in or "cpu").build or "CPU") if readings.versions else None
-
-
-def explain_no_devices(name: str, readings: Readings, cards: Sequence[Card]) -> Explanation:
-    """For a backend of which torch has counted no device. `cards` are its vendor's."""
-    spec, reading = spec_of(name), readings.backends.get(name)
-    has_nodes = name in readings.nodes and spec.nodes_tell != "nothing"
-    has_hardware = bool(cards or has_nodes or _manager_failure(name, readings))
-    masks = masks_in_force(name, readings.masks)
-    present = _describe_hardware(name, cards)
-
-    if not readings.torch_installed:
-        return "absent", _describe_lack(name, readings, cards, "torch is not installed")
-    if readings.torch_failure:
-        return ("broken" if name == "cpu" or has_hardware or reading else "absent"), readings.torch_failure
-    if has_hardware and hides_all_on_purpose(masks):
-        return "absent", f"{present}, but masked by {describe_masks(masks)}"
-
-    if reading is None:
-        reason = _describe_lack(name, readings, cards, _missing_package(name, readings))
-        if not _is_given(name, readings, cards) or _is_spare(name, readings, cards):
-            return "absent", reason
-        return "broken", f"{reason}. Install {spec.package}, or leave {name} out of --hw-backends"
-    if reading.failure:
-        return "broken", reading.failure
-    if reading.import_error:
-        raised = f"importing {spec.package} raised {reading.import_error}"
-        if has_hardware or not (spec.pci_ids and readings.has_pci_bus):
-            return "broken", raised
-        return "absent", f"no {spec.hardware} was found, and {raised}"
-
-    runtime_says = f": {reading.error}" if reading.error else ""
-    if not has_hardware:
-        return "absent", f"no {spec.hardware} was found{'' if name in BUILT_IN else runtime_says}"
-    if not reading.registered and spec.may_register_nothing:
-        return "absent", f"{present}, but the installed {spec.package} provides no torch.{name}"
-    if not _is_given(name, readings, cards):
-        return _explain_not_given(name, readings, cards)
-    if masks and not _count_left(name, readings, cards):
-        remedy = "List cards that are there, each once, or set it to -1 to hide them all"
-        return "broken", f"{present}, but {describe_masks(masks)} selects none of them. {remedy}"
-    finding = vendor_of(name).why_none_starts(cards, _manager(name, readings)) or "torch finds none"
-    return "broken", f"{present}, but {finding}{runtime_says}"
-
-
-def without_left_out(inventory: Inventory, wanted: Collection[str]) -> Inventory:
-    """Nobody has to install the package for cards that `--hw-backends` leaves out."""
-    left_out = {
-        name: dataclasses.replace(backend, status="absent", reason="--hw-backends leaves it out")
-        for name, backend in inventory.backends.items()
-        if wanted and name not in wanted and backend.status == "broken" and lacks_package(inventory, name)
-    }
-    if not left_out:
-        return inventory
-    return dataclasses.replace(inventory, backends=FrozenDict({**inventory.backends, **left_out}))
-
-
-def _is_given(name: str, readings: Readings, cards: Sequence[Card]) -> bool:
-    """The bus also shows the cards that a container or a scheduler has kept back."""
-    if name in readings.withheld:
-        return False
-    has_nodes = name in readings.nodes and (bool(cards) or spec_of(name).nodes_tell != "nothing")
-    return bool(has_nodes or known_to_driver(cards) or _manager_failure(name, readings))
-
-
-def _is_spare(name: str, readings: Readings, cards: Sequence[Card]) -> bool:
-    """Whether its cards are there for something other than this torch."""
-    uses_another = any(other != "cpu" and reading.count for other, reading in readings.backends.items())
-    only_draws = spec_of(name).drives_screens and all(card.pci_address in readings.own_graphics for card in cards)
-    return uses_another or only_draws
-
-
-def _explain_not_given(name: str, readings: Readings, cards: Sequence[Card]) -> Explanation:
-    on_bus = f"{_describe_hardware(name, cards)} on the PCI bus"
-    if name in readings.withheld:
-        return "absent", f"{on_bus}, but this job's device rules allow none"
-    if name == NVIDIA and _manager(name, readings).state == "missing":  # the library comes with the driver
-        return "absent", f"{on_bus}, but no driver is installed here"
-    if all(card.kernel_driver for card in cards):
-        return "absent", f"{on_bus}, but none was passed to this container (no node under /dev)"
-    return "broken", f"{on_bus}, but the kernel driver is not loaded"
-
-
-def _count_left(name: str, readings: Readings, cards: Sequence[Card]) -> int:
-    """How many of the cards that this process was given its masks leave."""
-    uuids = [card.uuid for card in known_to_driver(cards)]
-    if uuids and (count := vendor_of(name).count_visible(readings.masks, uuids)) is not None:
-        return count
-    nodes = readings.nodes.get(name) if spec_of(name).nodes_tell == "count" else None
-    return len(left_by_masks(name, readings.masks, nodes or len(cards) or MANY))
-
-
-def _missing_package(name: str, readings: Readings) -> str:
-    if name not in BUILT_IN:
-        return f"{spec_of(name).package} is not installed"
-    build = build_name(readings)
-    return f"this torch is {'an' if build == 'XPU' else 'a'} {build} build"
-
-
-def _manager_failure(name: str, readings: Readings) -> str | None:
-    return vendor_of(name).manager_failure(_manager(name, readings))
-
-
-def _manager(name: str, readings: Readings) -> Source:
-    reading = readings.management.get(spec_of(name).manager or "")
-    return reading.source if reading else Source(state="missing")
-
-
-def _describe_hardware(name: str, cards: Sequence[Card]) -> str:
-    hardware = spec_of(name).hardware
-    count = len(known_to_driver(cards) or cards)
-    return are_present(count, hardware) if count else f"there are signs of a driver for {hardware}s"
-
-
-def _describe_lack(name: str, readings: Readings, cards: Sequence[Card], lack: str) -> str:
-    has_nodes = name in readings.nodes and spec_of(name).nodes_tell == "count"
-    text = f"{_describe_hardware(name, cards)}, but {lack}" if cards or has_nodes else lack
-    if failure := _manager_failure(name, readings):
-        text += f", and {failure}" + ("" if cards else ", so the cards are unknown")
-    return text
-
-
 def physical_view(readings: Readings) -> tuple[tuple[Card, ...], tuple[Link, ...]]:
     cards: list[Card] = []
     links: list[Link] = []
@@ -282,6 +182,7 @@ def physical_view(readings: Readings) -> tuple[tuple[Card, ...], tuple[Link, ...
         links += _links(reading, offset=len(cards))
         cards += [managed.card for managed in reading.cards]
     cards = _with_bus(cards, readings.pci_cards)
+    cards = _with_lost_cards(cards, _count_given(NVIDIA, readings))
     linked = {link.cards for link in links}
     links += [
         Link(cards=(i, j), kind="unknown")
@@ -332,6 +233,23 @@ def _with_bus(managed: list[Card], on_bus: Sequence[Card]) -> list[Card]:
                 kernel_driver=bus_card.kernel_driver,
             )
     return cards
+
+
+def _with_lost_cards(cards: list[Card], given: int) -> list[Card]:
+    """Give a problem to the NVIDIA cards that NVML should list and does not. `given` cards have a node under /dev."""
+    listed = sum(card.source == "nvml" for card in cards)
+    if not listed:
+        return cards
+    unlisted = [
+        position
+        for position, card in enumerate(cards)
+        if card.vendor == spec_of(NVIDIA).vendor
+        and card.source == "pci"
+        and not vendor_of(NVIDIA).is_passed_through(card)
+    ]
+    lost = unlisted[: max(0, given - listed)]
+    problem = "it is on the PCI bus and has a node under /dev, but the driver does not list it"
+    return [dataclasses.replace(card, problem=problem) if at in lost else card for at, card in enumerate(cards)]
 
 
 def _links(reading: ManagementReading, offset: int) -> Iterator[Link]:

@@ -1,13 +1,14 @@
 """The inventory of this machine, from a new probe or from the cache. Trouble there costs a probe and nothing else."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from pytest_hwmatrix._model.files import locked, remove_abandoned, write_atomica
 from pytest_hwmatrix._model.inventory import SCHEMA, Card, Inventory
 from pytest_hwmatrix._probe import host
 from pytest_hwmatrix._probe.host import vendor_modules
+from pytest_hwmatrix._probe.survey import Survey, inventory_for
 from pytest_hwmatrix._settings import Settings
 
 # Beyond the deadline, the time that the process whose turn it is may need to stop its children.
@@ -32,10 +34,25 @@ _KERNEL_MODULES = [name for spec in BACKENDS.values() for name in spec.kernel_mo
 _INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
+class CacheEntry(NamedTuple):
+    """The file from which an inventory was read, and the environment for which it holds."""
+
+    path: str
+    environment: Mapping[str, str]
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)
+
+
 class Detected(NamedTuple):
+    """A run's inventory, and where it is from."""
+
     inventory: Inventory
-    #: It may be out of date.
-    is_cached: bool = False
+    #: Set if an earlier run has probed it, so that the hardware may have gone bad since.
+    cache: CacheEntry | None = None
+    #: The backends with hardware that was never set up, whatever their status.
+    never_set_up: tuple[str, ...] = ()
 
 
 def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
@@ -43,7 +60,7 @@ def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
 
 
 def look_up(settings: Settings, *, refresh: bool = False, say: Callable[[str], None] | None = None) -> Detected:
-    """A caller that can `say` why nothing happens waits for cards as long as a test would. Others hardly wait."""
+    """Detect the machine. A caller that can `say` why nothing happens waits for cards as long as a test would."""
     remove_abandoned()
     if os.environ.get(SIMULATION_VARIABLE):
         from pytest_hwmatrix._model.simulation import active_simulation
@@ -52,34 +69,32 @@ def look_up(settings: Settings, *, refresh: bool = False, say: Callable[[str], N
     folder = cache_folder(settings)
     cards, links = _nvml_state(settings.probe_timeout)
 
-    def probe() -> Inventory:
+    def probe() -> Survey:
         from pytest_hwmatrix._probe.assemble import nvlink_pairs, with_lost_links
         from pytest_hwmatrix._probe.probe import probe_in_turn
 
-        inventory = probe_in_turn(settings, cards, say)
+        survey = probe_in_turn(settings, cards, say)
         if folder is None:
-            return inventory
+            return survey
         remove_expired(folder)
-        return with_lost_links(inventory, links_since_boot(folder, this_boot(), nvlink_pairs(inventory)))
+        seen = links_since_boot(folder, this_boot(), nvlink_pairs(survey.inventory))
+        return dataclasses.replace(survey, inventory=with_lost_links(survey.inventory, seen))
 
+    cache = None
     if folder is None:
-        return Detected(_as_wanted(probe(), settings))
-    found = read_or_probe(
-        folder / f"inventory-{fingerprint(settings.extra_backends, (cards, links))}.json",
-        probe,
-        timeout=settings.probe_timeout + CLEAN_UP_ALLOWANCE,
-        refresh=refresh or settings.refresh,
-        keep=lambda inventory: is_cacheable(_as_wanted(inventory, settings)),
-    )
-    return found._replace(inventory=_as_wanted(found.inventory, settings))
-
-
-def _as_wanted(inventory: Inventory, settings: Settings) -> Inventory:
-    if not settings.backends:
-        return inventory
-    from pytest_hwmatrix._probe.assemble import without_left_out
-
-    return without_left_out(inventory, settings.backends)
+        survey = probe()
+    else:
+        path = folder / f"inventory-{fingerprint(settings.extra_backends, (cards, links))}.json"
+        survey, is_cached = read_or_probe(
+            path,
+            probe,
+            timeout=settings.probe_timeout + CLEAN_UP_ALLOWANCE,
+            refresh=refresh or settings.refresh,
+            keep=lambda survey: is_cacheable(inventory_for(survey, settings, os.environ)),
+        )
+        if is_cached:
+            cache = CacheEntry(str(path), dict(os.environ))
+    return Detected(inventory_for(survey, settings, os.environ), cache, tuple(survey.if_meant))
 
 
 def _nvml_state(timeout: float) -> tuple[tuple[Card, ...], object]:
@@ -123,35 +138,38 @@ def cache_folder(settings: Settings) -> Path | None:
 
 def read_or_probe(
     path: Path,
-    probe: Callable[[], Inventory],
+    probe: Callable[[], Survey],
     *,
     timeout: float,
     refresh: bool = False,
-    keep: Callable[[Inventory], bool] = lambda _: True,
-) -> Detected:
-    """One process probes at a time; those that waited for it then read its answer. They use only what they'd `keep`."""
-    if not refresh and (inventory := read_cached(path)) and keep(inventory):
-        return Detected(inventory, is_cached=True)
+    keep: Callable[[Survey], bool] = lambda _: True,
+) -> tuple[Survey, bool]:
+    """Return a survey, and whether it is from an earlier run. Only one that the caller would `keep` is read.
+
+    One process probes at a time, and those that have waited for it read its answer.
+    """
+    if not refresh and (survey := read_cached(path)) and keep(survey):
+        return survey, True
     with locked(path.parent / "probe.lock", timeout):
-        if not refresh and (inventory := read_cached(path)) and keep(inventory):
-            return Detected(inventory)
-        inventory = probe()
+        if not refresh and (survey := read_cached(path)) and keep(survey):
+            return survey, False
+        survey = probe()
         with contextlib.suppress(OSError):
-            if keep(inventory):
-                write_atomically(path, json.dumps(encode(inventory)))
+            if keep(survey):
+                write_atomically(path, json.dumps(encode(survey)))
             else:
                 path.unlink(missing_ok=True)  # or an older, healthy answer would outlive this one
-        return Detected(inventory)
+        return survey, False
 
 
-def read_cached(path: Path) -> Inventory | None:
+def read_cached(path: Path) -> Survey | None:
     try:
         if not -1 < time.time() - path.stat().st_mtime < EXPIRY:
             return None
-        inventory = decode(Inventory, json.loads(path.read_bytes()))
+        survey = decode(Survey, json.loads(path.read_bytes()))
     except (OSError, ValueError, RecursionError):
         return None
-    return inventory if inventory.schema == SCHEMA and "cpu" in inventory.backends else None
+    return survey if survey.inventory.schema == SCHEMA and "cpu" in survey.inventory.backends else None
 
 
 def remove_expired(folder: Path) -> None:
@@ -191,6 +209,7 @@ def fingerprint(extra_backends: Iterable[str], nvml_state: object = ()) -> str:
         _stamp(str(root / "etc/ld.so.cache")),
         [_stamp(os.path.join(folder, "libnvidia-ml.so.1")) for folder in libraries if folder],
         host.device_nodes(),
+        host.is_container(),
         _listing(str(root / "sys/bus/pci/devices")),
     )
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

@@ -51,8 +51,23 @@ def own_graphics() -> frozenset[str]:
     )
 
 
-def device_nodes() -> dict[str, list[str]]:
-    """For each backend that has nodes under /dev, those that no device rule keeps from this process."""
+class Nodes(NamedTuple):
+    """A backend's nodes under /dev, by whether this process may open them."""
+
+    usable: list[str]
+    #: Refused by the file's mode, with EACCES. The user is not in the right group.
+    forbidden: list[str]
+    #: Refused by a control group's device rules, with EPERM. Schedulers and container runtimes set those.
+    withheld: list[str]
+
+    @property
+    def given(self) -> int:
+        """How many cards this process was given, as far as the nodes tell."""
+        return len(self.usable or self.forbidden)
+
+
+def device_nodes() -> dict[str, Nodes]:
+    """List the nodes under /dev of each backend that has any."""
     folder = system_root() / "dev"
     entries = " " + " ".join(os.listdir(folder) if os.access(folder, os.R_OK) else ())
 
@@ -60,21 +75,38 @@ def device_nodes() -> dict[str, list[str]]:
         # Every warm run comes through here, and compiling ten globs would show in its time.
         return glob.glob(pattern, root_dir=folder) if f" {pattern[:3]}" in entries else []
 
-    found = {
-        name: sorted(node for pattern in spec.nodes for node in matching(pattern)) for name, spec in BACKENDS.items()
-    }
-    return {name: [node for node in nodes if not _is_withheld(folder / node)] for name, nodes in found.items() if nodes}
+    found: dict[str, Nodes] = {}
+    for name, spec in BACKENDS.items():
+        for node in sorted(node for pattern in spec.nodes for node in matching(pattern)):
+            nodes = found.setdefault(name, Nodes([], [], []))
+            match _refusal_of(folder / node):
+                case errno.EACCES:
+                    nodes.forbidden.append(node)
+                case errno.EPERM:
+                    nodes.withheld.append(node)
+                case _:
+                    nodes.usable.append(node)
+    return found
 
 
-def _is_withheld(node: Path) -> bool:
-    """A control group refuses with EPERM. A file's mode refuses with EACCES, and that is a fault of the set-up."""
+def _refusal_of(node: Path) -> int | None:
+    """Return the error number with which opening a node fails, if it does."""
     if os.access(node, os.R_OK | os.W_OK):  # so the `open` below never reaches a driver
-        return False
+        return None
     try:
         os.close(os.open(node, os.O_RDWR))
     except OSError as error:
-        return error.errno == errno.EPERM
-    return False
+        return error.errno
+    return None
+
+
+def is_container() -> bool:
+    """Whether this process runs in a container, by the marks that their runtimes leave."""
+    root = system_root()
+    marks = (".dockerenv", "run/.containerenv", ".singularity.d", "run/systemd/container")
+    if any((root / mark).exists() for mark in marks):
+        return True
+    return "KUBERNETES_PORT" in os.environ or "kubepods" in (read_text(root / "proc/self/cgroup") or "")
 
 
 def _on_bus() -> list[Path]:

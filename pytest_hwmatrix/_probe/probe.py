@@ -16,6 +16,7 @@ from pytest_hwmatrix._probe import host
 from pytest_hwmatrix._probe.assemble import assemble
 from pytest_hwmatrix._probe.host import Package, is_installed, vendor_packages
 from pytest_hwmatrix._probe.readings import BackendReading, ManagementReading, Readings
+from pytest_hwmatrix._probe.survey import Survey
 from pytest_hwmatrix._process.channel import Message
 from pytest_hwmatrix._process.child import Child, Forker, stop_all, wait_for_any
 from pytest_hwmatrix._process.environment import binding_to, quiet_environment
@@ -45,42 +46,47 @@ def _busy_cards(inventory: Inventory) -> list[str]:
 
 
 @contextlib.contextmanager
-def _leased(cards: Iterable[str], settings: Settings, timeout: float, say: Callable[[str], None]) -> Iterator[bool]:
-    """Yields False if another process still has one of them. A probe then finds that card busy."""
-    claim, is_ours = _lease.Claim(cards=tuple(cards), exclusive=True, holder=_lease.describe_holder()), True
-    folder = _lease.lock_folder(settings.lock_dir)
+def leased_for_probe(
+    claim: _lease.Claim, settings: Settings, timeout: float, notify: Callable[[str], None] = lambda _: None
+) -> Iterator[bool]:
+    """Hold a lease apart from any test's. Yields False if another process still has the cards after `timeout`."""
+    is_ours = True
     with contextlib.ExitStack() as undo:
         try:
             if claim.cards:
-                queue = _lease.Queue(folder, follow_link=settings.lock_dir is not None)
+                queue = _lease.Queue(_lease.lock_folder(settings.lock_dir), follow_link=settings.lock_dir is not None)
                 undo.callback(queue.close)
-                queue.acquire(claim, timeout, lambda who: say(f"the hardware probe waits for {who}"))
-        except (_lease.LeaseTimeoutError, OSError, NotImplementedError) as error:
-            is_ours = not isinstance(error, _lease.LeaseTimeoutError)  # in an unusable folder, no test holds one
+                queue.acquire(claim, timeout, notify)
+        except _lease.LeaseTimeoutError:
+            is_ours = False
+        except (OSError, NotImplementedError):
+            pass  # in an unusable folder, no test holds a lease either
         yield is_ours
 
 
-def have_stopped_working(
-    settings: Settings, inventory: Inventory, backend: str, indices: Sequence[int], *, has_lease: bool
-) -> bool:
-    """Whether a child finds a fault in these devices of a cached inventory. A card that is busy has none."""
-    devices = [device for device in inventory.backend(backend).devices if device.index in indices]
-    needs_lease = inventory.is_exclusive(backend) and not has_lease
-    cards = [_lease.card_key(inventory, backend, device) for device in devices if needs_lease]
-    with _leased(cards, settings, _SHORT_WAIT, lambda _: None) as is_ours:
-        faulty = check_again(inventory, backend, indices, settings.probe_timeout) if is_ours else []
-    return any(not device.busy for device in faulty)
+@contextlib.contextmanager
+def _leased(cards: Iterable[str], settings: Settings, say: Callable[[str], None] | None) -> Iterator[None]:
+    """Hold these cards alone, if they come free in time. Otherwise the probe finds them busy."""
+    claim = _lease.Claim(cards=tuple(cards), exclusive=True, holder=_lease.describe_holder())
+    timeout = settings.lock_timeout if say else min(settings.lock_timeout, _SHORT_WAIT)
+
+    def notify(holders: str) -> None:
+        if say is not None:
+            say(f"the hardware probe waits for {holders}")
+
+    with leased_for_probe(claim, settings, timeout, notify):
+        yield
 
 
-def probe_in_turn(settings: Settings, cards: Sequence[Card], say: Callable[[str], None] | None) -> Inventory:
-    wait = (settings.lock_timeout, say) if say else (min(settings.lock_timeout, _SHORT_WAIT), lambda _: None)
+def probe_in_turn(settings: Settings, cards: Sequence[Card], say: Callable[[str], None] | None) -> Survey:
+    """Probe, after waiting for the cards that only one process can use, and again for any that were busy."""
     exclusive = _exclusive_cards(cards)
-    with _leased(exclusive, settings, *wait):
-        inventory = assemble(gather(settings.probe_timeout, settings.extra_backends))
-    busy = _busy_cards(inventory)
+    with _leased(exclusive, settings, say):
+        survey = assemble(gather(settings.probe_timeout, settings.extra_backends))
+    busy = _busy_cards(survey.inventory)
     if set(busy) <= set(exclusive):
-        return inventory
-    with _leased({*busy, *exclusive}, settings, *wait):
+        return survey
+    with _leased({*busy, *exclusive}, settings, say):
         return assemble(gather(settings.probe_timeout, settings.extra_backends))
 
 
@@ -92,8 +98,11 @@ def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
         pci_cards=host.pci_cards(),
         has_pci_bus=host.has_pci_bus(),
         own_graphics=host.own_graphics(),
-        nodes={name: len(own) for name, own in nodes.items() if own},
-        withheld=frozenset(name for name, own in nodes.items() if not own),
+        nodes={name: own.given for name, own in nodes.items() if own.given},
+        withheld=frozenset(name for name, own in nodes.items() if not own.given),
+        forbidden=frozenset(name for name, own in nodes.items() if own.forbidden and not own.usable),
+        in_container=host.is_container(),
+        on_wsl=host.is_wsl(),
         masks={name: os.environ[name] for name in MASK_VARIABLES if name in os.environ},
         torch_installed=is_installed("torch"),
     )
@@ -107,17 +116,6 @@ def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
         _run(readers, timeout, forker, start)
     _note_slot_clash(readings, packages)
     return readings
-
-
-def check_again(inventory: Inventory, backend: str, indices: Sequence[int], timeout: float) -> list[Device]:
-    """Those of these devices that no longer pass their check. No other device is used."""
-    found = inventory.backend(backend)
-    names = tuple(device.mask_name or str(device.index) for device in found.devices)
-    reading = BackendReading(mask_names=names)
-    package = Package(found.loader, backend, autoloads=False) if found.loader else None
-    reader = _TorchReader(Readings(backends={backend: reading}), package, _Counted(backend, list(indices)))
-    _run([reader], timeout, None, time.monotonic())
-    return [device for device in reading.devices.values() if device.problem]
 
 
 def _managers_to_ask(readings: Readings) -> Iterator[str]:

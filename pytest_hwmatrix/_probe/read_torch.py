@@ -50,6 +50,26 @@ def main(channel: Channel, job: Json) -> None:
     channel.send(event="done")
 
 
+def check_again(channel: Channel, job: Json) -> None:
+    """Check that the runtime still has `job["count"]` devices, and that those of `job["indices"]` still compute."""
+    torch.set_num_threads(1)
+    backend = job["backend"]
+    try:
+        if job["loader"] is not None:
+            load_package(job["loader"], backend)
+        _start(backend)
+        count = devices.device_count(backend)
+    except (Exception, SystemExit) as error:
+        if not (isinstance(error, Exception) and says_busy(error)):
+            channel.send(event="runtime-error", error=describe_error(error))
+    else:
+        if count < job["count"]:
+            channel.send(event="runtime-error", error=f"torch now counts {count} devices, where it had {job['count']}")
+        else:
+            _check_devices(channel, backend, job["indices"])
+    channel.send(event="done")
+
+
 def _other_accelerator() -> list[str]:
     """A backend beyond the table that is compiled in, or that registered without an entry point."""
     name = attempt(lambda: torch.accelerator.current_accelerator().type)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pytest_hwmatrix._model.backends import NVIDIA, spec_of
 from pytest_hwmatrix._model.inventory import Card, Device, Source
 
 
@@ -72,6 +73,10 @@ class Readings:
     nodes: Mapping[str, int] = field(default_factory=dict)
     #: The backends whose nodes are all kept from this process by device rules, as a scheduler sets them.
     withheld: frozenset[str] = frozenset()
+    #: The backends whose nodes this user may not open, by their files' modes.
+    forbidden: frozenset[str] = frozenset()
+    in_container: bool = False
+    on_wsl: bool = False
     management: dict[str, ManagementReading] = field(default_factory=dict)
     torch_installed: bool = True
     #: Why even a bare `import torch` did not work.
@@ -83,3 +88,20 @@ class Readings:
     host_collectives: tuple[str, ...] = ()
     backends: dict[str, BackendReading] = field(default_factory=dict)
     import_breakers: dict[str, str] = field(default_factory=dict)
+
+    def build_name(self) -> str | None:
+        """Name this torch's build, such as "CUDA". None without a working torch."""
+        if not self.versions:
+            return None
+        return spec_of(self.built_in or "cpu").build or "CPU"
+
+    def all_versions(self) -> dict[str, str | None]:
+        """Return torch's versions and the driver's, under the keys of `Inventory.versions`."""
+        nvml = self.management.get("nvml")
+        manager = self.management.get(spec_of(self.built_in or NVIDIA).manager or "nvml")
+        return {
+            **dict.fromkeys(("torch", "cuda", "hip", "nccl")),
+            **self.versions,
+            "driver": manager.driver if manager else None,
+            "driver_cuda": nvml.driver_cuda if nvml else None,
+        }

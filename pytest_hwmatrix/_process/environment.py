@@ -20,10 +20,10 @@ _MARK = "TORCHELASTIC_RUN_ID"
 _OWNER = "HWMATRIX_TORCHRUN_PID"
 
 
-def quiet_environment() -> dict[str, str]:
+def quiet_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
     """For children that run only our code, and load at most one vendor's package by name."""
     return {
-        **os.environ,
+        **base,
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "PYTHONWARNINGS": "ignore",
         # These keep accelerate away from torch_xla, and TPU runtimes away from the cloud's metadata server.

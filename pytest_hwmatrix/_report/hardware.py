@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.inventory import FAST_LINKS, Card, Device, Inventory, Link, age_warning, describe_fault
 from pytest_hwmatrix._model.masks import describe_masks
 from pytest_hwmatrix._model.needs import EMULATED, UNSUPPORTED
-from pytest_hwmatrix._model.words import format_size, printable
+from pytest_hwmatrix._model.words import format_size, listed, printable
 from pytest_hwmatrix._report.layout import grid, section
 
 _UNKNOWN = "unknown"
@@ -42,7 +43,8 @@ def troubles(inventory: Inventory) -> list[str]:
         if backend.status == "broken":
             lines.append(f"{name} is {backend.trouble}: {backend.reason}")
         elif backend.status == "absent" and inventory.cards_of(name) and inventory.evidence == "real":
-            lines.append(f"{name} is absent: {backend.reason}")
+            models = dict.fromkeys(card.name or spec_of(name).hardware for card in inventory.cards_of(name))
+            lines.append(f"{name} is absent, which leaves the {listed(models)} unused: {backend.reason}")
         elif backend.status == "available":
             lines += [describe_fault(inventory, name, device) for device in backend.faulty]
             lines += [

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -11,14 +10,10 @@ from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.inventory import Inventory, describe_fault
 from pytest_hwmatrix._model.masks import describe_masks, masks_in_force
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._model.words import are_present, count_of, parse_size
+from pytest_hwmatrix._model.terms import Term, expected_backends, parse_terms
+from pytest_hwmatrix._model.words import are_present, count_of
 from pytest_hwmatrix._select.verdict import judge
 
-_TERM = re.compile(r"([a-z][a-z0-9_]*)(?:(>=|==)(.+))?")
-_FORMS = (
-    "Terms are B, B>=N, B==N, nvlink, nvlink>=N, memory>=SIZE, package:NAME and smoke, "
-    "as in 'cuda>=2,nvlink,memory>=40GB,package:flash-attn>=2.5'."
-)
 _COMPARISONS = {">=": operator.ge, "==": operator.eq}
 
 
@@ -41,54 +36,15 @@ class Contract(NamedTuple):
         return {"terms": self.terms, "breaches": list(map(str, self.breaches))}
 
 
-class Term(NamedTuple):
-    text: str
-    #: A backend, "nvlink", "memory", "package" or "smoke".
-    subject: str
-    comparison: str = ">="
-    amount: int = 1
-    requirement: str = ""
-
-    @property
-    def names_backend(self) -> bool:
-        return self.subject not in ("nvlink", "memory", "package", "smoke")
-
-
 def parse_contract(text: str) -> list[Term]:
-    # The comma in "package:triton>=3,<4" does not end a term.
-    terms = [_parse_term(written.strip()) for written in re.split(r",(?!\s*[<>=!~])", text) if written.strip()]
-    if not terms:
-        raise InputError(f"--hw-expect has no terms. {_FORMS}")
+    """Parse a contract, and check the requirements of its `package:` terms. Raises `InputError`."""
+    terms = parse_terms(text)
+    for position, term in enumerate(terms):
+        if term.subject == "package":
+            from pytest_hwmatrix._select.packages import check_requirement
+
+            terms[position] = term._replace(requirement=check_requirement(term.requirement))
     return terms
-
-
-def _parse_term(written: str) -> Term:
-    if package := re.fullmatch(r"(?i)package\s*:(.*)", written):
-        from pytest_hwmatrix._select.packages import check_requirement
-
-        return Term(written, "package", requirement=check_requirement(package[1].strip()))
-    match = _TERM.fullmatch(re.sub(r"\s*(>=|==)\s*", r"\1", written.lower()))
-    term = _term_of(written, *match.groups()) if match else None
-    if term is None:
-        raise InputError(f"--hw-expect has no term {written!r}. {_FORMS}")
-    return term
-
-
-def _term_of(written: str, subject: str, comparison: str | None, amount: str | None) -> Term | None:
-    if subject == "package":
-        return None
-    if subject == "memory":
-        return Term(written, subject, amount=parse_size(amount)) if comparison == ">=" else None
-    if comparison is None or amount is None:
-        return Term(written, subject, amount=2 if subject == "nvlink" else 1)
-    if subject == "smoke" or not re.fullmatch("[0-9]{1,6}", amount):
-        return None
-    count = int(amount)
-    if (comparison, count) == (">=", 0):
-        raise InputError(f"--hw-expect: {written!r} holds on every machine. Drop it, or ask for {subject}>=1 or more.")
-    if subject == "nvlink" and (comparison != ">=" or count < 2):
-        return None
-    return Term(written, subject, comparison, count)
 
 
 def check_names(terms: list[Term], known: Collection[str]) -> None:
@@ -98,12 +54,6 @@ def check_names(terms: list[Term], known: Collection[str]) -> None:
                 check_name(term.subject, known)
             except InputError as error:
                 raise InputError(f"{error} For a package, write package:{term.text}.") from None
-
-
-def expected_backends(terms: list[Term]) -> list[str]:
-    """Those on which some test has to run."""
-    named = [term.subject for term in terms if term.names_backend and term.amount]
-    return list(dict.fromkeys(named + [NVIDIA for term in terms if term.subject == "nvlink"]))
 
 
 def backends_meant(terms: list[Term], inventory: Inventory) -> list[str]:

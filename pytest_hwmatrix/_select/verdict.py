@@ -22,6 +22,7 @@ from pytest_hwmatrix._model.words import count_of, format_size, listed
 from pytest_hwmatrix._process.environment import Torchrun
 from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.patterns import matches, release_of
+from pytest_hwmatrix._select.repaired import lack_even_if_repaired
 from pytest_hwmatrix._select.wiring import Wiring, linked_group
 from pytest_hwmatrix._vendors.base import vendor_of
 
@@ -78,6 +79,8 @@ def judge(
         hint = "" if needs.nvlink or present == ["cpu"] else vendor_of(name).hint_if_absent(needs.allows, present)
         return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{hint}")
     if backend.status == "broken":
+        if lack := lack_even_if_repaired(needs, name, inventory, only, ranks_per_device or 1):
+            return Verdict(name, (), "insufficient", lack)
         return Verdict(name, (), "broken", f"needs {wanted}; {name} is {backend.trouble}: {backend.reason}")
     if only is not None and all(device.index != only for device in (*backend.devices, *backend.faulty)):
         found = count_of(len(backend.devices), f"{name} device")
@@ -333,6 +336,8 @@ class Matrix(NamedTuple):
     listed: tuple[str, ...] = ()
     each_device: bool = False
     ranks_per_device: int | None = None
+    #: `--hw-on-broken=skip`. A test that runs once then prefers the CPU to a broken accelerator.
+    skips_broken: bool = False
 
     def cells(self, marked: Marked) -> list[Cell]:
         names = list(filter(marked.needs.allows, marked.needs.backends or self.listed or self.inventory.present()))
@@ -348,7 +353,8 @@ class Matrix(NamedTuple):
     def judge(self, needs: Needs, cell: Cell | None, slot: int = 0) -> Verdict:
         """`cell` is None for a test that runs once."""
         verdict = self._judge_once(needs, slot) if cell is None else self._judge_cell(needs, cell, slot)
-        if needs.packages and verdict.devices and self.inventory.evidence != "planned":
+        has_its_hardware = verdict.devices or verdict.category == "broken"
+        if needs.packages and has_its_hardware and self.inventory.evidence != "planned":
             from pytest_hwmatrix._select.packages import lack_of
 
             for package in needs.packages:
@@ -387,6 +393,8 @@ class Matrix(NamedTuple):
         present = [name for name in self.inventory.present() if not self.listed or name in self.listed]
         named = list(filter(needs.allows, needs.backends or present))
         accelerators = [name for name in named if name != "cpu"]
+        if self.skips_broken and "cpu" in named:
+            accelerators = [name for name in accelerators if self.inventory.backend(name).status != "broken"]
         cpu_may_run = "cpu" in named if needs.backends else needs.allows("cpu") and not accelerators
         verdicts = [
             self._judge_cell(needs, Cell(name)) for name in ([*accelerators, "cpu"] if cpu_may_run else accelerators)

@@ -8,6 +8,7 @@ import pytest
 
 from pytest_hwmatrix._model.codec import encode
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._model.terms import Term, expected_backends
 from pytest_hwmatrix._select import contract
 from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.verdict import Cell
@@ -31,7 +32,7 @@ def _shares(context: Context, backend: str) -> bool:
     return is_allowed and judge_smoke_test(context.inventory, backend, 2).shares_devices
 
 
-def check_contract(context: Context, terms: list[contract.Term]) -> tuple[contract.Contract, list[SmokeRun]]:
+def check_contract(context: Context, terms: list[Term]) -> tuple[contract.Contract, list[SmokeRun]]:
     """With the smoke tests that it asks for. Raises `InputError`."""
     contract.check_names(terms, context.known_backends)
     breaches, runs = contract.breaches(terms, context.inventory), []
@@ -40,7 +41,7 @@ def check_contract(context: Context, terms: list[contract.Term]) -> tuple[contra
     if not breaches and any(term.subject == "smoke" for term in terms):
         runs = [run_smoke_test(context, backend) for backend in contract.backends_meant(terms, context.inventory)]
         breaches = smoke_breaches(runs)
-    backends = tuple(contract.expected_backends(terms))
+    backends = tuple(expected_backends(terms))
     return contract.Contract(context.settings.expect or "", backends, tuple(breaches)), runs
 
 

@@ -62,6 +62,8 @@ class Vendor:
     #: Set in the probe only.
     probe_variables: Mapping[str, str] = {}
     cooldown: Cooldown | None = None
+    #: Kernel drivers that can drive a screen with its cards, but through which torch can't compute.
+    display_drivers: tuple[str, ...] = ()
 
     def is_built_into(self, torch: Any) -> bool:
         return False
@@ -69,6 +71,10 @@ class Vendor:
     def is_card(self, pci_address: str) -> bool:
         """Of one that has the ids in the table."""
         return True
+
+    def is_passed_through(self, card: Card) -> bool:
+        """Whether the host has set this card aside for a virtual machine."""
+        return card.kernel_driver in ("vfio-pci", "pci-stub", "pciback")
 
     def is_in_processor(self, pci_device_id: str) -> bool:
         return False
@@ -93,8 +99,16 @@ class Vendor:
         """`api` is `torch.<device>`."""
         return bool(api.is_bf16_supported()) if dtype == "bfloat16" else None
 
-    def why_unused(self, device: Device, torch_archs: Sequence[str], *, beside_a_card: bool) -> str | None:
-        """Why it is no fault that this device has failed its check, if it is none."""
+    def why_unused(self, device: Device, torch_archs: Sequence[str]) -> str | None:
+        """Say why a device that has failed its check was never meant to compute, if it was not."""
+        return None
+
+    def has_kernels(self, arch: str, torch_archs: Sequence[str]) -> bool:
+        """Whether a torch that was built for `torch_archs` runs on this architecture."""
+        return True
+
+    def lack_of_driver(self, source: Source, versions: Mapping[str, str | None]) -> tuple[str, str] | None:
+        """Return what the installed driver lacks for this torch, and the remedy, if it lacks anything."""
         return None
 
     def offered(self, system_root: Path) -> list[str]:

@@ -1,13 +1,12 @@
 """Each vendor's own answers to the questions of `Vendor`, and its machines."""
 
-import dataclasses
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, known_to_driver
+from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, is_older, known_to_driver
 from pytest_hwmatrix._model.masks import by_index
 from pytest_hwmatrix._model.needs import FLOAT8
 from pytest_hwmatrix._vendors.base import ALL_BUT_FLOAT8, FP8, WIDE, Cooldown, Machine, Vendor
@@ -16,6 +15,11 @@ _CAPABILITIES = "NVIDIA architectures are capabilities such as 8.0"
 _SEE_YOURS = "`hwmatrix show` prints a card's."
 # As nvcc names them: sm_89, 90a, 120. A bare 10 or 12 is a major version.
 _WITHOUT_ITS_DOT = re.compile(r"(?i)(?<![\w.])(?:sm_?|compute_)?([3-9]|1[0-9])([0-9])[af]?(?![\w.])")
+# By CUDA's major version. Within one, a newer runtime runs on any driver from these on.
+FIRST_DRIVER = {"11": "450.80.02", "12": "525", "13": "580"}
+# Jetson parts run only code that was built for exactly them.
+_NEEDS_OWN_KERNELS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
+_KERNEL = re.compile(r"(sm|compute)_(\d+)(\d)([a-z]?)")
 _910B = Machine("8 Huawei Ascend 910B", 8, "Ascend910B2", 60.9, "Ascend910B2", links=lambda one, other: 1, lacks=WIDE)
 # Those that torch-tpu has a topology for.
 _WORLD_SIZES = {("v4", "v5p"): (1, 2, 4, 8), ("v5e", "v6e"): (1, 4, 8), ("v7",): (2, 4, 8)}
@@ -60,6 +64,33 @@ def _by_uuid(entry: str, uuids: Sequence[str | None]) -> int | None:
     return matches[0] if len(matches) == 1 else None
 
 
+def driver_fits_cuda(versions: Mapping[str, str | None]) -> bool | None:
+    """Whether NVIDIA's driver is new enough for torch's CUDA. None if that is unknown."""
+    major = (versions.get("cuda") or "").partition(".")[0]
+    driver = versions.get("driver")
+    newest_cuda = versions.get("driver_cuda")
+    if driver and major in FIRST_DRIVER:
+        return not is_older(driver, FIRST_DRIVER[major])
+    if major and newest_cuda:
+        return not is_older(newest_cuda, major)
+    return None
+
+
+def _kernel_runs_on(card: tuple[int, ...], built: str) -> bool:
+    """Whether code that was built for a target such as sm_86 runs on a card of this capability."""
+    match = _KERNEL.fullmatch(built)
+    if match is None:
+        return False
+    kind, major, minor, suffix = match.groups()
+    target = (int(major), int(minor))
+    is_jetsons = kind == "sm" and (card in _NEEDS_OWN_KERNELS or target in _NEEDS_OWN_KERNELS)
+    if suffix == "a" or is_jetsons:
+        return target == card
+    if kind == "compute" and not suffix:  # PTX is compiled on the spot
+        return target <= card
+    return target <= card and target[0] == card[0]
+
+
 def _cube_mesh(one: int, other: int) -> int:
     """Two fully linked groups of four, and each GPU linked to its twin in the other group."""
     if one // 4 == other // 4:
@@ -101,6 +132,7 @@ class Nvidia(Vendor):
     native_from = {"bfloat16": (8, 0), **dict.fromkeys(FP8, (8, 9))}
     kernel_advice = "Install a torch that covers the card: CUDA 12.6 wheels have 5.0 to 9.0, CUDA 13 has 7.5 and up."
     fault_advice = "Look for Xid errors in `dmesg`, check the card's power and seating, and reboot."
+    display_drivers = ("nouveau", "NovaCore")
 
     def is_built_into(self, torch: Any) -> bool:
         """Decided by the build, since ROCm and vendors' shims also answer as `torch.cuda`."""
@@ -127,12 +159,7 @@ class Nvidia(Vendor):
         self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str], given: int
     ) -> list[Device]:
         """Cards that the mask allows, and that NVML lists or should list."""
-        listed = {position: card for position, card in cards.items() if card.source == "nvml"}
-        if listed:
-            unlisted = [position for position in cards if position not in listed]
-            problem = "it is on the PCI bus and has a node under /dev, but the driver does not list it"
-            for position in unlisted[: max(0, given - len(listed))]:
-                listed[position] = dataclasses.replace(cards[position], problem=problem)
+        listed = {position: card for position, card in cards.items() if card.source == "nvml" or card.problem}
         if any(card.mig for card in listed.values()):
             return []  # a process sees slices then, not cards
         missing = self.count_visible(masks, [card.uuid for card in listed.values()]) - len(devices)
@@ -157,14 +184,24 @@ class Nvidia(Vendor):
             )
         return dropped
 
+    def has_kernels(self, arch: str, torch_archs: Sequence[str]) -> bool:
+        card = tuple(map(int, arch.split(".")))
+        return any(_kernel_runs_on(card, built) for built in torch_archs)
+
+    def lack_of_driver(self, source: Source, versions: Mapping[str, str | None]) -> tuple[str, str] | None:
+        if source.state == "missing":
+            return "the driver's library is missing", "Install it, or start the container with `--gpus all`"
+        if driver_fits_cuda(versions) is False:
+            found = f"driver {versions['driver']} is too old for this torch's CUDA {versions['cuda']}"
+            return found, "Upgrade the driver, or install a torch for an older CUDA"
+        return None
+
     def manager_failure(self, source: Source) -> str | None:
         return f"NVML failed: {source.detail}" if source.state in ("mismatch", "failed") else None
 
     def why_none_starts(self, cards: Sequence[Card], source: Source) -> str:
         if known_to_driver(cards):
             return "CUDA does not start"
-        if source.state == "missing":
-            return "the driver's library is missing (install it, or start the container with `--gpus all`)"
         return f"{self.manager_failure(source) or 'the driver lists none'}, and CUDA does not start"
 
     def hint_if_absent(self, also_allowed: Callable[[str], bool], present: Sequence[str]) -> str:
@@ -236,7 +273,7 @@ class Apple(Vendor):
         chip = re.match(r"Apple M([0-9]+)", arch or "")
         return int(chip[1]) >= 2 if chip and dtype == "bfloat16" else None
 
-    def why_unused(self, device: Device, torch_archs: Sequence[str], *, beside_a_card: bool) -> str | None:
+    def why_unused(self, device: Device, torch_archs: Sequence[str]) -> str | None:
         """As on GitHub's hosted Macs. Some virtual machines do have a GPU that works."""
         if device.kind == "virtual" and device.busy:
             return "this virtual machine advertises an Apple GPU, but gives it no memory"
@@ -304,6 +341,10 @@ class Google(Vendor):
     backend = "tpu"
     fault_advice = "Stop any other process that uses the TPU, and read the logs under /tmp/tpu_logs."
 
+    def is_passed_through(self, card: Card) -> bool:
+        """Its own runtime reaches a TPU through VFIO."""
+        return False
+
     def world_sizes(self, arch: str | None) -> tuple[int, ...] | None:
         return next((sizes for archs, sizes in _WORLD_SIZES.items() if (arch or "").startswith(archs)), None)
 
@@ -329,6 +370,7 @@ class Amd(Vendor):
     always_has = ALL_BUT_FLOAT8
     kernel_advice = "Install a ROCm build of torch that lists this architecture."
     fault_advice = "Look for amdgpu's errors in `dmesg`, check the card's power and seating, and reboot."
+    display_drivers = ("radeon",)
     # "XX", for a card without a serial number.
     placeholder_uuid = "58580000-0000-0000-0000-000000000000"
 
@@ -353,9 +395,11 @@ class Amd(Vendor):
         """`is_bf16_supported` is always true here."""
         return None if arch is None else arch.startswith(_NATIVE_ON[dtype])
 
-    def why_unused(self, device: Device, torch_archs: Sequence[str], *, beside_a_card: bool) -> str | None:
-        built = {entry.partition(":")[0] for entry in torch_archs}
-        if beside_a_card and device.kind == "integrated" and built and device.arch not in built:
+    def has_kernels(self, arch: str, torch_archs: Sequence[str]) -> bool:
+        return arch in (entry.partition(":")[0] for entry in torch_archs)
+
+    def why_unused(self, device: Device, torch_archs: Sequence[str]) -> str | None:
+        if device.kind == "integrated" and torch_archs and not self.has_kernels(str(device.arch), torch_archs):
             return f"it is the processor's own GPU, and this torch has no kernels for {device.arch}"
         return None
 

@@ -7,10 +7,10 @@ import pytest
 from inventories import broken, real, with_backend, with_cards, with_device, with_links
 from pytest_hwmatrix._doctor.checks import CHECKS, run_checks
 from pytest_hwmatrix._doctor.model import Choice, Observations
-from pytest_hwmatrix._doctor.software import has_kernels
 from pytest_hwmatrix._model.inventory import Source
 from pytest_hwmatrix._select.machines import shipped_machines
 from pytest_hwmatrix._smoke.results import SmokeRun, Timing
+from pytest_hwmatrix._vendors.base import vendor_of
 
 H100, BRIDGED, T4 = real("h100x8"), real("rtx3090x4-bridged"), real("t4")
 TIMINGS = (Timing(size_bytes=1, seconds=1, algorithm_bandwidth=1, bus_bandwidth=1),)
@@ -68,8 +68,14 @@ FIRING = [
     ),
     ("software.torch", "warning", "not installed", seen(real("cpu", versions={}))),
     ("software.torch", "failed", "crashed", seen(broken(real("cpu"), "cpu"))),
-    ("software.package", "failed", "CPU build", seen(changed(absent(H100, "cuda", "a CPU build"), torch_build="CPU"))),
-    ("software.package", "failed", "no torch-npu", seen(absent(real("ascend910bx8"), "npu", "no torch-npu"))),
+    ("software.package", "failed", "CPU build", seen(changed(broken(H100, "cuda", "a CPU build"), torch_build="CPU"))),
+    (
+        "software.package",
+        "warning",
+        "no torch-npu",
+        seen(absent(real("ascend910bx8"), "npu", "no torch-npu"), never_set_up=("npu",)),
+    ),
+    ("software.backends", "warning", "nouveau", seen(absent(T4, "cuda", "bound to nouveau"), never_set_up=("cuda",))),
     ("software.autoload", "failed", "torch_npu breaks", seen(changed(import_breakers={"torch_npu": "ImportError"}))),
     ("software.driver-library", "failed", "differ", seen(changed(sources={"nvml": Source(state="mismatch")}))),
     (
@@ -131,6 +137,12 @@ FIRING = [
 HEALTHY = {
     **{name: seen(real(name)) for name in shipped_machines()},
     "wsl": seen(T4, pci_cards=(), nodes={}),
+    "a CPU job of Slurm's": seen(
+        changed(absent(with_cards(H100, range(8), source="pci"), "cuda", "device rules"), torch_build="CPU"),
+        nodes={"cuda": 0},
+        withheld={"cuda": 8},
+    ),
+    "a job with some of the cards": seen(T4, pci_cards=H100.cards, nodes={"cuda": 1}, withheld={"cuda": 7}),
     "a deliberate mask": seen(masked("2,3", 2)),
     "switched off": seen(masked("-1", 0)),
     "minor-version compatibility": seen(versions(H100, cuda="12.8", driver="535.54", driver_cuda="12.2")),
@@ -162,6 +174,11 @@ def test_a_healthy_machine_gets_no_warning(name):
     } == {}
 
 
+def test_only_backends_that_have_computed_are_said_to_have():
+    without_its_build = changed(broken(H100, "cuda", "a CPU build"), torch_build="CPU")
+    assert run_checks(seen(without_its_build))["software.backends"].found == "computed a checked value on cpu"
+
+
 def test_a_check_that_could_not_run_says_so():
     inventory = changed(
         with_cards(H100, range(8), source="pci"), sources={"nvml": Source(state="failed", detail="Unknown Error")}
@@ -178,4 +195,4 @@ def test_a_check_that_could_not_run_says_so():
     ],
 )
 def test_which_kernels_run_where(arch, built, runs):
-    assert has_kernels(arch, (built,)) == runs
+    assert vendor_of("rocm" if arch.startswith("gfx") else "cuda").has_kernels(arch, (built,)) == runs

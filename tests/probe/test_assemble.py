@@ -1,10 +1,14 @@
 """Absent, broken or available, as a pure function of readings."""
 
+import dataclasses
+
 import pytest
 
 from pytest_hwmatrix._model.inventory import Card, Device, Source
 from pytest_hwmatrix._probe.assemble import assemble
 from pytest_hwmatrix._probe.readings import BackendReading, ManagedCard, ManagementReading, Readings
+from pytest_hwmatrix._probe.survey import inventory_for
+from pytest_hwmatrix._settings import Settings
 
 
 def cuda(listed=4, counted=(), mask=None, state="ok", error=None, lost=(), mig=False):
@@ -18,11 +22,12 @@ def cuda(listed=4, counted=(), mask=None, state="ok", error=None, lost=(), mig=F
     readings = Readings(
         built_in="cuda",
         versions={"torch": "2.13.0"},
+        nodes={"cuda": listed} if listed else {},
         masks={} if mask is None else {"CUDA_VISIBLE_DEVICES": mask},
         management={"nvml": ManagementReading(source=Source(state=state, detail=state), cards=cards)},
         backends={"cuda": BackendReading(count=len(devices), devices=devices, error=error)},
     )
-    return assemble(readings).backend("cuda")
+    return assemble(readings).inventory.backend("cuda")
 
 
 @pytest.mark.parametrize("mask", ["", "-1", "NoDevFiles"])
@@ -86,48 +91,157 @@ def counts(backend, count=0, **fields):
     return {"backends": {backend: BackendReading(count=count, devices=devices, **fields)}}
 
 
+def checked(*archs, built):
+    """A CUDA build that has counted cards of these architectures. Those that it has no kernels for have failed."""
+    devices = {
+        index: Device(index=index, arch=arch, problem=None if f"sm_{arch.replace('.', '')}" in built else "no kernel")
+        for index, arch in enumerate(archs)
+    }
+    return {"backends": {"cuda": BackendReading(count=len(archs), devices=devices)}, "torch_archs": built}
+
+
+def driver(version, cuda):
+    reading = dataclasses.replace(nvml(2)["management"]["nvml"], driver=version)
+    return {"management": {"nvml": reading}, "built_in": "cuda", "versions": {"torch": "2.13.0", "cuda": cuda}}
+
+
 NVIDIA = on_bus("nvidia") | {"nodes": {"cuda": 2}}
 ASCEND = on_bus("huawei") | {"nodes": {"npu": 2}}
 RADEON = on_bus("amd", 1) | {"nodes": {"rocm": 1}}
 RAISES = {"import_error": "OSError: libascendcl.so"}
-#: name: (backend, readings, status, words of the reason)
-CASES = {
-    "a CPU build": ("cuda", NVIDIA | nvml(2), "broken", "CPU build. Install a CUDA build"),
-    "no package": ("npu", ASCEND, "broken", "leave npu out of --hw-backends"),
-    "no library": ("cuda", NVIDIA | nvml(0, "missing") | counts("cuda"), "broken", "the driver's library is missing"),
-    "the driver lists none": ("cuda", NVIDIA | nvml(0) | counts("cuda"), "broken", "the driver lists none"),
-    "the package counts none": ("npu", ASCEND | counts("npu"), "broken", "torch finds none"),
-    "a bad mask": (
-        "npu",
-        ASCEND | counts("npu") | {"masks": {"ASCEND_RT_VISIBLE_DEVICES": "5"}},
-        "broken",
-        "selects none",
+IN_RYZEN = {"own_graphics": frozenset({"0"})}
+CONTAINER = {"in_container": True}
+WITHHELD = on_bus("nvidia") | {"withheld": frozenset({"cuda"})}
+CUDA_FINDS_NONE = counts("cuda")
+#: name: (backend, readings, words of the reason)
+NOT_OURS = {
+    "no card, and an import that raises": ("npu", counts("npu", **RAISES), "no Huawei Ascend card was found"),
+    "an empty mask": ("cuda", NVIDIA | nvml(2) | {"masks": {"CUDA_VISIBLE_DEVICES": ""}}, "masked"),
+    "a mask of -1": ("cuda", NVIDIA | nvml(2) | {"masks": {"CUDA_VISIBLE_DEVICES": "-1"}}, "masked"),
+    "integrated graphics": ("rocm", RADEON | IN_RYZEN, "CPU build"),
+    "integrated graphics and a ROCm build": ("rocm", RADEON | IN_RYZEN | counts("rocm"), "own graphics"),
+    "not handed over": ("npu", on_bus("huawei") | counts("npu"), "none was passed to this container"),
+    "not handed over, so the import raises": ("npu", on_bus("huawei") | counts("npu", **RAISES), "none was passed"),
+    "not handed over, and a CPU build": ("cuda", on_bus("nvidia") | CONTAINER, "none was passed"),
+    "the host of a container uses nouveau": (
+        "cuda",
+        on_bus("nvidia", driver="nouveau") | CUDA_FINDS_NONE | CONTAINER,
+        "none was passed",
     ),
-    "no kernel driver": ("npu", on_bus("huawei", driver=None) | counts("npu"), "broken", "driver is not loaded"),
-    "a Radeon card": ("rocm", RADEON, "broken", "CPU build"),
-    "an import that raises": ("npu", ASCEND | counts("npu", **RAISES), "broken", "libascendcl.so"),
-    "that, and no bus to look at": ("npu", counts("npu", **RAISES) | {"has_pci_bus": False}, "broken", "raised"),
-    "that, of an unlisted vendor": ("acme", counts("acme", **RAISES), "broken", "raised"),
-    "that, and no card": ("npu", counts("npu", **RAISES), "absent", "no Huawei Ascend card was found"),
-    "an empty mask": ("cuda", NVIDIA | nvml(2) | {"masks": {"CUDA_VISIBLE_DEVICES": ""}}, "absent", "masked"),
-    "a mask of -1": ("cuda", NVIDIA | nvml(2) | {"masks": {"CUDA_VISIBLE_DEVICES": "-1"}}, "absent", "masked"),
-    "a processor's graphics": ("rocm", RADEON | {"own_graphics": frozenset({"0"})}, "absent", "CPU build"),
-    "not handed over": ("npu", on_bus("huawei") | counts("npu"), "absent", "none was passed to this container"),
-    "that, and a CPU build": ("cuda", on_bus("nvidia"), "absent", "CPU build"),
-    "device rules": ("cuda", on_bus("nvidia") | counts("cuda") | {"withheld": {"cuda"}}, "absent", "device rules"),
-    "another accelerator": ("rocm", RADEON | counts("cuda", 1) | {"built_in": "cuda"}, "absent", "CUDA build"),
-    "no torch": ("cuda", NVIDIA | nvml(2) | {"torch_installed": False}, "absent", "torch is not installed"),
+    "vfio-pci": ("cuda", on_bus("nvidia", driver="vfio-pci") | CUDA_FINDS_NONE, "bound to vfio-pci"),
+    "vfio-pci beside a node of the processor's": ("rocm", RADEON | on_bus("amd", 1, "vfio-pci"), "vfio-pci"),
+    "a Slurm job without cards": ("cuda", WITHHELD | nvml(0) | CUDA_FINDS_NONE, "device rules"),
+    "that, and a CPU build": ("cuda", WITHHELD | nvml(0), "device rules"),
+    "that, on a node whose driver is half upgraded": ("cuda", WITHHELD | nvml(0, "mismatch"), "device rules"),
+    "beside a working accelerator": ("rocm", RADEON | counts("cuda", 1) | {"built_in": "cuda"}, "CUDA build"),
 }
+NEVER_SET_UP = {
+    "a CPU build": ("cuda", NVIDIA | nvml(2), "CPU build"),
+    "a CPU build under WSL": ("cuda", nvml(1) | {"on_wsl": True}, "CPU build"),
+    "a CPU build and a Radeon card": ("rocm", RADEON, "CPU build"),
+    "a CPU build and an Arc card": ("xpu", on_bus("intel", 1) | {"nodes": {"xpu": 1}}, "CPU build"),
+    "a CPU build, and nouveau": ("cuda", on_bus("nvidia", driver="nouveau"), "CPU build"),
+    "another vendor's build": ("rocm", RADEON | CUDA_FINDS_NONE | {"built_in": "cuda"}, "CUDA build"),
+    "no torch": ("cuda", NVIDIA | nvml(2) | {"torch_installed": False}, "torch is not installed"),
+    "no package": ("npu", ASCEND, "torch-npu is not installed"),
+    "no kernel driver": ("npu", on_bus("huawei", driver=None) | counts("npu", **RAISES), "driver is not loaded"),
+    "no driver": ("cuda", on_bus("nvidia", driver=None) | CUDA_FINDS_NONE, "driver is not loaded"),
+    "nouveau": ("cuda", on_bus("nvidia", driver="nouveau") | CUDA_FINDS_NONE, "bound to nouveau"),
+    "no library": ("cuda", NVIDIA | nvml(0, "missing") | CUDA_FINDS_NONE, "the driver's library is missing"),
+    "an old driver": ("cuda", NVIDIA | driver("470.256.02", "13.0") | CUDA_FINDS_NONE, "470.256.02 is too old"),
+    "an old card": ("cuda", checked("6.1", built=("sm_75",)), "no kernels for architecture 6.1"),
+    "nodes of another group": (
+        "cuda",
+        NVIDIA | nvml(0, "failed") | CUDA_FINDS_NONE | {"forbidden": frozenset({"cuda"})},
+        "may not open",
+    ),
+}
+FAILED = {
+    "CUDA does not start": ("cuda", NVIDIA | driver("580.65", "13.0") | CUDA_FINDS_NONE, "CUDA does not start"),
+    "the driver lists none": ("cuda", NVIDIA | nvml(0) | CUDA_FINDS_NONE, "the driver lists none"),
+    "driver and library differ": ("cuda", NVIDIA | nvml(0, "mismatch") | CUDA_FINDS_NONE, "NVML failed"),
+    "a container has lost its devices": ("cuda", WITHHELD | nvml(0, "failed") | CUDA_FINDS_NONE, "lost access"),
+    "the package counts none": ("npu", ASCEND | counts("npu"), "torch finds none"),
+    "a bad mask": ("npu", ASCEND | counts("npu") | {"masks": {"ASCEND_RT_VISIBLE_DEVICES": "5"}}, "selects none"),
+    "an import that raises": ("npu", ASCEND | counts("npu", **RAISES), "libascendcl.so"),
+    "that, and no bus to look at": ("npu", counts("npu", **RAISES) | {"has_pci_bus": False}, "raised"),
+    "that, of an unlisted vendor": ("acme", counts("acme", **RAISES), "raised"),
+    "torch does not import": ("cuda", NVIDIA | nvml(2) | {"torch_failure": "no libcudnn"}, "no libcudnn"),
+}
+#: (cases, the status on a person's machine, the status in CI)
+STATES = [(NOT_OURS, "absent", "absent"), (NEVER_SET_UP, "absent", "broken"), (FAILED, "broken", "broken")]
+CI = {"CI": "true"}
 
 
-def inventory_of(readings):
-    return assemble(Readings(versions={"torch": "2.13.0"}, **readings))
+def inventory_of(readings, environment=(), **options):
+    survey = assemble(Readings(**{"versions": {"torch": "2.13.0"}, **readings}))
+    return inventory_for(survey, Settings(**options), dict(environment))
 
 
-@pytest.mark.parametrize(("backend", "readings", "status", "words"), CASES.values(), ids=CASES)
-def test_what_this_process_was_given_and_can_not_use_is_broken(backend, readings, status, words):
-    found = inventory_of(readings).backend(backend)
-    assert (found.status, words in found.reason) == (status, True), found.reason
+@pytest.mark.parametrize(
+    ("backend", "readings", "words", "at_home", "in_ci"),
+    [pytest.param(*case, *statuses, id=name) for cases, *statuses in STATES for name, case in cases.items()],
+)
+def test_the_status_follows_from_the_state_of_the_hardware(backend, readings, words, at_home, in_ci):
+    for environment, status in (({}, at_home), (CI, in_ci)):
+        found = inventory_of(readings, environment).backend(backend)
+        assert found.status == status, found.reason
+        assert words in found.reason
+
+
+CPU_BUILD = NVIDIA | nvml(2)
+
+
+@pytest.mark.parametrize(
+    ("readings", "environment", "options", "status"),
+    [
+        (CPU_BUILD, {"BUILD_NUMBER": "7"}, {}, "broken"),
+        (CPU_BUILD, {"TF_BUILD": "True"}, {}, "broken"),
+        (CPU_BUILD, {"__TOX_ENVIRONMENT_VARIABLE_ORIGINAL_CI": "true"}, {}, "broken"),
+        (CPU_BUILD, {"CI": ""}, {}, "absent"),
+        (CPU_BUILD, {"CI": "false"}, {}, "absent"),
+        (CPU_BUILD, {"SLURM_JOB_GPUS": "0"}, {}, "broken"),
+        (CPU_BUILD, {"SLURM_STEP_GPUS": "0,1"}, {}, "broken"),
+        (CPU_BUILD, {"SLURM_JOB_ID": "1"}, {}, "absent"),
+        (CPU_BUILD | {"masks": {"CUDA_VISIBLE_DEVICES": "0"}}, {}, {}, "absent"),
+        (CPU_BUILD | CONTAINER, {}, {}, "broken"),
+        (nvml(1) | CONTAINER | {"on_wsl": True}, {}, {}, "broken"),
+        (WITHHELD | nvml(0, "failed") | CONTAINER, {}, {}, "broken"),
+        (NVIDIA | nvml(0, "missing") | CONTAINER, {}, {}, "absent"),
+        (CPU_BUILD | CONTAINER, CI, {"backends": ("cpu",)}, "absent"),
+        (CPU_BUILD, CI, {"backends": ("cpu", "cuda")}, "broken"),
+        (CPU_BUILD, {}, {"backends": ("cpu", "cuda")}, "absent"),
+        (CPU_BUILD, CI, {"expect": "cpu"}, "absent"),
+        (CPU_BUILD, CI, {"expect": "npu>=2,smoke"}, "absent"),
+        (CPU_BUILD, CI, {"expect": "cuda==0"}, "absent"),
+        (CPU_BUILD, CI, {"expect": "cpu,cuda"}, "broken"),
+        (CPU_BUILD, CI, {"expect": "cpu,nvlink"}, "broken"),
+        (CPU_BUILD, CI, {"expect": "smoke,package:triton"}, "broken"),
+    ],
+)
+def test_where_hardware_was_meant_to_be_used(readings, environment, options, status):
+    assert inventory_of(readings, environment, **options).backend("cuda").status == status
+
+
+@pytest.mark.parametrize(("listed", "option"), [((), "cpu"), (("cuda",), "cpu"), (("cpu", "cuda", "npu"), "cpu,npu")])
+def test_the_error_spells_the_option_that_accepts_it(listed, option):
+    reason = inventory_of(CPU_BUILD | counts("cpu", 1), CI, backends=listed).backend("cuda").reason
+    assert reason.endswith(f"Install a CUDA build of torch, or pass --hw-backends={option} to run without it")
+
+
+def test_an_old_card_beside_a_working_one_is_faulty_only_in_ci():
+    readings = checked("8.6", "6.1", built=("sm_86",))
+    at_home = inventory_of(readings).backend("cuda")
+    in_ci = inventory_of(readings, CI).backend("cuda")
+    assert at_home.faulty == ()
+    assert [device.index for device in at_home.unused] == [1]
+    assert [device.index for device in in_ci.faulty] == [1]
+
+
+def test_a_card_of_a_virtual_machine_is_not_lost():
+    bus = (*on_bus("nvidia", 1)["pci_cards"], Card(vendor="nvidia", source="pci", kernel_driver="vfio-pci"))
+    found = inventory_of(NVIDIA | nvml(1) | counts("cuda", 1) | {"pci_cards": bus}).backend("cuda")
+    assert found.faulty == ()
 
 
 @pytest.mark.parametrize(("nodes", "faulty"), [(2, 1), (1, 0)])

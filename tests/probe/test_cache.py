@@ -9,6 +9,7 @@ from harness import posix_only
 from inventories import real
 from pytest_hwmatrix._probe import detect
 from pytest_hwmatrix._probe.detect import fingerprint
+from pytest_hwmatrix._probe.survey import Survey
 
 
 @pytest.fixture
@@ -19,10 +20,11 @@ def probes(tmp_path):
     def probe():
         calls.append(None)
         time.sleep(0.05)
-        return real("t4")
+        return Survey(inventory=real("t4"))
 
     def look_up(path=tmp_path / "inventory.json", **options):
-        assert detect.read_or_probe(path, probe, timeout=60, **options).inventory == real("t4")
+        survey, _ = detect.read_or_probe(path, probe, timeout=60, **options)
+        assert survey.inventory == real("t4")
         return len(calls)
 
     return look_up

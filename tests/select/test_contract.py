@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from inventories import broken, real, with_backend, with_device
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._select.contract import breaches, expected_backends, parse_contract
+from pytest_hwmatrix._model.terms import expected_backends
+from pytest_hwmatrix._select.contract import breaches, parse_contract
 
 H100 = real("h100x8")
 ONE_OF_EIGHT = with_backend(H100, "cuda", devices=H100.backends["cuda"].devices[:1])

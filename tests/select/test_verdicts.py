@@ -87,7 +87,7 @@ def test_all_markers_hold_on_one_set_of_devices(inventory, marks, devices):
         (with_links(H100, kind="unknown"), [m.requires_nvlink], "insufficient", "is unknown"),
         (with_backend(H100, "cuda", peers=None), [m.requires_p2p], "insufficient", "is unknown"),
         (CPU, [m.requires_versions(nccl="<99")], "insufficient", "the nccl version is unknown"),
-        (broken(T4, "cuda"), [m.min_gpus(8)], "broken", "cuda is broken: the probe crashed"),
+        (broken(T4, "cuda"), [m.min_gpus(1)], "broken", "cuda is broken: the probe crashed"),
         (
             with_device(H100, "cuda", 3, problem="lost", memory_bytes=None),
             [m.min_gpus(8), m.min_gpu_memory("40GB")],

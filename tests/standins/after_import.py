@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import importlib.util
+import os
 import sys
 from importlib.machinery import PathFinder
 
@@ -50,3 +51,20 @@ def hide_torch():
             return None if name == "torch" else super().find_spec(name, path, target)
 
     sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutTorch
+
+
+def refuse_nodes(errors):
+    """`errors` has an error number for each path. The kernel refuses `access` as it does `open` (fs/namei.c)."""
+    real_access = os.access
+    real_open = os.open
+
+    def access(path, *args, **kwargs):
+        return str(path) not in errors and real_access(path, *args, **kwargs)
+
+    def open_(path, *args, **kwargs):
+        if str(path) in errors:
+            raise OSError(errors[str(path)], os.strerror(errors[str(path)]), path)
+        return real_open(path, *args, **kwargs)
+
+    os.access = access
+    os.open = open_

@@ -31,6 +31,7 @@ class Machine:
         for path in (self.site, self.root / "dev", self.root / "sys/bus/pci/devices"):
             path.mkdir(parents=True)
         self._patches = []
+        self._refusals = {}
         self._buses = itertools.count(0x80)
         self.environment = {
             "PYTHONPATH": os.pathsep.join([str(self.site), str(Path(__file__).parents[1])]),
@@ -51,10 +52,10 @@ class Machine:
             (folder / "driver").symlink_to(f"../../drivers/{driver}")
         return self
 
-    def cards(self, backend, count, nodes=None, addresses=()):
+    def cards(self, backend, count, nodes=None, addresses=(), driver="vendor"):
         """`nodes` is how many of them this container was given."""
         for address in addresses or [None] * count:
-            self.pci(PCI_IDS[backend], address)
+            self.pci(PCI_IDS[backend], address, driver)
         for number in range(count if nodes is None else nodes):
             if backend in _NODES:
                 (self.root / "dev" / _NODES[backend].format(number)).touch()
@@ -82,6 +83,15 @@ class Machine:
         self.environment["HWMATRIX_SIMULATED_SHIM"] = str(self.shim())
         return self.patch_torch("cuda_cards", "install", devices=devices, folder=str(self.folder / "cards"), **options)
 
+    def container(self):
+        (self.root / ".dockerenv").touch()
+        return self
+
+    def refuse(self, error, *nodes):
+        """Opening these nodes fails with this error number, as the kernel has it for any user, also for root."""
+        self._refusals |= {str(self.root / "dev" / node): error for node in nodes}
+        return self._write_site()
+
     def without_torch(self):
         (self.site / "sitecustomize.py").write_text("from standins.after_import import hide_torch\nhide_torch()\n")
         return self
@@ -92,14 +102,26 @@ class Machine:
 
     def _write_site(self):
         source = "import sys\nfrom standins.after_import import AfterTorch\nsys.meta_path.insert(0, AfterTorch({!r}))\n"
-        (self.site / "sitecustomize.py").write_text(source.format(self._patches))
+        source = source.format(self._patches)
+        if self._refusals:
+            source += f"from standins.after_import import refuse_nodes\nrefuse_nodes({self._refusals!r})\n"
+        (self.site / "sitecustomize.py").write_text(source)
         return self
 
     def vendor(self, backend, autoload=True, **options):
         if sys.platform == "win32":
             pytest.skip("no vendor's package runs on Windows")
-        source = f"from standins.vendors import register\nregister({backend!r}, {str(self.folder)!r}, **{options!r})\n"
+        self.change_vendor(backend, **options)
+        source = f"""
+            from standins.vendors import register
+            with open({str(self.folder / f"{backend}.txt")!r}) as options:
+                register({backend!r}, {str(self.folder)!r}, **eval(options.read()))
+            """
         return self.package(MODULES.get(backend, f"torch_{backend}"), source, autoload)
+
+    def change_vendor(self, backend, **options):
+        """Changes how its cards behave, and nothing that the cache's key could see."""
+        (self.folder / f"{backend}.txt").write_text(repr(options))
 
     def gaudi(self, modules):
         """A container that was given those of the host's eight cards. The driver numbers them in another order."""

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 INVALID_ARGUMENT, NOT_SUPPORTED, LIBRARY_NOT_FOUND, GPU_IS_LOST = 2, 3, 12, 15
+NO_PERMISSION, UNKNOWN_ERROR = 4, 999
 EXCLUSIVE = (0, 3)
 HANG, CRASH = -1, -2
 SWITCH, HIDDEN_SWITCH = "switch", "hidden switch"

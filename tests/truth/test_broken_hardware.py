@@ -1,6 +1,10 @@
-"""Hardware that this process was given and can't use is an error, with no option and whatever the cache says."""
+"""Hardware that has failed is an error whatever the cache says. So, in CI, is hardware that was never set up."""
 
-from harness import needs
+import errno
+
+import pytest
+
+from harness import needs, wait_until
 from standins import nvidia
 
 pytestmark = needs("torch")
@@ -28,14 +32,61 @@ def outcomes(on_cuda):
     return dict.fromkeys(ON_CUDA, on_cuda) | {"test_bare[cpu]": "passed"}
 
 
-def test_a_gpu_runner_with_a_cpu_build_is_red_unless_its_cards_are_left_out(project, machine):
-    project.on(machine.nvml(nvidia.pcie(2))).write("test_it.py", SUITE)
-    run = project.pytest(ADOPT)
-    assert (run.status, run.outcomes) == (1, outcomes("error")), run
-    assert "this torch is a CPU build" in run.cases["test_adopted[cuda]"].message
-    assert "--hw-backends" in run.cases["test_bare[cuda]"].message
-    assert project.pytest(ADOPT, "--hw-backends=cpu").status == 0
-    assert project.pytest(ADOPT, CUDA_VISIBLE_DEVICES="").status == 0
+def test_a_cpu_build_beside_a_card_is_green_on_a_laptop_and_red_in_ci(project, machine):
+    project.on(machine.nvml(nvidia.pcie(1, name="NVIDIA GeForce RTX 4060"))).write("test_it.py", SUITE)
+    at_home = project.pytest(ADOPT)
+    assert at_home.status == 0, at_home
+    assert at_home.outcomes["test_falls_back"] == "skipped"
+    (notice,) = [line for line in at_home.stdout.splitlines() if "RTX 4060" in line]
+    assert "this torch is a CPU build" in notice
+
+    in_ci = project.pytest(ADOPT, CI="true")
+    assert in_ci.status == 1
+    assert in_ci.outcomes == outcomes("error")
+    assert "this torch is a CPU build" in in_ci.cases["test_adopted[cuda]"].message
+    assert "--hw-backends=cpu " in in_ci.cases["test_bare[cuda]"].message
+    assert "traceback entries are hidden" not in in_ci.output
+    assert project.pytest(ADOPT, "--hw-backends=cpu", CI="true").status == 0
+    assert project.pytest(ADOPT, "--hw-expect=cpu", CI="true").status == 0
+
+
+def test_a_container_that_has_lost_its_cards_is_red_and_a_job_without_cards_is_green(project, machine):
+    gpus = nvidia.pcie(1)
+    machine.nvml(gpus, init=nvidia.UNKNOWN_ERROR).cuda(gpus, error="No CUDA GPUs are available")
+    project.on(machine.refuse(errno.EPERM, "nvidia0", "nvidiactl")).write("test_it.py", SUITE)
+    lost = project.pytest(ADOPT)
+    assert lost.outcomes == outcomes("error"), lost
+    assert "Restart the container" in lost.cases["test_falls_back"].message
+    assert "--hw-on-broken=skip" in lost.cases["test_falls_back"].message
+    (machine.folder / "nvml.txt").write_text(nvidia.nvml_table([]))
+    assert project.pytest(ADOPT, CI="true").status == 0
+
+
+SKIPPED_ANYWAY = """
+import unittest, pytest, pytest_hwmatrix
+
+@pytest.mark.skip(reason="no CUDA")
+@pytest.mark.requires_backend("cuda")
+def test_skip(): ...
+
+@pytest.mark.min_gpus(8)
+def test_eight(): ...
+
+class Plain(unittest.TestCase):
+    def test_once(self):
+        assert pytest_hwmatrix.current_device() == "cpu"
+"""
+
+
+def test_what_working_cards_would_skip_is_skipped_but_the_run_fails(project, machine):
+    project.on(machine.nvml(nvidia.pcie(1))).write("test_it.py", SKIPPED_ANYWAY)
+    run = project.pytest("-k", "skip or eight", CI="true")
+    assert run.outcomes == {"test_skip": "skipped", "test_eight": "skipped"}
+    assert run.status == 1
+    assert "the exit status is 1, because skipped tests need cuda" in run.stdout
+    accepted = project.pytest("--hw-on-broken=skip", CI="true")
+    assert accepted.outcomes["test_once"] == "passed"
+    assert accepted.status == 0
 
 
 def test_cuda_that_stops_starting_is_not_hidden_by_the_cache(project, machine):
@@ -60,24 +111,100 @@ def test_cuda_that_stops_starting_is_not_hidden_by_the_cache(project, machine):
     assert run_on_the_stale_cache("test_it.py::test_adopted").outcomes == {"test_adopted[cuda]": "error"}
     assert run_on_the_stale_cache("test_isolated.py::test_apart").outcomes == {"test_apart": "error"}
     assert run_on_the_stale_cache("test_it.py", "--hw-on-broken=skip").outcomes == outcomes("skipped")
+    project.write("test_skipped.py", SKIPPED_ANYWAY)
+    assert run_on_the_stale_cache("test_skipped.py::test_skip").status == 1
 
 
-def test_a_warm_run_starts_a_probe_only_for_a_doubt(project, machine):
+HEALTHY = """
+import pytest, torch
+
+@pytest.fixture(scope="module")
+def hidden_cards():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+def test_plain(hidden_cards): ...
+
+@pytest.mark.requires_accelerator
+def test_hides_the_cards(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+@pytest.mark.requires_accelerator
+@pytest.mark.timeout(1)
+def test_skips_itself():
+    pytest.skip()
+
+@pytest.mark.requires_accelerator
+def test_idle(): ...
+"""
+
+
+@needs("pytest_timeout", "xdist")
+def test_a_warm_run_checks_a_card_once_and_only_if_it_uses_it(project, machine):
     gpus = nvidia.pcie(1)
-    project.on(machine.nvml(gpus).cuda(gpus)).write("test_it.py", SUITE)
-    assert project.pytest(ADOPT).status == 0
+    project.on(machine.nvml(gpus).cuda(gpus)).write("test_it.py", HEALTHY)
+    assert project.hwmatrix("show").status == 0
     contexts = machine.folder / "cards"
 
     def processes_on_the_card(*arguments):
         for path in contexts.iterdir():
             path.unlink()
-        assert project.pytest(*arguments).status == 0
+        run = project.pytest(*arguments)
+        assert run.status == 0, run
         return len(list(contexts.iterdir()))
 
-    idle = "import pytest, torch\npytestmark = pytest.mark.requires_accelerator\ndef test_a(): ...\ndef test_b(): ..."
-    project.write("test_idle.py", idle)
-    assert processes_on_the_card(ADOPT, "test_it.py", "test_idle.py") == 1
-    assert processes_on_the_card("test_idle.py") == 1  # the probe's, once
+    assert processes_on_the_card("-k", "plain", "--hw-report=run.json") == 0
+    assert processes_on_the_card() == 1
+    assert processes_on_the_card("-k", "skips_itself") == 1
+    assert processes_on_the_card("-n2") == 1
+
+
+def test_a_card_that_has_failed_since_the_last_run_costs_only_the_tests_that_need_it(project, machine):
+    source = """
+        import pytest
+
+        def test_any(hw_device):
+            assert hw_device in ("cpu", "npu:1")
+
+        @pytest.mark.min_gpus(2)
+        def test_both(): ...
+        """
+    project.on(machine.vendor("npu")).write("test_it.py", source)
+    assert project.hwmatrix("show").status == 0
+    machine.change_vendor("npu", faults={0: "wrong"})
+    run = project.pytest()
+    assert run.outcomes == {"test_any[cpu]": "passed", "test_any[npu]": "passed", "test_both": "error"}, run
+    assert "since an earlier run: npu:0 is faulty" in run.stdout
+
+
+def test_a_runtime_that_no_longer_finds_its_cards_is_an_error_for_a_test_that_would_fall_back(project, machine):
+    source = """
+        import subprocess, sys, pytest
+
+        @pytest.mark.requires_backend("npu")
+        def test_only_starts_a_process():
+            subprocess.run([sys.executable, "-c", "pass"], check=True)
+        """
+    project.on(machine.vendor("npu", count=1)).write("test_it.py", source)
+    assert project.hwmatrix("show").status == 0
+    machine.change_vendor("npu", count=0)
+    run = project.pytest()
+    assert run.outcomes == {"test_only_starts_a_process": "error"}, run
+    assert "torch now counts 0 devices" in run.output
+
+
+@pytest.mark.parametrize("mode", [(0, 0), nvidia.EXCLUSIVE], ids=["full", "exclusive"])
+def test_a_card_that_another_program_is_using_is_no_fault(project, machine, mode):
+    gpus = nvidia.pcie(1, memory=1 << 21, answers={"ComputeMode": mode})
+    project.on(machine.nvml(gpus).cuda(gpus)).write("test_it.py", HEALTHY)
+    assert project.hwmatrix("show").status == 0
+    source = "import torch; x = torch.empty(1 << 21, dtype=torch.uint8, device='cuda'); open('held', 'w'); input()"
+    with project.start("-c", source) as other:
+        wait_until((project.folder / "held").exists)
+        run = project.pytest("-k", "idle")
+        other.kill()
+    assert run.outcomes == {"test_idle": "passed"}, run
 
 
 def test_nvlink_that_goes_down_is_an_error(project, machine):

@@ -1,0 +1,71 @@
+"""The terms of a contract, as `--hw-expect` gives them."""
+
+import re
+from typing import NamedTuple
+
+from pytest_hwmatrix._model.backends import NVIDIA
+from pytest_hwmatrix._model.errors import InputError
+from pytest_hwmatrix._model.words import parse_size
+
+_TERM = re.compile(r"([a-z][a-z0-9_]*)(?:(>=|==)(.+))?")
+_FORMS = (
+    "Terms are B, B>=N, B==N, nvlink, nvlink>=N, memory>=SIZE, package:NAME and smoke, "
+    "as in 'cuda>=2,nvlink,memory>=40GB,package:flash-attn>=2.5'."
+)
+
+
+class Term(NamedTuple):
+    """One promise of a contract."""
+
+    text: str
+    #: A backend, "nvlink", "memory", "package" or "smoke".
+    subject: str
+    comparison: str = ">="
+    amount: int = 1
+    requirement: str = ""
+
+    @property
+    def names_backend(self) -> bool:
+        return self.subject not in ("nvlink", "memory", "package", "smoke")
+
+
+def parse_terms(text: str) -> list[Term]:
+    """Split a contract into its terms. Raises `InputError`."""
+    # The comma in "package:triton>=3,<4" does not end a term.
+    terms = [_parse_term(written.strip()) for written in re.split(r",(?!\s*[<>=!~])", text) if written.strip()]
+    if not terms:
+        raise InputError(f"--hw-expect has no terms. {_FORMS}")
+    return terms
+
+
+def _parse_term(written: str) -> Term:
+    if package := re.fullmatch(r"(?i)package\s*:(.*)", written):
+        return Term(written, "package", requirement=package[1].strip())
+    match = _TERM.fullmatch(re.sub(r"\s*(>=|==)\s*", r"\1", written.lower()))
+    term = _term_of(written, *match.groups()) if match else None
+    if term is None:
+        raise InputError(f"--hw-expect has no term {written!r}. {_FORMS}")
+    return term
+
+
+def _term_of(written: str, subject: str, comparison: str | None, amount: str | None) -> Term | None:
+    if subject == "package":
+        return None
+    if subject == "memory":
+        return Term(written, subject, amount=parse_size(amount)) if comparison == ">=" else None
+    if comparison is None or amount is None:
+        return Term(written, subject, amount=2 if subject == "nvlink" else 1)
+    if subject == "smoke" or not re.fullmatch("[0-9]{1,6}", amount):
+        return None
+    count = int(amount)
+    if (comparison, count) == (">=", 0):
+        raise InputError(f"--hw-expect: {written!r} holds on every machine. Drop it, or ask for {subject}>=1 or more.")
+    if subject == "nvlink" and (comparison != ">=" or count < 2):
+        return None
+    return Term(written, subject, comparison, count)
+
+
+def expected_backends(terms: list[Term]) -> list[str]:
+    """List the backends that the terms promise. Some test has to run on each."""
+    named = [term.subject for term in terms if term.names_backend and term.amount]
+    return list(dict.fromkeys(named + [NVIDIA for term in terms if term.subject == "nvlink"]))

@@ -1,0 +1,60 @@
+"""Whether a test would run on a broken backend if that worked, as far as its cards can tell without torch."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.inventory import Card, Device, Inventory
+from pytest_hwmatrix._model.masks import MANY, left_by_masks
+from pytest_hwmatrix._model.needs import Needs, describe_devices
+from pytest_hwmatrix._model.words import format_size
+from pytest_hwmatrix._select.patterns import matches
+from pytest_hwmatrix._vendors.base import vendor_of
+
+
+def lack_even_if_repaired(
+    needs: Needs, name: str, inventory: Inventory, only: int | None, ranks_per_device: int
+) -> str | None:
+    """Say what a broken backend's cards certainly lack for a test. What is unknown counts as met.
+
+    `only` is the one device that the test may use, if there is such a one.
+    """
+    cards = _cards_of_this_run(name, inventory)
+    if not cards:
+        return None
+    count = _most_devices(name, inventory, cards)
+    if count is not None and count < _fewest_devices(needs, ranks_per_device):
+        return f"needs {describe_devices(needs, name)}; found {count}"
+    if count is not None and only is not None and only >= count:
+        return f"needs {inventory.device_string(name, only)}; found {count}"
+    largest = max(card.memory_bytes or math.inf for card in cards)
+    if largest < needs.memory_bytes:
+        return f"needs {format_size(needs.memory_bytes)} of device memory; found {format_size(int(largest))}"
+    for backend, pattern in needs.arch:
+        if backend == name and not any(card.arch is None or matches(card.arch, pattern) for card in cards):
+            return f"needs {name} architecture {pattern}; found {cards[0].arch}"
+    return None
+
+
+def _cards_of_this_run(name: str, inventory: Inventory) -> Sequence[Card | Device]:
+    """List the devices that torch has counted, else the cards of the driver, lost ones too, else those on the bus."""
+    if counted := inventory.backend(name).faulty:
+        return counted
+    on_bus = [card for card in inventory.cards_of(name) if not vendor_of(name).is_passed_through(card)]
+    return [card for card in on_bus if card.source != "pci" or card.problem] or on_bus
+
+
+def _most_devices(name: str, inventory: Inventory, cards: Sequence[Card | Device]) -> int | None:
+    """Count the devices that torch could have. None where a card may be several devices."""
+    if spec_of(name).devices_are_cores or any(card.mig for card in inventory.cards_of(name)):
+        return None
+    # A mask that leaves none is itself the fault.
+    allowed = len(left_by_masks(name, inventory.masks, MANY)) or MANY
+    return min(len(cards), allowed)
+
+
+def _fewest_devices(needs: Needs, ranks_per_device: int) -> int:
+    ranks = needs.world_size if isinstance(needs.world_size, int) else 1
+    without_ranks = dataclasses.replace(needs, world_size=None).device_count
+    return max(without_ranks, math.ceil(ranks / ranks_per_device))
