@@ -1,26 +1,25 @@
 """The packages that a test or a contract requires: whether they are installed, which imports nothing, and import."""
 
-import collections
 import functools
 import importlib
-import importlib.metadata
-import importlib.util
-import re
+import os
+import sys
+import warnings
 from typing import Literal, NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion
 
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.channel import Channel
-
-#: Wheels ship these by mistake, and they seldom import.
-_NO_MODULES = ("test", "tests", "docs", "examples", "benchmarks", "scripts")
+from pytest_hwmatrix._select.installed import find_installed, has_code, locate
+from pytest_hwmatrix._select.installed import installed_packages as installed_packages
+from pytest_hwmatrix._select.patterns import version_fits
 
 
 class Lack(NamedTuple):
+    """Why a requirement is not met."""
+
     category: Literal["absent", "insufficient"]
     found: str
 
@@ -41,61 +40,60 @@ def _applies(requirement: Requirement) -> bool:
 
 @functools.cache
 def lack_of(text: str) -> Lack | None:
+    """Return what keeps this environment from meeting the requirement, if anything does."""
     requirement = Requirement(text)
     if not _applies(requirement):
         return None
-    try:
-        version = importlib.metadata.version(requirement.name)
-        # A nightly is what is installed, so it counts.
-        fits = not requirement.specifier or requirement.specifier.contains(version, prereleases=True)
-    except importlib.metadata.PackageNotFoundError:
-        return Lack("absent", f"{requirement.name} is not installed")
-    except InvalidVersion:
-        fits = False
-    return None if fits else Lack("insufficient", f"found {requirement.name} {version}")
+    installed = find_installed(requirement.name)
+    if installed is None:
+        return Lack("absent", _describe_absence(requirement.name))
+    specifier = str(requirement.specifier)
+    if not specifier or any(version_fits(version, specifier) for version in installed.versions.values()):
+        return None
+    if not installed.versions:
+        return Lack("insufficient", f"found {requirement.name}, but no metadata with its version")
+    found = " and ".join(f"{name} {version}" for name, version in sorted(installed.versions.items()))
+    return Lack("insufficient", f"found {found}")
+
+
+def _describe_absence(name: str) -> str:
+    top, dot, _ = name.partition(".")
+    parent = find_installed(top) if dot else None
+    if parent is not None and has_code(top, parent.folders):
+        return f"{top} is installed, but has no file for {name}"
+    return f"{name} is not installed"
 
 
 @functools.cache
 def import_error(text: str) -> Exception | None:
-    """It is kept, since a second import of a half-built package may seem to work."""
+    """Import the required package, and return what that raises.
+
+    The answer is kept, since a second import of a half-built package may seem to work.
+    """
     requirement = Requirement(text)
+    installed = find_installed(requirement.name) if _applies(requirement) else None
+    if installed is None or installed.module is None:
+        return None
+    own = locate(installed.module, installed.folders)
+    first = locate(installed.module, sys.path)
+    if own is None and first is None:
+        return ModuleNotFoundError(f"No module named {installed.module!r}", name=installed.module)
+    if own is None or first is None or not _is_same_file(own.origin, first.origin):
+        return None  # the name leads to somebody else's code, which is not ours to run, or to none
     try:
-        for module in _modules_of(requirement.name) if _applies(requirement) else ():
-            importlib.import_module(module)
+        # The filters are those of the first test, and the answer is for all.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            importlib.import_module(installed.module)
     except Exception as error:
         return error
     return None
 
 
+def _is_same_file(one: str | None, other: str | None) -> bool:
+    return one is not None and other is not None and os.path.realpath(one) == os.path.realpath(other)
+
+
 def answer_about_import(channel: Channel, text: str) -> None:
     error = import_error(text)
     channel.send(error=error and describe_error(error))
-
-
-def _modules_of(name: str) -> list[str]:
-    """The one of its own name, or else its largest. A namespace always imports, so that takes a package within it."""
-    own = canonicalize_name(name).replace("-", "_")
-    files = [file for file in importlib.metadata.files(name) or () if file.suffix in (".py", ".so", ".pyd")]
-    packages = {file.parts[:-1] for file in files if file.name == "__init__.py"}
-    sizes: collections.Counter[str] = collections.Counter()
-    for file in files:
-        folders = (file.parts[:depth] for depth in range(1, len(file.parts)))
-        parts = next(filter(packages.__contains__, folders), (*file.parts[:-1], file.name.partition(".")[0]))
-        if all(map(str.isidentifier, parts)) and not parts[0].startswith("_") and parts[0] not in _NO_MODULES:
-            sizes[".".join(parts)] += 1
-    if not sizes:  # as in an editable install
-        return [own] if importlib.util.find_spec(own) else []
-    return [max(sizes, key=lambda module: (module.replace(".", "_").lower() == own, sizes[module]))]
-
-
-def installed_packages() -> dict[str, str]:
-    """Of two with one name, the first on the path is the one that is imported."""
-    found: dict[str, str] = {}
-    for distribution in importlib.metadata.distributions():
-        # Only the heading: parsing every package's README would take a second.
-        heading = (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "").partition("\n\n")[0]
-        fields = dict(reversed(re.findall(r"(?m)^(Name|Version): *(\S+)", heading)))
-        if len(fields) == 2:
-            found.setdefault(canonicalize_name(fields["Name"]), fields["Version"])
-    found.pop("hwmatrix-simulated-device", None)
-    return dict(sorted(found.items()))

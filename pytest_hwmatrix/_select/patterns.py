@@ -59,6 +59,27 @@ def matches(value: str, pattern: str) -> bool:
     return release is not None and SpecifierSet(pattern).contains(release)
 
 
+def version_fits(version: str, specifier: str) -> bool:
+    """Whether a package's version meets a specifier. A nightly counts as its release, unless a clause names one."""
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        exact = Version(version)
+    except InvalidVersion:  # such as Ubuntu's 0.23ubuntu1
+        release = release_of(version)
+        return all(
+            clause.version == version or (release is not None and clause.contains(release))
+            for clause in SpecifierSet(specifier)
+        )
+    for clause in SpecifierSet(specifier):
+        names_a_release = _RELEASE.fullmatch(clause.version.removesuffix(".*")) is not None
+        compared = exact.base_version if exact.is_prerelease and names_a_release else version
+        if not clause.contains(compared, prereleases=True):
+            return False
+    return True
+
+
 def can_all_hold(patterns: Sequence[str]) -> bool:
     """False only if no value at all matches every pattern."""
     exact = [pattern for pattern in patterns if not is_specifier(pattern) and not set("*?[") & set(pattern)]

@@ -8,6 +8,7 @@ from harness import validate
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._select.contract import check_names, parse_contract
 from pytest_hwmatrix._select.packages import check_requirement
+from pytest_hwmatrix._select.patterns import version_fits
 
 TESTS = """
 import pytest, sys
@@ -27,17 +28,37 @@ def test_broken(): ...
 @needs("half-built")
 @pytest.mark.hw_isolated
 def test_broken_elsewhere(): ...
+@needs("yaml>=6", "packaging.version", "json")
+def test_by_module(): ...
+@needs("yaml")
+def test_fails_by_itself(): assert 1 + 1 == 3
+@needs("nvidia-ml-py")
+def test_beside_an_example(): assert "example" not in sys.modules
+@needs("fast-kernels>=2.6")
+@pytest.mark.hw_isolated
+def test_nightly(): ...
+@needs("noisy")
+@pytest.mark.filterwarnings("error")
+def test_strict(): ...
+@needs("noisy")
+def test_after_the_strict_one(): ...
 """
+PACKAGES = [
+    ("fast-kernels", "fast_kernels", ""),
+    ("half-built", "space/half", "import its_c"),
+    ("noisy", "noisy", "import warnings; warnings.warn('old', DeprecationWarning)"),
+]
 
 
 @pytest.fixture
 def project(project):
-    for name, module, source in [("fast-kernels", "fast_kernels", ""), ("half-built", "space/half", "import its_c")]:
+    for name, module, source in PACKAGES:
         folder = f"site/{name.replace('-', '_')}-2.6.dist-info"
         project.write(f"{folder}/METADATA", f"Name: {name}\nVersion: 2.6.0rc1\n\nVersion: 9")
         project.write(f"{folder}/RECORD", f"{module}.py,,\ntests/__init__.py,,").write(f"site/{module}.py", source)
         project.write(f"{folder}/direct_url.json", '{"url": "https://user:hunter2@example.org/x.git"}')
     project.environment["PYTHONPATH"] = os.pathsep.join([project.environment.get("PYTHONPATH", ""), "site"])
+    project.write("example.py", "raise RuntimeError('a script of the project')")
     return project.write("test_it.py", TESTS)
 
 
@@ -50,6 +71,9 @@ def test_the_marker_and_the_report(project):
     run = project.pytest("--hw-report=run.json")
     assert results_of(project) == {
         **dict.fromkeys(["nothing_is_imported_at_collection", "there", "not_needed_here"], ("passed", None)),
+        **dict.fromkeys(["by_module", "beside_an_example", "nightly"], ("passed", None)),
+        **dict.fromkeys(["strict", "after_the_strict_one"], ("passed", None)),
+        "fails_by_itself": ("failed", None),
         **dict.fromkeys(["broken", "broken_elsewhere"], ("error", None)),
         "too_new": ("skipped", "insufficient"),
         "absent": ("skipped", "absent"),
@@ -77,9 +101,12 @@ def test_a_suite_keeps_its_own_marker(project):
 
 
 def test_the_contract(project):
-    assert project.pytest("--hw-expect=package:fast-kernels>=2,<3,cpu", "-k", "there").status == 0
-    run = project.pytest("--hw-expect=package:half-built,package:gone,package:fast-kernels>3")
+    kept = "package:fast-kernels>=2.6,<3,cpu,package:yaml>=6,package:nvidia-ml-py,package:noisy"
+    run = project.pytest(f"--hw-expect={kept}", "-k", "there")
+    assert run.status == 0, run
+    run = project.pytest("--hw-expect=package:half-built,package:space.half,package:gone,package:fast-kernels>3")
     found = ["its import raises ModuleNotFoundError", "gone is not installed", "found fast-kernels 2.6.0rc1"]
+    found.append("package:space.half; found that its import raises ModuleNotFoundError")
     assert (run.status, run.cases, [each for each in found if each not in run.stdout]) == (1, {}, []), run
 
 
@@ -92,3 +119,31 @@ def test_what_is_no_name_and_specifier_is_refused(text):
 def test_a_package_as_a_backend_gets_the_right_form_and_no_far_fetched_one():
     with pytest.raises(InputError, match=r"none has a name like it.*write package:flash_attn"):
         check_names(parse_contract("flash_attn"), ())
+
+
+@pytest.mark.parametrize(
+    ("version", "specifier", "fits"),
+    [
+        ("2.6.0a0+git1", ">=2.6", True),
+        ("2.6.0.dev20250101", "==2.6.0", True),
+        ("2.6.0rc1", "~=2.6", True),
+        ("2.6.0rc1", "==2.6.*", True),
+        ("2.6.0a0+git1", "<2.6", False),
+        ("2.6.0a0+git1", "!=2.6.0", False),
+        ("2.6.0a0+git1", ">=2.5,<2.6", False),
+        ("2.6.0rc1", ">=2.6.0rc2", False),
+        ("2.6.0rc1", "==2.6.0rc1", True),
+        ("2.6.0+cu124", "==2.6.0", True),
+        ("2.6.0+cu124", "==2.6.0+cpu", False),
+        ("2.7.4.post1", ">=2.7.4.post1", True),
+        ("2.7.4.post1", "!=2.7.4", True),
+        ("1!0.1a1", ">=2", True),
+        ("0.23ubuntu1", ">=0.23", True),
+        ("0.23ubuntu1", ">=0.24", False),
+        ("0.23ubuntu1", "===0.23ubuntu1", True),
+        ("unknown", ">=1", False),
+        ("unknown", "", True),
+    ],
+)
+def test_a_nightly_counts_as_its_release_unless_the_clause_names_one(version, specifier, fits):
+    assert version_fits(version, specifier) == fits
