@@ -7,6 +7,7 @@ claim has ended too.
 """
 
 import contextlib
+import dataclasses
 import getpass
 import hashlib
 import json
@@ -14,16 +15,23 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
 from pytest_hwmatrix._model.codec import decode, encode
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._model.masks import MANY, left_by_masks
-from pytest_hwmatrix._system import O_SAFE_READ, let_everyone_read, retry_while_in_use, shared_temporary_folder
+from pytest_hwmatrix._system import (
+    O_SAFE_READ,
+    let_everyone_read,
+    pid_namespace,
+    retry_while_in_use,
+    shared_temporary_folder,
+)
 
 _CLAIM = re.compile(r"([0-9]{1,18})-(([0-9]{1,10})x[0-9a-f]{12})\.claim")
 _OWNER = re.compile(r"[0-9]{1,10}x[0-9a-f]{12}\.owner")
@@ -41,6 +49,8 @@ class Claim:
     limit: int | None = None
     #: For whoever has to wait.
     holder: str = ""
+    #: The `pid_namespace` of its owner, outside which the process id in its name means nothing. The queue sets it.
+    namespace: str = ""
 
 
 def describe_holder() -> str:
@@ -63,10 +73,44 @@ def blockers(claim: Claim, earlier: Sequence[Claim]) -> list[int]:
     return sorted(found)
 
 
-def card_key(inventory: Inventory, backend: str, device: Device) -> str:
-    """The same in every run on this host, whatever its mask."""
+class Queued(NamedTuple):
+    """A claim, and its owner's place among this container's processes."""
+
+    claim: Claim
+    #: None for a process of another container.
+    pid: int | None
+    ancestors: frozenset[int]
+
+
+def passed_over(earlier: Sequence[Queued], ancestors: frozenset[int]) -> set[int]:
+    """Return the positions of the claims that a process with these ancestors must not wait for.
+
+    A test that starts pytest lends it its cards. Waiting for that test, or for those who wait for it, would never end.
+    The runs that borrow from one test still queue among themselves.
+    """
+    lenders = {entry.pid for entry in earlier if entry.pid in ancestors}
+    passed: set[int] = set()
+    for position, entry in enumerate(earlier):
+        is_borrower = not lenders.isdisjoint(entry.ancestors)
+        waits_for_lender = not is_borrower and blockers(entry.claim, [earlier[at].claim for at in passed])
+        if entry.pid in lenders or waits_for_lender:
+            passed.add(position)
+    return passed
+
+
+def name_simulated_run(environment: Mapping[str, str]) -> str:
+    """Name a simulated run that starts now. The processes that torchrun starts on one machine are one run."""
+    if "TORCHELASTIC_RUN_ID" not in environment:
+        return os.urandom(4).hex()
+    # The run id alone won't do, since it is "none" unless the user gives one.
+    job = [environment.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "GROUP_RANK")]
+    return hashlib.sha256(json.dumps([*job, pid_namespace()]).encode()).hexdigest()[:8]
+
+
+def card_key(inventory: Inventory, backend: str, device: Device, simulated_run: str = "") -> str:
+    """Name a card. A real one has the same name in every run on this host, whatever its mask."""
     if inventory.evidence != "real":
-        return f"simulated {backend}:{device.index}"
+        return f"simulated {backend}:{device.index} of run {simulated_run}"
     if identity := device.uuid or device.pci_address:
         return key_of_identity(backend, identity)
     left = left_by_masks(backend, inventory.masks, MANY)
@@ -104,6 +148,7 @@ class Queue:
         _prepare(folder, follow_link)
         self._folder = str(folder)
         self._owner = f"{os.getpid()}x{os.urandom(6).hex()}"
+        self._namespace = pid_namespace()
         self._presence = _Presence(
             self._path(f"{self._owner}.owner"), mode=0o644, thread_local=False, fallback_to_soft=False
         )
@@ -131,6 +176,8 @@ class Queue:
                 for name, other in self._enter(claim, timeout).items()
                 if name not in self._kept and name not in self._ended and not blockers(other, kept)
             }
+            if blockers(claim, list(ahead.values())):
+                ahead = self._without_loans(ahead)
             while holders := self._blockers(claim, ahead):
                 waited = time.monotonic() - start
                 if waited >= timeout:
@@ -190,26 +237,39 @@ class Queue:
             retry_while_in_use(remove_or_empty)
 
     def _enter(self, claim: Claim, timeout: float) -> dict[str, Claim]:
+        signed = dataclasses.replace(claim, namespace=self._namespace)
         deadline = time.monotonic() + timeout
         while True:
             with self._locked_if_free(_TURN) as is_our_turn:
                 if is_our_turn:
                     ahead = self._listing()
-                    number = max((int(name.partition("-")[0]) for name in ahead), default=0) + 1
+                    number = max(map(_number_of, ahead), default=0) + 1
                     self._name = f"{number}-{self._owner}.claim"
-                    self._create(self._name, json.dumps(encode(claim)).encode())
+                    self._create(self._name, json.dumps(encode(signed)).encode())
                     break
             if time.monotonic() > deadline:
                 raise LeaseTimeoutError(f"a stopped process that holds {self._path(_TURN)}")
             time.sleep(0.0005)
         return self._read(ahead)
 
+    def _without_loans(self, ahead: dict[str, Claim]) -> dict[str, Claim]:
+        """Leave out the claims of the tests that have started this process, and of those who wait for them."""
+        ancestors = _ancestors_of(os.getpid())
+        pids = {name: _pid_of(name) for name, claim in ahead.items() if claim.namespace == self._namespace}
+        if ancestors.isdisjoint(pids.values()):
+            return ahead
+        # A dead owner's process id may have gone to one of our ancestors.
+        names = sorted(filter(self._is_alive, ahead), key=_number_of)
+        earlier = [Queued(ahead[name], pids.get(name), _ancestors_of(pids.get(name))) for name in names]
+        passed = passed_over(earlier, ancestors)
+        return {name: ahead[name] for position, name in enumerate(names) if position not in passed}
+
     def _blockers(self, claim: Claim, ahead: dict[str, Claim]) -> list[Claim]:
         """Drops from `ahead` the claims that have ended."""
         while True:
             names = list(ahead)
             blocking = [names[position] for position in blockers(claim, list(ahead.values()))]
-            ended = [name for name in blocking if not self._is_alive(name) or _is_ancestor(name)]
+            ended = [name for name in blocking if not self._is_alive(name)]
             if not ended:
                 return [ahead[name] for name in blocking]
             for name in ended:
@@ -289,14 +349,23 @@ def _prepare(folder: Path, follow_link: bool) -> None:
         folder.chmod(0o1777)  # like /tmp: all may add files, and remove only their own
 
 
-def _is_ancestor(name: str) -> bool:
-    """A test that starts pytest lends it its cards. Waiting for them would never end."""
+def _number_of(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def _pid_of(name: str) -> int:
+    return int(name.partition("-")[2].partition("x")[0])
+
+
+def _ancestors_of(pid: int | None) -> frozenset[int]:
     import psutil
 
-    pid = int(name.partition("-")[2].partition("x")[0])
-    with contextlib.suppress(psutil.Error):
-        return any(parent.pid == pid for parent in psutil.Process().parents())
-    return False
+    if pid is None:
+        return frozenset()
+    try:
+        return frozenset(parent.pid for parent in psutil.Process(pid).parents())
+    except psutil.Error:  # it has just ended, or is hidden from this user
+        return frozenset()
 
 
 def _describe(holders: list[Claim]) -> str:

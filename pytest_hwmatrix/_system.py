@@ -184,6 +184,19 @@ def has_lost_parent(parent: int) -> bool:
     return sys.platform != "win32" and os.getppid() != parent
 
 
+def pid_namespace() -> str:
+    """Name the set of processes among which this one's id is unique. Each container has its own."""
+    if sys.platform != "linux":
+        return ""
+    parts = []
+    with contextlib.suppress(OSError):  # a sandbox may hide either
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    # Containers that have a kernel each, as Kata's do, number their namespaces alike.
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
+        parts.append(boot.read().strip())
+    return " ".join(parts)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -3,12 +3,14 @@
 import os
 import shutil
 import stat
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness import finish, posix_only, wait_until
+from harness import finish, linux_only, posix_only, wait_until
 from pytest_hwmatrix._lease import Claim, LeaseTimeoutError, Queue
 
 HOLDER = """
@@ -95,6 +97,57 @@ def test_a_waiting_exclusive_claim_is_not_overtaken(project, folder, queue):
 def test_a_pytest_that_a_test_starts_borrows_its_cards(project, folder, queue):
     queue.acquire(SHARED, 1)
     assert project.python("-c", HOLDER, folder, "", "child", stdin="\n").stdout == "held\n"
+
+
+def test_it_does_not_wait_for_a_run_that_waits_for_the_lender(project, folder):
+    lending = HOLDER + "import subprocess; subprocess.run([sys.executable, 'waiter.py', folder])"
+    lender = project.write("waiter.py", WAITER).start("-c", lending, folder, "", "")
+    assert lender.stdout.readline() == "held\n"
+    other = project.start("-c", HOLDER, folder, "", "")
+    wait_until(lambda: sum(claim.stat().st_size > 0 for claim in folder.glob("*.claim")) == 2)
+    borrowers_answer = finish(lender, "\n").stdout.splitlines()[-1]
+    assert finish(other, "\n").stdout == "held\n"
+    assert borrowers_answer == "held"
+
+
+@posix_only
+def test_it_borrows_them_through_a_shell_and_without_any_variable(folder, queue):
+    queue.acquire(SHARED, 1)
+    command = ["/bin/sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", HOLDER, folder, "", "child"]
+    child = subprocess.run(command, env={}, input="\n", capture_output=True, text=True, timeout=120, check=False)
+    assert child.stdout == "held\n", child.stderr
+
+
+WAITER = """
+import os, sys
+from pathlib import Path
+from pytest_hwmatrix._lease import Claim, LeaseTimeoutError, Queue
+
+print("parent", os.getppid())
+try:
+    Queue(Path(sys.argv[1])).acquire(Claim(cards=("a",), exclusive=True), 0.2)
+except LeaseTimeoutError as holders:
+    print("behind", holders)
+else:
+    print("held")
+"""
+
+
+@linux_only
+def test_a_holder_in_another_container_is_no_ancestor(folder):
+    """Each container's first process has the id 1: the holder in one, and the waiter's shell in the other."""
+    container = ["unshare", "--pid", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*container, "true"], check=False).returncode:
+        pytest.skip("needs the right to make a namespace")
+    holding = [*container, sys.executable, "-c", HOLDER, folder, "", ""]
+    waiting = [*container, "sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", WAITER, folder]
+    with subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        assert holder.stdout.readline() == "held\n"
+        [claim] = folder.glob("*.claim")
+        waiter = subprocess.run(waiting, capture_output=True, text=True, timeout=120, check=True)
+        finish(holder, "\n")
+    assert claim.name.startswith("1-1x")
+    assert waiter.stdout.splitlines() == ["parent 1", "behind the other run on a, b"]
 
 
 @posix_only
