@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._ranks.comparison import STANDSTILL, Comparison
 from pytest_hwmatrix._ranks.results import Disagreement, RankResult, is_asleep_in_torch
 
 #: How often the ranks that are still running are asked where they are.
 _CHECK_INTERVAL = 1.0
 _GRACE_AFTER_FAILURE = 3.0
-# Longer, because the others may be on their way to the same skip.
-_GRACE_AFTER_SKIP = 15.0
 #: The kinds of note in a trail that show that a rank's collectives are getting on.
 _PROGRESS = ("call", "withdrawn", "synchronize", "phase")
 #: Brings the stacks of these ranks up to date.
@@ -79,12 +78,14 @@ def has_diverged(ranks: Sequence[RankResult]) -> bool:
 
 
 def should_stop(rank: RankResult, ranks: Sequence[RankResult], seconds_since_divergence: float) -> bool:
-    """What `rank` waits for must be fresh. A rank that is cleaning up may take the rest of the test's time."""
+    """Whether to stop a rank after another has left the common path. What it waits for must be fresh."""
+    phases = [phase for other in ranks for phase in other.non_passes]
+    has_failed = any(other.death for other in ranks) or any(phase.outcome == "failed" for phase in phases)
+    if not has_failed and all(phase.outcome == "skipped" and not Details(phase.details).limits for phase in phases):
+        # It may be on its way to the same skip, and stopping it fails the test. A stack is too little proof for that.
+        return rank.is_ahead
     if rank.is_waiting:
         return True
-    outcomes = {phase.outcome for other in ranks for phase in other.non_passes}
-    outcomes |= {"failed" for other in ranks if other.death}
-    # An expected failure settles nothing: this rank may yet fail in another way.
-    if rank.current_phase == "teardown" or outcomes <= {"xfailed"}:
-        return False
-    return seconds_since_divergence >= (_GRACE_AFTER_SKIP if outcomes == {"skipped"} else _GRACE_AFTER_FAILURE)
+    # A limit or an expected failure settles nothing, since this rank may yet fail in another way.
+    # A rank that is cleaning up may take the rest of the test's time.
+    return has_failed and rank.current_phase != "teardown" and seconds_since_divergence >= _GRACE_AFTER_FAILURE

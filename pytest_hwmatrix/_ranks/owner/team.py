@@ -23,6 +23,7 @@ from pytest_hwmatrix._ranks.results import (
     TeamResult,
     TrailReader,
     are_in_step,
+    is_waiting_for_peers,
     label_of,
     trail_path,
 )
@@ -35,8 +36,8 @@ _TICK = 0.2
 _STEP = 1.0
 _LOG_LIMIT = 10_000
 _TEARDOWN_TIMEOUT = 60.0
-# After a fault, a fixture's teardown may wait for a rank that is gone.
-_TEARDOWN_TIMEOUT_AFTER_FAULT = 3.0
+# After a fault, a fixture's teardown may wait for a rank that is gone. This is how often we look whether it does.
+_TEARDOWN_GRACE = 3.0
 
 
 class Console:
@@ -332,32 +333,40 @@ class Team:
         """Tear down the ranks' remaining fixtures and end them. Returns the errors of that teardown."""
         self.is_in_step = self.is_in_step and not quickly
         try:
-            return self._order({"do": "close", "keep": 0, "in_step": self.is_in_step})
+            return self._order({"do": "close", "keep": 0, "in_step": self.is_in_step}, quickly=quickly)
         finally:
             self.is_reusable, self._idle = False, []
             stop_all(self._children)
             for trail in self._trails:
                 trail.close()
 
-    def _order(self, order: Json) -> list[str]:
+    def _order(self, order: Json, *, quickly: bool = False) -> list[str]:
+        """Have the idle ranks tear fixtures down, and return their errors. A rank that is at work gets its time."""
         waiting = list(self._idle)
         errors: list[str] = []
         lost: list[str] = []
-        deadline = time.monotonic() + (_TEARDOWN_TIMEOUT if self.is_in_step else _TEARDOWN_TIMEOUT_AFTER_FAULT)
+        deadline = time.monotonic() + (_TEARDOWN_GRACE if quickly else _TEARDOWN_TIMEOUT)
+        next_look = math.inf if self.is_in_step else time.monotonic() + _TEARDOWN_GRACE
         for child in waiting:
             child.channel.send(**order)
         while waiting and time.monotonic() < deadline:
-            wait_for_any(waiting, deadline)
+            if time.monotonic() >= next_look:
+                if all(map(is_waiting_for_peers, dump_stacks(waiting))):
+                    break
+                next_look = time.monotonic() + _TEARDOWN_GRACE
+            wait_for_any(waiting, min(deadline, next_look))
             for child in list(waiting):
                 answers = child.poll()
-                if answers or child.ended:
-                    waiting.remove(child)
-                    if answers and answers[0]["exit_status"]:
-                        self.verdict = (answers[0]["exit_status"], child.new_stdout() + child.new_stderr())
-                    if error := answers[0]["error"] if answers else child.ending():
-                        is_own = answers and not answers[0]["lost_peer"]
-                        (errors if is_own else lost).append(f"rank {self._children.index(child)}: {error}")
-                        deadline = min(deadline, time.monotonic() + _TEARDOWN_TIMEOUT_AFTER_FAULT)
+                if not answers and not child.ended:
+                    continue
+                waiting.remove(child)
+                if answers and answers[0]["exit_status"]:
+                    self.verdict = (answers[0]["exit_status"], child.new_stdout() + child.new_stderr())
+                error = answers[0]["error"] if answers else child.ending()
+                if error:
+                    is_own = answers and not answers[0]["lost_peer"]
+                    (errors if is_own else lost).append(f"rank {self._children.index(child)}: {error}")
+                    next_look = min(next_look, time.monotonic() + _TEARDOWN_GRACE)
         lost += [f"rank {self._children.index(child)}: did not finish in time" for child in waiting]
         # After a fault that has been reported, only a fixture's own error is news.
         errors = errors or (lost if self.is_in_step else [])
