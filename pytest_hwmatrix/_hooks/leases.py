@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ import pytest
 from pytest_hwmatrix._compat import say
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details
+from pytest_hwmatrix._model.variables import RUN_VARIABLE
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._state import TIMER, Case, Context, refuse
 
@@ -24,6 +26,8 @@ _left_open: dict[Path, "Queue"] = {}
 class Leases:
     def __init__(self, context: Context) -> None:
         self._context = context
+        #: Read now, since a fixture may clear the environment.
+        self._simulated_run = os.environ.get(RUN_VARIABLE, "")
         self._queue: Queue | None = None
         #: In place of the default folder, once that has turned out unusable.
         self._other_folder: Path | None = None
@@ -71,7 +75,7 @@ class Leases:
         inventory = self._context.inventory
         devices = [device for device in inventory.backend(backend).devices if device.index in indices]
         return Claim(
-            cards=tuple(card_key(inventory, backend, device) for device in devices),
+            cards=tuple(card_key(inventory, backend, device, self._simulated_run) for device in devices),
             exclusive=is_alone or inventory.is_exclusive(backend),
             limit=self._context.settings.tests_per_device,
             holder=describe_holder(),

@@ -3,6 +3,8 @@
 #: The folder with the entry point and the machine.
 FOLDER_VARIABLE = "HWMATRIX_SIMULATED_SITE"
 SHIM_VARIABLE = "HWMATRIX_SIMULATED_SHIM"
+#: The name of the run to which the simulated cards belong.
+RUN_VARIABLE = "HWMATRIX_SIMULATED_RUN"
 #: The folder in which a test's children note what they do. It is empty in our own workers.
 FOLLOWED_VARIABLE = "HWMATRIX_SIMULATED_CHILDREN"
 #: For transformers' USE_HUB_KERNELS. It means no, and tells ours from a user's.

@@ -13,6 +13,7 @@ from unittest import mock
 
 import psutil
 
+from pytest_hwmatrix._lease import name_simulated_run
 from pytest_hwmatrix._model.backends import (
     BACKENDS,
     BUILT_IN,
@@ -28,7 +29,7 @@ from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._model.inventory import OLDEST_TO_SIMULATE, Backend, Inventory, is_older
 from pytest_hwmatrix._model.needs import FLOAT8
 from pytest_hwmatrix._model.simulation import LOADER, MACHINE_FILE, Simulation
-from pytest_hwmatrix._model.variables import FOLDER_VARIABLE, NO_HUB_KERNELS, SHIM_VARIABLE
+from pytest_hwmatrix._model.variables import FOLDER_VARIABLE, NO_HUB_KERNELS, RUN_VARIABLE, SHIM_VARIABLE
 from pytest_hwmatrix._probe.detect import cache_folder
 from pytest_hwmatrix._probe.host import is_installed, vendor_packages
 from pytest_hwmatrix._select.machines import build_machine, load_machine, shipped_machines
@@ -84,6 +85,7 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
             SIMULATION_VARIABLE: simulation.backend,
             _REQUEST_VARIABLE: request,
             FOLDER_VARIABLE: str(site),
+            RUN_VARIABLE: name_simulated_run(os.environ),
             "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(site)])),
             # Otherwise transformers looks for the real vendor's kernels, and refuses a vendor that has none.
             "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", NO_HUB_KERNELS),
