@@ -3,17 +3,18 @@
 import codecs
 from argparse import Namespace
 
-from pytest_hwmatrix._fleet.allow import AllowList
+from pytest_hwmatrix._fleet.allow import HEADING, AllowList
 from pytest_hwmatrix._fleet.changes import changes_summary
 from pytest_hwmatrix._fleet.diff import build_diff, is_bad
 from pytest_hwmatrix._fleet.findings import fleet_summary
 from pytest_hwmatrix._fleet.fleet import build_fleet, problems
-from pytest_hwmatrix._fleet.known_update import Observation, observations_in, update
+from pytest_hwmatrix._fleet.known_update import PREFACE, Observation, observations_in, update
 from pytest_hwmatrix._fleet.merge import merge_files, read_reports
 from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import read_bytes, read_list
 from pytest_hwmatrix._model.words import printable
+from pytest_hwmatrix._output.kinds import is_list
 from pytest_hwmatrix._output.writing import check_writable, write_report, write_text
 from pytest_hwmatrix._report.layout import print_json, published, section
 from pytest_hwmatrix._select.known_file import KnownFile
@@ -37,7 +38,10 @@ def merge(options: Namespace, settings: Settings) -> int:
         write_report(fleet, path, "fleet", merged)
     if options.write_allow:
         earlier = AllowList.read(options.write_allow) if options.write_allow.is_file() else AllowList()
-        write_text(options.write_allow, earlier.updated(fleet, merged.scopes), "allow")
+        text = earlier.updated(fleet, merged.scopes)
+        if not is_list(text, options.write_allow, "allow"):  # what is left of it would be refused next time
+            text = HEADING + text
+        write_text(options.write_allow, text, "allow")
     found = problems(fleet, strict=options.strict)
     written = section("Written", [str(path) for path in (*options.out, options.write_allow) if path])
     print(*fleet_summary(fleet), *written, *section("The merge fails", found), sep="\n")
@@ -72,7 +76,11 @@ def known(options: Namespace, settings: Settings) -> int:
     changes = bool(result.added or result.removed or not exists)
     if changes and not options.check:
         mark = "\ufeff" if exists and read_bytes(path).startswith(codecs.BOM_UTF8) else ""
-        write_text(path, mark + "".join(line + ("\r\n" if "\r\n" in text else "\n") for line in result.lines), "known")
+        ending = "\r\n" if "\r\n" in text else "\n"
+        lines = result.lines
+        if not is_list("\n".join(lines), path, "known"):  # what is left of it would be refused next time
+            lines = [*PREFACE, *lines]
+        write_text(path, mark + "".join(line + ending for line in lines), "known")
     added, removed = ("to add", "to remove") if options.check else ("added", "removed")
     removals, too_wide, unproven = (
         [f"line {entry.line}: {entry.kind} {entry.id.test}" for entry in entries]

@@ -11,7 +11,7 @@ from pytest_hwmatrix._model.files import read_list
 from pytest_hwmatrix._model.ids import IdIndex, Scope, WrittenId, content_of, lines_of, read_id, write_id
 
 _GAP = re.compile(r"gap\s+(\w+)\s+(\S.*)")
-_HEADING = """\
+HEADING = """\
 # Tests that `hwmatrix merge --allow` accepts. Remove a line once its test runs.
 #   TEST               may run nowhere
 #   gap BACKEND TEST   may never run on that backend
@@ -79,7 +79,7 @@ class AllowList:
         comments = {entry.line: entry.id.comment for entry in self._entries if entry.line in dropped}
         lines = [comments.get(at, line) for at, line in enumerate(self._lines, start=1) if comments.get(at) != ""]
         kept = "\n".join(lines).rstrip()
-        return "".join([f"{kept}\n" if kept else _HEADING, *(f"{line}\n" for line in added)])
+        return "".join([f"{kept}\n" if kept else HEADING, *(f"{line}\n" for line in added)])
 
 
 def _written(test: str) -> str:

@@ -17,12 +17,13 @@ _SCRIPTS = ("results.js", "address.js", "matrix.js", "page.js")
 _TESTS_PER_CAUSE = 1000
 
 
-def fleet_html(fleet: Json, merged: Merged) -> str:
+def fleet_html(fleet: Json, merged: Merged, kind: str = "fleet") -> str:
+    """Makes the page of a merge or of a run. It states its `kind`, so that neither replaces the other."""
     script = "\n".join(map(_source, _SCRIPTS))
     # With no `<` in it, the data can't end its element. The script only ever writes it as text.
     data = json.dumps(_page_data(fleet, merged), separators=(",", ":")).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return _filled("page.html", DIGEST=digest, SCRIPT=script, DATA=data)
+    return _filled("page.html", KIND=kind, DIGEST=digest, SCRIPT=script, DATA=data)
 
 
 def changes_html(diff: Json) -> str:

@@ -1,7 +1,6 @@
 """Brings a known-failures file up to date with run reports. Only the lines that have to change are touched."""
 
 import bisect
-import json
 import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -13,7 +12,7 @@ from pytest_hwmatrix._report.recorder import FAILURES
 from pytest_hwmatrix._report.run import StoredResult, read_heading, situation_of
 from pytest_hwmatrix._select import known_file
 
-_PREFACE = [
+PREFACE = [
     "# Known failures, for `pytest --hw-known`. `hwmatrix known` adds and removes entries, and keeps comments.",
     "# Under a [condition], each line is fail, flaky, crash or skip, and a test. * stands for any text.",
 ]
@@ -176,7 +175,7 @@ class _Editor:
         has_text = any(line.strip() for line in file.lines)
         lines = file.lines[:-1] if file.lines[-1] == "" else file.lines
         #: What stands in place of each line, and so after it.
-        self._blocks = [[line] for line in lines] if has_text else [_PREFACE]
+        self._blocks = [[line] for line in lines] if has_text else [PREFACE]
         self._last_heading = {section: line for line, section in file.headings.items()}
         #: For each heading's line: its entries. A new one goes where their order puts it.
         self._entries_under: dict[int, list[known_file.KnownEntry]] = {line: [] for line in file.headings}
@@ -192,8 +191,7 @@ class _Editor:
 
     def add(self, heading: str, kind: str, test: str, beaten: known_file.KnownEntry | None) -> None:
         """Call it in the order of the tests."""
-        # In a later run that does not collect this test, these would read as a wildcard or a comment.
-        text = f"{kind:<6} {json.dumps(test) if '*' in test or '#' in test else write_id(test)}"
+        text = f"{kind:<6} {write_id(test)}"
         section = self._sections.get(heading) or self._sections.setdefault(
             heading, known_file.parse_section(heading, None)
         )

@@ -1,5 +1,6 @@
 """The few hooks that are always on. They notice the first use of the plugin, and only then load the rest."""
 
+import contextlib
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
 def announce(config: pytest.Config, session: _api.Session) -> None:
     _api.sessions.append(session)
     config.add_cleanup(lambda: _api.sessions.remove(session))
+
+
+def _start_blanking(config: pytest.Config) -> None:
+    from pytest_hwmatrix._hooks.blanking import Blanking
+    from pytest_hwmatrix._model.secret_watch import SecretWatch
+
+    watch = SecretWatch()
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(watch.watching())
+    config.pluginmanager.register(Blanking(watch), "hwmatrix-blanking")
 
 
 class EarlySession:
@@ -52,6 +64,8 @@ class Gate:
         self._reporter: Reporter | None = None
         self._has_warmed_up = False
         config.stash[ACTIVATE] = self.activate
+        if settings.report:  # in a rank too, whose messages end up in its parent's report
+            _start_blanking(config)
 
     def activate(self) -> "Assembly":
         if self._assembly is None:

@@ -1,7 +1,7 @@
 """`--hw-known`: gives each test the entry that applies to it, and fails those that should have failed."""
 
 import os
-from collections.abc import Generator, Sequence, Set
+from collections.abc import Generator, Mapping, Sequence, Set
 from pathlib import Path
 
 import pytest
@@ -27,14 +27,24 @@ class KnownFailures:
         #: Of the running test: whether it is in its call, and whether a subtest has failed as expected.
         self._in_call = self._has_failed_subtest = False
 
-    def apply(self, collected: Sequence[pytest.Item], selected: Set[pytest.Item], scope: Scope) -> Json:
-        """Returns what the summary says."""
+    def apply(
+        self, collected: Sequence[pytest.Item], selected: Set[pytest.Item], scope: Scope, blanked_ids: Mapping[str, str]
+    ) -> Json:
+        """Gives the selected tests their entries, and returns what the summary says.
+
+        An entry may name a test as pytest does, or as a report does, with its secrets blanked.
+        """
         ids = {item: test_id(item) for item in collected if not getattr(case_of(item), "is_smoke", False)}
-        entries = self._file.entries({*ids.values(), *(item.nodeid for item in ids)})
+        entries = self._file.entries({*ids.values(), *(item.nodeid for item in ids), *blanked_ids.values()})
         index = KnownIndex(entries)
         matched: set[int] = set()
         for item, test in ids.items():
-            if found := index.matching(test, item.nodeid, self._situation_of(item)):
+            situation = self._situation_of(item)
+            found = index.matching(test, item.nodeid, situation)
+            if test in blanked_ids:
+                blanked_nodeid = blanked_ids.get(item.nodeid, item.nodeid)
+                found = sorted({*found, *index.matching(blanked_ids[test], blanked_nodeid, situation)})
+            if found:
                 matched.update(entry.line for entry in found)
                 if item in selected:
                     self._mark(item, found[-1])

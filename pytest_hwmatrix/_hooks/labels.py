@@ -1,6 +1,5 @@
 """Labels pytest's reports with a test's backend, its skip's category and its failure's place, for us and for JUnit."""
 
-import os
 import traceback
 from collections.abc import Generator
 
@@ -9,7 +8,7 @@ import pytest
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.details import Details, crash_message, details_of, skip_reason
 from pytest_hwmatrix._model.errors import last_own_place
-from pytest_hwmatrix._model.secrets import Secrets
+from pytest_hwmatrix._model.secret_watch import for_the_report
 from pytest_hwmatrix._state import CASE, KNOWN, SMOKE_RUN, Case, Context
 
 
@@ -45,8 +44,8 @@ def label_failure(report: pytest.TestReport, item: pytest.Item, error: BaseExcep
     # This is how pytest fails a test that passes against a strict xfail.
     if error is None and isinstance(report.longrepr, str) and getattr(_compat.xfail_of(item), "strict", False):
         details.unexpected_pass = True
-    # Here, since the process that reports does not see the variables of a worker, or of a test's fixtures.
-    vars(report)["hwmatrix_reason"] = Secrets(os.environ).conceal(cause or crash_message(report.longrepr))
+    # Blanked at once, since a rank passes it on without logging the report.
+    vars(report)["hwmatrix_reason"] = for_the_report(cause or crash_message(report.longrepr))
 
 
 def skip_category(item: pytest.Item, details: Details) -> str:

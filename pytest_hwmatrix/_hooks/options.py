@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import itertools
 import os
+import re
 import shlex
 import stat
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,17 +16,14 @@ import pytest
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.errors import IncompatibleError, InputError
 from pytest_hwmatrix._names import REPORT_FORMATS
-from pytest_hwmatrix._settings import OPTIONS, Settings, report_paths, resolve
+from pytest_hwmatrix._settings import OPTIONS, Settings, output_paths, report_paths, resolve
 from pytest_hwmatrix._stash import STALE_REPORTS_HANDLED
 
 _SIMULATING = pytest.StashKey[bool]()
 _PATH_FLAGS = ("--hw-report", "--hw-plan", "--hw-simulate", "--hw-cache-dir", "--hw-lock-dir", "--hw-known")
+_NAMES_A_REPORT = re.compile(r"--hw-report=|(-o|--override-ini=)?hw_report=")
 #: With these, pytest writes no report at all.
 _QUESTIONS = {"--help", "-h", "--version", "-V", "--markers", "--cache-show"}
-_RUN_NOTHING = {
-    *("--collect-only", "--collectonly", "--co", "--setup-only", "--setuponly", "--setup-plan", "--setupplan"),
-    *("--fixtures", "--funcargs", "--fixtures-per-test", "--hw-plan"),
-}
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -109,15 +108,36 @@ def refuse_lost_ini(config: pytest.Config) -> None:
     raise pytest.UsageError(f"{finding} Write {flag}={path}, with '='.")
 
 
-def keeps_earlier_reports(config: pytest.Config) -> bool:
-    """Whether this runs no test, and has its report's path only from a setting that is meant for real runs."""
-    is_plan = os.environ.get("HWMATRIX_PLAN") or _compat.ini_of_any_type(config, "hw_plan")
-    runs_nothing = is_plan or not _RUN_NOTHING.isdisjoint(_flags(_all_arguments(config)))
-    return bool(runs_nothing) and "--hw-report" not in _flags(config.invocation_params.args)
+def report_path(config: pytest.Config, name: str) -> Path:
+    return config.invocation_params.dir / os.path.expanduser(name)
+
+
+def named_reports(config: pytest.Config) -> set[Path]:
+    """The reports that the command line itself names. A setting or a variable also holds for mistyped commands."""
+    arguments = _with_argument_files(config)
+    names: list[str] = []
+    for argument, following in itertools.zip_longest(arguments, arguments[1:], fillvalue=""):
+        if argument == "--hw-report":
+            names += output_paths(following)
+        elif (option := _NAMES_A_REPORT.match(argument)) is not None:
+            names += output_paths(argument[option.end() :])
+    return {report_path(config, name) for name in names}
+
+
+def _with_argument_files(config: pytest.Config) -> list[str]:
+    """The command line, with the lines of each @file in its place."""
+    arguments = []
+    for argument in map(str, config.invocation_params.args):
+        if not argument.startswith("@"):
+            arguments.append(argument)
+            continue
+        with contextlib.suppress(OSError):  # pytest says that it can't be read
+            arguments += os.fsdecode((config.invocation_params.dir / argument[1:]).read_bytes()).splitlines()
+    return arguments
 
 
 def discard_old_reports(config: pytest.Config, flags: argparse.Namespace) -> None:
-    """First of all, so that they can't stand for a run that fails to start."""
+    """Removes the reports that the command line names, so that they can't stand for a run that fails to start."""
     if STALE_REPORTS_HANDLED in config.stash:
         return
     config.stash[STALE_REPORTS_HANDLED] = True
@@ -125,13 +145,12 @@ def discard_old_reports(config: pytest.Config, flags: argparse.Namespace) -> Non
     names = report_paths(vars(flags), os.environ, _compat.ini_of_any_type(config, "hw_report"))
     if not names or is_other_rank or "PYTEST_XDIST_WORKER" in os.environ:
         return
-    if keeps_earlier_reports(config) or not _QUESTIONS.isdisjoint(_flags(_all_arguments(config))):
+    if not _QUESTIONS.isdisjoint(_flags(_all_arguments(config))):
         return
     from pytest_hwmatrix._model.files import is_live_report
 
-    for name in names:
-        path = config.invocation_params.dir / os.path.expanduser(name)
-        if name.lower().endswith(REPORT_FORMATS) and not is_live_report(path):
+    for path in named_reports(config) & {report_path(config, name) for name in names}:
+        if path.suffix.lower() in REPORT_FORMATS and not is_live_report(path):
             with contextlib.suppress(OSError):
                 _remove(path)
 
@@ -151,7 +170,7 @@ def discard_if_parsing_fails(pluginmanager: pytest.PytestPluginManager) -> None:
 
 def _all_arguments(config: pytest.Config) -> list[str]:
     standing = [*config.getini("addopts"), *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
-    return [*standing, *map(str, config.invocation_params.args)]
+    return [*standing, *_with_argument_files(config)]
 
 
 def _flags(arguments: Sequence[object]) -> set[str]:
@@ -160,7 +179,7 @@ def _flags(arguments: Sequence[object]) -> set[str]:
 
 def _remove(path: Path) -> None:
     """A file that is not ours to replace stays, and is refused later with the reason."""
-    from pytest_hwmatrix._output.writing import may_replace
+    from pytest_hwmatrix._output.kinds import may_replace
 
     report = path.resolve()
     if not (report.is_file() and os.access(report, os.W_OK) and may_replace(path, "run")):

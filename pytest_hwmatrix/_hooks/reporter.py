@@ -2,22 +2,25 @@
 
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_hwmatrix import _compat
-from pytest_hwmatrix._hooks.options import keeps_earlier_reports
+from pytest_hwmatrix._hooks.options import named_reports, report_path, usage_errors
 from pytest_hwmatrix._model.codec import Json, decode, encode
 from pytest_hwmatrix._model.files import is_live_report
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._model.public_ids import public_ids
+from pytest_hwmatrix._model.secret_watch import current_watch
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._process.environment import claim_torchrun
 from pytest_hwmatrix._report import summary
 from pytest_hwmatrix._report.hardware import header_lines
-from pytest_hwmatrix._report.recorder import RAN, Recorder, counts_for
+from pytest_hwmatrix._report.recorder import FAILURES, RAN, Recorder, counts_for
 from pytest_hwmatrix._select.verdict import Cell
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._state import Context
@@ -25,21 +28,29 @@ from pytest_hwmatrix._syrupy import SnapshotKeeper, has_syrupy
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._output.run_files import ReportFiles
+    from pytest_hwmatrix._report.run import Journal
     from pytest_hwmatrix._select.contract import Breach, Contract, Term
     from pytest_hwmatrix._smoke.results import SmokeRun
 
 _Exit = pytest.ExitCode
 _COUNTED = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 _INTERNAL_ERROR = "pytest had an internal error"
+_UNFINISHED = "pytest ended before it could write its results"
 
 
 class Reporter:
+    """Gathers the results of a run, and writes them to the terminal and to the report files."""
+
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         """Raises `InputError` for a report that could not be written."""
         self._config, self._settings = config, settings
         self._recorder = Recorder(self._keep_result)
-        self._files: ReportFiles | None = None
+        self._files: list[ReportFiles] = []
+        #: Those of them that have not begun, since they would replace earlier reports.
+        self._waiting: ReportFiles | None = None
+        self._watch = current_watch() if settings.report else None
         self._snapshots = SnapshotKeeper(config, settings.extra_backends) if has_syrupy(config) else None
+        self._provisional_ids: dict[str, str] = {}
         self._run_id = os.urandom(8).hex()
         self._running: dict[str, None] = {}
         self._started = time.monotonic()
@@ -53,30 +64,33 @@ class Reporter:
         #: Why no test may run, other than for the contract.
         self._halt: str | None = None
         self._known: Json | None = None
-        paths = [config.invocation_params.dir / os.path.expanduser(path) for path in settings.report]
-        self._paths = [path for path in paths if not is_live_report(path)]
-        #: Reports of a real run, which one that runs nothing leaves alone.
-        self._kept = [path for path in self._paths if path.exists() and keeps_earlier_reports(config)]
-        self._paths = [path for path in self._paths if path not in self._kept]
+        paths = [report_path(config, name) for name in settings.report]
+        paths = [path for path in paths if not is_live_report(path)]
         if (job := claim_torchrun()) is not None and job.rank != 0:
-            self._paths = []
+            paths = []
             _compat.stop_writing_junit(config)
-        if self._paths:
+        named = named_reports(config) if paths else set()
+        #: Earlier reports that the command line does not name. Only a run of some test replaces them.
+        self._earlier = [path for path in paths if path.exists() and path not in named]
+        self._paths = [path for path in paths if path not in self._earlier]
+        if paths:
             from pytest_hwmatrix._output.run_files import check_paths
 
             check_paths(self._paths)
+            if self._is_meant_to_run_tests:
+                check_paths(self._earlier)
 
     def take_inventory(self, inventory: Inventory) -> None:
         self._inventory = self._inventory or inventory
 
     def take_manifest(self, manifest: Json) -> None:
         self._recorder.take_manifest(manifest)
-        if self._files is not None:
-            self._files.journal.update(
-                results=self._recorder.results,
-                requirements=self._recorder.requirements,
-                scope=encode(self._recorder.scope),
-            )
+        if self._watch is not None:
+            self._watch.secrets.take_ids(manifest["blanked_ids"])
+        for journal in self._journals():
+            self._bring_up_to_date(journal)
+        if any(map(_is_news, self._recorder.results)):
+            self._replace_earlier_reports()
 
     def take_findings(self, findings: Json) -> None:
         """Of collection."""
@@ -92,17 +106,16 @@ class Reporter:
             from pytest_hwmatrix._smoke.plugin import check_contract
 
             self._contract, self._smoke_runs = check_contract(context, terms)
-            if self._files is not None:
-                self._files.journal.update(contract=self._contract.to_json(), smoke=encode(self._smoke_runs))
+            for journal in self._journals():
+                journal.update(contract=self._contract.to_json(), smoke=encode(self._smoke_runs))
         return not (self._halt or self._breaches)
 
     def begin(self) -> None:
         """From here on, the reports get every result however pytest ends. Raises `InputError`."""
         if self._paths:
-            from pytest_hwmatrix._output.run_files import ReportFiles
-
-            self._files = ReportFiles(self._paths, self._document("pytest ended before it could write its results"))
-            self._config.add_cleanup(self._files.close)
+            self._add_files(self._paths).begin(self._document(_UNFINISHED))
+        if self._earlier and self._is_meant_to_run_tests:
+            self._waiting = self._add_files(self._earlier)
 
     def show_header(self) -> None:
         """For xdist's controller, whose status line has to be overwritten first."""
@@ -116,8 +129,12 @@ class Reporter:
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._running[nodeid] = None
-        if self._files is not None:
-            self._files.journal.started(nodeid)
+        if self._watch is not None and not self._recorder.has_manifest and nodeid not in self._provisional_ids:
+            # A remote xdist worker sends its list last. Until then, only the secrets of this process are known.
+            self._provisional_ids |= public_ids([nodeid], os.environ, taken=self._provisional_ids.values())
+            self._watch.secrets.take_ids(self._provisional_ids)
+        for journal in self._journals():
+            journal.started(nodeid)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         self._running.pop(nodeid, None)
@@ -154,12 +171,10 @@ class Reporter:
             self._results = self._recorder.finish()
             self._smoke_runs += self._decoded_smoke_runs()
             self._settle_exit_status(session)
-            errors = []
-            if self._files is not None:
-                errors = self._files.finish(self._document(self._why_incomplete(session)) | {"_aside": self._aside()})
+            errors = self._finish_files(session)
             self._closing_lines = [printable(line) for line in errors or (f"report: {path}" for path in self._paths)]
             if self._config.get_verbosity() >= 0:  # scripts read the output of `--collect-only -q`
-                self._closing_lines += [printable(f"kept, as this runs no test: {path}") for path in self._kept]
+                self._closing_lines += [printable(f"kept, as this runs no test: {path}") for path in self._earlier]
             session.exitstatus = session.exitstatus or (_Exit.TESTS_FAILED if errors else _Exit.OK)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -206,11 +221,58 @@ class Reporter:
     def _breaches(self) -> "tuple[Breach, ...]":
         return self._contract.breaches if self._contract else ()
 
+    @property
+    def _is_meant_to_run_tests(self) -> bool:
+        lists_fixtures = any(self._config.getoption(name, False) for name in ("showfixtures", "show_fixtures_per_test"))
+        return self._mode == "run" and not lists_fixtures
+
+    def _add_files(self, paths: list[Path]) -> "ReportFiles":
+        from pytest_hwmatrix._output.run_files import ReportFiles
+
+        assert self._watch is not None
+        files = ReportFiles(paths, self._run_id, self._watch.secrets)
+        self._config.add_cleanup(files.close)
+        self._files.append(files)
+        return files
+
+    def _journals(self) -> "Iterator[Journal]":
+        if self._watch is not None:
+            self._watch.catch_up()
+        for files in self._files:
+            if files.journal is not None:
+                yield files.journal
+
+    def _bring_up_to_date(self, journal: "Journal") -> None:
+        recorder = self._recorder
+        journal.update(results=recorder.results, requirements=recorder.requirements, scope=encode(recorder.scope))
+
+    def _replace_earlier_reports(self) -> None:
+        files = self._waiting
+        if files is None:
+            return
+        self._waiting = None
+        with usage_errors():
+            files.begin(self._document(_UNFINISHED))
+        assert files.journal is not None
+        self._bring_up_to_date(files.journal)
+        self._paths = [*self._paths, *self._earlier]
+        self._earlier = []
+
     def _keep_result(self, result: Json) -> None:
-        if self._files is not None:
-            self._files.journal.result(result)
+        if _is_news(result):
+            self._replace_earlier_reports()
+        for journal in self._journals():
+            journal.result(result)
             if self._recorder.smoke_runs and result.get("smoke"):
-                self._files.journal.update(smoke=encode(self._smoke_runs) + self._recorder.smoke_runs)
+                journal.update(smoke=encode(self._smoke_runs) + self._recorder.smoke_runs)
+
+    def _finish_files(self, session: pytest.Session) -> list[str]:
+        """Writes the reports that have begun, and returns the errors."""
+        if not self._paths or self._watch is None:
+            return []
+        self._watch.catch_up()
+        report = self._document(self._why_incomplete(session)) | {"_aside": self._aside()}
+        return [error for files in self._files for error in files.finish(report)]
 
     def _decoded_smoke_runs(self) -> "list[SmokeRun]":
         if not self._recorder.smoke_runs:
@@ -280,6 +342,13 @@ class Reporter:
             requirements=self._recorder.requirements,
             results=self._results,
         )
+
+
+def _is_news(result: Json) -> bool:
+    """Whether a result outdates an earlier report: it is a failure, or that of a selected test of the suite."""
+    if result["outcome"] in FAILURES:
+        return True
+    return result["outcome"] != "deselected" and not result.get("collector") and not result.get("smoke")
 
 
 def _idle_backends(contract: "Contract", tests: list[Json]) -> "tuple[Breach, ...]":

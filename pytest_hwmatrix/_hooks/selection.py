@@ -1,7 +1,7 @@
 """Which of the collected tests run and in which order, and the list of them all."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,8 @@ from pytest_hwmatrix._model.codec import Json, encode
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.ids import Scope
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._model.public_ids import public_ids
+from pytest_hwmatrix._model.secret_watch import current_watch
 from pytest_hwmatrix._model.words import listed
 from pytest_hwmatrix._names import MATRIX_FIXTURES
 from pytest_hwmatrix._report.recorder import new_result
@@ -33,6 +35,15 @@ class Selection:
         self._listed: list[pytest.Item] = []
         #: The modules that were skipped whole, or failed.
         self._uncollected: list[str] = []
+        #: The tests as their modules define them, which is the same however a runner selects or shuffles them.
+        self._defined: list[pytest.Item] = []
+
+    # Innermost, so before --lf drops any.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        self._defined += [node for node in report.result if isinstance(node, pytest.Item)]
+        return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -57,13 +68,22 @@ class Selection:
 
     def publish(self, selected: list[pytest.Item], known: "KnownFailures | None", to: "Reporter | Worker") -> None:
         """What collection has found, once the selection is final."""
-        settings, collected = self._context.settings, list(dict.fromkeys([*selected, *self._listed]))
+        settings = self._context.settings
+        collected = list(dict.fromkeys([*selected, *self._listed]))
+        blanked_ids = self._blanked_ids(collected) if settings.report or settings.known else {}
         if known is not None or settings.device_param:
             scope = scope_of(self._context.config).without(self._uncollected)
-            summary = known and known.apply(collected, set(selected), scope)
-            to.take_findings({"notices": self._cases.parameters.notices(), "known": summary})
+            summary = known and known.apply(collected, set(selected), scope, blanked_ids)
+            to.take_findings(_concealed({"notices": self._cases.parameters.notices(), "known": summary}))
         if settings.report or settings.plan:
-            to.take_manifest(build_manifest(self._context, collected, selected))
+            manifest = _concealed(build_manifest(self._context, collected, selected))
+            to.take_manifest(manifest | {"blanked_ids": blanked_ids})
+
+    def _blanked_ids(self, collected: Sequence[pytest.Item]) -> dict[str, str]:
+        """Maps the ids that hold a secret to those of the report. What a test sets later changes none."""
+        items = dict.fromkeys([*self._defined, *collected])
+        ids = [*map(test_id, items), *(item.nodeid for item in items)]
+        return public_ids(ids, os.environ)
 
     def _is_wanted(self, item: pytest.Item) -> bool:
         """By `--hw-only`, which leaves to a cheaper runner what that can do."""
@@ -71,6 +91,12 @@ class Selection:
         if case is None or case.mistake is not None:
             return case is not None
         return case.backend != "cpu" and (self._context.settings.only == "accelerator" or case.needs.multi_device)
+
+
+def _concealed(findings: Json) -> Json:
+    """Blanks them here, since xdist's controller imports no test module, and so lacks the secrets that one sets."""
+    watch = current_watch()
+    return watch.conceal_in_findings(findings) if watch else findings
 
 
 def _group_by_device(items: list[pytest.Item], backend_order: Sequence[str], has_unlike_workers: bool) -> None:

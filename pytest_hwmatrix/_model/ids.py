@@ -8,6 +8,8 @@ import re
 from collections.abc import Container, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
+from pytest_hwmatrix._model.public_ids import without_url_passwords
+
 T = TypeVar("T")
 _COMMENT = re.compile(r"(?<=\s)#")
 LONGEST_PATTERN = 10_000
@@ -34,7 +36,16 @@ def content_of(line: str) -> str:
 
 
 def read_id(text: str, known: Container[str]) -> WrittenId:
-    """A test's id may itself hold ` #` or `*`, so the known ids decide how a line is read."""
+    """Reads an id and its comment. An id may itself hold ` #` or `*`, so the known ids decide how."""
+    written = _read_as_written(text, known)
+    if "://" in written.test and written.test not in known:
+        blanked = without_url_passwords(written.test)
+        if blanked in known:  # it was copied from pytest's output, and a report has it blanked
+            return WrittenId(blanked, False, written.comment)
+    return written
+
+
+def _read_as_written(text: str, known: Container[str]) -> WrittenId:
     if text.startswith('"'):
         try:
             test, end = json.JSONDecoder().raw_decode(text)
@@ -51,8 +62,10 @@ def read_id(text: str, known: Container[str]) -> WrittenId:
 
 
 def write_id(test: str) -> str:
-    is_plain = test.isprintable() and test == test.strip() and test[:1] not in ('"', "#", "")
-    return test if is_plain and len(test) < LONGEST_PATTERN // 2 else json.dumps(test)
+    """Writes an id so that it names this test alone, even in a later run that does not collect it."""
+    is_plain = test.isprintable() and test == test.strip() and test[:1] not in ('"', "")
+    looks_like_more = "*" in test or "#" in test  # a wildcard, or a comment
+    return test if is_plain and not looks_like_more and len(test) < LONGEST_PATTERN // 2 else json.dumps(test)
 
 
 class IdIndex(Generic[T]):

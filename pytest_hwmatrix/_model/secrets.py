@@ -1,24 +1,34 @@
-"""Keeps the environment's secrets out of our files, which get posted on pull requests."""
+"""Keeps secrets out of the text of our files, which get posted on pull requests."""
 
-import functools
-import os
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from json import dumps  # bound now, since a test's mocks are in force while it is reported
+from os.path import isabs
+from typing import Any, NamedTuple
+from urllib.parse import quote, quote_plus, unquote
 
-_SECRET_NAME = re.compile(r"token|key|secret|passw(or)?d|passphrase|credential", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
-#: Values such as those of TOKENIZERS_PARALLELISM and MAX_TOKENS, which would garble every message.
+#: So many characters are taken for a real secret, and so many in a row give a longer one away.
+REAL_LENGTH = 12
+#: Next to a cut that pytest has made, this many do.
+_PIECE_AT_A_CUT = 4
+#: A shorter value is blanked only where it is a word of its own.
+SHORTEST_INSIDE_A_WORD = 8
+MARK = "***"
+
+_SECRET_NAME = re.compile(r"(token|key|secret|passw(or)?d|passphrase|credential)s?(?![a-z])|_(pass|pwd)$")
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_URL_LOGIN = re.compile(r"(?P<web>https?)?://(?P<user>[^/\s:@]*)(?::(?P<password>[^/\s]*))?@", re.IGNORECASE)
+#: What is left of a URL's password before a cut, and after one.
+_CUT_LOGINS = (re.compile(r"://[^/\s:@]*:([^/\s@]+?)\.\.\."), re.compile(r"\.\.\.([^/\s@]{1,200})@"))
+#: Values such as those of USE_TOKEN and MAX_TOKENS, which would garble every message.
 _HARMLESS = re.compile(r".{0,3}|true|false|none|\d{1,5}", re.IGNORECASE)
 _ENVIRON = re.compile(r"environ\(\{(?:.*\}\)|.*)")
-#: So many characters of a secret in a row give it away. Next to a cut that pytest has made, fewer do.
-_PIECE, _PIECE_AT_A_CUT = 12, 4
-_SHORTEST_IN_AN_ID = 8
-_LONGEST_TEXT = 10_000
-_MARK = "***"
-#: The fields of a report that hold free text.
+#: The fields of a report, and of what collection has found, that hold free text.
 _TEXTS = frozenset(
-    {"reason", "problem", "incomplete_reason", "breaches", "import_breakers", "remedy", "notes", "warnings"}
+    {
+        *("reason", "problem", "incomplete_reason", "breaches", "import_breakers", "remedy"),
+        *("notes", "notices", "warnings", "limits", "stale"),
+    }
 )
 NAMES = (
     *("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE", "NCCL_NVLS_ENABLE"),
@@ -28,63 +38,178 @@ NAMES = (
 )
 
 
-class Secrets:
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        named = [environment[name].strip() for name in environment if _SECRET_NAME.search(name)]
-        in_urls = [found for value in environment.values() for found in _URL_PASSWORD.findall(value)]
-        self._values = [value for value in {*named, *in_urls} if not _HARMLESS.fullmatch(value)]
-        # A key's path shares its start with many others.
-        long = [value for value in self._values if len(value) >= _PIECE and not os.path.isabs(value)]
-        self._pieces = {value[at : at + _PIECE] for value in long for at in range(len(value) - _PIECE + 1)}
-        self.conceal = functools.cache(self._conceal)
+class Span(NamedTuple):
+    """A part of a text, and what to put in its place."""
 
-    def conceal_in(self, part: Any, field: str = "") -> Any:
-        """A copy of a report, or of a part of one."""
-        if isinstance(part, dict):
-            return {
-                key: self.conceal_in(value, field if field in _TEXTS else key)
-                if isinstance(value, str | dict | list)
-                else value
-                for key, value in part.items()
-            }
-        if isinstance(part, list):
-            return [self.conceal_in(each, field) for each in part]
-        if field in ("nodeid", "test") and isinstance(part, str):
-            return self.conceal_in_id(part)
-        return self.conceal(part) if field in _TEXTS and isinstance(part, str) else part
+    start: int
+    end: int
+    mark: str = MARK
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether one of the name's words ends in a secret word or its plural."""
+    return _SECRET_NAME.search(_CAMEL_HUMP.sub("_", name).lower()) is not None
+
+
+def secrets_of(name: str, value: str) -> list[str]:
+    """The secrets that a variable holds: its value if its name is secret, and the passwords of its URLs."""
+    if name == "PYTEST_CURRENT_TEST":  # it repeats a test's id
+        return []
+    found = [value.strip()] if is_secret_name(name) else []
+    for span in url_passwords(value):
+        password = value[span.start : span.end]
+        found += [password, unquote(password)]
+    return [secret for secret in found if not _HARMLESS.fullmatch(secret)]
+
+
+def url_passwords(text: str) -> Iterator[Span]:
+    """Finds each URL's password, or the token that stands in place of its user."""
+    if "://" not in text:
+        return
+    for login in _URL_LOGIN.finditer(text):
+        if login["password"] and login["password"] != "x-oauth-basic":
+            yield Span(*login.span("password"))
+        elif login["user"] and (login["web"] or len(login["user"]) >= REAL_LENGTH):  # but not the git of ssh://git@
+            yield Span(*login.span("user"))
+
+
+def spellings_of(secret: str) -> set[str]:
+    """The ways in which a secret gets written: by `repr`, as bytes, in JSON, in a URL and in a test's id."""
+    data = secret.encode(errors="backslashreplace")
+    spellings = {
+        secret,
+        repr(secret)[1:-1],
+        repr(f'"{secret}')[2:-1],  # beside a double quote, repr escapes the single ones
+        repr(data)[2:-1],
+        dumps(secret)[1:-1],
+        quote(data, safe=""),
+        quote_plus(data),
+        secret.encode("unicode_escape").decode(),
+        data.decode("ascii", "backslashreplace"),
+    }
+    # An exception's message may be the repr of one of these.
+    return spellings | {repr(spelling)[1:-1] for spelling in spellings}
+
+
+def occurrences(part: str, text: str, mark: str = MARK) -> Iterator[Span]:
+    start = text.find(part)
+    while start >= 0:
+        yield Span(start, start + len(part), mark)
+        start = text.find(part, start + 1)
+
+
+def replace_spans(text: str, spans: Iterable[Span]) -> str:
+    """Puts marks in place of the spans. Those that overlap get one mark, which is that of the first and longest."""
+    parts: list[str] = []
+    done = 0
+    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+        if span.start >= done:
+            parts += [text[done : span.start], span.mark]
+        done = max(done, span.end)
+    return "".join([*parts, text[done:]])
+
+
+class Secrets:
+    """Blanks the secrets of the variables that it has been shown, and the password of any URL."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._values: set[str] = set()
+        #: Spellings that are looked for as a whole. The others are found by their pieces.
+        self._whole: set[str] = set()
+        self._pieces: set[str] = set()
+        self._starts: set[str] = set()
+        self._ends: set[str] = set()
+        #: The ids that a report writes differently than pytest does.
+        self._public_ids: Mapping[str, str] = {}
+        self._concealed: dict[str, str] = {}
+        for name, value in environment.items():
+            self.add(secrets_of(name, value))
+
+    @property
+    def has_values(self) -> bool:
+        return bool(self._values)
+
+    def add(self, secrets: Iterable[str]) -> None:
+        for secret in set(secrets) - self._values:
+            self._values.add(secret)
+            self._concealed.clear()
+            for spelling in spellings_of(secret):
+                self._add_spelling(spelling)
+
+    def _add_spelling(self, spelling: str) -> None:
+        # A key's path shares its start with many others.
+        if len(spelling) < REAL_LENGTH or isabs(spelling):
+            self._whole.add(spelling)
+        else:
+            self._pieces.update(spelling[at : at + REAL_LENGTH] for at in range(len(spelling) - REAL_LENGTH + 1))
+        for size in range(_PIECE_AT_A_CUT, REAL_LENGTH):
+            self._starts.add(spelling[:size])
+            self._ends.add(spelling[-size:])
+
+    def take_ids(self, public_ids: Mapping[str, str]) -> None:
+        self._public_ids = public_ids
+        self._concealed.clear()
 
     def conceal_in_id(self, nodeid: str) -> str:
-        """Only in its parameters, and only whole values: an id has to stay the same on every runner."""
-        name, bracket, parameters = nodeid.partition("[")
-        for value in self._values:
-            if len(value) >= _SHORTEST_IN_AN_ID:
-                parameters = parameters.replace(value, _MARK)
-        return name + bracket + parameters
+        return self._public_ids.get(nodeid, nodeid)
 
-    def _conceal(self, text: str) -> str:
-        text = _ENVIRON.sub("environ(...)", text[:_LONGEST_TEXT])
-        spans = [
-            (at, at + _PIECE)
-            for at in range(len(text) if self._pieces else 0)
-            if text[at : at + _PIECE] in self._pieces
-        ]
-        for value in self._values:
-            whole = re.escape(value) if len(value) >= _SHORTEST_IN_AN_ID else rf"(?<!\w){re.escape(value)}(?!\w)"
-            spans += [found.span() for found in re.finditer(whole, text)]
-        for cut in re.finditer(r"\.\.\.", text):
-            for value in self._values:
-                for size in range(_PIECE_AT_A_CUT, _PIECE):
-                    if text.endswith(value[:size], 0, cut.start()):
-                        spans.append((cut.start() - size, cut.start()))
-                    if text.startswith(value[-size:], cut.end()):
-                        spans.append((cut.end(), cut.end() + size))
-        parts: list[str] = []
-        done = 0
-        for start, end in sorted(spans):
-            if start > done or not parts:
-                parts += [text[done:start], _MARK]
-            done = max(done, end)
-        return "".join([*parts, text[done:]])
+    def conceal_in(self, part: Any, *, keep_ids: bool = False, field: str = "") -> Any:
+        """Returns a blanked copy of a report, or of a part of one."""
+        if isinstance(part, str):
+            if field in ("nodeid", "test") and not keep_ids:
+                return self.conceal_in_id(part)
+            return self.conceal(part) if field in _TEXTS else part
+        if field == "skips":  # of a test's requirements
+            return [[backend, self.conceal(reason)] for backend, reason in part]
+        if isinstance(part, list | tuple):
+            return [self.conceal_in(each, keep_ids=keep_ids, field=field) for each in part]
+        if not isinstance(part, dict):
+            return part
+        copy = dict(part)
+        for key, value in part.items():
+            if isinstance(value, str | dict | list | tuple):
+                copy[key] = self.conceal_in(value, keep_ids=keep_ids, field=field if field in _TEXTS else key)
+        return copy
+
+    def conceal(self, text: str) -> str:
+        if text not in self._concealed:
+            shown = _ENVIRON.sub("environ(...)", text)
+            spans = [*self._ids_in(shown), *self._values_in(shown), *self._ends_at_cuts(shown), *url_passwords(shown)]
+            self._concealed[text] = replace_spans(shown, spans)
+        return self._concealed[text]
+
+    def _ids_in(self, text: str) -> Iterator[Span]:
+        """Finds the ids that hold a secret. xdist's controller quotes them, and may not know the secret itself."""
+        if "::" not in text or "[" not in text:
+            return
+        for nodeid, public in self._public_ids.items():
+            for spelling in (nodeid, repr(nodeid)[1:-1]):
+                yield from occurrences(spelling, text, public)
+
+    def _values_in(self, text: str) -> Iterator[Span]:
+        if self._pieces:
+            for at in range(len(text)):
+                if text[at : at + REAL_LENGTH] in self._pieces:
+                    yield Span(at, at + REAL_LENGTH)
+        for spelling in self._whole:
+            if len(spelling) >= SHORTEST_INSIDE_A_WORD:
+                yield from occurrences(spelling, text)
+            elif spelling in text:
+                for word in re.finditer(rf"(?<!\w){re.escape(spelling)}(?!\w)", text):
+                    yield Span(*word.span())
+
+    def _ends_at_cuts(self, text: str) -> Iterator[Span]:
+        """Finds what is left of a secret where pytest has put `...` for the middle of a long value."""
+        for cut in occurrences("...", text):
+            for size in range(_PIECE_AT_A_CUT, REAL_LENGTH):
+                start = max(0, cut.start - size)
+                if text[start : cut.start] in self._starts:
+                    yield Span(start, cut.start)
+                if text[cut.end : cut.end + size] in self._ends:
+                    yield Span(cut.end, cut.end + size)
+        for pattern in _CUT_LOGINS:
+            for login in pattern.finditer(text):
+                yield Span(*login.span(1))
 
 
 def collective_settings(environment: Mapping[str, str]) -> dict[str, str]:

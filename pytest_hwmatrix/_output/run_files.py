@@ -15,31 +15,42 @@ from pytest_hwmatrix._report.run import Journal, journals_of
 
 
 class ReportFiles:
-    def __init__(self, paths: Sequence[Path], heading: Json) -> None:
-        """`heading` is the report without results. Raises `InputError`."""
-        self._paths, self._owner, self._finished = paths, getpid(), False
-        self._secrets = Secrets(os.environ)
-        for path in paths:
-            write_report(self._secrets.conceal_in(heading), path, "run")
-        try:
-            self.journal = Journal(paths, heading, self._secrets)
-        except OSError as error:
-            raise unwritable(Path(error.filename), error) from None
-        self._rescuer = Rescuer(heading["run_id"], self.journal.paths[0], paths)
+    """Report files that begin together. Until then, what an earlier run has left at their paths stays."""
+
+    def __init__(self, paths: Sequence[Path], run_id: str, secrets: Secrets) -> None:
+        self.paths = paths
+        #: None until they have begun.
+        self.journal: Journal | None = None
+        self._secrets = secrets
+        self._owner = getpid()
+        self._is_finished = False
+        # Now, before any test module can change how a process starts. It acts only on a journal of this run.
+        self._rescuer = Rescuer(run_id, next(iter(journals_of(paths))), paths)
         self._inherited = os.environ.get(LIVE_REPORTS_VARIABLE, "")
         os.environ[LIVE_REPORTS_VARIABLE] = os.pathsep.join([self._inherited, *map(os.path.realpath, paths)])
 
+    def begin(self, heading: Json) -> None:
+        """Replaces the files with `heading`, which is the report without results. Raises `InputError`."""
+        for path in self.paths:
+            write_report(self._secrets.conceal_in(heading), path, "run")
+        try:
+            self.journal = Journal(self.paths, heading, self._secrets)
+        except OSError as error:
+            raise unwritable(Path(error.filename), error) from None
+
     def finish(self, report: Json) -> list[str]:
-        """Returns the errors."""
-        if getpid() != self._owner:  # a test's fork that went on running pytest
+        """Writes the files if they have begun, and returns the errors."""
+        is_fork = getpid() != self._owner  # a test's, that went on running pytest
+        if is_fork or self.journal is None:
             return []
-        errors, report = [], self._secrets.conceal_in(report)
-        for path in self._paths:
+        errors = []
+        report = self._secrets.conceal_in(report)
+        for path in self.paths:
             try:
                 write_report(report, path, "run")
             except InputError as error:
                 errors.append(f"error: {error}")
-        self._finished = True
+        self._is_finished = True
         self._rescuer.stop(rescue=False)
         if not errors:
             self.journal.remove()
@@ -47,10 +58,11 @@ class ReportFiles:
 
     def close(self) -> None:
         """If pytest has given up without finishing its session, the reports get what the journal has."""
-        self.journal.close()
+        if self.journal is not None:
+            self.journal.close()
         os.environ[LIVE_REPORTS_VARIABLE] = self._inherited
-        if getpid() == self._owner and not self._finished:
-            self._rescuer.stop(rescue=True)
+        if getpid() == self._owner and not self._is_finished:
+            self._rescuer.stop(rescue=self.journal is not None)
 
 
 def check_paths(reports: Sequence[Path]) -> None:

@@ -27,6 +27,8 @@ _KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused", "shared_devi
 _KEPT_OF_FAILURES = ("where", "crashed", "unexpected_pass")
 _NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
+#: The attribute of pytest's reports that has their reason without secrets, in a run that writes a report.
+BLANKED_REASON = "hwmatrix_blanked"
 
 
 def new_result(nodeid: str, test: str, backend: str | None) -> Json:
@@ -48,6 +50,17 @@ def counts_for(result: Json) -> str:
     """The backend for which a contract counts a test that has run."""
     stayed_on_cpu = result.get("by_default") and result["touched"] is False
     return "cpu" if stayed_on_cpu else result["backend"] or "cpu"
+
+
+def reason_of(report: Any) -> str:
+    """Why a phase or a collector failed, was skipped or was expected to fail. It is empty for a plain pass."""
+    if (blanked := getattr(report, BLANKED_REASON, None)) is not None:
+        return str(blanked)
+    if report.failed:
+        return getattr(report, "hwmatrix_reason", None) or crash_message(report.longrepr)
+    if hasattr(report, "wasxfail"):
+        return str(report.wasxfail or "")
+    return skip_reason(report.longrepr) if report.skipped else ""
 
 
 class Recorder:
@@ -87,10 +100,10 @@ class Recorder:
         nodeid = report.nodeid or "."
         result = self._results[nodeid] = new_result(nodeid, nodeid, None) | {"collector": True}
         if report.skipped:
-            result.update(outcome="skipped", category="other", reason=_short(skip_reason(report.longrepr)))
+            result.update(outcome="skipped", category="other", reason=_short(reason_of(report)))
             result.update(details_of(report).only(["category", "limits"]))
         else:
-            result.update(outcome="error", reason=_short(crash_message(report.longrepr)))
+            result.update(outcome="error", reason=_short(reason_of(report)))
             self._note_incomplete(f"{nodeid} could not be collected")
         self._on_result(result)
 
@@ -185,16 +198,15 @@ def _outcome_of_test(reports: list[Any], own: list[Any], details: Details) -> tu
 
 
 def _outcome_of(report: Any, details: Details, reports: list[Any]) -> tuple[str, str | None, str | None]:
-    expectation = getattr(report, "wasxfail", None)
+    reason = reason_of(report)
     if report.failed:
-        reason = getattr(report, "hwmatrix_reason", None) or crash_message(report.longrepr)
         return "error" if report.when in ("setup", "teardown") else "failed", reason, None
-    if expectation is not None and not any(map(_shows_that_the_body_ran, reports)):  # so it must not count as run
-        return "skipped", f"xfailed in {report.when}: {expectation}".strip(), "other"
-    if expectation is not None:
-        return "xfailed" if report.skipped else "xpassed", expectation or None, None
+    if getattr(report, "wasxfail", None) is not None:
+        if not any(map(_shows_that_the_body_ran, reports)):  # so it must not count as run
+            return "skipped", f"xfailed in {report.when}: {reason}".strip(), "other"
+        return "xfailed" if report.skipped else "xpassed", reason or None, None
     if report.skipped:
-        return "skipped", skip_reason(report.longrepr), details.category or "other"
+        return "skipped", reason, details.category or "other"
     return "passed", None, None
 
 

@@ -6,12 +6,16 @@ import shutil
 import signal
 import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from harness import REPOSITORY, needs, posix_only, wait_until
 from pytest_hwmatrix._cli.main import main
+from pytest_hwmatrix._hooks.options import named_reports
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._output.kinds import may_replace
+from pytest_hwmatrix._output.writing import write_report
 from reports import report
 
 FORMATS = REPOSITORY / "tests/formats"
@@ -22,7 +26,11 @@ USERS = {
     "conftest.py": "import os\n",
     "notes.py": "# Only a comment\n",
     "requirements.txt": "numpy\npytest\n",
-    ".gitignore": "*.pyc\nbuild/\n",
+    ".gitignore": "*.pyc\nbuild/\ntests/data/*\n",
+    "CODEOWNERS": "* @all\ntests/ @testers\n",
+    ".dockerignore": "# Nothing yet\n",
+    "sources.txt": "tests/test_a.py\n",
+    "benchmark.json": '{"schema": 1, "runner": "mine", "results": [], "never_ran": [], "newly_failing": []}',
 }
 TEST = "import pytest\n@pytest.mark.requires_backend('cpu')\ndef test_it(): ..."
 
@@ -60,13 +68,62 @@ def test_a_command_replaces_only_its_own_kind(folder, command, own):
         assert path.name in own or path.read_bytes() == before
 
 
+def test_a_run_replaces_only_a_runs_report(folder):
+    run = json.loads(Path("run-1.json").read_text())
+    for name in ("run.md", "run.html"):
+        write_report(run, Path(name), "run")
+    replaced = {path.name for path in folder.iterdir() if may_replace(path, "run")}
+    assert replaced == {"run-1.json", "run.md", "run.html"}
+    assert main(["merge", "run-1.json", "--out=run.html"]) == 2
+
+
+@pytest.mark.parametrize(("reports", "is_replaced"), [(["run-1.json"], True), (["run-1.json", "other.json"], False)])
+def test_a_run_replaces_an_earlier_releases_page_of_one_report(folder, reports, is_replaced):
+    Path("other.json").write_text(json.dumps(report("other", ("t.py::a", "cpu", "passed"))))
+    main(["merge", *reports, "--out=page.html"])
+    page = Path("page.html")
+    page.write_bytes(page.read_bytes().replace(b'<meta name="generator" content="hwmatrix fleet">', b""))
+    assert may_replace(page, "run") is is_replaced
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kinds"),
+    [
+        ("holes", "t.py::a[x y]  # why\ngap npu t.py::b\ntests/gpu/*\n", {"allow"}),
+        ("holes", "\ufeff# Mine\r\n# Tests that `hwmatrix merge --allow` accepts.\r\ntests/gpu/*\r\n", {"allow"}),
+        ("failures", "[npu]\nfail t.py::a\nSkip tests/gpu/*\n", {"known"}),
+        ("new.txt", "# Nothing yet\n", {"allow", "known"}),
+        (".gitignore", "tests/\ntest_*.py\n", set()),
+        ("CODEOWNERS", "# Nobody yet\n[Backend]\n", set()),
+        (".codespellrc", "[codespell]\nskip = *.js\n", set()),
+        ("Makefile", "test:: all\n\tpytest tests\n", set()),
+        ("notes.txt", "Run `hwmatrix merge --allow` here.\n", set()),
+    ],
+)
+def test_what_is_taken_for_a_list_of_tests(tmp_path, name, text, kinds):
+    (tmp_path / name).write_bytes(text.encode())
+    assert {kind for kind in ("allow", "known") if may_replace(tmp_path / name, kind)} == kinds
+
+
+@pytest.mark.parametrize(
+    ("command", "entry"), [("merge {} --write-allow=list", "t.py::a"), ("known list {}", "fail t.py::a")]
+)
+def test_a_list_that_has_lost_its_last_entry_can_be_written_again(folder, command, entry):
+    Path("list").write_text(f"{entry}  # why\n")
+    Path("good.json").write_text(json.dumps(report("cpu", ("t.py::a", "cpu", "passed"))))
+    Path("bad.json").write_text(json.dumps(report("cpu", ("t.py::b", "cpu", "error"))))
+    for name in ("good.json", "bad.json"):
+        assert main(command.format(name).split()) == 0
+    assert "t.py::b" in Path("list").read_text()
+
+
 def test_pytest_leaves_a_file_of_another_kind_alone(project):
     project.write("test_it.py", TEST).write("run.json.journal", "my diary")
     shutil.copy(FORMATS / "inventory-1.json", project.folder / "box.json")
-    for name in ("package.json", "README.md", "index.html"):
+    for name in ("package.json", "benchmark.json", "README.md", "index.html"):
         project.write(name, USERS[name])
     before = {path: path.read_bytes() for path in project.folder.iterdir()}
-    assert project.pytest("--hw-report=package.json,README.md,index.html", "--mistyped").status == 4
+    assert project.pytest("--hw-report=package.json,benchmark.json,README.md,index.html", "--mistyped").status == 4
     run = project.pytest("--hw-report=README.md")
     assert (run.status, "README.md is not a run report" in run.stderr) == (4, True), run
     assert project.pytest("--hw-plan=box.json", "--hw-report=box.json").status == 4
@@ -74,14 +131,59 @@ def test_pytest_leaves_a_file_of_another_kind_alone(project):
     assert {path: path.read_bytes() for path in before} == before
 
 
-@pytest.mark.parametrize("setting", ["hw_report = run.json", "addopts = --hw-report=run.json"])
-def test_a_run_of_no_test_keeps_the_last_results(project, setting):
-    project.write("test_it.py", TEST).write("pytest.ini", f"[pytest]\n{setting}").pytest()
-    results = project.read("run.json")
-    for flag in ("--fixtures", "--help", "--collect-only", "--setup-plan", "--hw-plan=t4"):
-        assert (flag, project.pytest(flag).status, project.read("run.json")) == (flag, 0, results)
-    project.pytest("--collect-only", "--hw-report=run.json")
-    assert project.read_json("run.json")["mode"] == "collect-only"
+@pytest.mark.parametrize(
+    ("setting", "runs"),
+    [
+        (
+            "hw_report = run.json",
+            {"--mistyped": 4, "--hw-on-broken=typo": 4, "typo.py": 4, "-ktypo": 5, "--fixtures": 0, "--hw-plan=t4": 0},
+        ),
+        ("addopts = --hw-report=run.json", {"-ktypo": 5, "--collect-only": 0, "--setup-plan": 0}),
+        pytest.param("addopts = --hw-report=run.json -n1", {"-ktypo": 5}, marks=needs("xdist")),
+    ],
+    ids=["ini", "addopts", "xdist"],
+)
+def test_a_run_of_no_test_keeps_the_last_results(project, setting, runs):
+    earlier = json.dumps(report("earlier", ("t.py::a", "cpu", "passed")))
+    project.write("test_it.py", TEST).write("pytest.ini", f"[pytest]\n{setting}").write("run.json", earlier)
+    project.write("test_skipped.py", "import pytest\npytest.importorskip('not_installed')")
+    for argument, status in runs.items():
+        assert project.pytest(argument).status == status, argument
+        assert project.read("run.json") == earlier, argument
+    project.pytest()
+    assert sorted(result["outcome"] for result in project.read_json("run.json")["results"]) == ["passed", "skipped"]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "outcome"),
+    [
+        (TEST, ["-ktypo", "--hw-report=run.json"], "deselected"),
+        (TEST, ["--hw-expect=cuda"], "not-run"),
+        ("import not_installed", [], "error"),
+        ("import os\ndef test_it(): os._exit(0)", [], "error"),
+    ],
+    ids=["named", "contract", "collection", "crash"],
+)
+def test_the_last_results_do_not_stand_for_a_run_with_news(project, source, options, outcome):
+    project.write("test_it.py", source).write("pytest.ini", "[pytest]\nhw_report = run.json")
+    project.write("run.json", json.dumps(report("earlier", ("t.py::a", "cpu", "passed")))).pytest(*options)
+    assert [result["outcome"] for result in project.read_json("run.json")["results"]] == [outcome]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [
+        ("-k hw_report tests", []),
+        ("--hw-report=a.json,b.md --hw-report c.html", ["a.json", "b.md", "c.html"]),
+        ("-o hw_report=a.json -ohw_report=b.md --override-ini=hw_report=c.html", ["a.json", "b.md", "c.html"]),
+        ("@missing @arguments", ["a.json"]),
+        ("--hw-report", []),
+    ],
+)
+def test_which_reports_a_command_line_names(tmp_path, arguments, names):
+    (tmp_path / "arguments").write_text("-q\n--hw-report\na.json\n")
+    invocation = pytest.Config.InvocationParams(args=arguments.split(), plugins=None, dir=tmp_path)
+    assert named_reports(SimpleNamespace(invocation_params=invocation)) == {tmp_path / name for name in names}
 
 
 @posix_only

@@ -119,12 +119,9 @@ def test_an_interruption_names_the_test_and_a_pass_needs_its_teardown(project):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("given", ["flag", "ini"])
-def test_a_green_report_does_not_survive_a_failed_start(project, conftest, options, given):
-    report = ["--hw-report=run.json"] if given == "flag" else []
-    project.write("pytest.ini", "[pytest]\n" + ("" if report else "hw_report = run.json"))
+def test_a_green_report_that_is_named_does_not_survive_a_failed_start(project, conftest, options):
     project.write("run.json", GREEN).write("conftest.py", conftest)
-    assert project.pytest(*report, *options).status not in (0, 5)
+    assert project.pytest("--hw-report=run.json", *options).status not in (0, 5)
     assert not (project.folder / "run.json").exists()
 
 
