@@ -91,7 +91,8 @@ def only_skips(subtests: Sequence[Any]) -> str | None:
     """The reason, if a test had subtests and none of them ran."""
     if not subtests or not all(report.skipped and not hasattr(report, "wasxfail") for report in subtests):
         return None
-    return f"all its subtests were skipped: {skip_reason(subtests[0].longrepr)}"
+    reason = getattr(subtests[0], "hwmatrix_blanked", None) or skip_reason(subtests[0].longrepr)
+    return f"all its subtests were skipped: {reason}"
 
 
 class MemoryReading(NamedTuple):

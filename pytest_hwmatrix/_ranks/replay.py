@@ -17,6 +17,7 @@ from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.details import FROM_RANKS, Details, crash_message, details_of, only_skips, skip_reason
 from pytest_hwmatrix._model.errors import last_own_place
+from pytest_hwmatrix._model.secret_watch import for_the_report
 from pytest_hwmatrix._ranks.combine import combine
 from pytest_hwmatrix._ranks.results import Phase, RankResult, TeamResult, When, label_of
 
@@ -67,6 +68,7 @@ def phase_of(report: pytest.TestReport, item: pytest.Item, subtests: list[pytest
         phase.outcome, phase.message = "strict-xpassed", report.longreprtext
     elif report.failed:
         _describe_failure(phase, report, item)
+    phase.message = for_the_report(str(phase.message or ""))  # an xfail's reason may be anything
     return phase
 
 

@@ -24,6 +24,7 @@ from pytest_hwmatrix import _compat
 from pytest_hwmatrix._compat import say
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Rank
+from pytest_hwmatrix._model.secret_watch import for_the_report
 from pytest_hwmatrix._process.environment import binding, spare_port
 from pytest_hwmatrix._ranks import group
 from pytest_hwmatrix._ranks.group import Exchange
@@ -190,7 +191,7 @@ class TorchrunRanks:
         except (Exception, pytest.fail.Exception) as error:
             # After a fault, that the group is gone is no news.
             if not (has_diverged(ranks) and re.search("process group", str(error), re.IGNORECASE)):
-                own = traceback.format_exc()
+                own = for_the_report(traceback.format_exc())
         wait = ALLOWANCE if has_diverged(ranks) else self._wait
         for rank, text in zip(ranks, self.exchange.gather(f"{topic}/teardown", own, wait), strict=True):
             if text and rank.finished and rank.current_phase == "teardown" and rank.phases[-1].outcome != "failed":

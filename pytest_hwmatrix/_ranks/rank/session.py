@@ -17,6 +17,7 @@ from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.inventory import Inventory, Rank
+from pytest_hwmatrix._model.secret_watch import for_the_report
 from pytest_hwmatrix._process import worker
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.worker import arm_stack_dumps, flush_output, leave
@@ -136,7 +137,8 @@ class RankSession:
 
                 close_group(self._job["backend"])
         except BaseException as raised:  # the parent reports it
-            error, lost_peer = traceback.format_exc(), has_lost_a_peer(raised)
+            error = for_the_report(traceback.format_exc())
+            lost_peer = has_lost_a_peer(raised)
         if order["do"] != "close":
             runtime.start_lifecycle().give_back_memory()
         self._save_coverage()
