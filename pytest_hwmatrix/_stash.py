@@ -29,5 +29,7 @@ ACTIVATE = pytest.StashKey[Callable[[], "Runtime"]]()
 RANK_JOB = pytest.StashKey[dict[str, Any]]()
 #: While a test runs: its item, and the next one.
 RUNNING = pytest.StashKey[tuple[pytest.Item, pytest.Item | None]]()
+#: On an item: pytest-timeout's settings while its timer runs, and otherwise None.
+TIMER = pytest.StashKey[Any]()
 #: Set once an earlier run's reports have been dealt with, or where they are another process's business.
 STALE_REPORTS_HANDLED = pytest.StashKey[bool]()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
 
 import pytest
 
@@ -107,8 +107,6 @@ class Case(NamedTuple):
 
 
 CASE = pytest.StashKey[Case]()
-#: pytest-timeout's settings for the test.
-TIMER = pytest.StashKey[Any]()
 #: The kind of its entry in the known-failures file.
 KNOWN = pytest.StashKey[str]()
 #: What a smoke item has found.

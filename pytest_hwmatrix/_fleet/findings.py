@@ -169,6 +169,7 @@ def sections(fleet: Json) -> list[Section]:
             "Passed without using their device",
             [(each["test"], f" on {column_label(each)}") for each in fleet["untouched"]],
         ),
+        ("Also used another backend", [(each["test"], f": {other_use(each)}") for each in fleet["also_used"]]),
         (
             "Ran only with ranks that share a device",
             [(each["test"], f" on {each['backend']}") for each in fleet["only_shared"]],
@@ -207,6 +208,12 @@ def _divergence(entry: Json) -> str:
         return listed(f"{hardware} ({some_of(names)})" for hardware, names in runners.items())
 
     return f": passes on {places('passed_on')}; fails on {places('failed_on')}"
+
+
+def other_use(entry: Json) -> str:
+    """Describe an entry of `also_used`, as in "on cpu, it also used cuda"."""
+    used = [column_label({"backend": name, "evidence": entry["evidence"]}) for name in entry["used"]]
+    return f"on {column_label(entry)}, it also used {listed(used)}"
 
 
 def lack(entry: Json) -> str:

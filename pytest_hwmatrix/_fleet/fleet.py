@@ -67,6 +67,12 @@ def build_fleet(
             for (backend, evidence), column in columns.items()
             for test in sorted(test for test, (entry, _) in column.cells.items() if entry.is_idle_pass)
         ],
+        "also_used": [
+            {"test": test, "backend": backend, "evidence": evidence, "used": sorted(used)}
+            for (backend, evidence), column in columns.items()
+            if backend is not None
+            for test, used in sorted(_also_used(column).items())
+        ],
         "only_shared": [
             {"test": test, "backend": backend} for backend, column in real.items() for test in _only_shared(column)
         ],
@@ -117,6 +123,15 @@ def _tests(merged: Merged) -> list[str]:
 def _cell_json(cell: Cell) -> Json:
     entry, lane = cell
     return {"outcome": entry.outcome, "runner": lane.runner.name, "reason": entry.reason, **entry.sharing}
+
+
+def _also_used(column: Column) -> dict[str, set[str]]:
+    """Gather, by test, the other accelerators that it has used on any runner."""
+    used: dict[str, set[str]] = {}
+    for lane in column.lanes:
+        for test, backends in lane.also_used.items():
+            used.setdefault(test, set()).update(backends)
+    return used
 
 
 def _only_shared(column: Column) -> list[str]:

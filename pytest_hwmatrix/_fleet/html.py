@@ -118,6 +118,7 @@ def _remarks(fleet: Json) -> dict[str, dict[str, str]]:
         ),
         *((each, "gap", f"It never ran on {each['backend']}: {each['reason']}.") for each in fleet["gaps"]),
         *((each, "untouched", f"It passed on {each['backend']} without using it.") for each in fleet["untouched"]),
+        *((each, "also", f"Running {findings.other_use(each)}.") for each in fleet["also_used"]),
         *(
             (each, "shared", f"On {each['backend']}, its ranks always shared a device.")
             for each in fleet["only_shared"]

@@ -115,6 +115,8 @@ class Lane:
     also_ran: set[str] = field(default_factory=set)
     #: pytest's own id, of the tests that have failed.
     nodeids: dict[str, str] = field(default_factory=dict)
+    #: By test: the other accelerators on which it has allocated memory.
+    also_used: dict[str, set[str]] = field(default_factory=dict)
 
     def has_run(self, test: str) -> bool:
         return test in self.entries and (self.entries[test].has_run or test in self.also_ran)
@@ -221,6 +223,8 @@ class Merged:
                     lane.also_ran.add(test)
             if entry[0] >= FAILED:
                 lane.nodeids[test] = str(get("nodeid", test))
+            if "also_used" in result:
+                lane.also_used.setdefault(test, set()).update(decode(tuple[str, ...], result["also_used"], "also_used"))
             if result.get("collector"):
                 self.collectors.add(test)
                 if heading.mode == "collect-only":

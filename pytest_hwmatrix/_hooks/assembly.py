@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_hwmatrix import _compat
+from pytest_hwmatrix._hooks.also_used import AlsoUsed, accelerators_of
 from pytest_hwmatrix._hooks.cases import Cases
 from pytest_hwmatrix._hooks.labels import PlainTests
 from pytest_hwmatrix._hooks.lifecycle import Lifecycle
@@ -56,7 +57,8 @@ class Assembly:
         self._lifecycle: Lifecycle | None = None
         if reporter is not None:
             reporter.take_inventory(self.context.inventory)
-        self._register(PlainTests() if settings.report else None, simulated, self.selection, self)
+        also_used = AlsoUsed(self.context, self._children_used) if accelerators_of(self.context) else None
+        self._register(PlainTests() if settings.report else None, simulated, also_used, self.selection, self)
 
     def start(self) -> None:
         """What options ask for before any test. Raises `InputError`."""

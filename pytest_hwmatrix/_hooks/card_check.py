@@ -55,7 +55,7 @@ class CardCheck:
         if self.inventory is not self._reported:
             self._reported = self.inventory
             details.inventory = encode(self.inventory)
-            details.notice = f"since an earlier run: {'; '.join(troubles(self.inventory))}"
+            details.add_notice(f"since an earlier run: {'; '.join(troubles(self.inventory))}")
 
     def _check_in_child(self, backend: str, indices: Sequence[int]) -> None:
         from pytest_hwmatrix._probe.recheck import find_faults

@@ -10,7 +10,7 @@ from pytest_hwmatrix import _api, _compat
 from pytest_hwmatrix._hooks import options
 from pytest_hwmatrix._hooks.usage import Usage, has_rank_tests
 from pytest_hwmatrix._settings import Settings
-from pytest_hwmatrix._stash import ACTIVATE, RANK_JOB, RUNNING
+from pytest_hwmatrix._stash import ACTIVATE, RANK_JOB, RUNNING, TIMER
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.assembly import Assembly
@@ -153,6 +153,17 @@ class Gate:
             return (yield)
         finally:
             del self._config.stash[RUNNING]
+
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: object) -> Generator[None, object, object]:
+        """Note the timer here, since a `TestCase` may first use the plugin when that is already running."""
+        item.stash[TIMER] = settings
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_timeout_cancel_timer(self, item: pytest.Item) -> Generator[None, object, object]:
+        item.stash[TIMER] = None
+        return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """How an xdist controller, which collects nothing, learns that the plugin is in use."""

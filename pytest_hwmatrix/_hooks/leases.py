@@ -14,7 +14,8 @@ from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.variables import RUN_VARIABLE
 from pytest_hwmatrix._model.words import printable
-from pytest_hwmatrix._state import TIMER, Case, Context, refuse
+from pytest_hwmatrix._stash import TIMER
+from pytest_hwmatrix._state import Case, Context, refuse
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._lease import Claim, Queue
@@ -120,7 +121,7 @@ class Leases:
             if chosen or self._other_folder:
                 refuse(f"{problem}. Give --hw-lock-dir a writable folder on a local disk.")
             self._queue, self._other_folder = None, own_lock_folder()
-            details.notice = (
+            details.add_notice(
                 f"{problem}, so other users' runs don't see them in {self._other_folder}. Set --hw-lock-dir."
             )
             self._wait_for(item, claim, details)
@@ -135,7 +136,7 @@ def _leave(queue: "Queue", folder: Path) -> None:
 def timer_stopped(item: pytest.Item) -> Iterator[None]:
     """Stop pytest-timeout's timer. Waiting for a card and checking it have limits of their own."""
     settings = item.stash.get(TIMER, None)
-    if settings is None or settings.func_only:
+    if settings is None:
         yield
         return
     item.config.hook.pytest_timeout_cancel_timer(item=item)

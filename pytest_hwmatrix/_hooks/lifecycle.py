@@ -25,7 +25,7 @@ from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.words import describe_error, listed
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import RUNNING
-from pytest_hwmatrix._state import CASE, TIMER, Case, Context, case_of, is_refusal, refuse
+from pytest_hwmatrix._state import CASE, Case, Context, case_of, is_refusal, refuse
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._ranks.owner.pool import RankPool
@@ -227,9 +227,8 @@ class Lifecycle:
     # Place
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
         """The runner of a test's ranks enforces its timer, so that it can tell which rank is stuck."""
-        item.stash[TIMER] = settings
         return self._placement.of(case_of(item)) in (Place.OWN_RANKS, Place.TORCHRUN_RANKS) or None
 
     @pytest.hookimpl(trylast=True)
@@ -430,7 +429,7 @@ class Lifecycle:
         backend = self._cards.inventory.backend(skipped.backend)
         if backend.status == "broken" or skipped.verdict.category == "broken":
             details.exit_status = int(pytest.ExitCode.TESTS_FAILED)
-            details.notice = (
+            details.add_notice(
                 f"the exit status is 1, because skipped tests need {skipped.backend}, which is broken here. "
                 "Run `hwmatrix doctor`, or pass --hw-on-broken=skip to accept that."
             )

@@ -27,9 +27,10 @@ from pytest_hwmatrix._state import Context
 from pytest_hwmatrix._syrupy import SnapshotKeeper, has_syrupy
 
 if TYPE_CHECKING:
+    from pytest_hwmatrix._model.terms import Term
     from pytest_hwmatrix._output.run_files import ReportFiles
     from pytest_hwmatrix._report.run import Journal
-    from pytest_hwmatrix._select.contract import Breach, Contract, Term
+    from pytest_hwmatrix._select.contract import Breach, Contract
     from pytest_hwmatrix._smoke.results import SmokeRun
 
 _Exit = pytest.ExitCode

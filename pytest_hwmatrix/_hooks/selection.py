@@ -182,7 +182,7 @@ def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
     verdict = case and case.verdict
     if case is not None and case.mistake is not None:
         return {"outcome": "error", "reason": case.mistake}
-    if verdict is not None and verdict.is_error(on_broken):
+    if verdict is not None and verdict.is_error(on_broken) and not item.get_closest_marker("skip"):
         return {"outcome": "error", "reason": verdict.reason}
     if verdict is not None and verdict.reason is not None:
         return {"outcome": "skipped", "category": verdict.category, "reason": verdict.reason}

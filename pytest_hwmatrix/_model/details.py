@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from pytest_hwmatrix._model.codec import Json
 
 #: The details that a rank measures, and that a result keeps.
-MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost", "touched", "limits")
+MEASUREMENTS = ("peak_memory_bytes", "leaked_bytes", "context_lost", "touched", "also_used", "limits")
 #: And all that its owner is told.
-FROM_RANKS = (*MEASUREMENTS, "on_other_cards")
+FROM_RANKS = (*MEASUREMENTS, "on_other_cards", "notices")
 
 
 class Details:
@@ -42,14 +42,16 @@ class Details:
     crashed: bool = False
     unexpected_pass: bool = False
     touched: bool | None = None
+    #: The accelerators, other than its own backend, on which it has allocated memory.
+    also_used: Sequence[str] = ()
     peak_memory_bytes: int | None = None
     leaked_bytes: int | None = None
     context_lost: bool = False
     limits: Sequence[str] = ()
     #: The ranks that allocated on another rank's card.
     on_other_cards: Sequence[int] = ()
-    #: News for the whole run: a line for the summary, a rank's exit status, and a probe that has shown the cache wrong.
-    notice: str | None = None
+    #: News for the whole run: lines for the summary, an exit status, and the inventory once a card has failed.
+    notices: Sequence[str] = ()
     exit_status: int = 0
     inventory: Json | None = None
 
@@ -57,8 +59,18 @@ class Details:
         self.__dict__ = {} if fields is None else fields
 
     def add(self, later: "Details") -> None:
-        """The later ones win, except for the place of the first failure."""
-        vars(self).update(vars(later), **({"where": self.where} if self.where else {}))
+        """Take over later details. They win, except that notices add up and the first failure keeps its place."""
+        where = self.where
+        notices = self.notices
+        vars(self).update(vars(later))
+        if where:
+            self.where = where
+        if notices:
+            self.notices = list(dict.fromkeys([*notices, *later.notices]))
+
+    def add_notice(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices = [*self.notices, notice]
 
     def only(self, names: Container[str]) -> Json:
         return {name: value for name, value in vars(self).items() if name in names}

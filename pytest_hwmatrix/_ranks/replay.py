@@ -7,7 +7,7 @@ import json
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from time import time  # bound now, since the test's mocks are in force while it is reported
 from typing import Any
 
@@ -183,9 +183,11 @@ def loaded_class(module: str, name: str) -> type[BaseException] | None:
 
 
 class Replay:
-    def __init__(self, item: pytest.Item, team: TeamResult, notice: str | None = None) -> None:
-        """`notice` is for the run's summary."""
-        self._item, self._unshown, self._notice = item, team.ranks, notice
+    def __init__(self, item: pytest.Item, team: TeamResult, notices: Iterable[str | None] = ()) -> None:
+        """`notices` are for the run's summary."""
+        self._item = item
+        self._unshown = team.ranks
+        self._notices = [notice for notice in notices if notice]
         self._result = combine(team.ranks, str(item.path), team.timeout, team.disagreement)
         self._raised: BaseException | None = None
 
@@ -202,8 +204,8 @@ class Replay:
             self._item.add_report_section(when, title, text)
         self._item.user_properties.extend((name, value) for name, value in phase.properties)
         details.add(Details(phase.details))
-        if self._notice:
-            details.notice = self._notice
+        for notice in self._notices:
+            details.add_notice(notice)
         if phase.crashed:
             details.crashed = True
         elif phase.outcome == "strict-xpassed":

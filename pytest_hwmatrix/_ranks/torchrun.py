@@ -34,7 +34,8 @@ from pytest_hwmatrix._ranks.rank.runner import TestInRank, failed_to_start
 from pytest_hwmatrix._ranks.replay import Replay
 from pytest_hwmatrix._ranks.results import Disagreement, Phase, RankResult, TeamResult, are_in_step
 from pytest_hwmatrix._ranks.stopping import StopPolicy, has_diverged
-from pytest_hwmatrix._state import CASE, TIMER, Case, Context, case_of
+from pytest_hwmatrix._stash import TIMER
+from pytest_hwmatrix._state import CASE, Case, Context, case_of
 from pytest_hwmatrix._system import DUMP_SIGNAL, signal_main_thread
 from pytest_hwmatrix._torch import devices, private
 
@@ -116,7 +117,7 @@ class TorchrunRanks:
             self._tear_down_together(item, topic, result.ranks)
         elif not case.marked.init_group or (self._made_the_group and following is None):
             self._drop_group()
-        return Replay(item, result, self._observer.notice)
+        return Replay(item, result, [self._observer.notice])
 
     def _kind_of(self, case: Case) -> tuple[str, str]:
         return case.backend, case.collective(self._context.inventory)

@@ -80,7 +80,7 @@ class Recorder:
         self.on_other_cards: dict[str, Sequence[int]] = {}
         #: What a conftest file has asked for in a rank.
         self.exit_status = 0
-        #: From a new probe, where a test has shown the cached one wrong.
+        #: Set once the check of a cached card has found a fault.
         self.inventory: Json | None = None
 
     def take_manifest(self, manifest: Json) -> None:
@@ -134,8 +134,7 @@ class Recorder:
     def _take_news(self, details: Details) -> None:
         self.exit_status = self.exit_status or details.exit_status
         self.inventory = details.inventory or self.inventory
-        if details.notice is not None:
-            self.notices[details.notice] = None
+        self.notices |= dict.fromkeys(details.notices)
 
     def _close(self, reports: list[Any]) -> None:
         nodeid, details = reports[0].nodeid, _details_of(reports)

@@ -52,7 +52,7 @@ def new_report(inventory: Inventory, root: Path, **fields: object) -> Json:
 
 @functools.cache
 def _packages() -> dict[str, str]:
-    from pytest_hwmatrix._select.packages import installed_packages
+    from pytest_hwmatrix._select.installed import installed_packages
 
     return installed_packages()
 
@@ -106,6 +106,7 @@ class StoredResult:
     where: str | None = None
     known: str | None = None
     touched: bool | None = None
+    also_used: tuple[str, ...] = ()
     requirements: int | None = None
     collector: bool = False
     smoke: bool = False

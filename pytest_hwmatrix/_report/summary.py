@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pytest_hwmatrix._model.backends import BACKENDS, NO_BACKEND
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.inventory import Inventory
-from pytest_hwmatrix._model.words import count_of, format_size, name_ranks, one_line, printable
+from pytest_hwmatrix._model.words import count_of, format_size, listed, name_ranks, one_line, printable
 from pytest_hwmatrix._report.hardware import describe_machine, troubles
 from pytest_hwmatrix._report.layout import LIST_LIMIT, bullets, counts, document, escaped, section, table, warning
 from pytest_hwmatrix._report.recorder import FAILURES
@@ -120,6 +120,11 @@ def _sections(results: Sequence[Json], evidence: str, aside: Json) -> list[Secti
     failures = [f"{count:>4}  {place}  {message}" for count, place, message in places]
     unused = [each["nodeid"] for each in results if each.get("touched") is False and each["outcome"] == "passed"]
     shared = [each["nodeid"] for each in tests_with("shared_device")]
+    label = " (simulated)" if evidence == "simulated" else ""
+    # A plain test has promised no backend.
+    strayed = [
+        f"{each['nodeid']}: {listed(each['also_used'])}{label}" for each in tests_with("also_used") if each["backend"]
+    ]
     bypassed = Counter(
         limit for each in tests_with("limits") if each["outcome"] == "passed" for limit in each["limits"]
     )
@@ -128,6 +133,7 @@ def _sections(results: Sequence[Json], evidence: str, aside: Json) -> list[Secti
         Section("errors", by_reason("error") if evidence == "planned" else []),
         Section("failures by line", failures if sum(count for count, _, _ in places) > 1 else []),
         Section(f"passed without using their device ({len(unused)})", unused, _FEW, 2),
+        Section(f"also used another backend ({len(strayed)})", strayed, _FEW, 2),
         Section(
             "passed without what the simulation lacks", [f"{count:>4}  {what}" for what, count in bypassed.items()]
         ),

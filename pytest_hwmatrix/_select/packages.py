@@ -13,7 +13,6 @@ from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._select.installed import find_installed, has_code, locate
-from pytest_hwmatrix._select.installed import installed_packages as installed_packages
 from pytest_hwmatrix._select.patterns import version_fits
 
 

@@ -76,12 +76,23 @@ def device_count(backend: str) -> int:
 
 def is_started(backend: str) -> bool:
     """Whether this process has initialised the backend. True where it can't tell."""
+    return _says_started(backend) is not False
+
+
+def is_known_to_have_started(backend: str) -> bool:
+    return _says_started(backend) is True
+
+
+def _says_started(backend: str) -> bool | None:
     module = device_module(backend)
-    query = getattr(module, "is_initialized", None)
+    if module is None or backend == "cpu":
+        return False
+    if not hasattr(module, "is_initialized"):
+        return None
     try:
-        return module is not None and backend != "cpu" and (query is None or bool(query()))
+        return bool(module.is_initialized())
     except RuntimeError:  # TPU refuses some calls from outside torch
-        return True
+        return None
 
 
 def is_touched(backend: str, index: int) -> bool:

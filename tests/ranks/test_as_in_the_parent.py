@@ -108,8 +108,11 @@ def test_only_a_rank_that_dies_or_hangs_has_crashed(project):
 def test_ranks_run_uncompared_on_a_torch_that_they_can_not_watch(project):
     project.write("conftest.py", "import torch\ndel torch._C._dispatch_keyset_full_after")
     source = "import pytest, torch\n@pytest.mark.hw_distributed(2)\ndef test_it(): torch.distributed.barrier()"
-    run = project.write("test_it.py", source).pytest()
-    assert (run.status, "note: the ranks' collectives were not compared" in run.stdout) == (0, True), run
+    project.write("heavy.py", "import threading as t\nt.Thread(target=t.Event().wait, daemon=True).start()")
+    run = project.write("test_it.py", source).pytest("-o", "hw_preload=heavy")
+    assert run.status == 0, run
+    assert "note: the ranks' collectives were not compared" in run.stdout
+    assert "note: ranks start as fresh interpreters" in run.stdout
 
 
 @linux_only

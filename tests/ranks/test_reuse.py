@@ -173,6 +173,23 @@ def test_preloaded_modules_are_imported_once_unless_that_is_unsafe(project, sour
     assert ("an import started a thread" in run.stdout) == bool(source)
 
 
+def test_a_variable_that_a_test_module_sets_holds_for_what_ranks_import_ahead(project):
+    project.write("heavy.py", "import os\nMODE = os.environ.get('HEAVY_MODE')").write(
+        "test_it.py",
+        """
+        import os, pytest
+        os.environ["HEAVY_MODE"] = "strict"
+        import heavy
+
+        @pytest.mark.hw_distributed(2)
+        def test_it():
+            assert heavy.MODE == "strict"
+        """,
+    )
+    run = project.pytest("-o", "hw_preload=heavy")
+    assert run.status == 0, run
+
+
 def test_parameters_from_a_set_agree_and_random_ones_get_a_clear_error(project):
     project.write(
         "test_it.py",

@@ -401,3 +401,13 @@ def test_what_only_ever_ran_on_a_shared_card_is_listed_and_fails_nothing(merge):
     status, fleet, output = merge(report("one", *shared, machine="t4"), report("two", ("b", "cuda", "passed")))
     assert (status, fleet["only_shared"], fleet["never_ran"]) == (0, [{"test": "a", "backend": "cuda"}], [])
     assert "Ran only with ranks that share a device (1)" in output
+
+
+def test_the_use_of_another_backend_is_listed_and_fails_nothing(merge):
+    status, fleet, output = merge(
+        report("one", ("a", "cpu", "passed", {"also_used": ["cuda"]}), ("b", "cpu", "passed"), machine="t4"),
+        report("two", ("a", "cpu", "passed")),
+    )
+    assert status == 0
+    assert fleet["also_used"] == [{"test": "a", "backend": "cpu", "evidence": "real", "used": ["cuda"]}]
+    assert "a: on cpu, it also used cuda" in output

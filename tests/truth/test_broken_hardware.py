@@ -158,6 +158,9 @@ def test_a_warm_run_checks_a_card_once_and_only_if_it_uses_it(project, machine):
     assert processes_on_the_card() == 1
     assert processes_on_the_card("-k", "skips_itself") == 1
     assert processes_on_the_card("-n2") == 1
+    project.write("helper.py", "from pytest_hwmatrix import current_device\ndef device(): return current_device()")
+    project.write("test_late.py", "import helper, unittest\nclass T(unittest.TestCase):\n def test(_): helper.device()")
+    assert processes_on_the_card("test_late.py", "--timeout=1", "-o", "timeout_func_only=true") == 1
 
 
 def test_a_card_that_has_failed_since_the_last_run_costs_only_the_tests_that_need_it(project, machine):

@@ -4,7 +4,9 @@
 const CELLS_PER_PAGE = 700;
 // With more columns than this, a cell has room only for its symbol.
 const WIDE = 8;
-const BADGES = { divergent: "diverges", never: "never ran", gap: "gap", untouched: "device unused", shared: "only shared" };
+const BADGES = {
+  divergent: "diverges", never: "never ran", gap: "gap", untouched: "device unused", also: "used another backend", shared: "only shared",
+};
 
 const byNumber = (one, other) => one.localeCompare(other, "en", { numeric: true });
 const byId = (id) => document.getElementById(id);

@@ -65,10 +65,15 @@ class RankLauncher:
 
     def remember_environment(self) -> None:
         """Called after collection, so that what the parent's fixtures set later does not reach the ranks."""
-        self._environment = without_torchrun(os.environ)
-        self._environment.pop("PYTEST_CURRENT_TEST", None)
-        if not self._environment.get("PYTHONHASHSEED", "").isdigit():
-            self._environment["PYTHONHASHSEED"] = self._hash_seed
+        environment = without_torchrun(os.environ)
+        environment.pop("PYTEST_CURRENT_TEST", None)
+        if not environment.get("PYTHONHASHSEED", "").isdigit():
+            environment["PYTHONHASHSEED"] = self._hash_seed
+        if self._template is not None and _read_on_import(environment) != _read_on_import(self._environment):
+            # A test module has set a variable, which torch or a preloaded module may read on import.
+            self._template.stop()
+            self._template = None
+        self._environment = environment
 
     def warm_up(self) -> None:
         runs_here = not (self._config.option.collectonly or self._settings.plan or "TORCHELASTIC_RUN_ID" in os.environ)
@@ -175,6 +180,12 @@ class RankLauncher:
         plugins = [f"-p{plugin}" for plugin in invocation.plugins or () if isinstance(plugin, str)]
         # A preloaded module may be a pytest plugin, whose asserts then can't be rewritten.
         return [*args[:end], *plugins, "-Wignore::pytest.PytestAssertRewriteWarning", *args[end:]]
+
+
+def _read_on_import(environment: Mapping[str, str]) -> dict[str, str]:
+    """Leave out our own variables, and the one that torch sets whenever its compiler is imported."""
+    ignored = ("HWMATRIX_", "TORCHINDUCTOR_CACHE_DIR")
+    return {name: value for name, value in environment.items() if not name.startswith(ignored)}
 
 
 def _for_accelerate(backend: str, index: int) -> dict[str, str]:

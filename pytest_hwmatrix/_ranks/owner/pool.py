@@ -62,7 +62,7 @@ class RankPool:
             # The test itself would meet the error, and a test is never run twice.
             time.sleep(max(0.0, self._killed_at[case.backend] + cooldown.seconds - time.monotonic()))
         result = again_after_cooldown(case.backend, lambda: self._run_once(item, nextitem, console), _start_errors)
-        return Replay(item, result, console.refusal or self._launcher.notice)
+        return Replay(item, result, [console.refusal, self._launcher.notice])
 
     def _run_once(self, item: pytest.Item, nextitem: pytest.Item | None, console: Console) -> TeamResult:
         case = item.stash[CASE]
@@ -139,7 +139,8 @@ class RankPool:
         if live.team.verdict is not None:
             status, said = live.team.verdict
             notice = f"in a rank, a conftest file's pytest_sessionfinish has set the exit status to {status}."
-            self._news.exit_status, self._news.notice = status, one_line(f"{notice} {said}")
+            self._news.exit_status = status
+            self._news.add_notice(one_line(f"{notice} {said}"))
         if not live.team.is_in_step:
             self._killed_at[key.backend] = time.monotonic()
         collect_from_ranks(live.folder)

@@ -244,7 +244,7 @@ class RankSession:
 
     def _send_phase(self, phase: Phase) -> None:
         if self._observer is not None and self._observer.notice is not None:
-            Details(phase.details).notice = self._observer.notice
+            Details(phase.details).add_notice(self._observer.notice)
         if phase.outcome != "passed":
             self._save_coverage()  # this rank may be stopped before it finishes
         self._trail.note("result", vars(phase))

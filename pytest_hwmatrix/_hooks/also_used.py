@@ -1,0 +1,89 @@
+"""Finds the accelerators, other than its own backend, on which a test has allocated memory.
+
+A library may pick the GPU by itself, and a pass on `cpu` then says less than it seems to.
+"""
+
+import sys
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from pytest_hwmatrix._model.backends import spec_of
+from pytest_hwmatrix._model.details import MemoryReading, details_of
+from pytest_hwmatrix._state import Context, case_of
+
+# These frames lie around every test, and say nothing about its failure.
+__tracebackhide__ = True
+
+
+class AlsoUsed:
+    """A plugin that compares the allocators' counters before and after each test. It never starts a device."""
+
+    def __init__(self, context: Context, children_used: Callable[[], bool] | None) -> None:
+        """`children_used` tells whether the running test's children have used a device, where they are followed."""
+        self._context = context
+        self._children_used = children_used
+        self._accelerators = accelerators_of(context)
+        #: Of the running test: its other accelerators, with the readings since which all that is allocated is its own.
+        self._since: dict[str, MemoryReading] = {}
+        self._used: set[str] = set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        case = case_of(item)
+        own = case.backend if case else None
+        is_reported = case is not None or self._context.settings.report
+        self._since = {name: self._read(name) for name in self._accelerators if is_reported and name != own}
+        self._used = set()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        """Leave out what a wider fixture allocates, since it merely happens to be built for this test."""
+        if fixturedef.scope == "function":
+            return (yield)
+        self._note_use()
+        try:
+            return (yield)
+        finally:
+            self._since = {name: self._read(name) for name in self._since}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            self._note_use()
+            if self._since and self._children_used is not None and self._children_used():
+                self._used.update(self._since)  # a simulated machine has one accelerator
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        case = case_of(item)  # a `TestCase` may have got its backend only while it ran
+        if others := self._used - {case.backend if case else None}:
+            details_of(report).also_used = sorted(others)
+        return report
+
+    def _note_use(self) -> None:
+        self._used.update(name for name, earlier in self._since.items() if self._read(name).shows_use_since(earlier))
+
+    def _read(self, backend: str) -> MemoryReading:
+        if "torch" not in sys.modules:
+            return MemoryReading()
+        from pytest_hwmatrix._torch import devices
+
+        devices.remember_functions(backend)
+        if not devices.is_known_to_have_started(backend):
+            return MemoryReading()
+        return devices.read_memory(backend, self._accelerators[backend])
+
+
+def accelerators_of(context: Context) -> dict[str, list[int]]:
+    """List the accelerators that this process can use, with their devices' indices."""
+    return {
+        name: [0] if spec_of(name).one_device_per_process else [device.index for device in backend.devices]
+        for name, backend in context.visible_inventory.backends.items()
+        if name != "cpu" and backend.devices
+    }
