@@ -4,11 +4,13 @@ import functools
 import opcode
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 _OURS = Path(__file__).parents[1]
+#: Gives the exceptions to which one leads on.
+Links = Callable[[BaseException], list[BaseException]]
 
 
 class InputError(ValueError):
@@ -41,6 +43,63 @@ def private_attribute(owner: Any, path: str, package: str) -> Any:
 def members_of(error: BaseException) -> tuple[BaseException, ...]:
     """Of an exception group, which Python 3.10 has only as a backport. Empty for any other exception."""
     return tuple(getattr(error, "exceptions", ())) if type(error).__name__.endswith("ExceptionGroup") else ()
+
+
+def direct_causes(error: BaseException) -> list[BaseException]:
+    """Return the members of an exception group, or else the exception that this one was raised `from`."""
+    members = members_of(error)
+    if members:
+        return list(members)
+    return [] if error.__cause__ is None else [error.__cause__]
+
+
+def _all_links(error: BaseException) -> list[BaseException]:
+    links = [*members_of(error), error.__cause__, error.__context__]
+    return [link for link in links if link is not None]
+
+
+def exception_chain(error: BaseException, links: Links = _all_links) -> Iterator[BaseException]:
+    """Yield an exception and all that is chained to it, depth first and each once, even if the chain is a cycle.
+
+    By default that is every cause, context and member of a group. `links` narrows it.
+    """
+    waiting = [error]
+    seen = set()
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            waiting.extend(reversed(links(each)))
+
+
+def root_causes(
+    error: BaseException, is_root: Callable[[BaseException], bool], links: Links = direct_causes
+) -> list[BaseException]:
+    """Return the exceptions of one kind that account for the whole of `error`, which may itself be one.
+
+    There are none if some part of it, such as one member of a group, does not lead to such an exception.
+    """
+
+    def links_above_roots(each: BaseException) -> list[BaseException]:
+        return [] if is_root(each) else links(each)
+
+    chain = list(exception_chain(error, links_above_roots))
+    effects: dict[int, list[BaseException]] = {id(each): [] for each in chain}
+    for each in chain:
+        for cause in links_above_roots(each):
+            effects[id(cause)].append(each)
+    roots = list(filter(is_root, chain))
+    explained = {id(each) for root in roots for each in exception_chain(root, lambda cause: effects[id(cause)])}
+    return roots if len(explained) == len(chain) else []
+
+
+def message_of(error: BaseException) -> str:
+    """Return `str(error)`, or the placeholder that a traceback shows if the exception's own `__str__` raises."""
+    try:
+        return str(error)
+    except Exception:  # that is the test's own code, and its failure is reported all the same
+        return "<exception str() failed>"
 
 
 def did_you_mean(name: str, choices: "list[str]") -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.errors import is_raised_by_torch, members_of
+from pytest_hwmatrix._model.errors import is_raised_by_torch, message_of, root_causes
 from pytest_hwmatrix._process.channel import from_json, to_json
 
 _LOST_PEER = re.compile(
@@ -33,12 +33,13 @@ _SIZE_LIMIT = 1 << 20
 
 
 def has_lost_a_peer(error: BaseException) -> bool:
+    """Say whether an exception only follows from the end of another rank."""
+    return bool(root_causes(error, _is_lost_peer))
+
+
+def _is_lost_peer(error: BaseException) -> bool:
     """gloo raises a plain RuntimeError for everything, so its words have to tell. Nobody else's count."""
-    if members := members_of(error):
-        return all(map(has_lost_a_peer, members))
-    if isinstance(error, RuntimeError) and is_raised_by_torch(error) and tells_of_lost_peer(str(error)):
-        return True
-    return error.__cause__ is not None and has_lost_a_peer(error.__cause__)
+    return isinstance(error, RuntimeError) and is_raised_by_torch(error) and tells_of_lost_peer(message_of(error))
 
 
 def tells_of_lost_peer(error: str) -> bool:
@@ -214,7 +215,7 @@ class TrailReader:
             self._file.truncate(self._file.seek(0))
 
     def read(self) -> list[Any]:
-        """The new (kind, content) pairs."""
+        """Return the new entries."""
         *lines, self._partial = (self._partial + self._file.readall()).split(b"\n")
         return [from_json(line.decode()) for line in lines]
 
