@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,7 +36,8 @@ from pytest_hwmatrix._probe.host import is_installed, vendor_packages
 from pytest_hwmatrix._select.machines import build_machine, load_machine, shipped_machines
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.autoload import autoload
-from pytest_hwmatrix._simulate.installed_torch import torch_build
+from pytest_hwmatrix._simulate.children import bootstrap, starting
+from pytest_hwmatrix._simulate.installed_torch import torch_build, torch_folder
 from pytest_hwmatrix._simulate.real_drivers import hiding_variables, load_stubs
 from pytest_hwmatrix._simulate.shim.build import built_shim, check_once
 from pytest_hwmatrix._system import NAME as SYSTEM
@@ -47,28 +49,19 @@ _ALTERNATIVE = "Use --hw-plan to see what would run on another machine."
 _SHIM_TYPES = ("cuda", "mps")
 _NAMES = [*(name for name in BACKENDS if name != "cpu"), "sim"]
 _MAX_DEVICES = 64
-_SITE_CUSTOMIZE = """\
-import importlib.machinery, importlib.util, os, sys
-
-if os.environ.get("HWMATRIX_SIMULATED_CHILDREN") and importlib.util.find_spec("pytest_hwmatrix"):
-    from pytest_hwmatrix._simulate.children import child
-
-    child.start()
-# This one hides any that comes later on the path.
-folders = [os.path.abspath(each) for each in sys.path]
-spec = importlib.machinery.PathFinder.find_spec(__name__, folders[folders.index(os.path.dirname(__file__)) + 1 :])
-if spec is not None:
-    spec.loader.exec_module(sys.modules.setdefault(__name__ + "_hidden", importlib.util.module_from_spec(spec)))
-"""
+#: The name of the copy of `bootstrap.py` in the run's folder.
+_BOOTSTRAP = "hwmatrix_simulated"
+_ENTRY_POINT = f"{_BOOTSTRAP}:autoload"
 
 
 @contextlib.contextmanager
 def activated(settings: Settings, folder: Path, progress: Callable[[str], None]) -> Iterator[None]:
     """`folder` is where a recording's path starts. Raises `InputError`."""
     request = str(settings.simulate)
-    if os.environ.get(_REQUEST_VARIABLE) == request and os.path.isdir(os.environ[FOLDER_VARIABLE]):
-        _put_on_path(request, os.environ[FOLDER_VARIABLE])  # xdist gives its workers the path from before that
-        yield  # a parent process has done the rest
+    inherited = os.environ.get(FOLDER_VARIABLE, "")
+    if os.environ.get(_REQUEST_VARIABLE) == request and bootstrap.has_the_runs_torch(inherited):
+        with _in_this_process(request, inherited):  # a parent process has done the rest
+            yield
         return
     simulation = parse_simulation(request, folder)
     _refuse_clashes(request, simulation)
@@ -86,7 +79,7 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
             _REQUEST_VARIABLE: request,
             FOLDER_VARIABLE: str(site),
             RUN_VARIABLE: name_simulated_run(os.environ),
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(site)])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
             # Otherwise transformers looks for the real vendor's kernels, and refuses a vendor that has none.
             "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", NO_HUB_KERNELS),
         }
@@ -99,7 +92,7 @@ def activated(settings: Settings, folder: Path, progress: Callable[[str], None])
                 raise InputError(f"--hw-simulate={request}: {error} {instead}") from None
         else:  # a hard-coded `.cuda()` has to fail here if it would on the simulated machine
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        _put_on_path(request, str(site))
+        undo.enter_context(_in_this_process(request, str(site)))
         yield
 
 
@@ -112,21 +105,31 @@ def _use_shim(device_type: str, cache: Path, progress: Callable[[str], None]) ->
     check_once(shim, device_type)
 
 
-def _put_on_path(request: str, site: str) -> None:
-    if site not in sys.path:
+@contextlib.contextmanager
+def _in_this_process(request: str, site: str) -> Iterator[None]:
+    """Give this process the device, now or when it imports torch, and have it pass the simulation on."""
+    if site not in sys.path:  # xdist gives its workers the path from before the simulation
         sys.path.append(site)
     if "torch" in sys.modules:
         try:
             autoload()
         except (RuntimeError, InputError) as error:
             raise InputError(f"--hw-simulate={request}: {error} {_ALTERNATIVE}") from None
+    hook = bootstrap.AfterTorch(autoload)
+    sys.meta_path.insert(0, hook)
+    try:
+        with starting.passing_on():
+            yield
+    finally:
+        if hook in sys.meta_path:  # a test may have replaced the list
+            sys.meta_path.remove(hook)
 
 
 def _refuse_clashes(request: str, simulation: Simulation) -> None:
     if not is_installed("torch"):
         raise InputError(f"--hw-simulate needs torch, which is not installed. Install it. {_ALTERNATIVE}")
     for package in vendor_packages(()):
-        if package.loader != LOADER and (package.autoloads or package.backend == simulation.backend):
+        if package.loader != _ENTRY_POINT and (package.autoloads or package.backend == simulation.backend):
             advice = (
                 "torch has room for one such backend, so even sim needs an environment without that package."
                 if package.autoloads
@@ -138,15 +141,22 @@ def _refuse_clashes(request: str, simulation: Simulation) -> None:
 
 
 def _write_site(simulation: Simulation, folder: Path) -> None:
-    metadata = folder / "hwmatrix_simulated_device-1.dist-info"
-    metadata.mkdir()
-    (folder / MACHINE_FILE).write_text(json.dumps(encode(simulation.machine)), encoding="utf-8")
-    (folder / "sitecustomize.py").write_text(_SITE_CUSTOMIZE, encoding="utf-8")
-    for name, text in {
-        "METADATA": "Metadata-Version: 2.1\nName: hwmatrix-simulated-device\nVersion: 1\n",
-        "entry_points.txt": f"[torch.backends]\nhwmatrix_simulated = {LOADER}\n",
-    }.items():
-        (metadata / name).write_text(text, encoding="utf-8")
+    """Fill the folder that each process of the run has on its path."""
+    metadata = "hwmatrix_simulated_device-1.dist-info"
+    (folder / metadata).mkdir()
+    texts = {
+        MACHINE_FILE: json.dumps(encode(simulation.machine)),
+        "sitecustomize.py": f"import {_BOOTSTRAP}\n\n{_BOOTSTRAP}.start()\n",
+        f"{metadata}/METADATA": "Metadata-Version: 2.1\nName: hwmatrix-simulated-device\nVersion: 1\n",
+        f"{metadata}/entry_points.txt": f"[torch.backends]\nhwmatrix_simulated = {_ENTRY_POINT}\n",
+        bootstrap.PACKAGE_FILE: str(Path(__file__).parents[1]),
+        bootstrap.PREFIX_FILE: sys.prefix,
+        bootstrap.PYTHON_FILE: sys.implementation.cache_tag,
+    }
+    for name, text in texts.items():
+        (folder / name).write_bytes(os.fsencode(text))
+    shutil.copyfile(bootstrap.__file__, folder / f"{_BOOTSTRAP}.py")
+    shutil.copyfile(torch_folder() / "version.py", folder / bootstrap.TORCH_FILE)
 
 
 def parse_simulation(text: str, folder: Path) -> Simulation:

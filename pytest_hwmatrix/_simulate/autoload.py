@@ -1,4 +1,4 @@
-"""The `torch.backends` entry point, which registers the simulated device with torch."""
+"""Registers the simulated device with torch, as that is imported."""
 
 import os
 from typing import Any
@@ -25,7 +25,7 @@ def autoload() -> None:
 
 def install(simulation: Simulation) -> None:
     """There is no way to undo it."""
-    from pytest_hwmatrix._simulate.device import libraries, substitutes
+    from pytest_hwmatrix._simulate.device import inductor, libraries, substitutes
 
     if simulation.backend in _installed:  # importing torch may just have done it
         return
@@ -37,3 +37,4 @@ def install(simulation: Simulation) -> None:
     _installed[simulation.backend] = [*kept, *substitutes.register(key)]
     substitutes.patch_storages(simulation.device_type)
     libraries.steer_to(simulation)
+    inductor.keep_from_device(simulation)

@@ -1,8 +1,10 @@
 """What the installed torch ships: its version, headers and operators. It isn't imported, so that a refusal is quick."""
 
+import functools
 import importlib.resources
 import importlib.util
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -29,6 +31,19 @@ def torch_headers() -> Path:
 def torch_build() -> dict[str, object]:
     """The names in `torch.version`."""
     return runpy.run_path(str(torch_folder() / "version.py"))
+
+
+@functools.cache
+def declared_bindings(of_class: str | None = None) -> frozenset[str]:
+    """Return the names that `torch._C`, or one of its classes, has in any build. They are read from its type stub."""
+    try:
+        stub = (torch_folder() / "_C/__init__.pyi").read_text(encoding="utf-8")
+    except FileNotFoundError:  # some distributions leave the stubs out
+        return frozenset()
+    if of_class is None:
+        return frozenset(re.findall(r"^(?:def |class )?(\w+)", stub, re.MULTILINE))
+    body = re.search(rf"^class {of_class}\b.*\n((?: .*\n|\n)*)", stub, re.MULTILINE)
+    return frozenset(re.findall(r"^    def (\w+)", body[1] if body else "", re.MULTILINE))
 
 
 class Record(NamedTuple):

@@ -1,79 +1,101 @@
 """Under `--hw-simulate`: what the simulation adds to a test's verdict.
 
-A test that a limit ends is skipped, and so is one that passes after one. A device-side assert, or children whose
-collectives disagree, fail it.
+A test that a limit ends is skipped, and so is one that passes after one. A race, a device-side assert, or children
+whose collectives disagree, fail it.
 """
 
 import functools
-from collections.abc import Generator
+import os
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import pytest
 
+from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE
 from pytest_hwmatrix._model.details import details_of
-from pytest_hwmatrix._model.errors import last_own_place
+from pytest_hwmatrix._model.errors import last_own_place, message_of, modules_passed_by
 from pytest_hwmatrix._model.words import listed
+from pytest_hwmatrix._ranks import replay
 from pytest_hwmatrix._ranks.results import Disagreement
-from pytest_hwmatrix._simulate.children.follower import Follower
-from pytest_hwmatrix._simulate.limits import devices, limit_behind, reason_for, take_bypassed, take_raised
-from pytest_hwmatrix._state import is_refusal, skip
+from pytest_hwmatrix._simulate.children.deaths import Causes, ending_of, place_in_script
+from pytest_hwmatrix._simulate.follower import Follower
+from pytest_hwmatrix._simulate.limits import limit_behind, reason_for
+from pytest_hwmatrix._simulate.log import LOG
+from pytest_hwmatrix._simulate.record import Finding, Met
+from pytest_hwmatrix._state import case_of, is_refusal, skip
 
 __tracebackhide__ = True
 _LOST = "CUDA error: device-side assert triggered. {}. On a card, every later call of this process would fail too."
+_CAUGHT = "Before this failure, the test caught a limit of the simulation: it lacks {}."
+_IN_A_CHILD = (
+    "A process that the test started met a limit of the simulation: it lacks {}. If that is why the test failed, "
+    "run that process with check=True, which makes this a skip, or list the test in the known-failures file "
+    "(--hw-known)."
+)
+_IF_MEANT = "If the test means to do this, list it in the known-failures file (--hw-known)."
 
 
 class SimulatedRun:
+    """The hooks that judge each test by the simulation's log."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.children = Follower()
         config.add_cleanup(self.children.close)
-        #: Of the running test: all the limits that it has met, and those that no report of a call has answered for yet.
-        self._met: dict[str, None] = {}
-        self._caught: list[str] = []
-        #: Of the phase that has just run: why the context was lost, and how its children disagreed.
-        self._lost_by: str | None = None
+        self._has_only_a_cpu = os.environ.get(SIMULATION_VARIABLE) == "cpu"
+        #: All the limits that the running test has met, in order.
+        self._limits: dict[str, None] = {}
+        #: What the phase that has just run has found, and how its children disagreed.
+        self._findings: list[Finding] = []
         self._disagreement: Disagreement | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_begins(self, item: pytest.Item) -> Generator[None]:
-        # What was met on import, or by an earlier test's fixture, is not this test's.
         self.children.begin_test()
-        take_raised()
-        take_bypassed()
-        self._met, self._caught = {}, []
-        for device in devices:
-            device.watch_streams(_names_streams(item.path))
+        self._limits = {}
+        if LOG.shim is not None:
+            LOG.shim.watch_streams(_names_streams(item.path))
         return (yield)
 
     # Innermost, so that the watch on a test's devices finds them working.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self) -> Generator[None]:
-        yield from self._settling()
+        yield from self._settling(is_setup=True)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None]:
-        yield from self._settling()
+        yield from self._settling(is_setup=False)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None]:
-        yield from self._settling()
+        yield from self._settling(is_setup=False)
 
-    def _settling(self) -> Generator[None]:
+    def _settling(self, *, is_setup: bool) -> Generator[None]:
         try:
             yield
-        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
-            self._settle(error)
+        except pytest.exit.Exception:
             raise
-        self._settle(None)
+        except (Exception, SystemExit, pytest.fail.Exception, pytest.skip.Exception) as error:
+            self._settle(error, is_setup=is_setup)
+            raise
+        self._settle(None, is_setup=is_setup)
 
-    def _settle(self, error: BaseException | None) -> None:
-        """An assert fails the test that caused it, even if that never waits. The next gets a new context."""
+    def _settle(self, error: BaseException | None, *, is_setup: bool) -> None:
+        """Fail a phase for what it has found, caught or not. After an assert, the next gets a new context."""
         __tracebackhide__ = False  # or pytest would say that all frames are hidden
-        cause = self._lost_by = next((device.settle() for device in devices), None)
+        lost_by = None if LOG.shim is None else LOG.shim.settle()
         self._disagreement = self.children.read(has_failed=error is not None)
+        self._findings = self.children.record.take_races()
+        if lost_by is not None:
+            self._findings.append(Finding(lost_by, _LOST.format(lost_by)))
+        if not is_setup:  # a fixture's child may still wait while the test runs
+            self._findings += self.children.record.take_unseen_asserts()
         if self._disagreement is not None:
-            pytest.fail(f"Among the processes that it started, {self._disagreement.text}", pytrace=False)
-        if cause and cause not in str(error):
-            raise RuntimeError(_LOST.format(cause)) from error
+            pytest.fail(f"Among the processes that it started, {self._disagreement.text}\n{_IF_MEANT}", pytrace=False)
+        if not self._findings:
+            return
+        is_reported = isinstance(error, Exception) and any(each.cause in message_of(error) for each in self._findings)
+        if not is_reported:
+            raise RuntimeError(self._findings[0].message) from error
 
     # Innermost of the wrappers that judge a report, so that they all see a skip.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -81,51 +103,73 @@ class SimulatedRun:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        ending = None
-        if report.failed and call.excinfo is not None and not is_refusal(call.excinfo.value):
-            # A limit must not turn a fault that has been found into a skip.
-            limit = None if self._disagreement or self._lost_by else limit_behind(call.excinfo.value)
-            ending = limit or self._blame_children(report, call.excinfo, item.config.rootpath)
-        if report.failed and self._lost_by and self._lost_by not in report.longreprtext:
-            report.sections.append(("hwmatrix", _LOST.format(self._lost_by)))
-        self._caught += [*take_raised(), *self.children.limits, *filter(None, [ending])]
-        self.children.limits = []
-        self._met |= dict.fromkeys([*self._caught, *take_bypassed()])
-        if ending is not None or (report.passed and call.when == "call" and self._caught):
-            skip(report, item, reason_for(ending or self._caught[0]))
-        elif report.failed and self._caught:
-            lacking = listed(dict.fromkeys(self._caught))
-            note = f"Before this failure, the test caught a limit of the simulation: it lacks {lacking}."
-            report.sections.append(("hwmatrix", note))
+        on_cpu = self._is_on_cpu(item)
+        # A subtest is reported before its phase has ended, and a `TestCase` keeps its failure from the hooks.
+        self._disagreement = self._disagreement or self.children.read(has_failed=report.failed)
+        self._show_findings(report)
+        limit = None
+        if report.failed and call.excinfo is not None:
+            limit = self._explain(report, call.excinfo.value, item.config.rootpath, on_cpu=on_cpu)
+
+        record = self.children.record
+        met = record.limits(on_cpu=on_cpu)
+        if limit is None and met and report.passed and call.when == "call":
+            limit = met[0].limit.needed
+        if limit is not None:
+            skip(report, item, reason_for(limit))
+        elif report.failed:
+            _name_limits(report, met)
+
+        needs = [*(each.limit.needed for each in met), *filter(None, [limit]), *record.bypassed]
+        self._limits |= dict.fromkeys(needs)
+        if self._limits:
+            _note(report, list(self._limits))
+        self._findings = []
+        self._disagreement = None
         if call.when == "call":
-            self._caught = []
+            record.forget_limits()
         elif call.when == "teardown":
             self.children.end_test()
-        if self._met:
-            _note(report, list(self._met))
         return report
 
-    def _blame_children(
-        self, report: pytest.TestReport, caught: pytest.ExceptionInfo[BaseException], root: Path
-    ) -> str | None:
-        """Gives a failure the place and the reason that it had in a child. Returns the limit, if that was one."""
-        details = details_of(report)
-        # A `TestCase` keeps its failure from the hooks, and is reported with that and not with ours.
-        if (found := self._disagreement or self.children.read(has_failed=True)) is not None:
-            if found.text not in str(caught.value):
-                report.sections.append(("hwmatrix: among the processes that it started", found.text))
-            from pytest_hwmatrix._simulate.children.deaths import place_in_script
+    def _is_on_cpu(self, item: pytest.Item) -> bool:
+        case = case_of(item)
+        return self._has_only_a_cpu or (case is not None and case.origin != "plain" and case.backend == "cpu")
 
+    def _show_findings(self, report: pytest.TestReport) -> None:
+        """Put them on the report. That of a `TestCase` has the test's own outcome, and not what `_settle` raised."""
+        messages = {finding.cause: finding.message for finding in self._findings}
+        if self._disagreement is not None:
+            text = self._disagreement.text
+            messages[text.partition("\n")[0]] = f"Among the processes that it started, {text}\n{_IF_MEANT}"
+        for cause, message in messages.items():
+            if not report.failed:
+                report.outcome = "failed"
+                report.longrepr = message
+            elif cause not in report.longreprtext:
+                report.sections.append(("hwmatrix", message))
+
+    def _explain(self, report: pytest.TestReport, error: BaseException, root: Path, *, on_cpu: bool) -> str | None:
+        """Return the limit that has ended a test. Or else give its failure the place and reason it had in a child."""
+        if is_refusal(error) or modules_passed_by(error)[-1:] == [replay.__name__]:  # its ranks have judged that one
+            return None
+        details = details_of(report)
+        if self._disagreement is not None:
+            found = self._disagreement
             details.where = last_own_place([(found.path, found.line)], root) or place_in_script(found.path, found.line)
             details.cause = found.message
             return None
-        deaths = self.children.deaths_behind(caught.value, lambda: _statement_of(caught))
-        failures = [death for death in deaths if death.limit is None]
-        if not failures:
-            return deaths[0].limit if deaths else None
-        details.where, details.cause = failures[0].place(root), failures[0].error
-        report.sections.append(("hwmatrix: a process that it started died of this", failures[0].text))
-        return None
+        deaths = self.children.record.deaths
+        ending = ending_of(Causes.of(error), deaths, on_cpu=on_cpu)
+        if ending.culprit is not None:
+            details.where = ending.culprit.place(root)
+            details.cause = ending.culprit.error
+            report.sections.append(("hwmatrix: a process that it started died of this", ending.culprit.text))
+        elif ending.limit is None and deaths:
+            title = "hwmatrix: perhaps unrelated, a process that it started died of this"
+            report.sections.append((title, deaths[0].text))
+        # A limit must not turn a fault that has been found into a skip.
+        return None if self._findings else ending.limit
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -133,21 +177,45 @@ class SimulatedRun:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         excinfo = getattr(getattr(report, "call", None), "excinfo", None)
-        if report.failed and excinfo and (needed := limit_behind(excinfo.value)):
-            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"Skipped: {reason_for(needed)}")
+        if not report.failed or excinfo is None:
+            return report
+        needed = limit_behind(excinfo.value, on_cpu=self._has_only_a_cpu)
+        if needed is not None:
+            report.outcome = "skipped"
+            report.longrepr = (str(collector.path), 1, f"Skipped: {reason_for(needed)}")
             _note(report, [needed])
         return report
+
+
+def _name_limits(report: pytest.TestReport, met: Sequence[Met]) -> None:
+    """Tell the reader of a failure about the limits that came before it."""
+    in_children = dict.fromkeys(each.limit.needed for each in met if each.in_child)
+    caught = dict.fromkeys(each.limit.needed for each in met if each.limit.needed not in in_children)
+    if caught:
+        report.sections.append(("hwmatrix", _CAUGHT.format(listed(caught))))
+    if in_children:
+        _add_to_message(report, _IN_A_CHILD.format(listed(in_children)))
+
+
+def _add_to_message(report: pytest.TestReport, text: str) -> None:
+    """Add to a failure's own message, which the terminal, JUnit and our reports all show."""
+    details = details_of(report)
+    if details.cause is not None:
+        details.cause += f"\n{text}"
+    crash = getattr(report.longrepr, "reprcrash", None)
+    add_section = getattr(report.longrepr, "addsection", None)
+    if crash is None or add_section is None:
+        report.longrepr = f"{report.longreprtext}\n{text}"
+        return
+    headline, newline, rest = crash.message.partition("\n")
+    crash.message = f"{headline}\n{text}{newline}{rest}"  # a long message loses its end in reports
+    add_section("hwmatrix", text)
 
 
 def _note(report: pytest.TestReport | pytest.CollectReport, limits: list[str]) -> None:
     details_of(report).limits = limits
     if report.skipped:
         details_of(report).category = "insufficient"
-
-
-def _statement_of(caught: pytest.ExceptionInfo[BaseException]) -> str:
-    last = caught.traceback[-1]
-    return "" if last.frame.code.fullsource is None else str(last.statement)
 
 
 @functools.cache

@@ -179,7 +179,8 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
 def test_libraries_choose_the_device_by_themselves(project, name):
     project.write("test_it.py", (HERE / "with_libraries.py").read_text())
     run = project.pytest(f"--hw-simulate={name}")
-    assert not_passed(run) == {}, run
+    limit = "needs kernels from the Hugging Face Hub; the simulation lacks it"
+    assert not_passed(run) == {"test_kernels_from_the_hub_are_a_limit": limit}, run
 
 
 @pytest.mark.parametrize(

@@ -80,9 +80,29 @@ def test_children_are_part_of_their_test(simulate):
     assert found["dtypes_differ_under_torchrun_failed"] == ("ranks.py:3", dtypes)
     assert "rank 0 in recv for rank 1; rank 1 in recv for rank 0" in found["deadlock_under_torchrun_failed"][1]
     assert "TimeoutExpired" not in run.cases["test_deadlock_under_torchrun_failed"].text
+    assert "known-failures file" in run.cases["test_deadlock_under_torchrun_failed"].text
     assert found["forks_disagree_failed"][0].startswith("test_it.py:")
     assert "exit status 3" in found["limit_in_one_child_and_a_failure_of_its_own_failed"][1]
     assert run.results["limit_under_torchrun_skipped"]["limits"] == ["sparse, nested or quantized tensors"]
+
+
+def test_nothing_but_a_limit_is_taken_for_one_and_no_finding_is_lost(simulate):
+    run = simulate("not_limits", "--hw-simulate=cuda:2")
+    assert_as_named(run)
+    assert "Data race" in run.results["race_in_a_thread_failed"]["reason"]
+    assert "ZeroDivisionError" in run.results["exception_that_is_its_own_cause_in_a_rank_failed"]["reason"]
+
+
+def test_a_childs_limit_skips_a_test_only_through_its_launcher(simulate):
+    run = simulate("with_launchers", "--hw-simulate=cuda:2")
+    assert_as_named(run)
+    unchecked = run.cases["test_status_is_only_compared_failed"]
+    for words in ("a compiled CUDA extension", "check=True", "known-failures file"):
+        assert words in unchecked.message
+        assert words in unchecked.text
+    assert run.results["child_dies_of_its_own_cause_failed"]["reason"] == "KeyError: 'again'"
+    assert "Data race" in run.results["caught_race_in_a_pool_failed"]["reason"]
+    assert "Target 7 is out of bounds" in run.results["bad_label_in_a_child_that_never_waits_failed"]["reason"]
 
 
 @pytest.mark.parametrize("ranks", [4, *variations(2)])

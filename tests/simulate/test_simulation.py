@@ -66,8 +66,10 @@ def test_it_is_never_evidence(project, machine):
 
 def test_a_limit_is_a_skip_also_where_torch_words_it(project):
     source = "import torch\ndef test_pins(): torch.ones(1, pin_memory=True)\ndef test_graph(): torch.sim.CUDAGraph"
+    source += "\ndef test_compiles(): torch.compile(lambda x: x + 1)(torch.ones(1, device='sim'))"
     run = project.write("test_it.py", source).pytest("--hw-simulate=sim")
-    assert list(run.outcomes.values()) == ["skipped"] * 2, run
+    assert list(run.outcomes.values()) == ["skipped"] * 3, run
+    assert run.cases["test_compiles"].message == "needs Inductor; the simulation lacks it"
     assert run.cases["test_graph"].message == "needs torch.sim.CUDAGraph; the simulation lacks it"
 
 
@@ -80,11 +82,7 @@ def test_a_clash_with_a_real_backend_is_refused(project, machine, autoload, advi
 
 
 def test_a_torch_without_the_hook_says_so(project, machine):
-    project.write("conftest.py", "import torch").on(machine.patch_torch("other_builds", "without_python_backends"))
-    run = project.write("test_it.py", "def test_it(hw_device): ...").pytest(
-        "--hw-simulate=sim", "--hw-backends=sim", TORCH_DEVICE_BACKEND_AUTOLOAD="0"
-    )
-    assert (run.outcomes, "_setup_privateuseone_for_python_backend, and torch" in run.stdout) == (
-        {"test_it[sim]": "error"},
-        True,
-    )
+    project.write("early.py", "import torch").on(machine.patch_torch("other_builds", "without_python_backends"))
+    run = project.write("test_it.py", "def test_it(hw_device): ...").pytest("-p", "early", "--hw-simulate=sim")
+    assert run.status == 4, run
+    assert "_setup_privateuseone_for_python_backend, and torch" in run.stderr

@@ -67,7 +67,7 @@ def test_pool_is_idle_in_this_one_failed(pool):
 
 def test_child_dies_before_it_imports_torch_failed(tmp_path):
     (tmp_path / "script.py").write_text("\nimport no_such_module")
-    assert subprocess.run([sys.executable, tmp_path / "script.py"]).returncode == 0
+    subprocess.run([sys.executable, tmp_path / "script.py"], check=True)
 
 
 def test_limit_in_one_child_and_a_failure_of_its_own_failed():

@@ -2,14 +2,16 @@
 merge must all agree with them. For a long run, set DIFFERENTIAL_SEEDS to a range such as 1-20."""
 
 import collections
+import itertools
 import json
 import os
+import random
 import re
 
 import pytest
 
 import suites
-from harness import needs, torchrun, validate
+from harness import linux_only, needs, torchrun, validate
 from pytest_hwmatrix._cli.main import main
 from standins import nvidia
 
@@ -137,6 +139,81 @@ def test_cards_that_die_between_two_runs_with_one_cache_give_only_errors(project
         (project.folder / "pytest.log").unlink()
         dead.touch()
     capsys.readouterr()
+
+
+WITH_CHILDREN = """
+import contextlib, ctypes, multiprocessing, os, shlex, subprocess, sys, unittest
+from unittest import mock
+import pytest, torch
+
+# This limit takes no torch, so that the children start quickly.
+LIMIT = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcudart.so.99')"]
+FORK = multiprocessing.get_context("fork")
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+def meet_a_limit(*arguments):
+    torch.accelerator.get_device_capability()
+
+def forked(target, *arguments):
+    process = FORK.Process(target=target, args=arguments)
+    process.start()
+    process.join()
+    return process
+"""
+#: Each meets a limit and goes on, with the name `child` bound to what it was told.
+CHILDREN = {
+    "run": "child = subprocess.run(LIMIT, capture_output=True, text=True)",
+    "caught": "with pytest.raises(subprocess.CalledProcessError) as caught: subprocess.check_call(LIMIT)\n"
+    "child = caught.value",
+    "shell": "child = os.system(shlex.join(LIMIT))",
+    "grandchild": "child = subprocess.run(python(f'import subprocess; subprocess.check_call({LIMIT})'))",
+    "fork": "child = forked(meet_a_limit)",
+    "spawn": "with pytest.raises(torch.multiprocessing.ProcessRaisedException) as caught:\n"
+    "    torch.multiprocessing.start_processes(meet_a_limit, start_method='fork')\n"
+    "child = caught.value",
+    "pool": "with FORK.Pool(1) as pool, pytest.raises(NotImplementedError) as caught: pool.apply(meet_a_limit)\n"
+    "child = caught.value",
+}
+#: None of these follows from that limit, whatever it looks like.
+OWN_FAILURES = {
+    "plain": "assert 1 + 1 == 3",
+    "says_call": "assert mock.call(3) == mock.call(4)",
+    "says_wait": "assert mock.Mock().wait() == 'system(' and child.returncode",
+    "quotes": "raise RuntimeError(f'the result is wrong, and the child said {child}')",
+    "status": "assert subprocess.call(['false']) == 0",
+    "exitcode": "assert forked(os._exit, 1).exitcode == 0",
+    "checked": "subprocess.run(['false'], check=True)",
+    "shell": "subprocess.run(shlex.join(LIMIT) + '; false', shell=True, check=True)",
+    "launcher": "subprocess.check_call(python(f'import subprocess; subprocess.call({LIMIT}); 1 / 0'))",
+    "spawn": "torch.multiprocessing.start_processes(lambda rank: 1 / 0, start_method='fork')",
+    "handler": "try: subprocess.check_call(LIMIT)\nexcept subprocess.CalledProcessError: assert 1 + 1 == 3",
+    "no_error": "try: meet_a_limit()\nexcept NotImplementedError:\n    with pytest.raises(KeyError): pass",
+    "own_cause": "error = KeyError(child)\nraise error from error",
+}
+
+
+@linux_only
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_test_that_fails_for_its_own_reason_is_never_skipped(project, seed):
+    draw = random.Random(seed)
+    tests = []
+    for child, failure in itertools.product(CHILDREN, OWN_FAILURES):
+        kind = suites.Kind("failed", f"{CHILDREN[child]}\n{OWN_FAILURES[failure]}")
+        (place,) = draw.choices(["plain", "device", "isolated"], weights=[15, 15, 1])
+        tests.append(suites.Planned(f"test_{child}_then_{failure}", kind, place, 0))
+    # These show that each child does meet a limit.
+    for child, body in CHILDREN.items():
+        tests.append(suites.Planned(f"test_{child}_alone", suites.Kind("skipped", body), "plain", 0))
+    draw.shuffle(tests)
+    project.write("test_it.py", "\n\n".join([WITH_CHILDREN, *(test.source() for test in tests)]))
+    run = project.pytest("--hw-simulate=sim:2", "--hw-report=run.json")
+    known = {test.name: test.kind.outcome for test in tests}
+    assert {name.partition("[")[0]: outcome for name, outcome in run.outcomes.items()} == known, run
+    results = project.read_json("run.json")["results"]
+    assert {name_of(result["nodeid"]): result["outcome"] for result in results} == known
+    assert [name for name, case in run.cases.items() if "_then_" in name and "check=True" not in case.text] == []
 
 
 def check_pytest(view, known, died, run):

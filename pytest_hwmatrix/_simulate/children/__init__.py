@@ -3,11 +3,9 @@
 It is told of a folder, in which it notes what it does. The test's own process reads that after each phase.
 """
 
-#: Two flags of eight bytes, which the test's process maps, so that looking at them costs it no system call.
-FLAGS_FILE = "flags"
-#: Their offsets: a child has used a device, and there are new events.
-IS_USED, HAS_NEWS = 0, 8
-#: A trail that all children share: their limits, their deaths, and the process groups that they join.
-EVENTS_FILE = "events"
+#: Eight bytes that a child sets when it uses a device. They are mapped, so that this costs it no system call.
+USE_FILE = "used"
+#: The file of `_simulate/log.py`.
+LOG_FILE = "log"
 #: What a launched script is called in its process, and in one that multiprocessing has spawned.
 SCRIPT_NAMES = ("__main__", "__mp_main__")

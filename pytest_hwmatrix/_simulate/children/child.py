@@ -1,40 +1,46 @@
-"""In a process that a test has started: notes its use of a device, its limits and the exception that it dies of.
+"""In a process that a test has started: notes its use of a device, its groups and the exception that it dies of.
 
 This runs at the start of each Python child, so it imports little until it has something to note.
 """
 
 import atexit
+import contextlib
 import functools
 import mmap
 import os
 import sys
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_hwmatrix._model.variables import FOLLOWED_VARIABLE
-from pytest_hwmatrix._simulate.children import EVENTS_FILE, FLAGS_FILE, HAS_NEWS, starting
+from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, starting
+from pytest_hwmatrix._simulate.log import LOG
 from pytest_hwmatrix._system import call_in_each_fork
 
 __tracebackhide__ = True
 
 
 class _ThisProcess:
+    """This process's place among a test's processes."""
+
     #: Where it notes things, if it is a child.
     folder: str | None = None
     #: The folder of its own children, if it runs tests.
     own_folder: str | None = None
     #: The simulated device's way to set a flag at each use, once torch is imported.
     report_use: Callable[[mmap.mmap], None] | None = None
+    #: The name of the process group that it has joined last.
+    job: str | None = None
     #: Told how it ends: True if that is by an exception.
-    at_end: Callable[[bool], None] | None = None
+    leave_job: Callable[[bool], None] | None = None
+    has_ended = False
 
 
 this = _ThisProcess()
 
 
 def start() -> None:
-    """From `sitecustomize`, and again when torch is imported, in case the project has one of its own."""
+    """Become a child, if a test has started this process. Importing torch calls it again, for want of a `site`."""
     if this.folder is None and this.own_folder is None and os.environ.get(FOLLOWED_VARIABLE):
         starting.pass_on()
         _follow_forks()
@@ -43,76 +49,84 @@ def start() -> None:
             follow_multiprocessing()
 
 
-def follow_children(folder: str | None) -> None:
-    """In the process that runs the tests. None ends it."""
+@contextlib.contextmanager
+def following_children(folder: str) -> Iterator[None]:
+    """In the process that runs the tests: have it and all its children note things in `folder`."""
+    from unittest import mock
+
+    earlier = this.own_folder
     this.own_folder = folder
-    if folder is None:
-        os.environ.pop(FOLLOWED_VARIABLE, None)
-        starting.stop_passing_on()
-        return
-    os.environ[FOLLOWED_VARIABLE] = folder
-    starting.pass_on()
+    _direct_the_log()
     _follow_forks()
     follow_multiprocessing()
+    try:
+        with mock.patch.dict(os.environ, {FOLLOWED_VARIABLE: folder}), starting.passing_on():
+            yield
+    finally:
+        this.own_folder = earlier
+        _direct_the_log()
+
+
+def stop_being_a_child() -> None:
+    """In a fork that runs a test, as pytest-forked makes one: take the place of the process that it came from."""
+    if this.own_folder is None:
+        this.own_folder = this.folder
+        this.folder = None
 
 
 def with_device(report_use: Callable[[mmap.mmap], None]) -> None:
-    """Once torch is imported."""
+    """Follow the device and the process groups, now that torch is imported."""
     import torch
 
     from pytest_hwmatrix._torch.private import before_default_group
 
-    def join(store: Any, rank: int, size: int) -> None:
-        if this.folder is not None and size > 1 and os.path.isdir(this.folder):
-            from pytest_hwmatrix._simulate.children import rank as as_rank
-
-            if this.at_end is not None:
-                this.at_end(False)
-            name, this.at_end = as_rank.join(this.folder, store, rank, size)
-            note("job", [name, size])
-
-    is_new, this.report_use = this.report_use is None, report_use
+    is_new = this.report_use is None
+    this.report_use = report_use
     start()
     follow_multiprocessing()
     if is_new and torch.distributed.is_available():
-        before_default_group(join)
-    if this.folder is not None:
-        _follow_device(this.folder)
+        before_default_group(_join)
+    _follow_device()
 
 
-def note(kind: str, content: Any) -> None:
-    from pathlib import Path
+def _join(store: Any, rank: int, size: int) -> None:
+    if this.folder is None or size == 1 or not os.path.isdir(this.folder):
+        return
+    from pytest_hwmatrix._simulate.children import rank as as_rank
 
-    from pytest_hwmatrix._ranks.results import TrailWriter
-
-    if this.folder is not None and os.path.isdir(this.folder):  # it may outlive the whole run
-        with closing(TrailWriter(Path(this.folder, EVENTS_FILE))) as events:
-            events.note(kind, content)
-        with Path(this.folder, FLAGS_FILE).open("r+b") as flags:
-            flags.seek(HAS_NEWS)
-            flags.write(b"\1")
+    if this.leave_job is not None:
+        this.leave_job(False)
+    this.job, this.leave_job = as_rank.join(this.folder, store, rank, size)
+    LOG.add("job", [this.job, size])
 
 
 def _become_child(folder: str) -> None:
-    this.folder, this.own_folder, this.at_end = folder, None, None
+    this.folder = folder
+    this.own_folder = None
+    this.job = None
+    this.leave_job = None
+    this.has_ended = False
+    _direct_the_log()
     _watch_the_end()
-    _follow_device(folder)
+    _follow_device()
 
 
-def _follow_device(folder: str) -> None:
-    if this.report_use is not None and os.path.isdir(folder):
-        from pytest_hwmatrix._simulate import limits
+def _direct_the_log() -> None:
+    folder = this.own_folder or this.folder
+    LOG.write_to(None if folder is None else os.path.join(folder, LOG_FILE))
 
-        limits.take_raised()  # a fork has its parent's
-        limits.forward = note
-        with open(os.path.join(folder, FLAGS_FILE), "r+b") as file:
+
+def _follow_device() -> None:
+    if this.report_use is not None and this.folder is not None and os.path.isdir(this.folder):
+        with open(os.path.join(this.folder, USE_FILE), "r+b") as file:
             this.report_use(mmap.mmap(file.fileno(), 0))
 
 
 @functools.cache
 def _follow_forks() -> None:
     def in_fork() -> None:
-        if folder := this.own_folder or this.folder:
+        folder = this.own_folder or this.folder
+        if folder is not None:
             _become_child(folder)
             if "multiprocessing.process" in sys.modules:
                 follow_multiprocessing()
@@ -122,19 +136,29 @@ def _follow_forks() -> None:
 
 @functools.cache
 def _watch_the_end() -> None:
-    stock = sys.excepthook
+    """Note a death at once if our hook is called. typer, rich and others replace it, so look again at exit."""
+    original = sys.excepthook
 
     def note_and_show(kind: Any, error: BaseException, frames: Any) -> None:
-        _note_end(error)
-        stock(kind, error, frames)
+        if error is _uncaught_exception():  # a program may also call the hook, and go on
+            _note_end(error)
+        original(kind, error, frames)
 
     sys.excepthook = note_and_show
-    atexit.register(_note_end, None)
+    atexit.register(lambda: _note_end(_uncaught_exception()))
+
+
+def _uncaught_exception() -> BaseException | None:
+    """Return the exception that has left the main program. pytest puts a test's in the same place."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    frames = getattr(sys, "last_traceback", None)
+    has_left_the_program = frames is None or frames.tb_frame.f_back is None
+    return error if has_left_the_program else None
 
 
 @functools.cache
 def follow_multiprocessing() -> None:
-    """Its processes pass neither `sys.excepthook` nor `atexit`."""
+    """Follow its processes too, which pass neither `sys.excepthook` nor `atexit`."""
     from multiprocessing.process import BaseProcess
 
     bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
@@ -143,8 +167,7 @@ def follow_multiprocessing() -> None:
         try:
             run()
         except BaseException as error:
-            # `torch.multiprocessing.spawn` exits while it handles the exception.
-            _note_end(error.__context__ if isinstance(error, SystemExit) else error)
+            _note_end(_behind_spawns_exit(error))
             raise
         _note_end(None)
 
@@ -157,18 +180,22 @@ def follow_multiprocessing() -> None:
     BaseProcess.start = starting.in_own_environment()(BaseProcess.start)  # type: ignore[method-assign]
 
 
-def _note_end(error: BaseException | None) -> None:
-    if this.folder is None:
-        return
-    if this.report_use is not None:
-        from pytest_hwmatrix._simulate import limits
+def _behind_spawns_exit(error: BaseException) -> BaseException | None:
+    """Return the exception that a process dies of. `torch.multiprocessing.spawn` exits while it handles that."""
+    from pytest_hwmatrix._model.errors import modules_passed_by
 
-        for needed in limits.take_raised():
-            note("limit", needed)
-    if this.at_end is not None:
-        at_end, this.at_end = this.at_end, None
-        at_end(error is not None)
+    if not isinstance(error, SystemExit):
+        return error
+    return error.__context__ if modules_passed_by(error)[-1] == "torch.multiprocessing.spawn" else None
+
+
+def _note_end(error: BaseException | None) -> None:
+    if this.folder is None or this.has_ended:
+        return
+    this.has_ended = True
+    if this.leave_job is not None:
+        this.leave_job(error is not None)
     if isinstance(error, Exception):
         from pytest_hwmatrix._simulate.children.deaths import Death
 
-        note("death", Death.of(error)._asdict())
+        LOG.add("death", Death.of(error, this.job))

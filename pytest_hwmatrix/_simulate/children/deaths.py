@@ -1,58 +1,76 @@
-"""The exception that a child died of, and whether that is why its test failed."""
+"""The exceptions that children have died of, and what has ended a test: a limit, a child's failure, or its own."""
 
-import itertools
+import contextlib
 import os
-import re
-import subprocess
 import traceback
-from collections.abc import Iterator, Sequence
-from multiprocessing.process import BaseProcess
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import psutil
 
-from pytest_hwmatrix._model.errors import last_own_place
-from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._model.errors import last_own_place, message_of, root_causes
+from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._ranks.results import has_lost_a_peer
 from pytest_hwmatrix._simulate.children import SCRIPT_NAMES
-from pytest_hwmatrix._simulate.limits import limit_behind
+from pytest_hwmatrix._simulate.children.launchers import Child, children_named_by, passes_failure_on
+from pytest_hwmatrix._simulate.limits import Limit, limit_in, what_led_to
 
-_OF_LAUNCHERS = ("CalledProcessError", "ChildFailedError", "ProcessRaisedException")
-#: How a test asks for an exit status, or for a call that returns one.
-_READS_STATUS = re.compile(r"\b(returncode|exitcode|exit_code|(system|call|wait|poll)\()")
+
+class Causes(NamedTuple):
+    """The limits and the children that account for the whole of an exception. A process's own failure has neither."""
+
+    limits: Sequence[Limit] = ()
+    children: Sequence[Child] = ()
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Causes":
+        def is_root(cause: BaseException) -> bool:
+            return bool(children_named_by(cause)) or limit_in(cause) is not None
+
+        roots = root_causes(error, is_root, what_led_to)
+        limits = [limit for limit in map(limit_in, roots) if limit is not None]
+        children = [child for root in roots for child in children_named_by(root)]
+        return cls(limits, children)
 
 
 class Death(NamedTuple):
-    #: Its own, and then those of its ancestors.
+    """A child's uncaught exception, as plain data."""
+
+    #: Its own id, and those of the shells that fail with it.
     pids: Sequence[int]
-    error: str
-    #: The end of its traceback, as its own output has it.
-    last_line: str
-    text: str
+    causes: Causes = Causes()
+    #: The process group that it has joined.
+    job: str | None = None
+    has_lost_a_peer: bool = False
+    #: The exception on one line, and with its traceback.
+    error: str = ""
+    text: str = ""
     #: (path, line), outermost first.
-    frames: Sequence[tuple[str, int]]
-    script: str | None
-    limit: str | None
-    has_lost_a_peer: bool
-    #: Its exception is a launcher's, which says that a child has failed.
-    passes_on: bool
+    frames: Sequence[tuple[str, int]] = ()
+    script: str | None = None
 
     @classmethod
-    def of(cls, error: BaseException) -> "Death":
+    def of(cls, error: BaseException, job: str | None) -> "Death":
         frames = list(traceback.walk_tb(error.__traceback__))
         scripts = [each.f_code.co_filename for each, _ in frames if each.f_globals.get("__name__") in SCRIPT_NAMES]
         return cls(
-            pids=[os.getpid(), *(parent.pid for parent in psutil.Process().parents())],
-            error=describe_error(error),
-            last_line=f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": "),
-            text="".join(traceback.format_exception(error)),
-            frames=[(os.path.abspath(frame.f_code.co_filename), line) for frame, line in frames],
-            script=os.path.abspath(scripts[-1]) if scripts else None,
-            limit=limit_behind(error),
+            pids=[os.getpid(), *_shells_that_fail_too()],
+            causes=Causes.of(error),
+            job=job,
             has_lost_a_peer=has_lost_a_peer(error),
-            passes_on=type(error).__name__ in _OF_LAUNCHERS,
+            error=one_line(f"{type(error).__name__}: {message_of(error)}"),
+            text="".join(traceback.format_exception(error)),
+            frames=[(_absolute(frame.f_code.co_filename), line) for frame, line in frames],
+            script=_absolute(scripts[-1]) if scripts else None,
         )
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Death":
+        death = cls(*fields)
+        limits, children = fields[1]
+        causes = Causes([Limit(*each) for each in limits], [Child(*each) for each in children])
+        return death._replace(causes=causes)
 
     def place(self, root: Path) -> str | None:
         lines = [line for path, line in self.frames if path == self.script]
@@ -60,52 +78,65 @@ class Death(NamedTuple):
         return last_own_place(self.frames, root) or in_script
 
 
+class Ending(NamedTuple):
+    """What an exception comes down to. With neither field, it is the failure of the process that raised it."""
+
+    #: What was needed, if nothing but limits has led to it.
+    limit: str | None = None
+    #: Otherwise, the child whose own failure has led to it.
+    culprit: Death | None = None
+
+
+def ending_of(causes: Causes, deaths: Sequence[Death], *, on_cpu: bool) -> Ending:
+    """Follow an exception's causes through each launcher, down to the children that failed first."""
+    endings = [Ending(limit.needed if limit.counts(on_cpu=on_cpu) else None) for limit in causes.limits]
+    launched = _deaths_among(causes.children, deaths)
+    further_down = [death for death in deaths if death not in launched]
+    # A rank that has lost a peer only follows another's failure.
+    first = [death for death in launched if death is None or not death.has_lost_a_peer]
+    for death in first or launched:
+        if death is None:
+            endings.append(Ending())
+            continue
+        ending = ending_of(death.causes, further_down, on_cpu=on_cpu)
+        endings.append(Ending(culprit=death) if ending == Ending() else ending)
+    if endings and all(ending.limit is not None for ending in endings):
+        return endings[0]
+    return next((ending for ending in endings if ending.culprit is not None), Ending())
+
+
+def _deaths_among(children: Sequence[Child], deaths: Sequence[Death]) -> list[Death | None]:
+    """Return the deaths of these children and their peers, and None for each that has failed without an exception."""
+    pids = {child.pid for child in children}
+    named = [death for death in deaths if not pids.isdisjoint(death.pids)]
+    # A launcher may name only the rank that it saw fail first.
+    jobs = {death.job for death in named if death.job is not None}
+    found: list[Death | None] = [death for death in deaths if death in named or death.job in jobs]
+    for child in children:
+        if not child.was_stopped and not any(child.pid in death.pids for death in named):
+            found.append(None)
+    return found
+
+
 def place_in_script(path: str, line: int) -> str | None:
-    """For one outside the project, which is installed or temporary. It is the same on every machine."""
+    """Name a line of a script that is installed or temporary, in the same way on every machine."""
     parts = PurePath(path).parts
     start = max((at + 1 for at, part in enumerate(parts) if part in ("site-packages", "dist-packages")), default=-1)
     return f"{'/'.join(parts[start:])}:{line}" if os.path.isfile(path) else None
 
 
-def first_causes(deaths: Sequence[Death]) -> list[Death]:
-    """Those that every process between has passed on, less those launchers and the ranks that lost a peer."""
-    launchers = {death.pids[0] for death in deaths if death.passes_on}
-    between = [(death, set(itertools.takewhile(os.getpid().__ne__, death.pids[1:]))) for death in deaths]
-    reaching = [(death, pids) for death, pids in between if pids <= launchers]
-    explained = {pid for _, pids in reaching for pid in pids}
-    own = [death for death, _ in reaching if death.pids[0] not in explained]
-    return [death for death in own if not death.has_lost_a_peer] or own
+def _shells_that_fail_too() -> list[int]:
+    pids = []
+    with contextlib.suppress(psutil.Error):  # an ancestor may have ended, or be another user's
+        for parent in psutil.Process().parents():
+            if not passes_failure_on(parent.cmdline()):
+                break
+            pids.append(parent.pid)
+    return pids
 
 
-def behind(error: BaseException, statement: str, deaths: Sequence[Death], started: Sequence[Any]) -> list[Death]:
-    """The deaths from which a test's failure follows. `statement` raised it, and `started` are the test's `Popen`s."""
-    failed = [process for process in started if process.returncode]
-    for each in _chain(error):
-        if isinstance(each, subprocess.CalledProcessError):
-            pids = [process.pid for process in failed if process.args == each.cmd][-1:]
-            return first_causes([death for death in deaths if not set(pids).isdisjoint(death.pids)])
-    words = "\n".join(map(str, _chain(error)))
-    if quoted := [death for death in deaths if death.last_line in words]:
-        families = [process.pid for process in failed if any(process.pid in death.pids for death in quoted)]
-        return first_causes([death for death in deaths if not families or not set(families).isdisjoint(death.pids)])
-    # It has only an exit status to go by, so no other process may have given one.
-    is_only_failure = all(any(process.pid in death.pids for death in deaths) for process in failed)
-    return first_causes(deaths) if is_only_failure and _reads_a_failed_process(error, statement) else []
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _reads_a_failed_process(error: BaseException, statement: str) -> bool:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    values = [frame.f_locals.get(name) for frame in frames[-1:] for name in re.findall(r"\w+", statement)]
-    return bool(_READS_STATUS.search(statement)) or any(
-        value.exitcode if isinstance(value, BaseProcess) else value.returncode
-        for value in values
-        if isinstance(value, subprocess.CompletedProcess | subprocess.Popen | BaseProcess)
-    )
+def _absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:  # the working directory has been removed
+        return path

@@ -11,44 +11,54 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pytest_hwmatrix._model.variables import FOLDER_VARIABLE, FOLLOWED_VARIABLE, SHIM_VARIABLE
+from pytest_hwmatrix._simulate.children import launchers
 
 __tracebackhide__ = True
 _variables: dict[str, str] = {}
-#: Called with each `Popen` that has started.
-listeners: list[Callable[["subprocess.Popen[Any]"], None]] = []
 
 
 def pass_on() -> None:
-    """The simulation that this process has now."""
+    """From now on, give each new process the simulation that this one has at the moment."""
     _variables.clear()
     _variables.update(
         (name, value)
         for name, value in os.environ.items()
         if name.startswith("HWMATRIX_SIMULATED") or name == "USE_HUB_KERNELS"
     )
-    _wrap_subprocess()
+    _wrap_process_starts()
 
 
-def stop_passing_on() -> None:
-    _variables.clear()
+@contextlib.contextmanager
+def passing_on() -> Iterator[None]:
+    """Do as `pass_on` does, until the block ends."""
+    earlier = dict(_variables)
+    pass_on()
+    try:
+        yield
+    finally:
+        _variables.clear()
+        _variables.update(earlier)
 
 
 def missing_from(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables to set, so that a process with this environment is simulated."""
     if FOLDER_VARIABLE not in _variables or environment.get(FOLLOWED_VARIABLE) == "":  # one of our own workers
         return {}
     missing = {name: value for name, value in _variables.items() if name not in environment}
-    given = environment.get("PYTHONPATH", "")
-    if _variables[FOLDER_VARIABLE] not in given.split(os.pathsep):
-        missing["PYTHONPATH"] = os.pathsep.join(filter(None, [given, _variables[FOLDER_VARIABLE]]))
-    stubs, given = os.path.dirname(_variables.get(SHIM_VARIABLE, "")), environment.get("LD_LIBRARY_PATH", "")
-    if stubs and stubs not in given.split(os.pathsep):
-        missing["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [stubs, given]))
+    folders = {
+        "PYTHONPATH": _variables[FOLDER_VARIABLE],
+        "LD_LIBRARY_PATH": os.path.dirname(_variables.get(SHIM_VARIABLE, "")),
+    }
+    for name, folder in folders.items():
+        given = environment.get(name, "")
+        if folder and folder not in given.split(os.pathsep):
+            missing[name] = os.pathsep.join(filter(None, [folder, given]))
     return missing
 
 
 @contextlib.contextmanager
 def in_own_environment() -> Iterator[None]:
-    """For the ways to start a process that take no environment. The test may have cleared this one's."""
+    """Complete this process's environment, which the test may have cleared, for a call that takes none."""
     missing = missing_from(os.environ)
     earlier = {name: os.environ.get(name) for name in missing}
     os.environ.update(missing)
@@ -62,20 +72,39 @@ def in_own_environment() -> Iterator[None]:
                 os.environ[name] = value
 
 
-@functools.cache
-def _wrap_subprocess() -> None:
-    """asyncio and the launchers use it too."""
-    stock = subprocess.Popen.__init__
+def _completed(given: Mapping[Any, Any] | None) -> Mapping[Any, Any] | None:
+    """Return the environment for a new process. As in `subprocess`, None stands for this process's own."""
+    source = os.environ if given is None else given
+    environment = {os.fsdecode(name): os.fsdecode(value) for name, value in source.items()}
+    missing = missing_from(environment)
+    return environment | missing if missing else given
 
-    @functools.wraps(stock)
+
+@functools.cache
+def _wrap_process_starts() -> None:
+    """Wrap the calls through which asyncio, the launchers and the rest of `os.exec*` and `os.spawn*` go too."""
+    original = subprocess.Popen.__init__
+
+    @functools.wraps(original)
     def start(process: Any, *args: Any, **options: Any) -> None:
-        given = os.environ if options.get("env") is None else options["env"]
-        environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-        if missing := missing_from(environment):
-            options["env"] = environment | missing
-        stock(process, *args, **options)
-        for listen in listeners:
-            listen(process)
+        environment = _completed(options.get("env"))
+        if environment is not None:
+            options["env"] = environment
+        original(process, *args, **options)
+        launchers.note_start(process)
 
     subprocess.Popen.__init__ = start  # type: ignore[method-assign,assignment]
-    os.system = in_own_environment()(os.system)
+    launchers.watch_failures()
+    for name in ("system", "execv"):
+        setattr(os, name, in_own_environment()(getattr(os, name)))
+    for name in ("execve", "posix_spawn", "posix_spawnp"):
+        if hasattr(os, name):
+            setattr(os, name, _with_completed_environment(getattr(os, name)))
+
+
+def _with_completed_environment(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def start(path: Any, argv: Any, env: Any, **options: Any) -> Any:
+        return original(path, argv, _completed(env), **options)
+
+    return start

@@ -17,8 +17,7 @@ import wrapt
 from pytest_hwmatrix._model.errors import private_attribute
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._model.variables import NO_HUB_KERNELS
-from pytest_hwmatrix._simulate.device import private
-from pytest_hwmatrix._simulate.limits import SimulationLimitError, note_bypassed
+from pytest_hwmatrix._simulate.limits import SimulationLimitError
 
 
 def steer_to(simulation: Simulation) -> None:
@@ -113,27 +112,3 @@ def _test_device(name: str, testing_utils: Any) -> None:
         function = getattr(torch.get_device_module(name), table.removeprefix("BACKEND_").lower(), None)
         if table.startswith("BACKEND_") and function is not None:
             entries[name] = function
-
-
-def compile_without_inductor(device_type: str) -> None:
-    """Graphs on the device are traced for real, forward and backward, and then run operator by operator."""
-
-    def replace_inductor(compile_fx: Any) -> None:
-        stock = private_attribute(compile_fx, "compile_fx", "torch")
-
-        @functools.wraps(stock)
-        def compile_graph(graph: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
-            values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
-            if not any(isinstance(each, torch.Tensor) and each.device.type == device_type for each in values):
-                return stock(graph, inputs, *args, **options)
-            traced = private.trace_without_inductor(graph, inputs)
-
-            def run(*arguments: Any) -> Any:
-                note_bypassed("Inductor")
-                return traced(*arguments)
-
-            return run
-
-        compile_fx.compile_fx = compile_graph
-
-    wrapt.register_post_import_hook(replace_inductor, "torch._inductor.compile_fx")

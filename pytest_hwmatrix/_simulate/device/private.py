@@ -72,6 +72,20 @@ def trace_without_inductor(graph: Any, inputs: list[Any]) -> Any:
     return _private("_dynamo.lookup_backend")("aot_eager")(graph, inputs)
 
 
+def wrap_inductor(compile_fx: Any, *, whole: Callable[..., Any], inner: Callable[..., Any]) -> None:
+    """Wrap Inductor's entry for Dynamo, and the inner one that all its entries reach. Each gets the original first."""
+    for name, wrapper in (("compile_fx", whole), ("_compile_fx_inner", inner)):
+        setattr(compile_fx, name, _wrapped(_private(name, compile_fx), wrapper))
+
+
+def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def call(*args: Any, **options: Any) -> Any:
+        return wrapper(original, *args, **options)
+
+    return call
+
+
 def wrap_convolution_format(choose: Callable[..., Any]) -> None:
     """`choose` gets torch's own function first."""
     name = "_conv_determine_backend_memory_format"

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import json
 import os
 import platform
@@ -159,6 +160,7 @@ def _first_fault(device_type: str) -> str | None:
 
 def look_for_faults(channel: Channel, device_type: str) -> None:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # which would wrap an error in one that says nothing
+    importlib.import_module("torch")  # first, since the simulation then imports the module below
     from pytest_hwmatrix._simulate.device.built_in.real_build import faults
 
     autoload()

@@ -314,8 +314,9 @@ State* get_state() {
 Usage* get_usage() {
   return usage;
 }
-const char* take_limit() {
-  return std::exchange(last_limit, nullptr);
+void log_to(const char* path) {
+  std::lock_guard held(lock);
+  log_path = path;
 }
 _object* default_generator(int index) {
   return THPGenerator_Wrap(generators[index]);

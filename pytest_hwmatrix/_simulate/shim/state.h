@@ -2,6 +2,8 @@
 #pragma once
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <fcntl.h>
+#include <unistd.h>
 
 #include <map>
 #include <mutex>
@@ -24,15 +26,43 @@ struct State {
 Usage usage[MAX_DEVICES];
 int64_t is_used;
 State state{.is_used = &is_used};
-const char* last_limit = nullptr;
 
 c10::DeviceType kind;
 thread_local DeviceIndex current = 0;
 // Like the other globals made with `new`, it is never destroyed, since tensors outlive this library's statics.
 auto& lock = *new std::recursive_mutex;
 
+// The file of `_simulate/log.py`. It is empty in a process that belongs to no test.
+auto& log_path = *new std::string;
+
+std::string as_json(const std::string& text) {
+  std::string quoted = "\"";
+  for (unsigned char each : text) {
+    if (each < ' ' || each == '"' || each == '\\') {
+      char escape[sizeof "\\u0000"];
+      std::snprintf(escape, sizeof escape, "\\u%04x", each);
+      quoted += escape;
+    } else {
+      quoted += each;
+    }
+  }
+  return quoted + '"';
+}
+
+// Appends an entry at once, since the exception that follows may be caught, and the process may be killed. Python
+// can't be asked to do it, because the caller may hold the lock.
+void add_to_log(const char* entry_kind, const std::string& text) {
+  std::string line = c10::str("[", as_json(entry_kind), ", ", std::to_string(getpid()), ", ", as_json(text), "]\n");
+  std::lock_guard held(lock);
+  int file = open(log_path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+  if (file >= 0) {  // a child may outlive the run
+    write(file, line.data(), line.size());
+    close(file);
+  }
+}
+
 [[noreturn]] void meet_limit(const char* needed) {
-  last_limit = needed;
+  add_to_log("limit", needed);
   C10_THROW_ERROR(NotImplementedError, c10::str("needs ", needed, "; the simulation lacks it"));
 }
 

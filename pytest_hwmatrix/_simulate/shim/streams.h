@@ -153,9 +153,11 @@ class Timeline {
     const char* remedy = is_collective(first)
                              ? "Call wait() on the work that it returned before the tensor is used again."
                              : "Have the second stream wait for the first, with wait_stream or an event.";
-    C10_THROW_ERROR(
-        Error, c10::str("Data race on a tensor on ", Device(kind, first.lane.device), ": ", first.describe(), ", and ",
-                        second.describe(), ". Nothing orders the two, so on a card either may come first. ", remedy));
+    std::string message =
+        c10::str("Data race on a tensor on ", Device(kind, first.lane.device), ": ", first.describe(), ", and ",
+                 second.describe(), ". Nothing orders the two, so on a card either may come first. ", remedy);
+    add_to_log("race", message);
+    C10_THROW_ERROR(Error, message);
   }
 };
 auto& timeline = *new Timeline;
@@ -167,6 +169,7 @@ class LostContext {
     if (cause_.empty()) {
       device_ = device;
       cause_ = std::move(cause);
+      add_to_log("assert", cause_);
     }
     const char* blocks = std::getenv("CUDA_LAUNCH_BLOCKING");
     if (blocks && std::string(blocks) == "1") {
@@ -176,6 +179,9 @@ class LostContext {
 
   void report(DeviceIndex device) {
     if (device == device_) {
+      if (!is_reported_) {
+        add_to_log("assert raised", cause_);
+      }
       is_reported_ = true;
       throw_cuda_error(710, "device-side assert triggered. " + cause_);
     }

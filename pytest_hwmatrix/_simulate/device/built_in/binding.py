@@ -47,7 +47,7 @@ class Shim:
     def __init__(self, simulation: Simulation) -> None:
         self._library = library = ctypes.PyDLL(str(shim_path()))
         library.get_state.restype, library.get_usage.restype = ctypes.POINTER(_State), ctypes.POINTER(_Counters)
-        library.take_limit.restype, library.default_generator.restype = ctypes.c_char_p, ctypes.py_object
+        library.default_generator.restype = ctypes.py_object
         library.install(simulation.device_type.encode(), len(simulation.devices))
         library.settle.restype, library.is_current_stream_capturing.restype = ctypes.c_char_p, ctypes.c_bool
         self._namespace = f"hwmatrix_{simulation.device_type}"
@@ -103,8 +103,9 @@ class Shim:
     def default_generator(self, index: int) -> Any:
         return self._library.default_generator(index)
 
-    def take_limit(self) -> str | None:
-        return (self._library.take_limit() or b"").decode() or None
+    def log_to(self, path: str) -> None:
+        """Have it append its limits and findings to this file. An empty path stops that."""
+        self._library.log_to(os.fsencode(path))
 
     def memory_info(self, index: int) -> tuple[int, int]:
         """(free, total)"""

@@ -21,14 +21,25 @@ from pytest_hwmatrix._vendors.habits import cuda_visible
 
 #: Logging asks for these, and a limit there would skip a whole suite. In percent, °C, mW and MHz.
 _IDLE_CARD = {"utilization": 0, "memory_usage": 0, "temperature": 35, "power_draw": 60_000, "clock_rate": 1400}
+#: What torch/csrc/cuda/shared/cudart.cpp binds, beside `cudaMemGetInfo`. No stub lists it.
+_RUNTIME_NAMES = (
+    "cudaError",
+    "cudaGetErrorString",
+    "cudaHostRegister",
+    "cudaHostUnregister",
+    "cudaProfilerStart",
+    "cudaProfilerStop",
+    "cudaStreamCreate",
+    "cudaStreamDestroy",
+)
 
 
 class _CudaRuntime(types.SimpleNamespace):
     """What `torch.cuda.cudart()` returns."""
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("cuda"):
-            raise AttributeError(name)
+        if name not in _RUNTIME_NAMES:
+            raise AttributeError(f"module 'torch._C._cudart' has no attribute {name!r}")
         return lacking(f"the CUDA runtime's {name}")
 
 
@@ -137,6 +148,9 @@ def provide(shim: Shim, simulation: Simulation, aten: Any) -> list[Any]:
         {
             "_has_cuda": True,
             "_host_emptyCache": lambda: None,
+            # Inductor's CUDA graphs import these two, and `torch.compiler.reset()` imports those.
+            "_cuda_CUDAAllocator_AllocatorState": type("AllocatorState", (), {}),
+            "_set_cached_tensors_enabled": lambda enabled: None,
             "_nccl_version": lambda: nccl_version[0] << 32 | nccl_version[1] << 16 | nccl_version[2],
             "_nccl_version_suffix": lambda: b"",
             **{f"_cuda_{name}": each for name, each in functions.items()},

@@ -9,10 +9,12 @@ import torch
 
 from pytest_hwmatrix._simulate.device import private
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
+from pytest_hwmatrix._simulate.installed_torch import declared_bindings
 from pytest_hwmatrix._simulate.limits import MissingFunctionError
 
 __tracebackhide__ = True
 _numbers = itertools.count(1)
+_REAL_CLASS = torch.cuda.CUDAGraph
 
 
 class CUDAGraph:
@@ -25,7 +27,10 @@ class CUDAGraph:
         weakref.finalize(self, self.shim.forget_graph, self._number).atexit = False
 
     def __getattr__(self, name: str) -> Any:
-        raise MissingFunctionError(f"CUDAGraph.{name}")
+        """A name that the real class lacks too is a typo, and no limit."""
+        if hasattr(_REAL_CLASS, name) or name in declared_bindings("_CUDAGraph"):
+            raise MissingFunctionError(f"CUDAGraph.{name}")
+        raise AttributeError(f"'CUDAGraph' object has no attribute {name!r}")
 
     def register_generator_state(self, generator: Any) -> None:
         self._generators.append(generator)

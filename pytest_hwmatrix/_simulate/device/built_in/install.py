@@ -8,10 +8,12 @@ import torch
 from pytest_hwmatrix._model.simulation import Simulation, shim_path
 from pytest_hwmatrix._simulate import installed_torch, limits
 from pytest_hwmatrix._simulate.children import child
-from pytest_hwmatrix._simulate.device import libraries, private, substitutes
+from pytest_hwmatrix._simulate.device import private, substitutes
 from pytest_hwmatrix._simulate.device.built_in import cuda, kernel_rules, mps, real_build
 from pytest_hwmatrix._simulate.device.built_in.binding import Rules, Shim
 from pytest_hwmatrix._simulate.device.private import aten_operator
+from pytest_hwmatrix._simulate.device.seeds import seed_at_random
+from pytest_hwmatrix._simulate.log import LOG
 from pytest_hwmatrix._torch.private import defaults_of
 
 __tracebackhide__ = True
@@ -28,7 +30,9 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     key, operators = simulation.device_type.upper(), installed_torch.stored_operators(shim_path())
     real_build.remove_accelerators()
     shim = Shim(simulation)
-    limits.devices.append(shim)
+    LOG.share_with(shim)
+    generators = [shim.default_generator(index) for index in range(len(simulation.devices))]
+    seed_at_random(generators, lambda: bool(shim.state.bad_fork))
     child.with_device(shim.report_use)
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     kept = cuda.provide(shim, simulation, aten) if key == "CUDA" else mps.provide(shim, simulation, aten)
@@ -57,7 +61,6 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
 
     everything.fallback(without_kernel, key)
     private.override_accelerator_hooks(shim.accelerator_hooks())
-    libraries.compile_without_inductor(simulation.device_type)
     return key, [everything, aten, *kept]
 
 

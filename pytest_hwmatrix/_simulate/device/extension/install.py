@@ -13,6 +13,7 @@ from pytest_hwmatrix._simulate.device import collectives, private
 from pytest_hwmatrix._simulate.device.extension.module import DeviceModule, patch_torch
 from pytest_hwmatrix._simulate.device.extension.operators import Memory, OperatorCall, point_at
 from pytest_hwmatrix._simulate.device.private import CPU, aten_operator, on_host
+from pytest_hwmatrix._simulate.device.seeds import seed_at_random
 from pytest_hwmatrix._simulate.device.substitutes import KERNELS
 from pytest_hwmatrix._simulate.installed_torch import torch_headers
 from pytest_hwmatrix._simulate.limits import OTHER_LAYOUTS, SimulationLimitError
@@ -28,6 +29,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     if owner := extension_slot_owner():
         raise RuntimeError(f"torch has room for one such backend, and this process already has {owner}.")
     memory = Memory(simulation.device_type, [device.memory_bytes for device in simulation.devices])
+    seed_at_random(memory.generators, lambda: memory.is_in_bad_fork)
     module = DeviceModule(memory, simulation.machine.backend(simulation.backend))
     private.register_python_backend(memory.name, module)
     kept = register_kernels(memory)

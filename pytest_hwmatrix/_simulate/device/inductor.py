@@ -1,0 +1,48 @@
+"""Keeps Inductor from graphs on the simulated device. An error that it does raise is then about the CPU."""
+
+import functools
+from typing import Any
+
+import torch
+import wrapt
+
+from pytest_hwmatrix._model.simulation import Simulation
+from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.limits import SimulationLimitError
+from pytest_hwmatrix._simulate.log import LOG
+
+_INDUCTOR = "Inductor"
+
+
+def keep_from_device(simulation: Simulation) -> None:
+    """With the shim, `torch.compile` does without Inductor. Any other way to it is a limit."""
+
+    def is_on_device(graph: Any, inputs: list[Any]) -> bool:
+        values = list(inputs)
+        for node in graph.graph.nodes:
+            values += [node.meta.get("example_value"), node.meta.get("val")]
+        return any(isinstance(each, torch.Tensor) and each.device.type == simulation.device_type for each in values)
+
+    def refuse(original: Any, graph: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
+        if is_on_device(graph, inputs):
+            raise SimulationLimitError(_INDUCTOR)
+        return original(graph, inputs, *args, **options)
+
+    def bypass(original: Any, graph: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
+        if is_on_device(graph, inputs):
+            return _without_inductor(graph, inputs)
+        return original(graph, inputs, *args, **options)
+
+    wrap = functools.partial(private.wrap_inductor, whole=bypass if simulation.needs_shim else refuse, inner=refuse)
+    wrapt.register_post_import_hook(wrap, "torch._inductor.compile_fx")
+
+
+def _without_inductor(graph: Any, inputs: list[Any]) -> Any:
+    """Trace a graph for real, forward and backward, to be run operator by operator."""
+    traced = private.trace_without_inductor(graph, inputs)
+
+    def run(*arguments: Any) -> Any:
+        LOG.add("bypassed", _INDUCTOR)
+        return traced(*arguments)
+
+    return run

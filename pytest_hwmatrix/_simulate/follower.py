@@ -1,0 +1,63 @@
+"""In the process that runs the tests: reads what it and its children have noted."""
+
+import contextlib
+import mmap
+from os import getpid  # bound now, since a test may mock it
+
+import psutil
+
+from pytest_hwmatrix._model.files import Scratch
+from pytest_hwmatrix._ranks.results import Disagreement, TrailReader
+from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, child, launchers
+from pytest_hwmatrix._simulate.children.jobs import Job
+from pytest_hwmatrix._simulate.record import Record
+
+
+class Follower:
+    """Keeps the running test's record. A child that outlives its test counts for the one that runs when it acts."""
+
+    def __init__(self) -> None:
+        self._pid = getpid()
+        self._resources = contextlib.ExitStack()
+        self._folder = self._resources.enter_context(contextlib.closing(Scratch("children-"))).path
+        self._log = self._resources.enter_context(contextlib.closing(TrailReader(self._folder / LOG_FILE)))
+        with (self._folder / USE_FILE).open("w+b", buffering=0) as file:
+            file.write(bytes(8))
+            self._is_used = self._resources.enter_context(mmap.mmap(file.fileno(), 0))
+        self._resources.enter_context(child.following_children(str(self._folder)))
+        self._jobs: dict[str, Job] = {}
+        self.record = Record(self._pid)
+
+    def close(self) -> None:
+        for job in self._jobs.values():
+            job.close()
+        self._resources.close()
+
+    def begin_test(self) -> None:
+        """Start a new record. What was met on import, or by an earlier test's fixture, is not this test's."""
+        if getpid() != self._pid:
+            child.stop_being_a_child()
+        self.read(has_failed=False)
+        self._is_used[0] = 0
+        self.end_test()
+
+    def end_test(self) -> None:
+        self.record = Record(getpid())
+        launchers.forget_children(psutil.pid_exists)
+        for name in [name for name, job in self._jobs.items() if job.is_over]:
+            self._jobs.pop(name).close()
+
+    def has_used_a_device(self) -> bool:
+        return bool(self._is_used[0])
+
+    def read(self, *, has_failed: bool) -> Disagreement | None:
+        """Bring the record up to date. Return how the children's collectives disagree, if they do."""
+        for kind, pid, content in self._log.read():
+            if kind != "job":
+                self.record.add(kind, pid, content)
+                continue
+            name, size = content
+            if name not in self._jobs:
+                self._jobs[name] = Job(self._folder / name, size)
+        found = [job.take_disagreement(has_failed=has_failed) for job in self._jobs.values()]
+        return next(filter(None, found), None)

@@ -1,0 +1,79 @@
+"""What the simulation's log says about one test."""
+
+from typing import Any, NamedTuple
+
+from pytest_hwmatrix._simulate.children.deaths import Death
+from pytest_hwmatrix._simulate.limits import Limit
+from pytest_hwmatrix._simulate.log import Kind
+
+
+class Finding(NamedTuple):
+    """A fault that fails its test even if it is caught."""
+
+    #: What an exception that reports it says too.
+    cause: str
+    message: str
+
+
+class Met(NamedTuple):
+    """A limit that one of the test's processes has met."""
+
+    limit: Limit
+    in_child: bool
+
+
+class Record:
+    """The entries of one test, sorted by what they mean for its verdict."""
+
+    def __init__(self, pid: int) -> None:
+        """`pid` is the process that runs the test."""
+        self._pid = pid
+        self.deaths: list[Death] = []
+        #: These leave the test its verdict. The dicts are ordered sets.
+        self.bypassed: dict[str, None] = {}
+        self._met: dict[Met, None] = {}
+        self._races: dict[str, None] = {}
+        #: By child: the cause of an assert that it has not waited for.
+        self._unseen_asserts: dict[int, str] = {}
+
+    def add(self, kind: Kind, pid: int, content: Any) -> None:
+        in_child = pid != self._pid
+        if kind == "limit":
+            self._met[Met(Limit(content, is_own=True), in_child)] = None
+        elif kind == "bypassed":
+            self.bypassed[content] = None
+        elif kind == "race":
+            self._races[content] = None
+        elif kind == "assert" and in_child:  # the test's own process is asked directly, and given a new context
+            self._unseen_asserts[pid] = content
+        elif kind == "assert raised":
+            self._unseen_asserts.pop(pid, None)
+        elif kind == "death":
+            death = Death.from_json(content)
+            self.deaths.append(death)
+            for limit in death.causes.limits:
+                self._met[Met(limit, in_child=True)] = None
+
+    def limits(self, *, on_cpu: bool) -> list[Met]:
+        """Return the limits that have been met since `forget_limits`."""
+        return [met for met in self._met if met.limit.counts(on_cpu=on_cpu)]
+
+    def forget_limits(self) -> None:
+        self._met.clear()
+
+    def take_races(self) -> list[Finding]:
+        findings = [
+            Finding(race, f"{race} A card raises nothing here, so catching this is no use.") for race in self._races
+        ]
+        self._races.clear()
+        return findings
+
+    def take_unseen_asserts(self) -> list[Finding]:
+        findings = []
+        for cause in self._unseen_asserts.values():
+            message = (
+                f"A process that the test started triggered a device-side assert, and never waited for it: {cause}"
+            )
+            findings.append(Finding(cause, message))
+        self._unseen_asserts.clear()
+        return findings
