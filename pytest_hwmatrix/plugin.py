@@ -6,7 +6,7 @@ import pytest
 
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._hooks import fixtures, options
-from pytest_hwmatrix._hooks.gate import EarlySession, Gate, announce
+from pytest_hwmatrix._hooks.gate import EarlySession, Gate, announce, start_blanking
 from pytest_hwmatrix._hooks.usage import SIGNATURE
 from pytest_hwmatrix._names import MARKERS
 
@@ -22,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     options.discard_old_reports(early_config, early_config.known_args_namespace)
+    start_blanking(early_config, early_config.known_args_namespace)  # a conftest file may remove a variable
     options.start_simulation_early(early_config)
     announce(early_config, EarlySession(early_config))
     return (yield)
@@ -33,6 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
     options.discard_old_reports(config, config.option)  # if a conftest file loaded the plugin
     settings = options.read_settings(config, config.option)
     options.start_simulation(config, settings)  # if a conftest file loaded the plugin
+    start_blanking(config, config.option)  # if a conftest file loaded the plugin
     gate = Gate(config, settings)
     config.pluginmanager.register(gate, "hwmatrix-gate")
     announce(config, gate)

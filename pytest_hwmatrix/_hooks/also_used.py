@@ -3,12 +3,12 @@
 A library may pick the GPU by itself, and a pass on `cpu` then says less than it seems to.
 """
 
-import sys
 from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
 
+from pytest_hwmatrix._hooks.device_watch import has_imported_torch
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import MemoryReading, details_of
 from pytest_hwmatrix._state import Context, case_of
@@ -70,7 +70,7 @@ class AlsoUsed:
         self._used.update(name for name, earlier in self._since.items() if self._read(name).shows_use_since(earlier))
 
     def _read(self, backend: str) -> MemoryReading:
-        if "torch" not in sys.modules:
+        if not has_imported_torch():
             return MemoryReading()
         from pytest_hwmatrix._torch import devices
 

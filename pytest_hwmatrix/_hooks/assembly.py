@@ -80,11 +80,20 @@ class Assembly:
     # A wrapper, to come before xdist sends the ids to its controller.
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None]:
-        if (listener := self._worker or self._reporter) is not None:
-            self.selection.publish(session.items, self._known, listener)
-        if listener is not None and not session.config.option.collectonly:
+        listener = self._worker or self._reporter
+        # pytest also calls this after a mistyped -k has ended the collection.
+        if listener is None or not self.selection.is_arranged:
+            return (yield)
+        is_real_run = not session.config.option.collectonly
+        has_cases = is_real_run and not self.is_halted and any(map(case_of, session.items))
+        if has_cases:
+            inventory = self.start_lifecycle().check_cards(session.items)
+            self.context = self.context._replace(inventory=inventory, visible_inventory=inventory)
+        self.selection.publish(session.items, self._known, listener)
+        if is_real_run:
             if self.is_halted:
                 session.items.clear()
+            # A known crash may just have given a plain test its case.
             rank_pool = self.start_lifecycle().expect(session.items) if any(map(case_of, session.items)) else None
             self._register(rank_pool, self._known)
         return (yield)

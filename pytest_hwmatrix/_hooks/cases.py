@@ -25,6 +25,8 @@ from pytest_hwmatrix._state import CASE, Case, Context, Origin, case_of
 _CELL = "_hwmatrix_cell"
 # The id of a case less its own device parameter.
 _OWN_ID = pytest.StashKey[str]()
+# The xfail marks that a test has for its backend.
+_MARKS = pytest.StashKey[list[pytest.Mark]]()
 _UNMARKED = Marked()
 _DEVICE = re.compile(r"([a-z_]+)(?::([0-9]{1,4}))?")
 _ROW = type(pytest.param())
@@ -98,15 +100,21 @@ class Cases:
         self.mark(item)
         return item.stash[CASE]
 
-    def judge_again(self, item: pytest.Item, inventory: Inventory) -> Case:
-        """Give a test its devices anew, on the same backend, since some have turned out faulty."""
+    def judge_again(self, item: pytest.Item, inventory: Inventory, *, may_change_backend: bool) -> Case:
+        """Give a test its devices anew, since some have turned out faulty.
+
+        Only a test that runs once can change its backend, and only until the run's tests have been listed.
+        """
         if inventory is not self._matrix.inventory:
             self._matrix = self._matrix._replace(inventory=inventory)
             self._cases.clear()
             self._verdicts.clear()
         before = item.stash[CASE]
-        case = item.stash[CASE] = self._shared(before.marked, before.cell or Cell(before.backend), before.origin)
-        if not case.devices:
+        cell = before.cell if may_change_backend else before.cell or Cell(before.backend)
+        case = item.stash[CASE] = self._shared(before.marked, cell, before.origin)
+        if case.backend != before.backend or not case.devices:
+            earlier_marks = item.stash.get(_MARKS, [])
+            item.own_markers[:] = [mark for mark in item.own_markers if not any(mark is each for each in earlier_marks)]
             self.mark(item)
         return case
 
@@ -117,7 +125,9 @@ class Cases:
             item.add_marker(_skip_mark(case.verdict.reason))
         for backends, arguments in case.marked.xfails:
             if case.devices and case.backend in backends:
-                item.add_marker(pytest.mark.xfail(**arguments))
+                xfail = pytest.mark.xfail(**arguments)
+                item.add_marker(xfail)
+                item.stash.setdefault(_MARKS, []).append(xfail.mark)
 
     def _case_for(self, item: pytest.Item, cell: Cell | None, origin: Origin) -> Case:
         marked = self._read(self._usage.marks(item))

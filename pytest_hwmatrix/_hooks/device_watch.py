@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -17,7 +18,7 @@ import pytest
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.backends import own_device_string, spec_of
 from pytest_hwmatrix._model.details import Details, MemoryReading
-from pytest_hwmatrix._model.errors import members_of
+from pytest_hwmatrix._model.errors import exception_chain, members_of
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._names import MATRIX_FIXTURES
@@ -30,6 +31,11 @@ __tracebackhide__ = True
 FixtureMemory = dict[pytest.FixtureDef[Any], tuple[str, Sequence[int], int]]
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LAST_EXCEPTION = ("last_type", "last_value", "last_traceback", "last_exc")
+
+
+def has_imported_torch() -> bool:
+    """Whether torch is imported. A test may put None or a mock in its place."""
+    return type(sys.modules.get("torch")) is ModuleType and "torch._C" in sys.modules
 
 
 class DeviceWatch:
@@ -91,7 +97,7 @@ class DeviceWatch:
         try:
             yield from self.settling("teardown")
         finally:
-            if self.fatal_error is None and self._may_wait and "torch" in sys.modules:
+            if self.fatal_error is None and self._may_wait and has_imported_torch():
                 self.memory.measure(details)
                 if _read_memory(self.backend, self._peers_cards).shows_use_since(self._on_peers_cards):
                     details.on_other_cards = [self._rank]
@@ -115,7 +121,7 @@ class DeviceWatch:
                 raise
 
     def _settle(self, when: str) -> Exception | None:
-        if not self._may_wait or "torch" not in sys.modules:
+        if not self._may_wait or not has_imported_torch():
             return None
         from pytest_hwmatrix._torch import devices
 
@@ -174,7 +180,7 @@ def _leaves(error: BaseException) -> list[BaseException]:
 
 
 def _read_memory(backend: str, indices: Sequence[int]) -> MemoryReading:
-    if "torch" not in sys.modules or not indices:
+    if not has_imported_torch() or not indices:
         return MemoryReading()
     from pytest_hwmatrix._torch import devices
 
@@ -261,7 +267,7 @@ def make_current(item: pytest.Item, case: Case, inventory: Inventory) -> None:
         os.environ.update(binding(inventory, case.backend, case.device_index, is_rank=False))
     autoloads = loader is None or (":" in loader and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1")
     names_a_device = not MATRIX_FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))
-    if "torch" in sys.modules or case.device_index != 0 or (names_a_device and not autoloads):
+    if has_imported_torch() or case.device_index != 0 or (names_a_device and not autoloads):
         from pytest_hwmatrix._torch import devices
 
         devices.ensure_backend(case.backend, loader)
@@ -271,7 +277,7 @@ def make_current(item: pytest.Item, case: Case, inventory: Inventory) -> None:
 
 
 def has_started(backend: str) -> bool:
-    if "torch" not in sys.modules:
+    if not has_imported_torch():
         return False
     from pytest_hwmatrix._torch import devices
 
@@ -280,7 +286,7 @@ def has_started(backend: str) -> bool:
 
 def give_back_memory(backends: Iterable[str]) -> None:
     """So that a card whose lease is free has its memory free too."""
-    if "torch" in sys.modules:
+    if has_imported_torch():
         from pytest_hwmatrix._torch import devices
 
         for backend in backends:
@@ -291,20 +297,12 @@ def clear_frames(error: BaseException) -> None:
     """Empties the frames of a failure and of all that is chained to it."""
     for name in _LAST_EXCEPTION:
         vars(sys).pop(name, None)
-    waiting: list[BaseException | None] = [error]
-    seen = set()
-    while waiting:
-        each = waiting.pop()
-        if each is not None and id(each) not in seen:
-            seen.add(id(each))
-            waiting += [each.__cause__, each.__context__, *members_of(each)]
-            for frame, _ in traceback.walk_tb(each.__traceback__):
-                # Clearing a suspended generator would close it, and with it perhaps a fixture.
-                if not frame.f_code.co_flags & _RESUMABLE:
-                    try:
-                        frame.clear()
-                        frame.f_locals  # noqa: B018 - before Python 3.13, this refreshes a copy of the variables
-                    except RuntimeError:
-                        continue  # it is still running
-    if "torch" in sys.modules:
+    for each in exception_chain(error):
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            # Clearing a suspended generator would close it, and with it perhaps a fixture.
+            if not frame.f_code.co_flags & _RESUMABLE:
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+                    frame.f_locals  # noqa: B018 - before Python 3.13, this refreshes a copy of the variables
+    if has_imported_torch():
         gc.collect()

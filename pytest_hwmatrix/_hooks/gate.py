@@ -1,5 +1,6 @@
 """The few hooks that are always on. They notice the first use of the plugin, and only then load the rest."""
 
+import argparse
 import contextlib
 from collections.abc import Generator
 from typing import TYPE_CHECKING
@@ -23,7 +24,10 @@ def announce(config: pytest.Config, session: _api.Session) -> None:
     config.add_cleanup(lambda: _api.sessions.remove(session))
 
 
-def _start_blanking(config: pytest.Config) -> None:
+def start_blanking(config: pytest.Config, flags: argparse.Namespace) -> None:
+    """Watch for secrets if the run writes a report. A rank does so too, since its messages end up there."""
+    if not options.names_of_reports(config, flags) or config.pluginmanager.has_plugin("hwmatrix-blanking"):
+        return
     from pytest_hwmatrix._hooks.blanking import Blanking
     from pytest_hwmatrix._model.secret_watch import SecretWatch
 
@@ -64,8 +68,6 @@ class Gate:
         self._reporter: Reporter | None = None
         self._has_warmed_up = False
         config.stash[ACTIVATE] = self.activate
-        if settings.report:  # in a rank too, whose messages end up in its parent's report
-            _start_blanking(config)
 
     def activate(self) -> "Assembly":
         if self._assembly is None:

@@ -74,7 +74,9 @@ class Leases:
         from pytest_hwmatrix._lease import Claim, card_key, describe_holder
 
         inventory = self._context.inventory
-        devices = [device for device in inventory.backend(backend).devices if device.index in indices]
+        # Where one process keeps all others from starting, it needs the whole host.
+        takes_all = spec_of(backend).starts_in_turn
+        devices = [device for device in inventory.backend(backend).devices if takes_all or device.index in indices]
         return Claim(
             cards=tuple(card_key(inventory, backend, device, self._simulated_run) for device in devices),
             exclusive=is_alone or inventory.is_exclusive(backend),

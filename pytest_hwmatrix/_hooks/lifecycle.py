@@ -15,13 +15,14 @@ import pytest
 from pytest_hwmatrix._hooks import device_watch
 from pytest_hwmatrix._hooks.card_check import CardCheck
 from pytest_hwmatrix._hooks.cases import Cases
-from pytest_hwmatrix._hooks.device_watch import DeviceWatch, FixtureMemory, give_back_memory, has_started, make_current
+from pytest_hwmatrix._hooks.device_watch import DeviceWatch, FixtureMemory, give_back_memory, make_current
 from pytest_hwmatrix._hooks.labels import label, label_failure
 from pytest_hwmatrix._hooks.leases import Leases, timer_stopped
 from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
 from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details
+from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.words import describe_error, listed
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import RUNNING
@@ -113,7 +114,7 @@ class Lifecycle:
         self._context, self._cases, self._rebuilding = context, cases, rebuilding
         self._placement = Placement(context)
         self._leases = Leases(context)
-        self._cards = CardCheck(context)
+        self._cards = CardCheck(context, cases, self._leases, self._ranks_hold_devices)
         self._rank_pool: RankPool | None = None
         self._fixture_memory: FixtureMemory = {}
         #: `TestCase` classes that asked for their device only when they ran.
@@ -122,6 +123,11 @@ class Lifecycle:
         #: The accelerators that tests have had in this process.
         self._used: set[str] = set()
 
+    def check_cards(self, items: list[pytest.Item]) -> Inventory:
+        """Check the cached cards that these tests would use. Returns the inventory, with any faults that it finds."""
+        self._cards.check_ahead(items)
+        return self._cards.inventory
+
     def expect(self, items: list[pytest.Item]) -> "RankPool | None":
         """Told of all the tests that may run. Returns the pool, if any needs one."""
         cases = list({id(case): case for case in map(case_of, items) if case}.values())
@@ -129,9 +135,6 @@ class Lifecycle:
         self._leases.expect(cases)
         places = set(map(self._placement.of, cases))
         if Place.TORCHRUN_RANKS in places:
-            for item in items:
-                if self._placement.of(case_of(item)) is Place.TORCHRUN_RANKS:
-                    self._check_own_card_under_torchrun(item)
             self._torchrun_ranks().agree_on_order(items)
         return self._start_rank_pool() if Place.OWN_RANKS in places else None
 
@@ -144,6 +147,9 @@ class Lifecycle:
         self._rank_pool = self._rank_pool or RankPool(self._context)
         return self._rank_pool
 
+    def _ranks_hold_devices(self) -> bool:
+        return self._rank_pool is not None and self._rank_pool.hold_devices
+
     def _torchrun_ranks(self) -> "TorchrunRanks":
         from pytest_hwmatrix._ranks.torchrun import torchrun_ranks
 
@@ -152,77 +158,6 @@ class Lifecycle:
     @property
     def has_lost_a_context(self) -> bool:
         return self._placement.has_lost_a_context
-
-    # Check
-
-    # Outermost, to come before pytest-timeout's timer and pytest-forked's fork.
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        """Check a test's cards before its `skipif` is judged, which might hide that they have failed."""
-        if self._placement.of(case_of(item)) is not Place.TORCHRUN_RANKS:
-            self._check_if_free(item)
-        return (yield)
-
-    def _check_if_free(self, item: pytest.Item) -> None:
-        """Check the cards without waiting for their lease, since the test may yet be skipped."""
-        while indices := self._unchecked_cards(item):
-            from pytest_hwmatrix._probe.probe import leased_for_probe
-
-            backend = item.stash[CASE].backend
-            claim = self._leases.claim_on(backend, indices, is_alone=False)
-            with leased_for_probe(claim, self._context.settings, timeout=0) as is_ours:
-                if not is_ours:
-                    return
-                self._cards.check(backend, indices)
-
-    def _lease_and_check(self, attempt: Attempt) -> Case:
-        """Wait for the test's cards, and check them if that is still due. Ends the test if it has none."""
-        item = attempt.item
-        while True:
-            indices = self._unchecked_cards(item)
-            case = attempt.case = item.stash[CASE]
-            if case.verdict.is_error(self._context.settings.on_broken):
-                refuse(_with_way_out(case))
-            if case.verdict.reason is not None:  # found out after collection, so it has no mark
-                pytest.skip(case.verdict.reason)
-            self._leases.acquire(item, case, attempt.details)
-            if not indices:
-                return case
-            with timer_stopped(item):
-                self._cards.check(case.backend, indices)
-
-    def _check_own_card_under_torchrun(self, item: pytest.Item) -> None:
-        """Check this rank's card before the ranks tell each other which tests they can run."""
-        case = item.stash[CASE]
-        assert self._context.torchrun is not None
-        if case.devices and not self._holds_exclusively(case.backend):
-            self._cards.check(case.backend, [case.verdict.devices[self._context.torchrun.local_rank]])
-            self._avoid_faulty_cards(item)
-
-    def _unchecked_cards(self, item: pytest.Item) -> list[int]:
-        """List the test's devices that are due for their check, after moving it off any that are known to be faulty."""
-        case = case_of(item)
-        if self._context.cache is None or case is None or not case.devices or case.is_smoke:
-            return []
-        self._cards.take_others_results(case.backend, self._leases.indices_of(item, case))
-        case = self._avoid_faulty_cards(item)
-        if not case.devices or self._placement.of(case) is Place.TORCHRUN_RANKS:
-            return []
-        indices = self._cards.unchecked(case.backend, self._leases.indices_of(item, case))
-        return [] if indices and self._holds_exclusively(case.backend) else indices
-
-    def _avoid_faulty_cards(self, item: pytest.Item) -> Case:
-        case = item.stash[CASE]
-        faulty = {device.index for device in self._cards.inventory.backend(case.backend).faulty}
-        if faulty.isdisjoint(case.verdict.devices):
-            return case
-        return self._cases.judge_again(item, self._cards.inventory)
-
-    def _holds_exclusively(self, backend: str) -> bool:
-        """Whether this run has started a device that takes one process. A child could not use it."""
-        if not self._context.inventory.is_exclusive(backend):
-            return False
-        return has_started(backend) or (self._rank_pool is not None and self._rank_pool.hold_devices)
 
     # Place
 
@@ -283,6 +218,22 @@ class Lifecycle:
 
     # Lease, and run here
 
+    def _lease_and_check(self, attempt: Attempt) -> Case:
+        """Wait for the test's cards, and check them if that is still due. Ends the test if it has none."""
+        item = attempt.item
+        while True:
+            indices = self._cards.due_for(item)
+            case = attempt.case = item.stash[CASE]
+            if case.verdict.is_error(self._context.settings.on_broken):
+                refuse(_with_way_out(case))
+            if case.verdict.reason is not None:  # found out after collection, so it has no mark
+                pytest.skip(case.verdict.reason)
+            self._leases.acquire(item, case, attempt.details)
+            if not indices:
+                return case
+            with timer_stopped(item):
+                self._cards.check(case.backend, indices)
+
     def _set_up_here(self, attempt: Attempt, set_up: Callable[[], None]) -> None:
         if attempt.case is None:  # `setUpClass` may have stored the device for all the methods of its class
             self._place_late(attempt)
@@ -310,7 +261,7 @@ class Lifecycle:
 
             if (error := import_error(package)) is None:
                 continue
-            if self._context.settings.simulate and limit_behind(error):
+            if self._context.settings.simulate and limit_behind(error, on_cpu=case.backend == "cpu"):
                 raise error
             reason = f"needs {package}; it is installed, but importing it raises {describe_error(error)}"
             if self._context.settings.on_broken == "error":
@@ -424,15 +375,20 @@ class Lifecycle:
 
     def _note_hidden_fault(self, skipped: Case, details: Details) -> None:
         """Fail the run if a skipped test needs broken hardware. Conftest files often skip when CUDA is unavailable."""
-        if self._context.settings.on_broken == "skip" or skipped.verdict.category == "excluded":
+        is_broken = self._cards.inventory.backend(skipped.backend).status == "broken"
+        if skipped.verdict.category == "excluded" or not (is_broken or skipped.verdict.category == "broken"):
             return
-        backend = self._cards.inventory.backend(skipped.backend)
-        if backend.status == "broken" or skipped.verdict.category == "broken":
-            details.exit_status = int(pytest.ExitCode.TESTS_FAILED)
-            details.add_notice(
-                f"the exit status is 1, because skipped tests need {skipped.backend}, which is broken here. "
-                "Run `hwmatrix doctor`, or pass --hw-on-broken=skip to accept that."
-            )
+        if skipped.origin == "default":  # skipping the whole suite must not be green
+            way_out = "name another backend in --hw-default-backend"
+        elif self._context.settings.on_broken == "error":
+            way_out = "pass --hw-on-broken=skip to accept that"
+        else:
+            return
+        details.exit_status = int(pytest.ExitCode.TESTS_FAILED)
+        details.add_notice(
+            f"the exit status is 1, because skipped tests need {skipped.backend}, which is broken here. "
+            f"Run `hwmatrix doctor`, or {way_out}."
+        )
 
     # Release
 
@@ -463,7 +419,7 @@ class Lifecycle:
             errors = self._rank_pool.dismiss_idle(
                 nextitem, lambda: is_next_theirs and not self._leases.is_contended(), attempt.details
             )
-        if self._rank_pool is None or not self._rank_pool.hold_devices:
+        if not self._ranks_hold_devices():
             self._leases.release(following=case_of(nextitem))
         if errors:
             refuse("Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))

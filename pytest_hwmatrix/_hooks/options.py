@@ -112,6 +112,11 @@ def report_path(config: pytest.Config, name: str) -> Path:
     return config.invocation_params.dir / os.path.expanduser(name)
 
 
+def names_of_reports(config: pytest.Config, flags: argparse.Namespace) -> tuple[str, ...]:
+    """Read the one setting that is needed even if the others are bad."""
+    return report_paths(vars(flags), os.environ, _compat.ini_of_any_type(config, "hw_report"))
+
+
 def named_reports(config: pytest.Config) -> set[Path]:
     """The reports that the command line itself names. A setting or a variable also holds for mistyped commands."""
     arguments = _with_argument_files(config)
@@ -142,7 +147,7 @@ def discard_old_reports(config: pytest.Config, flags: argparse.Namespace) -> Non
         return
     config.stash[STALE_REPORTS_HANDLED] = True
     is_other_rank = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0"
-    names = report_paths(vars(flags), os.environ, _compat.ini_of_any_type(config, "hw_report"))
+    names = names_of_reports(config, flags)
     if not names or is_other_rank or "PYTEST_XDIST_WORKER" in os.environ:
         return
     if not _QUESTIONS.isdisjoint(_flags(_all_arguments(config))):

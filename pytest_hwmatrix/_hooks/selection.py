@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 class Selection:
     def __init__(self, context: Context, cases: Cases) -> None:
         self._context, self._cases = context, cases
+        self.is_arranged = False
         #: With the deselected ones, where anything needs those.
         self._listed: list[pytest.Item] = []
         #: The modules that were skipped whole, or failed.
@@ -65,6 +66,7 @@ class Selection:
             for item in smoke:
                 self._cases.mark(item)
             selected[:0] = self._listed[:0] = smoke
+        self.is_arranged = True
 
     def publish(self, selected: list[pytest.Item], known: "KnownFailures | None", to: "Reporter | Worker") -> None:
         """What collection has found, once the selection is final."""

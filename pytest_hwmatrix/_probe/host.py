@@ -103,10 +103,18 @@ def _refusal_of(node: Path) -> int | None:
 def is_container() -> bool:
     """Whether this process runs in a container, by the marks that their runtimes leave."""
     root = system_root()
-    marks = (".dockerenv", "run/.containerenv", ".singularity.d", "run/systemd/container")
-    if any((root / mark).exists() for mark in marks):
+    if any((root / mark).exists() for mark in (".dockerenv", "run/.containerenv", ".singularity.d")):
+        return True
+    if read_text(root / "run/systemd/container") not in (None, "wsl"):  # systemd counts WSL itself as one
         return True
     return "KUBERNETES_PORT" in os.environ or "kubepods" in (read_text(root / "proc/self/cgroup") or "")
+
+
+def dev_filesystem() -> str | None:
+    """Return the type of the file system at /dev. The kernel's own is "devtmpfs", and a container builds a "tmpfs"."""
+    mounts = [line.split() for line in (read_text(system_root() / "proc/self/mounts") or "").splitlines()]
+    kinds = [fields[2] for fields in mounts if len(fields) > 2 and fields[1] == "/dev"]
+    return kinds[-1] if kinds else None
 
 
 def _on_bus() -> list[Path]:

@@ -102,6 +102,7 @@ def gather(timeout: float, extra_backends: Iterable[str] = ()) -> Readings:
         withheld=frozenset(name for name, own in nodes.items() if not own.given),
         forbidden=frozenset(name for name, own in nodes.items() if own.forbidden and not own.usable),
         in_container=host.is_container(),
+        dev_filesystem=host.dev_filesystem(),
         on_wsl=host.is_wsl(),
         masks={name: os.environ[name] for name in MASK_VARIABLES if name in os.environ},
         torch_installed=is_installed("torch"),

@@ -76,6 +76,8 @@ class Readings:
     #: The backends whose nodes this user may not open, by their files' modes.
     forbidden: frozenset[str] = frozenset()
     in_container: bool = False
+    #: "devtmpfs" if /dev is the kernel's own, and "tmpfs" if it was built for this process.
+    dev_filesystem: str | None = None
     on_wsl: bool = False
     management: dict[str, ManagementReading] = field(default_factory=dict)
     torch_installed: bool = True

@@ -42,7 +42,17 @@ def explain_no_devices(backend: str, readings: Readings, cards: Sequence[Card]) 
         return hardware.explain_absence()
     if reason := hardware.why_not_ours():
         return Explanation(State.NOT_OURS, reason)
-    return hardware.explain_missing_setup() or Explanation(State.FAILED, hardware.why_failed())
+    missing_setup = hardware.explain_missing_setup()
+    if missing_setup is None:
+        return Explanation(State.FAILED, hardware.why_failed())
+    if _has_another_accelerator(readings):  # another vendor's card is there for something else
+        return Explanation(State.NOT_OURS, missing_setup.reason)
+    return missing_setup
+
+
+def _has_another_accelerator(readings: Readings) -> bool:
+    others = [reading for name, reading in readings.backends.items() if name != "cpu"]
+    return any(device.problem is None for reading in others for device in reading.devices.values())
 
 
 class _Hardware:
@@ -96,15 +106,12 @@ class _Hardware:
         if self._all_cards and not self._cards:
             return f"{on_bus}, but bound to {self._all_cards[0].kernel_driver}, for a virtual machine"
         if self._backend in self._readings.withheld:
-            # A scheduler leaves the management library working. A container that has lost its devices does not.
-            has_lost_them = self._manager_failure is not None and self._manager.state == "failed"
-            return None if has_lost_them else f"{on_bus}, but this job's device rules allow none"
+            return None if self._has_lost_its_devices() else f"{on_bus}, but this job's device rules allow none"
         if self._is_kept_from_container():
             return f"{on_bus}, but none was passed to this container (no node under /dev)"
         reading = self._reading
         if reading is None:
-            is_spare = self._has_another_accelerator() or self._only_draws()
-            return self._present_without_package() if is_spare else None
+            return self._present_without_package() if self._only_draws() else None
         if self._cards and self._only_draws():
             return f"{self._present()}, but only as the processor's own graphics, which torch does not count"
         if self._spec.may_register_nothing and not reading.registered:
@@ -129,6 +136,8 @@ class _Hardware:
             return missing("this user may not open its nodes under /dev", "Add the user to the group that owns them")
         if lack := self._vendor.lack_of_driver(self._manager, self._readings.all_versions()):
             return missing(*lack)
+        if not self._shows_cards() and self._backend not in self._readings.withheld:
+            return missing("the driver has made no node under /dev", "Read `dmesg`, and reinstall the driver")
         return None
 
     def why_failed(self) -> str:
@@ -141,8 +150,8 @@ class _Hardware:
         if self._reading.import_error:
             return self._import_error()
         if self._backend in self._readings.withheld:
-            found = f"this container has lost access to its devices ({self._manager_failure})"
-            return f"{self._present()}, but {found}. Restart the container"
+            detail = f" ({self._manager_failure})" if self._manager_failure else ""
+            return f"{self._present()}, but this container has lost access to them{detail}. Restart the container"
         if self._masks and not self._count_left_by_masks():
             remedy = "List cards that are there, each once, or set it to -1 to hide them all"
             return f"{self._present()}, but {describe_masks(self._masks)} selects none of them. {remedy}"
@@ -152,21 +161,29 @@ class _Hardware:
 
     def _is_kept_from_container(self) -> bool:
         """The bus shows all the host's cards, also in a container that was given none."""
-        if self._has_nodes or known_to_driver(self._cards) or self._manager_failure:
+        if self._shows_cards():
             return False
         if self._readings.in_container:
             return True
+        if self._readings.dev_filesystem == "devtmpfs":
+            return False
         # Not every container leaves a mark. But where the whole driver is installed, a host has the nodes.
         return not (self._lacks_driver() or self._vendor.lack_of_driver(self._manager, {}))
+
+    def _shows_cards(self) -> bool:
+        """Whether anything but the bus shows this process a card."""
+        return bool(self._has_nodes or known_to_driver(self._cards) or self._manager_failure)
+
+    def _has_lost_its_devices(self) -> bool:
+        """Whether nodes that device rules now refuse were once this container's."""
+        # A scheduler leaves the management library working, and a container's own /dev has only what it was given.
+        has_failed = self._manager_failure is not None and self._manager.state == "failed"
+        return has_failed or (self._readings.in_container and self._readings.dev_filesystem == "tmpfs")
 
     def _lacks_driver(self) -> bool:
         if not self._cards or known_to_driver(self._cards):
             return False
         return all(card.kernel_driver in (None, *self._vendor.display_drivers) for card in self._cards)
-
-    def _has_another_accelerator(self) -> bool:
-        others = [reading for name, reading in self._readings.backends.items() if name != "cpu"]
-        return any(device.problem is None for reading in others for device in reading.devices.values())
 
     def _only_draws(self) -> bool:
         """Whether its cards are all integrated graphics."""

@@ -16,7 +16,7 @@ import pytest
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.details import FROM_RANKS, Details, crash_message, details_of, only_skips, skip_reason
-from pytest_hwmatrix._model.errors import last_own_place
+from pytest_hwmatrix._model.errors import last_own_place, message_of
 from pytest_hwmatrix._model.secret_watch import for_the_report
 from pytest_hwmatrix._ranks.combine import combine
 from pytest_hwmatrix._ranks.results import Phase, RankResult, TeamResult, When, label_of
@@ -132,7 +132,7 @@ def describe_exception(error: BaseException | None) -> list[Json]:
         chain.append(
             {
                 "classes": [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__[:-1]],
-                "text": _text(error),
+                "text": message_of(error)[:_TEXT_LIMIT],
                 "has_cause": error.__cause__ is not None,
             }
         )
@@ -146,13 +146,6 @@ def rebuild_exception(chain: list[Json]) -> BaseException:
     if earlier:
         setattr(error, "__cause__" if first["has_cause"] else "__context__", rebuild_exception(earlier))
     return error
-
-
-def _text(error: BaseException) -> str:
-    try:
-        return str(error)[:_TEXT_LIMIT]
-    except Exception:  # the test's own __str__; its failure is reported all the same
-        return "<exception str() failed>"
 
 
 def _likeness(classes: list[list[str]], text: str) -> BaseException:

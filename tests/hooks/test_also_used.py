@@ -39,3 +39,10 @@ def test_a_case_on_the_cpu_that_uses_an_accelerator_says_so(project, machine):
     assert found == {"test_library_picks[cpu]": ["cuda"], "test_plain": ["cuda"], "test_apart": ["cuda"]}
     assert "test_it.py::test_library_picks[cpu]: cuda" in run.stdout
     assert "on cpu, it also used cuda" in project.read("run.html")
+
+
+@needs("torch")
+def test_a_test_that_hides_torch_is_left_alone(project, npu):
+    source = "import sys\ndef test_it(monkeypatch): monkeypatch.setitem(sys.modules, 'torch', None)"
+    run = project.on(npu).write("test_it.py", source).pytest("--hw-report=run.json")
+    assert run.status == 0, run

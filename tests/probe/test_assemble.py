@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from pytest_hwmatrix._model.inventory import Card, Device, Source
+from pytest_hwmatrix._probe import host
 from pytest_hwmatrix._probe.assemble import assemble
 from pytest_hwmatrix._probe.readings import BackendReading, ManagedCard, ManagementReading, Readings
 from pytest_hwmatrix._probe.survey import inventory_for
@@ -111,6 +112,7 @@ RADEON = on_bus("amd", 1) | {"nodes": {"rocm": 1}}
 RAISES = {"import_error": "OSError: libascendcl.so"}
 IN_RYZEN = {"own_graphics": frozenset({"0"})}
 CONTAINER = {"in_container": True}
+HOSTS_DEV = {"dev_filesystem": "devtmpfs"}
 WITHHELD = on_bus("nvidia") | {"withheld": frozenset({"cuda"})}
 CUDA_FINDS_NONE = counts("cuda")
 #: name: (backend, readings, words of the reason)
@@ -133,6 +135,16 @@ NOT_OURS = {
     "a Slurm job without cards": ("cuda", WITHHELD | nvml(0) | CUDA_FINDS_NONE, "device rules"),
     "that, and a CPU build": ("cuda", WITHHELD | nvml(0), "device rules"),
     "that, on a node whose driver is half upgraded": ("cuda", WITHHELD | nvml(0, "mismatch"), "device rules"),
+    "nouveau beside a working accelerator": (
+        "cuda",
+        on_bus("nvidia", driver="nouveau") | {"backends": counts("npu", 1)["backends"] | CUDA_FINDS_NONE["backends"]},
+        "nouveau",
+    ),
+    "a CPU job in a container that has the host's /dev": (
+        "npu",
+        on_bus("huawei") | counts("npu") | CONTAINER | HOSTS_DEV | {"withheld": frozenset({"npu"})},
+        "device rules",
+    ),
     "beside a working accelerator": ("rocm", RADEON | counts("cuda", 1) | {"built_in": "cuda"}, "CUDA build"),
 }
 NEVER_SET_UP = {
@@ -145,6 +157,7 @@ NEVER_SET_UP = {
     "no torch": ("cuda", NVIDIA | nvml(2) | {"torch_installed": False}, "torch is not installed"),
     "no package": ("npu", ASCEND, "torch-npu is not installed"),
     "no kernel driver": ("npu", on_bus("huawei", driver=None) | counts("npu", **RAISES), "driver is not loaded"),
+    "a driver that made no node": ("npu", on_bus("huawei") | counts("npu") | HOSTS_DEV, "has made no node"),
     "no driver": ("cuda", on_bus("nvidia", driver=None) | CUDA_FINDS_NONE, "driver is not loaded"),
     "nouveau": ("cuda", on_bus("nvidia", driver="nouveau") | CUDA_FINDS_NONE, "bound to nouveau"),
     "no library": ("cuda", NVIDIA | nvml(0, "missing") | CUDA_FINDS_NONE, "the driver's library is missing"),
@@ -161,6 +174,11 @@ FAILED = {
     "the driver lists none": ("cuda", NVIDIA | nvml(0) | CUDA_FINDS_NONE, "the driver lists none"),
     "driver and library differ": ("cuda", NVIDIA | nvml(0, "mismatch") | CUDA_FINDS_NONE, "NVML failed"),
     "a container has lost its devices": ("cuda", WITHHELD | nvml(0, "failed") | CUDA_FINDS_NONE, "lost access"),
+    "that, of another vendor": (
+        "npu",
+        on_bus("huawei") | counts("npu") | CONTAINER | {"dev_filesystem": "tmpfs", "withheld": frozenset({"npu"})},
+        "lost access",
+    ),
     "the package counts none": ("npu", ASCEND | counts("npu"), "torch finds none"),
     "a bad mask": ("npu", ASCEND | counts("npu") | {"masks": {"ASCEND_RT_VISIBLE_DEVICES": "5"}}, "selects none"),
     "an import that raises": ("npu", ASCEND | counts("npu", **RAISES), "libascendcl.so"),
@@ -248,3 +266,12 @@ def test_a_card_of_a_virtual_machine_is_not_lost():
 def test_a_card_that_has_a_node_and_that_the_driver_does_not_list_is_faulty(nodes, faulty):
     found = inventory_of(NVIDIA | nvml(1) | counts("cuda", 1) | {"nodes": {"cuda": nodes}}).backend("cuda")
     assert (len(found.devices), len(found.faulty)) == (1, faulty)
+
+
+@pytest.mark.parametrize(("manager", "is_container"), [("wsl", False), ("lxc", True)])
+def test_wsl_is_no_container_although_systemd_says_so(tmp_path, monkeypatch, manager, is_container):
+    monkeypatch.setenv("HWMATRIX_SYSTEM_ROOT", str(tmp_path))
+    monkeypatch.delenv("KUBERNETES_PORT", raising=False)
+    (tmp_path / "run/systemd").mkdir(parents=True)
+    (tmp_path / "run/systemd/container").write_text(f"{manager}\n")
+    assert host.is_container() == is_container

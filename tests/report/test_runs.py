@@ -142,7 +142,7 @@ def test_ctrl_c_still_gives_a_report(project):
 @pytest.mark.parametrize("options", [[], pytest.param(["-n2"], marks=needs("xdist"))], ids=["alone", "xdist"])
 def test_a_gpu_runner_with_a_cpu_wheel_fails_its_contract(project, machine, options):
     project.on(machine.nvml(nvidia.pcie(2))).write("test_it.py", "def test_it(hw_device): open('ran', 'w')")
-    run = project.pytest("--hw-expect=cuda>=2", "--hw-report=run.json", *options)
+    run = project.pytest("--hw-expect=cuda>=2", "--hw-report=run.json", *options, CI="true")
     assert (run.status, (project.folder / "ran").exists()) == (1, False), run
     assert (
         "promised cuda>=2; found 0 usable cuda devices. "

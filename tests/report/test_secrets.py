@@ -298,3 +298,10 @@ def test_blanking_changes_no_verdict_of_the_merge_or_of_known_failures(project):
         "test_words[gpt2-medium]",
     ]
     assert project.hwmatrix("merge", "out", "--strict", "--allow=allow.txt").status == 0
+
+
+def test_a_secret_that_a_conftest_file_removes_is_blanked(project):
+    project.write("conftest.py", "import os\nTOKEN = os.environ.pop('HF_TOKEN')")
+    project.write("test_it.py", "from conftest import TOKEN\ndef test_it(): raise OSError(TOKEN)")
+    assert project.pytest("--hw-report=run.json", HF_TOKEN=TOKEN).status == 1
+    assert TOKEN not in project.read("run.json")

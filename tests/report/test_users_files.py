@@ -138,7 +138,7 @@ def test_pytest_leaves_a_file_of_another_kind_alone(project):
             "hw_report = run.json",
             {"--mistyped": 4, "--hw-on-broken=typo": 4, "typo.py": 4, "-ktypo": 5, "--fixtures": 0, "--hw-plan=t4": 0},
         ),
-        ("addopts = --hw-report=run.json", {"-ktypo": 5, "--collect-only": 0, "--setup-plan": 0}),
+        ("addopts = --hw-report=run.json", {"-ktypo": 5, "-kno such": 4, "--collect-only": 0, "--setup-plan": 0}),
         pytest.param("addopts = --hw-report=run.json -n1", {"-ktypo": 5}, marks=needs("xdist")),
     ],
     ids=["ini", "addopts", "xdist"],

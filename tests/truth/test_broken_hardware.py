@@ -5,6 +5,7 @@ import errno
 import pytest
 
 from harness import needs, wait_until
+from pytest_hwmatrix._process.environment import spare_port
 from standins import nvidia
 
 pytestmark = needs("torch")
@@ -113,6 +114,9 @@ def test_cuda_that_stops_starting_is_not_hidden_by_the_cache(project, machine):
     assert run_on_the_stale_cache("test_it.py", "--hw-on-broken=skip").outcomes == outcomes("skipped")
     project.write("test_skipped.py", SKIPPED_ANYWAY)
     assert run_on_the_stale_cache("test_skipped.py::test_skip").status == 1
+    assert run_on_the_stale_cache("test_skipped.py::Plain", "--hw-on-broken=skip").outcomes == {"test_once": "passed"}
+    project.write("test_plain.py", "def test_it(): ...")
+    assert run_on_the_stale_cache("test_plain.py", "--hw-default-backend=cuda", "--hw-on-broken=skip").status == 1
 
 
 HEALTHY = """
@@ -122,6 +126,7 @@ import pytest, torch
 def hidden_cards():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr("subprocess.Popen", None)
         yield
 
 def test_plain(hidden_cards): ...
@@ -167,8 +172,9 @@ def test_a_card_that_has_failed_since_the_last_run_costs_only_the_tests_that_nee
     source = """
         import pytest
 
-        def test_any(hw_device):
+        def test_any(hw_device, hw_inventory):
             assert hw_device in ("cpu", "npu:1")
+            assert [device.index for device in hw_inventory.backend("npu").faulty] == [0]
 
         @pytest.mark.min_gpus(2)
         def test_both(): ...
@@ -179,6 +185,18 @@ def test_a_card_that_has_failed_since_the_last_run_costs_only_the_tests_that_nee
     run = project.pytest()
     assert run.outcomes == {"test_any[cpu]": "passed", "test_any[npu]": "passed", "test_both": "error"}, run
     assert "since an earlier run: npu:0 is faulty" in run.stdout
+
+
+def test_under_torchrun_a_card_that_has_failed_is_an_error_on_every_rank(project, machine):
+    project.on(machine.vendor("npu", count=3))
+    project.write("test_it.py", "import pytest\n@pytest.mark.hw_distributed(2)\ndef test_it(): ...")
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={spare_port()}"]
+    command = [*launch, *project.pytest_command("--hw-backends=npu")]
+    assert project.python(*command).status == 0
+    machine.change_vendor("npu", count=3, faults={0: "wrong"})
+    run = project.python(*command)
+    assert "npu:0 is faulty" in run.stdout, run
+    assert "1 passed" not in run.stdout
 
 
 def test_a_runtime_that_no_longer_finds_its_cards_is_an_error_for_a_test_that_would_fall_back(project, machine):

@@ -89,3 +89,16 @@ def test_a_world_size_needs_a_topology(arch, size, runs):
     verdict = judge(Needs(world_size=size), "tpu", inventory)
     assert bool(verdict.devices) == runs
     assert runs or (verdict.category, "has topologies only for" in verdict.reason) == ("insufficient", True)
+
+
+@needs("xdist")
+def test_workers_take_turns_on_a_tpu_host(project, machine):
+    source = """
+        import pytest, time, torch
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(hw_device, n):
+            torch.ones(1).to(hw_device)
+            time.sleep(1)
+        """
+    run = project.on(machine.vendor("tpu")).write("test_it.py", source).pytest("-n2", "--hw-backends=tpu")
+    assert run.status == 0, run

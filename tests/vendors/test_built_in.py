@@ -12,6 +12,8 @@ from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._probe.assemble import assemble
 from pytest_hwmatrix._probe.readings import BackendReading, Readings
+from pytest_hwmatrix._probe.survey import inventory_for
+from pytest_hwmatrix._settings import Settings
 
 NO_MEMORY = "MPS backend out of memory (MPS allocated: 0 bytes). Tried to allocate 256 bytes on private pool."
 
@@ -46,14 +48,15 @@ def test_the_count_is_the_runtimes_and_a_lone_card_has_no_placeholder_uuid(proje
 
 def rocm_of(*devices):
     reading = BackendReading(count=len(devices), devices={device.index: device for device in devices})
-    return assemble(Readings(built_in="rocm", torch_archs=("gfx942",), backends={"rocm": reading})).backend("rocm")
+    survey = assemble(Readings(built_in="rocm", torch_archs=("gfx942",), backends={"rocm": reading}))
+    return inventory_for(survey, Settings(), {"CI": "true"}).backend("rocm")
 
 
 @pytest.mark.parametrize(
     ("arch", "kind", "beside_a_card", "faulty"),
     [
         ("gfx1036", "integrated", True, 0),
-        ("gfx1036", "integrated", False, 1),
+        ("gfx1036", "integrated", False, 0),
         ("gfx942", "integrated", True, 1),
         ("gfx906", None, True, 1),
     ],
