@@ -3,9 +3,9 @@
 import functools
 import opcode
 import os
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from traceback import walk_tb  # bound now, since a test may mock it
 from typing import Any
 
 _OURS = Path(__file__).parents[1]
@@ -38,6 +38,11 @@ def private_attribute(owner: Any, path: str, package: str) -> Any:
     except AttributeError:
         raise IncompatibleError(f"{getattr(owner, '__name__', type(owner).__name__)}.{path}", package) from None
     return found
+
+
+def is_instance(error: BaseException, *classes: str) -> bool:
+    """Do as `isinstance` does, by the classes' full names. Their modules may be absent, or a test may mock them."""
+    return any(f"{kind.__module__}.{kind.__name__}" in classes for kind in type(error).__mro__)
 
 
 def members_of(error: BaseException) -> tuple[BaseException, ...]:
@@ -118,7 +123,7 @@ def last_own_place(frames: Iterable[tuple[str, int]], root: Path) -> str | None:
 
 def modules_passed_by(error: BaseException) -> list[str]:
     """Of each frame in its traceback, outermost first."""
-    return [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__)]
 
 
 def is_raised_by_torch(error: BaseException) -> bool:

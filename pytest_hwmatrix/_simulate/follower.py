@@ -2,9 +2,10 @@
 
 import contextlib
 import mmap
-from os import getpid  # bound now, since a test may mock it
+from collections.abc import Iterator
+from os import getpid  # bound now, like `pid_exists`, since a test may mock it
 
-import psutil
+from psutil import pid_exists
 
 from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._ranks.results import Disagreement, TrailReader
@@ -27,6 +28,8 @@ class Follower:
         self._resources.enter_context(child.following_children(str(self._folder)))
         self._jobs: dict[str, Job] = {}
         self.record = Record(self._pid)
+        #: The records of the wider fixtures that are being set up.
+        self._copies: list[Record] = []
 
     def close(self) -> None:
         for job in self._jobs.values():
@@ -43,21 +46,37 @@ class Follower:
 
     def end_test(self) -> None:
         self.record = Record(getpid())
-        launchers.forget_children(psutil.pid_exists)
+        launchers.forget_children(pid_exists)
         for name in [name for name, job in self._jobs.items() if job.is_over]:
             self._jobs.pop(name).close()
 
     def has_used_a_device(self) -> bool:
         return bool(self._is_used[0])
 
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[Record]:
+        """Keep what is logged during the block in a record of its own too."""
+        self.read_log()
+        copy = Record(getpid())
+        self._copies.append(copy)
+        try:
+            yield copy
+        finally:
+            self.read_log()
+            self._copies.remove(copy)
+
     def read(self, *, has_failed: bool) -> Disagreement | None:
         """Bring the record up to date. Return how the children's collectives disagree, if they do."""
+        self.read_log()
+        found = [job.take_disagreement(has_failed=has_failed) for job in self._jobs.values()]
+        return next(filter(None, found), None)
+
+    def read_log(self) -> None:
         for kind, pid, content in self._log.read():
             if kind != "job":
-                self.record.add(kind, pid, content)
+                for record in (self.record, *self._copies):
+                    record.add(kind, pid, content)
                 continue
             name, size = content
             if name not in self._jobs:
                 self._jobs[name] = Job(self._folder / name, size)
-        found = [job.take_disagreement(has_failed=has_failed) for job in self._jobs.values()]
-        return next(filter(None, found), None)

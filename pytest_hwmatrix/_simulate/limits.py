@@ -2,13 +2,22 @@
 
 import re
 import sys
-import traceback
 from collections.abc import Callable
+from traceback import walk_tb  # bound now, since a test may mock it
 from typing import Any, NamedTuple, NoReturn
 
-from pytest_hwmatrix._model.errors import direct_causes, is_raised_by_torch, message_of, modules_passed_by, root_causes
+from pytest_hwmatrix._model.backends import NVIDIA
+from pytest_hwmatrix._model.errors import (
+    direct_causes,
+    exception_chain,
+    is_raised_by_torch,
+    message_of,
+    modules_passed_by,
+    root_causes,
+)
 from pytest_hwmatrix._simulate.installed_torch import declared_bindings
 from pytest_hwmatrix._simulate.log import LOG
+from pytest_hwmatrix._simulate.unwinding import failures_replaced_by
 
 #: What is needed, for the limits that are met in several places.
 OTHER_LAYOUTS = "sparse, nested or quantized tensors"
@@ -17,6 +26,17 @@ MANAGEMENT_LIBRARY = "the GPU's management library"
 HALF_KERNEL = "a half-precision kernel that the CPU lacks"
 _EXTENSION = "a compiled CUDA extension"
 _DRIVER = "the CUDA driver"
+_TRITON = "Triton"
+
+#: The backends behind `torch.cuda`.
+_CUDA_LIKE = (NVIDIA, "rocm")
+#: The backends whose real machines have each of these. Triton has ports, and `sim` stands for any accelerator.
+_FOUND_ON = {
+    _EXTENSION: _CUDA_LIKE,
+    _DRIVER: _CUDA_LIKE,
+    MANAGEMENT_LIBRARY: (NVIDIA,),
+    _TRITON: (*_CUDA_LIKE, "npu", "mlu", "musa", "sim"),
+}
 
 _OUR_MESSAGE = re.compile(r"needs ([^;\n]+); the simulation lacks it")
 #: In a traceback that has become text, this comes before an exception's message.
@@ -99,9 +119,20 @@ def limit_behind(error: BaseException, *, on_cpu: bool = False) -> str | None:
         limit = limit_in(cause)
         return limit is not None and limit.counts(on_cpu=on_cpu)
 
-    causes = root_causes(error, is_limit, what_led_to)
+    causes = roots_of(error, is_limit)
     limit = limit_in(causes[0]) if causes else None
     return None if limit is None else limit.needed
+
+
+def roots_of(error: BaseException, is_root: Callable[[BaseException], bool]) -> list[BaseException]:
+    """Return the exceptions of one kind that account for `error`, and for each failure that it has cut short."""
+    roots = []
+    for failure in exception_chain(error, lambda each: failures_replaced_by(each, what_led_to)):
+        found = root_causes(failure, is_root, what_led_to)
+        if not found:
+            return []
+        roots += found
+    return roots
 
 
 def limit_in(error: BaseException) -> Limit | None:
@@ -110,7 +141,11 @@ def limit_in(error: BaseException) -> Limit | None:
     if needed is not None:
         return Limit(needed, is_own=True)
     needed = _want_of_a_card(error)
-    return None if needed is None else Limit(needed, is_own=False)
+    if needed is None:
+        return None
+    if needed in _FOUND_ON and LOG.backend not in _FOUND_ON[needed]:
+        return None  # the real machine lacks it too
+    return Limit(needed, is_own=False)
 
 
 def what_led_to(error: BaseException) -> list[BaseException]:
@@ -130,12 +165,15 @@ def _own_limit(error: BaseException) -> str | None:
         return error.needed
     if not isinstance(error, RuntimeError) and type(error).__module__ != "torch.jit":
         return None
-    # A pool's worker can't send the frames that tell who raised it, and `assertRaises` drops them.
-    has_lost_its_frames = error.__traceback__ is None or type(error.__cause__).__name__.endswith("RemoteTraceback")
-    if not is_raised_by_torch(error) and not (type(error) is NotImplementedError and has_lost_its_frames):
+    if not is_raised_by_torch(error) and not (type(error) is NotImplementedError and _has_lost_its_frames(error)):
         return None
     ours = _OUR_MESSAGE.match(_headline(error))
     return ours[1] if ours else None
+
+
+def _has_lost_its_frames(error: BaseException) -> bool:
+    """A pool's worker can't send the frames that tell who raised it, and `assertRaises` drops them."""
+    return error.__traceback__ is None or type(error.__cause__).__name__.endswith("RemoteTraceback")
 
 
 def _want_of_a_card(error: BaseException) -> str | None:
@@ -143,11 +181,11 @@ def _want_of_a_card(error: BaseException) -> str | None:
     kind = type(error)
     modules = modules_passed_by(error)
     if isinstance(error, ModuleNotFoundError):
-        return "Triton" if error.name == "triton" else None
+        return _TRITON if error.name == "triton" and _was_searched_for(error) else None
     if kind.__module__ == "torch._inductor.exc" and kind.__name__ == "TritonMissing":
-        return "Triton"
+        return _TRITON
     if any(module.startswith(("triton.runtime.driver", "triton.backends.")) for module in modules):
-        return "Triton"
+        return _TRITON
     if kind.__name__ == "AcceleratorError" and getattr(error, "error_code", None) in _NO_DRIVER:
         return _DRIVER
     if kind.__name__ in ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded"):
@@ -161,12 +199,20 @@ def _want_of_a_card(error: BaseException) -> str | None:
     return None
 
 
+def _was_searched_for(error: ModuleNotFoundError) -> bool:
+    """Tell a module that is not installed from one that a test has blocked, in `sys.modules` or with a hook."""
+    if error.msg != f"No module named {error.name!r}":  # only its words tell Python's two errors apart
+        return False
+    is_importlibs = modules_passed_by(error)[-1:] == ["importlib._bootstrap"]
+    return is_importlibs or is_raised_by_torch(error) or _has_lost_its_frames(error)
+
+
 def _want_in_torchs_words(headline: str, modules: list[str]) -> str | None:
     missing = _MISSING_IMPORT.match(headline)
     if missing and _is_real_binding(missing[1], modules):
         return f"{missing[1]}, which only torch's GPU builds have"
     placeholder = _PLACEHOLDER.match(headline)
-    if placeholder:
+    if placeholder and _is_for_the_simulated_device(placeholder[1] or placeholder[2], modules):
         return f"{placeholder[1] or placeholder[2]}, which only torch's GPU builds have"
     return next((needed for needed, words in _TORCHS_WORDS.items() if re.search(words, headline)), None)
 
@@ -174,7 +220,17 @@ def _want_in_torchs_words(headline: str, modules: list[str]) -> str | None:
 def _is_real_binding(name: str, modules: list[str]) -> bool:
     """Tell a name that a GPU build has from a misspelt one: torch itself has asked for it, or declares it."""
     is_torchs_own_call = bool(modules) and modules[-1].partition(".")[0] == "torch"
-    return is_torchs_own_call or name in declared_bindings()
+    is_real = is_torchs_own_call or name in declared_bindings()
+    return is_real and _is_for_the_simulated_device(name, modules)
+
+
+def _is_for_the_simulated_device(name: str, modules: list[str]) -> bool:
+    """Say whether the simulated machine's torch would have a binding. It is CUDA's, unless it is named as another's."""
+    for other in ("mps", "xpu", "mtia"):
+        is_in_its_package = any(module.split(".")[:2] == ["torch", other] for module in modules)
+        if is_in_its_package or name.lower().lstrip("_").startswith(other):
+            return LOG.backend == other
+    return LOG.backend in _CUDA_LIKE
 
 
 def _headline(error: BaseException) -> str:
@@ -194,7 +250,7 @@ def _is_wrapped_by_the_compiler(error: BaseException, context: BaseException) ->
 
 def _is_a_mismatch(error: BaseException, context: BaseException) -> bool:
     """Say whether `pytest.raises`, `assertRaisesRegex` or the like has raised `error` on catching `context`."""
-    frames = list(traceback.walk_tb(error.__traceback__))
+    frames = list(walk_tb(error.__traceback__))
     # `__exit__` raises it, or the helper that it calls.
     for at in range(max(1, len(frames) - 2), len(frames)):
         frame = frames[at][0]

@@ -35,6 +35,8 @@ class Log:
 
     def __init__(self) -> None:
         self._path: str | None = None
+        #: The simulated backend. It is kept here, since a test may clear the environment.
+        self.backend: str | None = None
         #: It is there once torch has been imported with it.
         self.shim: Shim | None = None
 

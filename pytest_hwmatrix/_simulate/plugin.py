@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -19,9 +20,9 @@ from pytest_hwmatrix._ranks import replay
 from pytest_hwmatrix._ranks.results import Disagreement
 from pytest_hwmatrix._simulate.children.deaths import Causes, ending_of, place_in_script
 from pytest_hwmatrix._simulate.follower import Follower
-from pytest_hwmatrix._simulate.limits import limit_behind, reason_for
+from pytest_hwmatrix._simulate.limits import reason_for
 from pytest_hwmatrix._simulate.log import LOG
-from pytest_hwmatrix._simulate.record import Finding, Met
+from pytest_hwmatrix._simulate.record import Finding, Met, Record
 from pytest_hwmatrix._state import case_of, is_refusal, skip
 
 __tracebackhide__ = True
@@ -47,6 +48,10 @@ class SimulatedRun:
         #: What the phase that has just run has found, and how its children disagreed.
         self._findings: list[Finding] = []
         self._disagreement: Disagreement | None = None
+        #: What was logged while each living fixture of a wider scope was set up.
+        self._fixtures: dict[pytest.FixtureDef[Any], Record] = {}
+        #: A report that is made meanwhile is a subtest's.
+        self._is_in_call = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_begins(self, item: pytest.Item) -> Generator[None]:
@@ -63,11 +68,26 @@ class SimulatedRun:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None]:
-        yield from self._settling(is_setup=False)
+        self._is_in_call = True
+        try:
+            yield from self._settling(is_setup=False)
+        finally:
+            self._is_in_call = False
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None]:
         yield from self._settling(is_setup=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        if fixturedef.scope == "function":
+            return (yield)
+        with self.children.copying() as record:
+            self._fixtures[fixturedef] = record
+            return (yield)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self._fixtures.pop(fixturedef, None)
 
     def _settling(self, *, is_setup: bool) -> Generator[None]:
         try:
@@ -112,6 +132,9 @@ class SimulatedRun:
             limit = self._explain(report, call.excinfo.value, item.config.rootpath, on_cpu=on_cpu)
 
         record = self.children.record
+        for fixture in _fixtures_of(item):
+            if fixture in self._fixtures:
+                record.inherit(self._fixtures[fixture])
         met = record.limits(on_cpu=on_cpu)
         if limit is None and met and report.passed and call.when == "call":
             limit = met[0].limit.needed
@@ -126,7 +149,7 @@ class SimulatedRun:
             _note(report, list(self._limits))
         self._findings = []
         self._disagreement = None
-        if call.when == "call":
+        if call.when == "call" and not self._is_in_call:
             record.forget_limits()
         elif call.when == "teardown":
             self.children.end_test()
@@ -160,7 +183,9 @@ class SimulatedRun:
             details.cause = found.message
             return None
         deaths = self.children.record.deaths
-        ending = ending_of(Causes.of(error), deaths, on_cpu=on_cpu)
+        # pytest raises a wider fixture's exception again for each of its tests.
+        earlier = [death for fixture in self._fixtures.values() for death in fixture.deaths if death not in deaths]
+        ending = ending_of(Causes.of(error), [*deaths, *earlier], on_cpu=on_cpu)
         if ending.culprit is not None:
             details.where = ending.culprit.place(root)
             details.cause = ending.culprit.error
@@ -179,12 +204,27 @@ class SimulatedRun:
         excinfo = getattr(getattr(report, "call", None), "excinfo", None)
         if not report.failed or excinfo is None:
             return report
-        needed = limit_behind(excinfo.value, on_cpu=self._has_only_a_cpu)
+        self.children.read_log()
+        needed = ending_of(Causes.of(excinfo.value), self.children.record.deaths, on_cpu=self._has_only_a_cpu).limit
         if needed is not None:
             report.outcome = "skipped"
             report.longrepr = (str(collector.path), 1, f"Skipped: {reason_for(needed)}")
             _note(report, [needed])
         return report
+
+
+def _fixtures_of(item: pytest.Item) -> list[pytest.FixtureDef[Any]]:
+    """Return the fixtures that a test has been given so far, with those that an override of theirs has asked for."""
+    request = getattr(item, "_request", None)
+    if not request:
+        return []
+    used = []
+    for name, given in request._fixture_defs.items():
+        used.append(given)
+        overridden = [each for each in request._arg2fixturedefs.get(name, ()) if each is not given]
+        while overridden and name in used[-1].argnames:
+            used.append(overridden.pop())
+    return used
 
 
 def _name_limits(report: pytest.TestReport, met: Sequence[Met]) -> None:

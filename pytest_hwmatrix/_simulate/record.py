@@ -54,6 +54,11 @@ class Record:
             for limit in death.causes.limits:
                 self._met[Met(limit, in_child=True)] = None
 
+    def inherit(self, fixture: "Record") -> None:
+        """Take on the limits that a wider fixture met when it was set up, perhaps for an earlier test."""
+        self._met |= fixture._met
+        self.bypassed |= fixture.bypassed
+
     def limits(self, *, on_cpu: bool) -> list[Met]:
         """Return the limits that have been met since `forget_limits`."""
         return [met for met in self._met if met.limit.counts(on_cpu=on_cpu)]

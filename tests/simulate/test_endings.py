@@ -1,10 +1,13 @@
 """The simulation's rules as pure functions: what has ended a test, and what its log means."""
 
+import contextlib
 import ctypes
+import importlib
 import json
 import pickle
 import sys
 import unittest
+from unittest import mock
 
 import pytest
 
@@ -15,9 +18,15 @@ from pytest_hwmatrix._simulate.children.deaths import Causes, Death, Ending, end
 from pytest_hwmatrix._simulate.children.launchers import Child, passes_failure_on
 from pytest_hwmatrix._simulate.installed_torch import declared_bindings
 from pytest_hwmatrix._simulate.limits import Limit, MissingFunctionError, SimulationLimitError, limit_behind
+from pytest_hwmatrix._simulate.log import LOG
 from pytest_hwmatrix._simulate.record import Met, Record
 
 needs_groups = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs exception groups")
+
+
+@pytest.fixture(autouse=True)
+def on_simulated_cuda(monkeypatch):
+    monkeypatch.setattr(LOG, "backend", "cuda")
 
 
 def raised_by(function):
@@ -40,7 +49,22 @@ def missing_function():
     raise MissingFunctionError("a nap")
 
 
-def missing_triton():
+def missing_triton(load=__import__):
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", []):  # as if it were not installed
+        sys.modules.pop("triton", None)
+        load("triton")
+
+
+def missing_triton_by_name():
+    missing_triton(importlib.import_module)
+
+
+def triton_blocked_in_sys_modules():
+    with mock.patch.dict(sys.modules, triton=None):
+        import triton  # noqa: F401
+
+
+def triton_blocked_by_a_hook():
     raise ModuleNotFoundError("No module named 'triton'", name="triton")
 
 
@@ -145,6 +169,9 @@ def group_with_a_cycle():
         (unittest_expected_other_words, "a nap", "a nap"),
         pytest.param(group_of_limits, "a nap", "a nap", marks=needs_groups),
         (missing_triton, "Triton", None),
+        (missing_triton_by_name, "Triton", None),
+        (triton_blocked_in_sys_modules, None, None),
+        (triton_blocked_by_a_hook, None, None),
         pytest.param(missing_runtime, "a compiled CUDA extension", None, marks=linux_only),
         (misspelt_part_of_triton, None, None),
         (raised_while_handling_a_limit, None, None),
@@ -163,6 +190,66 @@ def test_an_exception_is_a_limit_only_if_one_caused_it(function, on_a_device, on
     error = raised_by(function)
     assert limit_behind(error) == on_a_device
     assert limit_behind(error, on_cpu=True) == on_cpu
+
+
+@pytest.mark.parametrize(
+    ("function", "backends"),
+    [
+        (missing_triton, ["cuda", "rocm", "npu", "sim"]),
+        pytest.param(missing_runtime, ["cuda", "rocm"], marks=linux_only),
+    ],
+)
+def test_what_the_real_machine_lacks_too_is_no_limit(monkeypatch, function, backends):
+    excused = []
+    for backend in ("cuda", "rocm", "npu", "sim", "mps", "tpu"):
+        monkeypatch.setattr(LOG, "backend", backend)
+        if limit_behind(raised_by(function)):
+            excused.append(backend)
+    assert excused == backends
+
+
+@contextlib.contextmanager
+def profiled():
+    try:
+        yield
+    finally:
+        limit()
+
+
+#: Each meets a limit while an earlier exception is being handled.
+STILL_FAILURES = [
+    "try: assert 1 + 1 == 3\nfinally: limit()",
+    "try: 1 / 0\nfinally: limit()",
+    "try: sys.exit(1)\nfinally: limit()",
+    "try: 1 / 0\nfinally: raised_from_a_limit()",
+    "try: 1 / 0\nfinally: pytest_expected_other_words()",
+    "try: 1 / 0\nfinally:\n for _ in 'ab': limit()",
+    "try: 1 / 0\nfinally:\n try: {}[0]\n except KeyError: limit()",
+    "try:\n with profiled(): 1 / 0\nfinally: limit()",
+    "with profiled(): 1 / 0",
+    "with contextlib.ExitStack() as stack: stack.callback(limit); 1 / 0",
+    "try: 1 / 0\nexcept Exception: limit(); raise",
+    "try: 1 / 0\nexcept Exception as error: limit(); raise KeyError from error",
+    "try: assert 1 + 1 == 3\nexcept AssertionError: limit()",
+    "try: pytest.fail('wrong')\nexcept BaseException: limit()",
+]
+ONLY_LIMITS = [
+    "try: import no_such_module\nexcept ImportError: limit()",
+    "try: 1 / 0\nexcept Exception as error: assert limit()",
+    "try: 1 / 0\nexcept Exception as error:\n if not error.args: raise\n limit()",
+    "try:\n try: 1 / 0\n except Exception: limit()\nfinally: print()",
+    "try: 1 / 0\nexcept Exception: raise SimulationLimitError('a nap') from None",
+    "try: limit()\nfinally: limit()",
+    "try: pytest.skip('no')\nfinally: limit()",
+    "try: sys.exit(0)\nfinally: limit()",
+    "with profiled(): pass",
+]
+
+
+@pytest.mark.parametrize("code", STILL_FAILURES + ONLY_LIMITS)
+def test_a_limit_does_not_excuse_a_failure_that_it_cuts_short(code):
+    error = raised_by(lambda: exec(code, dict(globals())))
+    assert limit_behind(error) == ("a nap" if code in ONLY_LIMITS else None)
 
 
 @pytest.mark.parametrize("function", [limit, missing_function])

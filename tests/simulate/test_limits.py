@@ -39,9 +39,39 @@ def test_while_handling_a_limit_failed():
     try: meet_a_limit()
     except Exception: assert 1 == 2
 
+def test_before_a_limit_in_finally_failed():
+    try: torch.ones(2, device=device) + torch.ones(2)
+    finally: meet_a_limit()
+
+if device.type != "cuda":
+    def test_hard_coded_device_failed(): torch.cuda.set_device(0)
+    def test_hard_coded_statistics_failed(): torch.cuda.reset_peak_memory_stats(0)
+    def test_hard_coded_event_failed(): torch.cuda.Event(enable_timing=True).record()
+def test_hard_coded_xpu_failed(): torch.xpu.Event()
+
+@pytest.fixture(scope="module")
+def fallback():
+    with contextlib.suppress(Exception): meet_a_limit()
+@pytest.mark.parametrize("turn", [1, 2])
+def test_fixture_caught_a_limit_skipped(fallback, turn): torch.ones(1, device=device)
+def test_asks_for_that_fixture_late_skipped(request): request.getfixturevalue("fallback"); torch.ones(1, device=device)
+class TestOverride:
+    @pytest.fixture
+    def fallback(self, fallback): pass
+    def test_extends_that_fixture_skipped(self, fallback): torch.ones(1, device=device)
+class TestReplacement:
+    @pytest.fixture
+    def fallback(self): pass
+    def test_replaces_that_fixture_passed(self, fallback): torch.ones(1, device=device)
+
 def test_limit_skipped(): meet_a_limit()
 def test_caught_limit_skipped():
     with contextlib.suppress(Exception): meet_a_limit()
+if hasattr(pytest, "Subtests"):
+    def test_caught_before_subtests_skipped(subtests):
+        with contextlib.suppress(Exception): meet_a_limit()
+        for turn in range(2):
+            with subtests.test(turn=turn): pass
 def test_wrapped_limit_skipped():
     try: meet_a_limit()
     except Exception as error: raise KeyError("no kernel") from error
@@ -62,6 +92,11 @@ def test_mocks_a_failing_synchronize_passed(monkeypatch):
     monkeypatch.setattr(api, "synchronize", lambda *arguments: 1 / 0)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda *arguments: 1 / 0)
 """
+CHILD_ON_IMPORT = """
+import subprocess, sys
+code = "from pytest_hwmatrix._simulate.limits import lacking; lacking('a nap')()"
+subprocess.run([sys.executable, "-c", code], check=True)
+"""
 
 
 @pytest.fixture(params=["cuda", "sim", *variations("rocm")])
@@ -73,14 +108,18 @@ def simulate(request, project, machine):
 
 def test_types_and_raisers_tell_a_limit(project, simulate):
     project.write("test_it.py", SUITE).write("test_syntax.py", "CUDA_HOME = = 1")
+    project.write("test_child_on_import.py", CHILD_ON_IMPORT)
     run = project.pytest(*simulate, "--hw-report=run.json", "--hw-on-untouched=fail", "--continue-on-collection-errors")
     assert run.cases.pop("test_syntax").outcome == "error"
+    assert run.cases.pop("test_child_on_import").outcome == "skipped"
     assert run.outcomes == {name: name.partition("[")[0].rpartition("_")[2] for name in run.outcomes}, run
     assert "Before this failure, the test caught a limit of the simulation: it lacks sparse" in run.stdout
     validate(report := project.read_json("run.json"), "run")
     results = {result["test"].partition("::")[2]: result for result in report["results"]}
     for name in ("test_after_a_caught_limit_failed", "test_caught_limit_skipped", "test_elsewhere_skipped"):
         assert results[name]["limits"] == ["sparse, nested or quantized tensors"]
+    if hasattr(pytest, "Subtests"):
+        assert results["test_caught_before_subtests_skipped"]["outcome"] == "skipped"
     assert {result["category"] for name, result in results.items() if name.endswith("skipped")} == {"insufficient"}
     assert "limits" not in results["test_telemetry_passed"]
 

@@ -4,10 +4,12 @@ import concurrent.futures
 import contextlib
 import ctypes
 import multiprocessing
+import os
 import resource
 import shlex
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -186,3 +188,85 @@ def test_bad_label_in_a_child_that_never_waits_failed():
 def test_bad_label_in_a_child_that_is_expected_to_die_of_it_passed():
     run = subprocess.run(python(f"{BAD_LABEL}; loss.item()"), capture_output=True)
     assert b"device-side assert triggered" in run.stderr
+
+
+def test_child_meets_a_limit_on_its_way_out_failed():
+    subprocess.run(python(f"try: assert 1 + 1 == 3\nfinally: {LIMIT}"), check=True)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    subprocess.run(python(LIMIT), check=True)
+
+
+@pytest.mark.parametrize("turn", [1, 2])
+def test_child_of_a_shared_fixture_skipped(trained, turn):
+    pytest.fail("its fixture has raised")
+
+
+def test_os_functions_can_be_sent_to_a_pool_passed(pool):
+    assert pool.map(os.system, ["true"]) == [0]
+
+
+def test_os_functions_bind_no_self_passed():
+    class Runner:
+        execute = os.system
+        spawn = os.posix_spawnp
+
+    assert Runner().execute("true") == 0
+    assert os.waitpid(Runner().spawn("true", ["true"], os.environ), 0)[1] == 0
+
+
+class Supervisor(FORK.Process):
+    def work(self):
+        pass
+
+    def run(self):
+        worker = multiprocessing.get_context("spawn").Process(target=self.work)
+        worker.start()
+        worker.join()
+        sys.exit(worker.exitcode)
+
+
+def test_process_starts_its_own_method_passed():
+    supervisor = Supervisor()
+    supervisor.start()
+    supervisor.join()
+    assert supervisor.exitcode == 0
+
+
+@pytest.mark.parametrize("name", ["signal", "json"])
+def test_script_gets_its_own_sibling_passed(tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("RATE = 16000")
+    (tmp_path / "main.py").write_text(f"from {name} import RATE")
+    subprocess.run([sys.executable, tmp_path / "main.py"], check=True)
+
+
+def test_script_with_siblings_dies_of_a_limit_skipped(tmp_path):
+    for name in ("platform", "queue", "dataclasses", "signal"):
+        (tmp_path / f"{name}.py").touch()
+    (tmp_path / "main.py").write_text(f"import dataclasses, signal; {LIMIT}")
+    subprocess.run([sys.executable, tmp_path / "main.py"], check=True)
+
+
+def test_environment_is_replaced_by_a_mock_passed():
+    with mock.patch("os.environ", {"WORKERS": 1}):
+        subprocess.run(["/bin/sh", "-c", 'test -z "$WORKERS"'], check=True)
+
+
+def test_fork_while_open_is_mocked_passed(capfd, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)  # pytest's would keep the error to itself
+    with mock.patch("builtins.open", mock.mock_open()):
+        child = FORK.Process(target=int)
+        child.start()
+        child.join()
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "name", ["subprocess.CalledProcessError", "torch.multiprocessing.spawn.ProcessRaisedException"]
+)
+def test_launchers_exception_is_mocked_failed(monkeypatch, name):
+    module, _, attribute = name.rpartition(".")
+    monkeypatch.setattr(sys.modules[module], attribute, mock.Mock())
+    assert 1 + 1 == 3

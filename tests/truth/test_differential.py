@@ -142,12 +142,12 @@ def test_cards_that_die_between_two_runs_with_one_cache_give_only_errors(project
 
 
 WITH_CHILDREN = """
-import contextlib, ctypes, multiprocessing, os, shlex, subprocess, sys, unittest
+import contextlib, multiprocessing, os, shlex, subprocess, sys, unittest
 from unittest import mock
 import pytest, torch
 
 # This limit takes no torch, so that the children start quickly.
-LIMIT = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcudart.so.99')"]
+LIMIT = [sys.executable, "-c", "from pytest_hwmatrix._simulate.limits import lacking; lacking('a nap')()"]
 FORK = multiprocessing.get_context("fork")
 
 def python(code):
@@ -190,6 +190,7 @@ OWN_FAILURES = {
     "spawn": "torch.multiprocessing.start_processes(lambda rank: 1 / 0, start_method='fork')",
     "handler": "try: subprocess.check_call(LIMIT)\nexcept subprocess.CalledProcessError: assert 1 + 1 == 3",
     "no_error": "try: meet_a_limit()\nexcept NotImplementedError:\n    with pytest.raises(KeyError): pass",
+    "finally": "try: 1 / 0\nfinally: meet_a_limit()",
     "own_cause": "error = KeyError(child)\nraise error from error",
 }
 

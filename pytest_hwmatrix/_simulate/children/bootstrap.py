@@ -64,6 +64,7 @@ def start() -> None:
         from pytest_hwmatrix._simulate.children import child
 
         child.start()
+    _make_way_for_siblings()
     _run_hidden_sitecustomize()
 
 
@@ -122,6 +123,40 @@ def _log_unsimulated(environment: str) -> None:
     line = f'["bypassed", {os.getpid()}, "devices for a child in {environment}"]\n'
     with open(os.path.join(_LOG_FOLDER, "log"), "ab", buffering=0) as log:
         log.write(line.encode())
+
+
+def _make_way_for_siblings() -> None:
+    """Forget each standard module that we have imported, if the program has one of that name beside it."""
+    loaded = list(sys.modules)
+    if "sitecustomize" not in loaded:
+        return
+    # A module is listed from the start of its import, so all that follows this one is our doing.
+    ours = loaded[loaded.index("sitecustomize") :]
+    folder = _programs_folder()
+    if folder is None:
+        return
+    for name in set(ours).intersection(getattr(sys, "stdlib_module_names", ())):
+        sibling = importlib.machinery.PathFinder.find_spec(name, [folder])
+        own_file = getattr(sys.modules[name], "__file__", None)  # a built-in module has none, and can't be hidden
+        if sibling is None or not sibling.has_location or own_file in (None, sibling.origin):
+            continue
+        for each in ours:
+            if each.partition(".")[0] == name:
+                del sys.modules[each]
+
+
+def _programs_folder() -> "str | None":
+    """Return the folder that Python is about to put first on `sys.path`."""
+    if sys.flags.isolated or getattr(sys.flags, "safe_path", False):
+        return None
+    program: str = getattr(sys, "argv", [""])[0]
+    if program in ("", "-", "-c", "-m"):
+        return ""
+    try:
+        program = os.path.realpath(program)
+    except FileNotFoundError:  # the working directory has been removed
+        return None
+    return program if os.path.isdir(program) else os.path.dirname(program)
 
 
 def _run_hidden_sitecustomize() -> None:

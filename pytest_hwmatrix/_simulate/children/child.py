@@ -10,10 +10,11 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator
+from io import FileIO  # a test may have mocked `open` when it forks
 from typing import Any
 
 from pytest_hwmatrix._model.variables import FOLLOWED_VARIABLE
-from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, starting
+from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, siblings, starting
 from pytest_hwmatrix._simulate.log import LOG
 from pytest_hwmatrix._system import call_in_each_fork
 
@@ -34,6 +35,8 @@ class _ThisProcess:
     #: Told how it ends: True if that is by an exception.
     leave_job: Callable[[bool], None] | None = None
     has_ended = False
+    #: `sys.path` before the program added to it. A fork of the process that runs the tests has none.
+    first_path: list[str] | None = None
 
 
 this = _ThisProcess()
@@ -42,6 +45,7 @@ this = _ThisProcess()
 def start() -> None:
     """Become a child, if a test has started this process. Importing torch calls it again, for want of a `site`."""
     if this.folder is None and this.own_folder is None and os.environ.get(FOLLOWED_VARIABLE):
+        this.first_path = list(sys.path)
         starting.pass_on()
         _follow_forks()
         _become_child(os.environ[FOLLOWED_VARIABLE])
@@ -118,7 +122,7 @@ def _direct_the_log() -> None:
 
 def _follow_device() -> None:
     if this.report_use is not None and this.folder is not None and os.path.isdir(this.folder):
-        with open(os.path.join(this.folder, USE_FILE), "r+b") as file:
+        with FileIO(os.path.join(this.folder, USE_FILE), "r+") as file:
             this.report_use(mmap.mmap(file.fileno(), 0))
 
 
@@ -163,9 +167,13 @@ def follow_multiprocessing() -> None:
 
     bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
 
-    def run_noting_end(run: Callable[[], None]) -> None:
+    def run_noting_end(process: Any, own_run: Callable[[], None] | None) -> None:
+        # The process is left as it was, since it may be pickled for one that it starts in turn.
+        del process.run
+        if own_run is not None:
+            process.run = own_run
         try:
-            run()
+            process.run()
         except BaseException as error:
             _note_end(_behind_spawns_exit(error))
             raise
@@ -173,7 +181,7 @@ def follow_multiprocessing() -> None:
 
     def bootstrap_noting_end(process: Any, *args: Any, **options: Any) -> Any:
         start()
-        process.run = functools.partial(run_noting_end, process.run)
+        process.run = functools.partial(run_noting_end, process, vars(process).get("run"))
         return bootstrap(process, *args, **options)
 
     BaseProcess._bootstrap = bootstrap_noting_end  # type: ignore[attr-defined]
@@ -182,10 +190,11 @@ def follow_multiprocessing() -> None:
 
 def _behind_spawns_exit(error: BaseException) -> BaseException | None:
     """Return the exception that a process dies of. `torch.multiprocessing.spawn` exits while it handles that."""
-    from pytest_hwmatrix._model.errors import modules_passed_by
-
     if not isinstance(error, SystemExit):
         return error
+    with _own_imports():
+        from pytest_hwmatrix._model.errors import modules_passed_by
+
     return error.__context__ if modules_passed_by(error)[-1] == "torch.multiprocessing.spawn" else None
 
 
@@ -196,6 +205,11 @@ def _note_end(error: BaseException | None) -> None:
     if this.leave_job is not None:
         this.leave_job(error is not None)
     if isinstance(error, Exception):
-        from pytest_hwmatrix._simulate.children.deaths import Death
+        with _own_imports():
+            from pytest_hwmatrix._simulate.children.deaths import Death
 
-        LOG.add("death", Death.of(error, this.job))
+            LOG.add("death", Death.of(error, this.job))
+
+
+def _own_imports() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if this.first_path is None else siblings.set_aside(this.first_path)

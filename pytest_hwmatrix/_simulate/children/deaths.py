@@ -1,20 +1,24 @@
 """The exceptions that children have died of, and what has ended a test: a limit, a child's failure, or its own."""
 
+# Functions are bound now, since a test may mock their modules' members.
 import contextlib
 import os
-import traceback
 from collections.abc import Sequence
+from os import getpid
 from pathlib import Path, PurePath
+from signal import SIGTERM
+from traceback import format_exception, walk_tb
 from typing import Any, NamedTuple
 
-import psutil
+from psutil import Error as ProcessError
+from psutil import Process
 
-from pytest_hwmatrix._model.errors import last_own_place, message_of, root_causes
+from pytest_hwmatrix._model.errors import is_instance, last_own_place, message_of
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._ranks.results import has_lost_a_peer
 from pytest_hwmatrix._simulate.children import SCRIPT_NAMES
-from pytest_hwmatrix._simulate.children.launchers import Child, children_named_by, passes_failure_on
-from pytest_hwmatrix._simulate.limits import Limit, limit_in, what_led_to
+from pytest_hwmatrix._simulate.children.launchers import Child, passes_failure_on, pids_of
+from pytest_hwmatrix._simulate.limits import Limit, limit_in, roots_of
 
 
 class Causes(NamedTuple):
@@ -28,7 +32,7 @@ class Causes(NamedTuple):
         def is_root(cause: BaseException) -> bool:
             return bool(children_named_by(cause)) or limit_in(cause) is not None
 
-        roots = root_causes(error, is_root, what_led_to)
+        roots = roots_of(error, is_root)
         limits = [limit for limit in map(limit_in, roots) if limit is not None]
         children = [child for root in roots for child in children_named_by(root)]
         return cls(limits, children)
@@ -52,15 +56,15 @@ class Death(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, job: str | None) -> "Death":
-        frames = list(traceback.walk_tb(error.__traceback__))
+        frames = list(walk_tb(error.__traceback__))
         scripts = [each.f_code.co_filename for each, _ in frames if each.f_globals.get("__name__") in SCRIPT_NAMES]
         return cls(
-            pids=[os.getpid(), *_shells_that_fail_too()],
+            pids=[getpid(), *_shells_that_fail_too()],
             causes=Causes.of(error),
             job=job,
             has_lost_a_peer=has_lost_a_peer(error),
             error=one_line(f"{type(error).__name__}: {message_of(error)}"),
-            text="".join(traceback.format_exception(error)),
+            text="".join(format_exception(error)),
             frames=[(_absolute(frame.f_code.co_filename), line) for frame, line in frames],
             script=_absolute(scripts[-1]) if scripts else None,
         )
@@ -105,6 +109,18 @@ def ending_of(causes: Causes, deaths: Sequence[Death], *, on_cpu: bool) -> Endin
     return next((ending for ending in endings if ending.culprit is not None), Ending())
 
 
+def children_named_by(error: BaseException) -> list[Child]:
+    """Return the children whose failure a launcher reports with this exception. Any other exception has none."""
+    if is_instance(error, "subprocess.CalledProcessError"):
+        return [Child(pid) for pid in pids_of(error)]
+    launchers: Any = error
+    if is_instance(error, "torch.multiprocessing.spawn.ProcessRaisedException"):
+        return [Child(launchers.error_pid)]
+    if is_instance(error, "torch.distributed.elastic.multiprocessing.errors.ChildFailedError"):
+        return [Child(each.pid, each.exitcode == -SIGTERM) for each in launchers.failures.values()]
+    return []
+
+
 def _deaths_among(children: Sequence[Child], deaths: Sequence[Death]) -> list[Death | None]:
     """Return the deaths of these children and their peers, and None for each that has failed without an exception."""
     pids = {child.pid for child in children}
@@ -127,8 +143,8 @@ def place_in_script(path: str, line: int) -> str | None:
 
 def _shells_that_fail_too() -> list[int]:
     pids = []
-    with contextlib.suppress(psutil.Error):  # an ancestor may have ended, or be another user's
-        for parent in psutil.Process().parents():
+    with contextlib.suppress(ProcessError):  # an ancestor may have ended, or be another user's
+        for parent in Process().parents():
             if not passes_failure_on(parent.cmdline()):
                 break
             pids.append(parent.pid)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
+from psutil import pid_exists  # bound now, since a test may mock it
 
 from pytest_hwmatrix._ranks.calls import WAY_OUT
 from pytest_hwmatrix._ranks.results import Disagreement, TrailReader, trail_path
@@ -27,7 +27,7 @@ class Job:
     def is_over(self) -> bool:
         """A rank that was killed has noted nothing."""
         return bool(self._pids) and not any(
-            psutil.pid_exists(pid) for rank, pid in self._pids.items() if rank not in self._exited
+            pid_exists(pid) for rank, pid in self._pids.items() if rank not in self._exited
         )
 
     def read(self) -> None:

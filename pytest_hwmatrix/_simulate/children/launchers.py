@@ -6,7 +6,6 @@ made. This runs at the start of each Python child, so it imports little.
 
 import functools
 import os
-import signal
 import subprocess
 import sys
 from _thread import get_ident
@@ -43,20 +42,10 @@ class _Started(NamedTuple):
 _started: dict[int, _Started] = {}
 
 
-def children_named_by(error: BaseException) -> list[Child]:
-    """Return the children whose failure a launcher reports with this exception. Any other exception has none."""
-    if isinstance(error, subprocess.CalledProcessError):
-        return [Child(pid) for pid in vars(error).get(_PIDS, ())]
-    launchers: Any = error
-    if _is_instance(error, "torch.multiprocessing.spawn", "ProcessRaisedException"):
-        return [Child(launchers.error_pid)]
-    if _is_instance(error, "torch.distributed.elastic.multiprocessing.errors", "ChildFailedError"):
-        return [Child(each.pid, each.exitcode == -signal.SIGTERM) for each in launchers.failures.values()]
-    return []
-
-
-def _is_instance(error: BaseException, module: str, name: str) -> bool:
-    return isinstance(error, getattr(sys.modules.get(module), name, ()))
+def pids_of(error: BaseException) -> Sequence[int]:
+    """Return the ids that a `CalledProcessError` was given when it was made."""
+    pids: Sequence[int] = vars(error).get(_PIDS, ())
+    return pids
 
 
 def passes_failure_on(command: Sequence[str]) -> bool:

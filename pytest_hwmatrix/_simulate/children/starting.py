@@ -8,10 +8,12 @@ import functools
 import os
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
+from os import environ  # a test may replace `os.environ`, but children still inherit this one
 from typing import Any
 
 from pytest_hwmatrix._model.variables import FOLDER_VARIABLE, FOLLOWED_VARIABLE, SHIM_VARIABLE
 from pytest_hwmatrix._simulate.children import launchers
+from pytest_hwmatrix._simulate.log import LOG
 
 __tracebackhide__ = True
 _variables: dict[str, str] = {}
@@ -22,9 +24,10 @@ def pass_on() -> None:
     _variables.clear()
     _variables.update(
         (name, value)
-        for name, value in os.environ.items()
+        for name, value in environ.items()
         if name.startswith("HWMATRIX_SIMULATED") or name == "USE_HUB_KERNELS"
     )
+    LOG.backend = _variables.get("HWMATRIX_SIMULATED_DEVICES")  # importing its name would slow every start
     _wrap_process_starts()
 
 
@@ -32,12 +35,14 @@ def pass_on() -> None:
 def passing_on() -> Iterator[None]:
     """Do as `pass_on` does, until the block ends."""
     earlier = dict(_variables)
+    earlier_backend = LOG.backend
     pass_on()
     try:
         yield
     finally:
         _variables.clear()
         _variables.update(earlier)
+        LOG.backend = earlier_backend
 
 
 def missing_from(environment: Mapping[str, str]) -> dict[str, str]:
@@ -59,22 +64,22 @@ def missing_from(environment: Mapping[str, str]) -> dict[str, str]:
 @contextlib.contextmanager
 def in_own_environment() -> Iterator[None]:
     """Complete this process's environment, which the test may have cleared, for a call that takes none."""
-    missing = missing_from(os.environ)
-    earlier = {name: os.environ.get(name) for name in missing}
-    os.environ.update(missing)
+    missing = missing_from(environ)
+    earlier = {name: environ.get(name) for name in missing}
+    environ.update(missing)
     try:
         yield
     finally:
         for name, value in earlier.items():
             if value is None:
-                del os.environ[name]
+                environ.pop(name, None)
             else:
-                os.environ[name] = value
+                environ[name] = value
 
 
 def _completed(given: Mapping[Any, Any] | None) -> Mapping[Any, Any] | None:
     """Return the environment for a new process. As in `subprocess`, None stands for this process's own."""
-    source = os.environ if given is None else given
+    source = environ if given is None else given
     environment = {os.fsdecode(name): os.fsdecode(value) for name, value in source.items()}
     missing = missing_from(environment)
     return environment | missing if missing else given
@@ -96,10 +101,27 @@ def _wrap_process_starts() -> None:
     subprocess.Popen.__init__ = start  # type: ignore[method-assign,assignment]
     launchers.watch_failures()
     for name in ("system", "execv"):
-        setattr(os, name, in_own_environment()(getattr(os, name)))
+        setattr(os, name, _OsFunction(in_own_environment()(getattr(os, name))))
     for name in ("execve", "posix_spawn", "posix_spawnp"):
         if hasattr(os, name):
-            setattr(os, name, _with_completed_environment(getattr(os, name)))
+            setattr(os, name, _OsFunction(_with_completed_environment(getattr(os, name))))
+
+
+class _OsFunction:
+    """Stands in for a built-in function of `os`. Like that, it is pickled by name and binds no `self` in a class."""
+
+    __name__: str
+
+    def __init__(self, wrapper: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, wrapper)
+        self.__module__ = "os"
+        self._wrapper = wrapper
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._wrapper(*args, **options)
+
+    def __reduce__(self) -> str:
+        return self.__name__
 
 
 def _with_completed_environment(original: Callable[..., Any]) -> Callable[..., Any]:
