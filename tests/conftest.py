@@ -64,7 +64,7 @@ def new_machine(tmp_path_factory, shim):
             pytest.skip("the stand-in NVML needs Linux and a C compiler")
         library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
         source = Path(__file__).parent / "standins/nvml.c"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+        subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, source], check=True)
         return library
 
     has_real_nvml = ctypes.util.find_library("nvidia-ml") is not None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import importlib.util
 import json
@@ -26,6 +27,7 @@ _INHERITED = (
     *("SYSTEMROOT", "COMSPEC", "PATHEXT", "TEMP", "TMP", "USERPROFILE", "USERNAME", "APPDATA", "LOCALAPPDATA"),
 )
 _TIME_LIMIT = 300
+_CAN_FORK = sys.platform == "linux" and bool(importlib.util.find_spec("torch")) and "TESTS_NO_FORKS" not in os.environ
 _INSTALLED_PLUGINS = {entry.name for entry in importlib.metadata.entry_points(group="pytest11")}
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -83,17 +85,31 @@ class Run:
         return f"exit status {self.status}\n{self.output}"
 
 
+def _base_environment():
+    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    environment["COLUMNS"] = "200"
+    # Idle threads would spin on the cores that other tests are waiting for.
+    environment |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+    if sys.platform == "win32":  # pipes would use the code page
+        environment["PYTHONIOENCODING"] = "utf-8"
+    return environment
+
+
+@functools.cache
+def _fork_server():
+    from fork_server import Server
+
+    return Server.start(_base_environment())
+
+
 class Project:
     def __init__(self, folder, environment):
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
-        self.environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | environment
+        self.environment = _base_environment() | environment
         # Lets `survivors` tell this project's processes from all others.
-        self.environment |= {"HARNESS_PROJECT": str(folder), "COLUMNS": "200"}
-        # Idle threads would spin on the cores that other tests are waiting for.
-        self.environment |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
-        if sys.platform == "win32":  # pipes would use the code page
-            self.environment["PYTHONIOENCODING"] = "utf-8"
+        self.environment["HARNESS_PROJECT"] = str(folder)
+        self._may_fork = _CAN_FORK
         # Any other costs every run, and every rank, the time of its import.
         self._plugins = {"hwmatrix", "xdist", "rerunfailures", "timeout"}
 
@@ -117,17 +133,23 @@ class Project:
     def read_json(self, name):
         return json.loads(self.read(name))
 
+    def with_new_interpreters(self):
+        """For tests of what a process imports, and of how it starts and ends. Otherwise its Pythons are forks."""
+        self._may_fork = False
+        return self
+
     def start(self, *arguments, **variables):
-        return subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            cwd=self.folder,
-            env=self.environment | variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-        )
+        with _fork_server().in_use() if self._may_fork else contextlib.nullcontext():
+            return subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                cwd=self.folder,
+                env=self.environment | variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+            )
 
     def python(self, *arguments, stdin="", **variables):
         return finish(self.start(*arguments, **variables), stdin)

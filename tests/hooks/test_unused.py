@@ -46,6 +46,7 @@ def backend(): ...
 
 
 def test_it_imports_nothing_heavy_starts_no_process_and_writes_no_file(project, machine):
+    project.with_new_interpreters()
     project.on(machine).write(
         "sitecustomize.py",
         """
@@ -81,6 +82,7 @@ def test_ids_order_outcomes_and_output_are_the_same(project, options):
 
 
 def test_collecting_a_marked_suite_touches_nothing(project, machine):
+    project.with_new_interpreters()
     project.on(machine).write(
         "test_it.py",
         """
@@ -155,6 +157,7 @@ def test_a_suite_that_registers_or_wraps_our_names_still_uses_them(project):
 
 
 def test_mentioning_us_is_not_using_us(project, machine):
+    project.with_new_interpreters()
     project.on(machine).write(
         "test_it.py",
         """

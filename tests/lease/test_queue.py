@@ -183,6 +183,7 @@ def test_a_kept_lease_outlasts_later_claims_and_never_waits_for_those_who_wait_f
 @posix_only
 def test_a_kept_lease_lasts_through_the_interpreters_shutdown(project, folder, queue):
     """An exclusive card is free only once its process has gone, which is long after pytest's own end."""
+    project.with_new_interpreters()
     holder = HOLDER.partition('print("held"')[0] + (
         "queue.keep(); queue.leave()\n"
         "class Context:\n"

@@ -104,6 +104,7 @@ def test_a_torch_that_does_not_import_is_not_read_as_no_gpu(project, machine):
 
 
 def test_detect_matches_the_command_and_imports_neither_torch_nor_nvml(project):
+    project.with_new_interpreters()
     code = (
         "import sys, pytest_hwmatrix as hw; found = hw.detect(); assert isinstance(found, hw.Inventory); "
         "print(*found.present(), {'torch', 'pynvml'} & set(sys.modules))"

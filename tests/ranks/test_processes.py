@@ -55,6 +55,7 @@ def test_two_runs_at_once_with_a_port_that_is_taken(project):
 
 @linux_only
 def test_a_library_that_reads_the_start_up_environment_as_go_does_finds_it(project):
+    project.with_new_interpreters()
     project.write(
         "test_it.py",
         """

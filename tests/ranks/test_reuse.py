@@ -191,6 +191,7 @@ def test_a_variable_that_a_test_module_sets_holds_for_what_ranks_import_ahead(pr
 
 
 def test_parameters_from_a_set_agree_and_random_ones_get_a_clear_error(project):
+    project.with_new_interpreters()
     project.write(
         "test_it.py",
         """

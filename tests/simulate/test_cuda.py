@@ -270,6 +270,7 @@ int nvmlInitWithFlags(unsigned flags) { return called(); }
 
 
 def test_no_process_of_the_run_reaches_the_hosts_driver(project):
+    project.with_new_interpreters()
     project.write("driver/driver.c", REAL_DRIVER).environment["LD_LIBRARY_PATH"] = str(project.folder / "driver")
     for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
         command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, "driver.c"]

@@ -63,6 +63,7 @@ def test_without_torchs_autoload_and_however_a_child_is_started(project):
 
 
 def test_with_the_package_only_on_pythonpath(project, monkeypatch):
+    project.with_new_interpreters()
     new_environment(project.folder / "venv", leave_out=["hwmatrix"])
     monkeypatch.setattr("sys.executable", str(project.folder / "venv/bin/python"))
     path = os.pathsep.join([str(REPOSITORY), project.environment.get("PYTHONPATH", "")])

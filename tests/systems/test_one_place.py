@@ -36,6 +36,7 @@ def test_no_other_module_asks_which_system_this_is():
 
 
 def test_a_supervisor_starts_without_slow_imports(project):
+    project.with_new_interpreters()
     run = project.python("-c", "import sys, pytest_hwmatrix._process.supervisor; print(*sys.modules)")
     loaded = set(run.stdout.split())
     assert "pytest_hwmatrix._system" in loaded

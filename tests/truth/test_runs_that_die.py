@@ -151,6 +151,7 @@ def test_a_pytest_that_a_test_starts_leaves_the_report_alone(project):
 
 
 def test_a_report_gives_pytest_no_child(project):
+    project.with_new_interpreters()
     project.write("test_it.py", "import psutil\ndef test_it(): assert psutil.Process().children() == []")
     assert project.pytest("--hw-report=run.json").status == 0
     assert project.survivors() == []

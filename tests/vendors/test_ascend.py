@@ -62,7 +62,9 @@ def test_the_smoke_test_starts_again_after_a_kill(project, machine):
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
 def test_links_come_from_dcmi_where_it_answers(project, machine):
     source = REPOSITORY / "tests/standins/dcmi.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", machine.folder / "libdcmi.so", source], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libdcmi.so", "-o", machine.folder / "libdcmi.so", source], check=True
+    )
     machine.cards("npu", 4, addresses=[f"0000:c{number}:00.0" for number in range(4, 8)])
     machine.without_torch()
     project.on(machine).environment["LD_LIBRARY_PATH"] = str(machine.folder)
