@@ -24,7 +24,7 @@ import filelock
 
 from pytest_hwmatrix._model.codec import decode, encode
 from pytest_hwmatrix._model.inventory import Device, Inventory
-from pytest_hwmatrix._model.masks import MANY, left_by_masks
+from pytest_hwmatrix._model.masks import MANY
 from pytest_hwmatrix._system import (
     O_SAFE_READ,
     let_everyone_read,
@@ -32,6 +32,7 @@ from pytest_hwmatrix._system import (
     retry_while_in_use,
     shared_temporary_folder,
 )
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _CLAIM = re.compile(r"([0-9]{1,18})-(([0-9]{1,10})x[0-9a-f]{12})\.claim")
 _OWNER = re.compile(r"[0-9]{1,10}x[0-9a-f]{12}\.owner")
@@ -113,7 +114,7 @@ def card_key(inventory: Inventory, backend: str, device: Device, simulated_run: 
         return f"simulated {backend}:{device.index} of run {simulated_run}"
     if identity := device.uuid or device.pci_address:
         return key_of_identity(backend, identity)
-    left = left_by_masks(backend, inventory.masks, MANY)
+    left = vendor_of(backend).left_by_masks(inventory.masks, MANY)
     return f"{backend}:{device.mask_name or (left[device.index] if device.index < len(left) else device.index)}"
 
 

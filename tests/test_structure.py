@@ -28,7 +28,7 @@ def test_a_new_vendor_is_a_row_and_a_class(project, machine):
     package = shutil.copytree(PACKAGE, machine.site / PACKAGE.name)
     table = package / "_model/backends.py"
     table.write_text(table.read_text().replace("    for spec in (\n", f"    for spec in ({ROW}", 1))
-    vendors = package / "_vendors/habits.py"
+    vendors = package / "_vendors/others.py"
     vendors.write_text(vendors.read_text() + CLASS)
     for number in range(2):
         machine.pci(("abcd", "0001", "120000"))

@@ -19,11 +19,11 @@ from pytest_hwmatrix._doctor.model import (
 )
 from pytest_hwmatrix._model.backends import NVIDIA, spec_of
 from pytest_hwmatrix._model.inventory import FAST_LINKS, Inventory, describe_fault, known_to_driver
-from pytest_hwmatrix._model.masks import describe_masks, hides_all_on_purpose, left_by_masks, masks_in_force
+from pytest_hwmatrix._model.masks import describe_masks, hides_all_on_purpose, masks_in_force
 from pytest_hwmatrix._model.words import are_present, count_of
 from pytest_hwmatrix._select.wiring import largest_group
 from pytest_hwmatrix._smoke.transport import remedy_for
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _NO_CARDS = not_applicable("there is no accelerator")
 _PAIRS_SHOWN = 16
@@ -89,9 +89,12 @@ def _set_aside(name: str, seen: Observations) -> int:
 
 def _in_driver(name: str, seen: Observations) -> int | None:
     listed = len(known_to_driver(seen.inventory.cards_of(name)))
-    if listed or spec_of(name).nodes_tell != "count" or not spec_of(name).nodes:
-        return listed or None
-    return seen.nodes.get(name) or (None if seen.inventory.backend(name).devices else 0)
+    if listed:
+        return listed
+    behind_nodes = vendor_of(name).cards_behind(seen.nodes.get(name, 0))
+    if behind_nodes == 0 and seen.inventory.backend(name).devices:
+        return None  # torch reaches them in another way, as under WSL
+    return behind_nodes
 
 
 def _after_masks(name: str, seen: Observations, in_driver: int | None) -> int | None:
@@ -101,9 +104,9 @@ def _after_masks(name: str, seen: Observations, in_driver: int | None) -> int | 
     uuids = [card.uuid for card in known_to_driver(seen.inventory.cards_of(name))] or [None] * in_driver
     if (visible := vendor_of(name).count_visible(masks, uuids)) is not None:
         return visible
-    left = left_by_masks(name, masks, in_driver)
+    left = vendor_of(name).left_by_masks(masks, in_driver)
     is_plain = all(entry.strip().isdigit() for value in masks.values() for entry in value.split(","))
-    is_certain = not left or (is_plain and not spec_of(name).devices_are_cores)
+    is_certain = not left or (is_plain and vendor_of(name).devices_on(in_driver) is not None)
     return min(in_driver, len(left)) if is_certain else None
 
 
@@ -133,8 +136,8 @@ def _mask_of(name: str, seen: Observations) -> Finding:
         return ok(f"{shown} switches {name} off on purpose")
     if allowed == 0:
         return failed(f"{shown} hides every card", unset)
-    named = len(set(values[0].split(",")))
-    if spec_of(name).binding_variable is None and allowed is not None and allowed < named:
+    named = vendor_of(name).count_named(values[0])
+    if named is not None and allowed is not None and allowed < named:
         return warning(
             f"{shown} names {named} cards, but the list ends at entry {allowed + 1}, which is invalid", unset
         )

@@ -19,8 +19,8 @@ from pytest_hwmatrix._model.words import format_size
 from pytest_hwmatrix._select.patterns import release_of
 from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, headline
 from pytest_hwmatrix._smoke.transport import remedy_for
-from pytest_hwmatrix._vendors.base import vendor_of
-from pytest_hwmatrix._vendors.habits import FIRST_DRIVER, driver_fits_cuda
+from pytest_hwmatrix._vendors.lookup import vendor_of
+from pytest_hwmatrix._vendors.nvidia import FIRST_DRIVER, driver_fits_cuda
 
 _ENOUGH_SHM = 512 << 20
 _NO_NCCL_PAIR = "there are no two GPUs for NCCL to join"

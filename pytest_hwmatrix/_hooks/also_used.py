@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 
 from pytest_hwmatrix._hooks.device_watch import has_imported_torch
-from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import MemoryReading, details_of
 from pytest_hwmatrix._state import Context, case_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 # These frames lie around every test, and say nothing about its failure.
 __tracebackhide__ = True
@@ -83,7 +83,7 @@ class AlsoUsed:
 def accelerators_of(context: Context) -> dict[str, list[int]]:
     """List the accelerators that this process can use, with their devices' indices."""
     return {
-        name: [0] if spec_of(name).one_device_per_process else [device.index for device in backend.devices]
+        name: sorted({vendor_of(name).own_index(device.index) for device in backend.devices})
         for name, backend in context.visible_inventory.backends.items()
         if name != "cpu" and backend.devices
     }

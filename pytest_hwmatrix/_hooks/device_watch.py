@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from pytest_hwmatrix import _compat
-from pytest_hwmatrix._model.backends import own_device_string, spec_of
+from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details, MemoryReading
 from pytest_hwmatrix._model.errors import exception_chain, members_of
 from pytest_hwmatrix._model.inventory import Inventory
@@ -24,6 +24,7 @@ from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._names import MATRIX_FIXTURES
 from pytest_hwmatrix._state import Case
 from pytest_hwmatrix._system import ChildrenSince
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 # These frames lie around every test, and say nothing about its failure.
 __tracebackhide__ = True
@@ -146,7 +147,7 @@ class DeviceWatch:
 
     def _check_results(self) -> None:
         """A device may raise once, in the test, and from then on drop its operators. The test may even catch that."""
-        if not (self._has_failed or spec_of(self.backend).fails_silently):
+        if not vendor_of(self.backend).needs_check_after_test(has_failed=self._has_failed):
             return
         from pytest_hwmatrix._torch import devices
 
@@ -154,7 +155,7 @@ class DeviceWatch:
             # An error here is a mode that the suite has left on, or a full card. A dead context has shown by now.
             with contextlib.suppress(RuntimeError):
                 for index in self._touched():
-                    devices.check_arithmetic(own_device_string(self.backend, index))
+                    devices.check_arithmetic(vendor_of(self.backend).own_device_string(index))
         except ArithmeticError as error:
             self.fatal_error = ArithmeticError(
                 f"{self.backend} gives wrong results after this test: {error}. "
@@ -168,7 +169,7 @@ class DeviceWatch:
         try:
             with self.memory.leaving_out_others():
                 devices.synchronize(self.backend, index)
-                devices.check_arithmetic(own_device_string(self.backend, index))
+                devices.check_arithmetic(vendor_of(self.backend).own_device_string(index))
         except Exception:
             return False
         return True
@@ -257,14 +258,19 @@ class MemoryLedger:
 
 
 def make_current(item: pytest.Item, case: Case, inventory: Inventory) -> None:
-    """Imports torch only if the test would otherwise land on another device, or not find its vendor's package."""
-    spec, loader = spec_of(case.backend), inventory.backend(case.backend).loader
-    if spec.group_before_device and case.is_distributed:
-        return  # the group picks the device, and refuses to start after anything else has
-    if spec.one_device_per_process:  # this stays, as the process keeps that device
-        from pytest_hwmatrix._process.environment import binding
+    """Make a test's device the current one, as far as its vendor allows."""
+    vendor = vendor_of(case.backend)
+    # This stays set, as the process keeps that device.
+    os.environ.update(vendor.binding(inventory, case.device_index, is_rank=False))
+    if case.is_distributed:
+        vendor.before_group(lambda: _set_device(item, case, inventory))
+    else:
+        _set_device(item, case, inventory)
 
-        os.environ.update(binding(inventory, case.backend, case.device_index, is_rank=False))
+
+def _set_device(item: pytest.Item, case: Case, inventory: Inventory) -> None:
+    """Import torch only if the test would otherwise land on another device, or not find its vendor's package."""
+    loader = inventory.backend(case.backend).loader
     autoloads = loader is None or (":" in loader and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1")
     names_a_device = not MATRIX_FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))
     if has_imported_torch() or case.device_index != 0 or (names_a_device and not autoloads):

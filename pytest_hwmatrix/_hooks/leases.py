@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_hwmatrix._compat import say
-from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.variables import RUN_VARIABLE
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._stash import TIMER
 from pytest_hwmatrix._state import Case, Context, refuse
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._lease import Claim, Queue
@@ -41,14 +41,13 @@ class Leases:
         self._covers_cpu = any(case.backend == "cpu" and case.devices and case.marked.exclusive for case in cases)
 
     def indices_of(self, item: pytest.Item, case: Case) -> list[int]:
-        """A multi-device test that is not told its devices could touch any."""
-        is_untold = not case.is_distributed and "hw_devices" not in getattr(item, "fixturenames", ())
-        spec = spec_of(case.backend)
-        # Outside a process group, a runtime that owns its devices, and is not bound to one, takes them all.
-        is_greedy = spec.exclusive and not spec.one_device_per_process and not case.is_distributed
-        if (case.needs.multi_device and is_untold) or is_greedy:
-            return [device.index for device in self._context.inventory.backend(case.backend).devices]
-        return sorted(case.verdict.devices)
+        """List the devices that a test could touch."""
+        if case.is_distributed:
+            return sorted(case.verdict.devices)
+        every_index = [device.index for device in self._context.inventory.backend(case.backend).devices]
+        if case.needs.multi_device and "hw_devices" not in getattr(item, "fixturenames", ()):
+            return every_index  # it is not told which are its own
+        return vendor_of(case.backend).devices_taken(case.verdict.devices, every_index)
 
     def acquire(self, item: pytest.Item, case: Case, details: Details) -> None:
         """A rank has its parent's lease, or its whole job's cards."""
@@ -74,9 +73,9 @@ class Leases:
         from pytest_hwmatrix._lease import Claim, card_key, describe_holder
 
         inventory = self._context.inventory
-        # Where one process keeps all others from starting, it needs the whole host.
-        takes_all = spec_of(backend).starts_in_turn
-        devices = [device for device in inventory.backend(backend).devices if takes_all or device.index in indices]
+        every_device = inventory.backend(backend).devices
+        leased = vendor_of(backend).devices_to_lease(indices, [device.index for device in every_device])
+        devices = [device for device in every_device if device.index in leased]
         return Claim(
             cards=tuple(card_key(inventory, backend, device, self._simulated_run) for device in devices),
             exclusive=is_alone or inventory.is_exclusive(backend),

@@ -20,13 +20,13 @@ from pytest_hwmatrix._hooks.labels import label, label_failure
 from pytest_hwmatrix._hooks.leases import Leases, timer_stopped
 from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
-from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.words import describe_error, listed
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import RUNNING
 from pytest_hwmatrix._state import CASE, Case, Context, case_of, is_refusal, refuse
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._ranks.owner.pool import RankPool
@@ -57,7 +57,7 @@ class Placement:
                 continue
             # A device that belongs to its first process must stay free for the ranks and the other workers.
             is_wanted_elsewhere = self.of(case) is Place.OWN_RANKS or self._context.worker is not None
-            is_bound_to_another = spec_of(case.backend).one_device_per_process and case.device_index != 0
+            is_bound_to_another = vendor_of(case.backend).own_index(case.device_index) != case.device_index
             if is_bound_to_another or (is_wanted_elsewhere and self._context.inventory.is_exclusive(case.backend)):
                 self._kept_out.add(case.backend)
 

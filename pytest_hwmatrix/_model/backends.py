@@ -1,4 +1,4 @@
-"""What differs between vendors, as one table."""
+"""The table of backends: their names, packages, variables and PCI ids."""
 
 import functools
 import os
@@ -14,6 +14,8 @@ SIMULATED_MASK = "HWMATRIX_SIMULATED_MASK"
 
 
 class BackendSpec(NamedTuple):
+    """One row of the table of backends. A backend's habits are methods of its `Vendor`."""
+
     name: str
     hardware: str
     collective: str | None
@@ -28,19 +30,10 @@ class BackendSpec(NamedTuple):
     outer_masks: tuple[str, ...] = ()
     #: Globs under /dev that exist only when the driver has handed a card to this machine or container.
     nodes: tuple[str, ...] = ()
-    #: Those of the masks that give a number of devices, where 0 means all.
-    count_masks: tuple[str, ...] = ()
-    masks_must_ascend: bool = False
-    #: A device that a mask names twice counts once. Elsewhere that hides every device, or ends an outer mask.
-    masks_skip_repeats: bool = False
     #: Its masks list devices, which a process then numbers from 0 in that order. So they can give ranks their cards.
     masks_ranks: bool = False
-    #: What nodes can tell: "count" the cards, show only their "presence", or, being shared with others, "nothing".
-    nodes_tell: str = "count"
     #: The vendor's id, which its bridges and network cards have too, and then those of devices or of classes.
     pci_ids: str = ""
-    #: Its cards are often only there to drive a screen.
-    drives_screens: bool = False
     #: What the variables start with that could change a probe's answer, and the kernel modules that could.
     prefixes: tuple[str, ...] = ()
     kernel_modules: tuple[str, ...] = ()
@@ -54,34 +47,10 @@ class BackendSpec(NamedTuple):
     #: What people call it by mistake.
     misnomers: tuple[str, ...] = ()
     platform: str = "linux"
-    #: The function under `torch.<device>` that gives the bytes in use.
-    memory_query: str = "memory_allocated"
-    #: It takes torch's one slot for an extension device.
-    takes_the_slot: bool = True
-    #: Some releases of its package register no torch device, which is no fault.
-    may_register_nothing: bool = False
     #: False where the device string takes no index.
     indexed: bool = True
     #: A device belongs to the first process that uses it, until that process exits.
     exclusive: bool = False
-    #: A process can only ever use one device, so each device needs a process of its own.
-    one_device_per_process: bool = False
-    #: Processes that start on different devices at once get in each other's way, so the probe takes them in turn.
-    starts_in_turn: bool = False
-    #: The variable that gives a rank its device, where `set_device` can't. With one device per process, any process.
-    binding_variable: str | None = None
-    #: The variable that has to list every device beside that one, or `set_device` refuses all indices but 0.
-    listing_variable: str | None = None
-    #: After a fault it drops operators without a word, so that only a wrong result shows it.
-    fails_silently: bool = False
-    #: False where `torch.<device>` refuses outside callers and `torch.accelerator` must be used.
-    own_device_api: bool = True
-    #: `init_process_group` must come before anything initialises the device.
-    group_before_device: bool = False
-    #: The function under `torch.<device>` that sets the variables which several ranks need.
-    launch_hook: str | None = None
-    #: Devices are cores of a chip, so they can't be matched to cards by counting.
-    devices_are_cores: bool = False
     #: False where the package reads its rank or device from the environment on import.
     fork_safe: bool = True
 
@@ -120,12 +89,9 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="amd",
             masks=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
             outer_masks=("ROCR_VISIBLE_DEVICES",),
-            masks_skip_repeats=True,
             masks_ranks=True,
             nodes=("kfd",),
-            nodes_tell="presence",
             pci_ids="1002 class:03 class:12",
-            drives_screens=True,
             prefixes=("HIP_", "ROCR_", "ROCM_", "HSA_", "GPU_"),
             kernel_modules=("amdgpu",),
             build="ROCm",
@@ -143,13 +109,10 @@ BACKENDS: dict[str, BackendSpec] = {
             masks=("ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK"),
             outer_masks=("ZE_AFFINITY_MASK",),
             nodes=("dri/renderD*",),
-            nodes_tell="nothing",
             pci_ids="8086 class:03",
-            drives_screens=True,
             prefixes=("ZE_", "ZES_", "ONEAPI_", "SYCL_"),
             kernel_modules=("i915", "xe"),
             build="XPU",
-            devices_are_cores=True,
         ),
         BackendSpec(
             "mps",
@@ -158,7 +121,6 @@ BACKENDS: dict[str, BackendSpec] = {
             "a macOS build of torch",
             build="macOS",
             platform="darwin",
-            memory_query="current_allocated_memory",
             indexed=False,
             fork_safe=False,
         ),
@@ -174,11 +136,7 @@ BACKENDS: dict[str, BackendSpec] = {
             pci_ids="1da3 class:12 1000 1010 1020 1060 1063",
             prefixes=("HABANA_", "HLS_", "PT_"),
             kernel_modules=("habanalabs",),
-            takes_the_slot=False,
             exclusive=True,
-            one_device_per_process=True,
-            binding_variable="HLS_MODULE_ID",
-            listing_variable="HABANA_VISIBLE_MODULES",
             fork_safe=False,
         ),
         BackendSpec(
@@ -189,14 +147,12 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_npu",
             vendor="huawei",
             masks=("ASCEND_RT_VISIBLE_DEVICES",),
-            masks_must_ascend=True,
             masks_ranks=True,
             nodes=("davinci[0-9]*",),
             pci_ids="19e5 class:12 d801 d802 d803",
             prefixes=("ASCEND_",),
             manager="dcmi",
             misnomers=("ascend",),
-            fails_silently=True,
         ),
         BackendSpec(
             "mlu",
@@ -234,16 +190,11 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_neuronx",
             vendor="aws",
             masks=("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"),
-            count_masks=("NEURON_RT_NUM_CORES",),
             nodes=("neuron[0-9]*",),
             pci_ids="1d0f 7064 7065 7066 7067 7164 7264 7364 7564 7565",
             prefixes=("NEURON_",),
             kernel_modules=("neuron",),
-            may_register_nothing=True,
             exclusive=True,
-            binding_variable="NEURON_RT_VISIBLE_CORES",
-            group_before_device=True,
-            devices_are_cores=True,
             fork_safe=False,
         ),
         BackendSpec(
@@ -255,15 +206,9 @@ BACKENDS: dict[str, BackendSpec] = {
             vendor="google",
             masks=("TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS"),
             nodes=("vfio/[0-9]*",),
-            nodes_tell="nothing",
             pci_ids="1ae0 0027 0056 005e 0062 0063 006f 0076",
             prefixes=("TPU_",),
             exclusive=True,
-            one_device_per_process=True,
-            starts_in_turn=True,
-            binding_variable="TPU_VISIBLE_DEVICES",
-            own_device_api=False,
-            launch_hook="distributed.set_tpu_launch_env",
             fork_safe=False,
         ),
     )
@@ -291,12 +236,6 @@ def spec_of(name: str) -> BackendSpec:
 def _simulated(name: str) -> BackendSpec:
     hardware = f"simulated {name} device"
     return BackendSpec(name, hardware, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,), masks_ranks=True)
-
-
-def own_device_string(name: str, index: int) -> str:
-    """What a process that was started for this one device calls it."""
-    spec = spec_of(name)
-    return spec.device_string if spec.one_device_per_process or not spec.indexed else f"{spec.device_string}:{index}"
 
 
 def normalise(name: str) -> str:

@@ -12,7 +12,7 @@ from pytest_hwmatrix._model.masks import masks_in_force
 from pytest_hwmatrix._probe.readings import BackendReading, ManagedCard, ManagementReading, Pair, Readings
 from pytest_hwmatrix._probe.status import Explanation, State, explain_no_devices
 from pytest_hwmatrix._probe.survey import Survey
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _PEER_STATUS = {
     1: "chipset not supported",
@@ -133,12 +133,11 @@ def _explain_faulty(name: str, faulty: Sequence[Device], readings: Readings) -> 
 
 def _count_given(name: str, readings: Readings) -> int:
     """Count the devices on which the bus and /dev agree. A node may outlive its card."""
-    spec = spec_of(name)
-    if spec.nodes_tell != "count" or spec.devices_are_cores:
-        return 0
-    on_bus = [card for card in readings.pci_cards if card.vendor == spec.vendor]
-    ours = [card for card in on_bus if not vendor_of(name).is_passed_through(card)]
-    return min(readings.nodes.get(name, 0), len(ours))
+    vendor = vendor_of(name)
+    behind_nodes = vendor.cards_behind(readings.nodes.get(name, 0)) or 0
+    on_bus = [card for card in readings.pci_cards if card.vendor == spec_of(name).vendor]
+    ours = [card for card in on_bus if not vendor.is_passed_through(card)]
+    return vendor.devices_on(min(behind_nodes, len(ours))) or 0
 
 
 def _identified(reading: BackendReading) -> list[Device]:

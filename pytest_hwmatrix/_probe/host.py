@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.inventory import Card
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _BUS = "sys/bus/pci/devices"
 _BY_PCI_VENDOR = {spec.pci_ids[:4]: spec for spec in BACKENDS.values() if spec.pci_ids}

@@ -3,15 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pytest_hwmatrix import _lease, _system
-from pytest_hwmatrix._model.backends import BACKENDS, MASK_VARIABLES, NVIDIA, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, MASK_VARIABLES, NVIDIA
 from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source
-from pytest_hwmatrix._model.masks import innermost_mask, left_by_masks, masks_in_force
+from pytest_hwmatrix._model.masks import innermost_mask
 from pytest_hwmatrix._probe import host
 from pytest_hwmatrix._probe.assemble import assemble
 from pytest_hwmatrix._probe.host import Package, is_installed, vendor_packages
@@ -19,11 +19,11 @@ from pytest_hwmatrix._probe.readings import BackendReading, ManagementReading, R
 from pytest_hwmatrix._probe.survey import Survey
 from pytest_hwmatrix._process.channel import Message
 from pytest_hwmatrix._process.child import Child, Forker, stop_all, wait_for_any
-from pytest_hwmatrix._process.environment import binding_to, quiet_environment
+from pytest_hwmatrix._process.environment import quiet_environment
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._template import torch_template
-from pytest_hwmatrix._vendors.base import vendor_of
-from pytest_hwmatrix._vendors.habits import cuda_visible
+from pytest_hwmatrix._vendors.lookup import vendor_of
+from pytest_hwmatrix._vendors.nvidia import cuda_visible
 
 _SHORT_WAIT = 5.0
 
@@ -134,8 +134,9 @@ def _run(waiting: "list[_Reader]", timeout: float, forker: Forker | None, start:
             while waiting:
                 reader = waiting.pop(0)
                 running[reader.start(forker)] = reader
-                if reader.has_waited:
-                    deadline = time.monotonic() + timeout
+                if isinstance(reader, _TorchReader) and reader.remainder is not None:
+                    now = time.monotonic()
+                    deadline = now + vendor_of(reader.remainder.backend).seconds_for_next_probe(deadline - now, timeout)
             wait_for_any(running, deadline)
             late = time.monotonic() >= deadline
             for child, reader in list(running.items()):
@@ -163,22 +164,16 @@ def _note_slot_clash(readings: Readings, packages: list[Package]) -> None:
     claims = [
         (name, autoloaded[reading.loader])
         for name, reading in sorted(readings.backends.items())
-        if reading.loader in autoloaded and reading.count and spec_of(name).takes_the_slot
+        if reading.loader in autoloaded and reading.count and vendor_of(name).takes_extension_slot()
     ]
     for name, module in claims[1:]:
         readings.import_breakers.setdefault(module, f"{name} and {claims[0][0]} can't be loaded in one process")
-
-
-def _mask_names(backend: str, masks: Mapping[str, str], count: int) -> tuple[str, ...]:
-    offered = [] if masks_in_force(backend, masks) else vendor_of(backend).offered(host.system_root())
-    return tuple(map(str, (offered or left_by_masks(backend, masks, count))[:count]))
 
 
 @dataclass
 class _ManagementReader:
     readings: Readings
     name: str
-    has_waited: bool = False
 
     def start(self, forker: Forker | None) -> Child:
         return Child(f"pytest_hwmatrix._probe.read_{self.name}:main", None, quiet_environment())
@@ -208,8 +203,6 @@ class _TorchReader:
     package: Package | None
     #: Set when this child only checks some devices of a backend that another child has counted.
     remainder: _Counted | None = None
-    #: It has had to wait for its turn, so the deadline starts anew.
-    has_waited: bool = False
     #: The last message, which tells what the child was doing when it died.
     last: Message = field(default_factory=dict)
     counted: list[str] = field(default_factory=list)
@@ -222,9 +215,8 @@ class _TorchReader:
             environment |= vendor_of(self.package.backend or "").probe_variables
         if self.remainder is not None:
             backend, indices = self.remainder
-            if spec_of(backend).one_device_per_process:
-                names, indices = self._reading(backend).mask_names, indices[:1]
-                environment |= binding_to(backend, names[indices[0]], names)
+            indices = vendor_of(backend).usable_together(indices)
+            environment |= vendor_of(backend).binding_by_name(indices[0], self._reading(backend).mask_names)
             job |= {"backend": backend, "indices": indices}
         return Child("pytest_hwmatrix._probe.read_torch:main", job, environment, forker=forker)
 
@@ -255,20 +247,15 @@ class _TorchReader:
 
     def _carry_on(self, work: _Counted, failure: str | None, *, time_left: bool) -> "list[_Reader]":
         """The readers for those that are still unchecked. If none can help, the devices are marked instead."""
-        spec, devices = spec_of(work.backend), self._reading(work.backend).devices
+        devices = self._reading(work.backend).devices
         unchecked = [index for index in work.indices if index not in devices]
         got_nowhere = self.remainder is not None and unchecked == work.indices
         if got_nowhere or not time_left:
             problem = f"not checked, because the probe {failure or 'could not load its package again'}"
             devices.update({index: Device(index=index, problem=problem) for index in unchecked})
             return []
-        side_by_side = spec.one_device_per_process and not spec.starts_in_turn
-        shares = [[index] for index in unchecked] if side_by_side else [unchecked]
-        return [
-            _TorchReader(self.readings, self.package, _Counted(work.backend, share), has_waited=spec.starts_in_turn)
-            for share in shares
-            if share
-        ]
+        shares = vendor_of(work.backend).share_among_probes(unchecked)
+        return [_TorchReader(self.readings, self.package, _Counted(work.backend, share)) for share in shares if share]
 
     def _take_count(self, message: Message) -> None:
         name = message["backend"]
@@ -279,10 +266,8 @@ class _TorchReader:
             loader=self.package and self.package.loader,
             **{key: message[key] for key in ("count", "error", "registered", "collective")},
         )
-        if spec_of(name).binding_variable is not None:
-            reading.mask_names = _mask_names(name, self.readings.masks, message["count"])
-        if spec_of(name).one_device_per_process:  # these runtimes count the devices that their masks hide too
-            reading.count = len(reading.mask_names)
+        reading.mask_names = vendor_of(name).mask_names(self.readings.masks, message["count"], host.system_root())
+        reading.count = vendor_of(name).count_usable(message["count"], reading.mask_names)
 
     def _blame(self, failure: str) -> None:
         event = self.last.get("event")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.backends import BUILT_IN, own_device_string, spec_of
+from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict, Json, encode
 from pytest_hwmatrix._model.inventory import Device
 from pytest_hwmatrix._model.needs import DTYPES, FLOAT8, UNSUPPORTED
@@ -18,7 +18,7 @@ from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._torch import devices
 from pytest_hwmatrix._torch.devices import attempt, device_module, load_package, says_busy
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 # Doubling these is exact in the dtype itself, and wrong in the next narrower one.
 _TELLING_VALUES: dict[str, Any] = {"float64": 1 + 2**-40, "complex128": 1 + 2**-40, "int64": 2**40 + 1}
@@ -97,8 +97,7 @@ def _read_backend(channel: Channel, backend: str) -> None:
         registered=devices.device_module(backend) is not None,
         collective=attempt(lambda: collective_of(backend)),
     )
-    if not spec_of(backend).one_device_per_process:
-        _check_devices(channel, backend, list(range(count)))
+    _check_devices(channel, backend, vendor_of(backend).usable_without_binding(range(count)))
     if count > 1:
         channel.send(event="peers", backend=backend, pairs=peer_pairs(backend, list(range(count))))
 
@@ -112,8 +111,8 @@ def _start(backend: str) -> None:
 def _check_devices(channel: Channel, backend: str, indices: list[int]) -> None:
     for index in indices:
         channel.send(event="checking", backend=backend, index=index)
-        name = own_device_string(backend, index)
-        own_index = 0 if spec_of(backend).one_device_per_process else index
+        name = vendor_of(backend).own_device_string(index)
+        own_index = vendor_of(backend).own_index(index)
         device = dataclasses.replace(describe_device(backend, own_index), index=index)
         channel.send(event="checking", backend=backend, index=index, device=encode(device))
         try:

@@ -4,12 +4,11 @@ import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 
-from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.codec import FrozenDict, decode
 from pytest_hwmatrix._model.inventory import Device, Inventory, why_unusable
 from pytest_hwmatrix._process.child import Child
-from pytest_hwmatrix._process.environment import binding, quiet_environment
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._process.environment import quiet_environment
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 
 def find_faults(
@@ -19,14 +18,15 @@ def find_faults(
 
     If the runtime itself fails, all the backend's devices are faulty.
     """
-    environment = {**quiet_environment(environment), **vendor_of(backend).probe_variables}
-    if not spec_of(backend).one_device_per_process:
-        return _faults_in_one_child(inventory, backend, indices, environment, timeout)
+    vendor = vendor_of(backend)
+    environment = {**quiet_environment(environment), **vendor.probe_variables}
     faults: dict[int, str] = {}
-    for index in indices:
-        if index not in faults:
-            bound = environment | binding(inventory, backend, index, is_rank=False)
-            faults |= _faults_in_one_child(inventory, backend, [index], bound, timeout)
+    unchecked = list(indices)
+    while unchecked:
+        together = vendor.usable_together(unchecked)
+        binding = vendor.binding(inventory, together[0], is_rank=False)
+        faults |= _faults_in_one_child(inventory, backend, together, environment | binding, timeout)
+        unchecked = [index for index in unchecked if index not in together and index not in faults]
     return faults
 
 
@@ -50,7 +50,7 @@ def _faults_in_one_child(
         "loader": cached.loader,
         "backend": backend,
         "indices": list(indices),
-        "count": 1 if spec_of(backend).one_device_per_process else count,
+        "count": len(vendor_of(backend).usable_together(range(count))),
     }
     every_index = [device.index for device in cached.devices]
     faults: dict[int, str] = {}

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
 from pytest_hwmatrix._model.inventory import Card, Source, known_to_driver
-from pytest_hwmatrix._model.masks import MANY, describe_masks, hides_all_on_purpose, left_by_masks, masks_in_force
+from pytest_hwmatrix._model.masks import MANY, describe_masks, hides_all_on_purpose, masks_in_force
 from pytest_hwmatrix._model.words import are_present, listed
 from pytest_hwmatrix._probe.readings import Readings
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 
 class State(enum.Enum):
@@ -72,7 +72,8 @@ class _Hardware:
         self._manager = management.source if management else Source(state="missing")
         self._manager_failure = self._vendor.manager_failure(self._manager)
         # Some nodes are shared with other hardware, and say something only beside a card.
-        self._has_nodes = backend in readings.nodes and (bool(cards) or self._spec.nodes_tell != "nothing")
+        self._has_nodes = backend in readings.nodes and (bool(cards) or self._vendor.nodes_are_its_own())
+        self._behind_nodes = self._vendor.cards_behind(readings.nodes.get(backend, 0))
 
     @property
     def exists(self) -> bool:
@@ -109,13 +110,14 @@ class _Hardware:
             return None if self._has_lost_its_devices() else f"{on_bus}, but this job's device rules allow none"
         if self._is_kept_from_container():
             return f"{on_bus}, but none was passed to this container (no node under /dev)"
+        only_draws = self._vendor.only_draws(self._cards, self._readings.own_graphics)
         reading = self._reading
         if reading is None:
-            return self._present_without_package() if self._only_draws() else None
-        if self._cards and self._only_draws():
+            return self._present_without_package() if only_draws else None
+        if self._cards and only_draws:
             return f"{self._present()}, but only as the processor's own graphics, which torch does not count"
-        if self._spec.may_register_nothing and not reading.registered:
-            return f"{self._present()}, but the installed {self._spec.package} provides no torch.{self._backend}"
+        if not reading.registered and (why := self._vendor.why_nothing_registered()):
+            return f"{self._present()}, but {why}"
         return None
 
     def explain_missing_setup(self) -> Explanation | None:
@@ -185,19 +187,14 @@ class _Hardware:
             return False
         return all(card.kernel_driver in (None, *self._vendor.display_drivers) for card in self._cards)
 
-    def _only_draws(self) -> bool:
-        """Whether its cards are all integrated graphics."""
-        own_graphics = self._readings.own_graphics
-        return self._spec.drives_screens and all(card.pci_address in own_graphics for card in self._cards)
-
     def _count_left_by_masks(self) -> int:
         """Count the cards that this process was given, and that its masks leave."""
         uuids = [card.uuid for card in known_to_driver(self._cards)]
         count = self._vendor.count_visible(self._readings.masks, uuids) if uuids else None
         if count is not None:
             return count
-        nodes = self._readings.nodes.get(self._backend) if self._spec.nodes_tell == "count" else None
-        return len(left_by_masks(self._backend, self._readings.masks, nodes or len(self._cards) or MANY))
+        given = self._behind_nodes or len(self._cards) or MANY
+        return len(self._vendor.left_by_masks(self._readings.masks, given))
 
     def _present(self) -> str:
         count = len(known_to_driver(self._cards) or self._cards or self._all_cards)
@@ -215,7 +212,7 @@ class _Hardware:
 
     def _present_without_package(self) -> str:
         text = self._missing_package()
-        if self._cards or (self._has_nodes and self._spec.nodes_tell == "count"):
+        if self._cards or self._behind_nodes:
             text = f"{self._present()}, but {text}"
         if self._manager_failure:
             text += f", and {self._manager_failure}"

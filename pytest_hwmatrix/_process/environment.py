@@ -3,16 +3,15 @@
 import contextlib
 import os
 from _socket import SO_REUSEADDR, SOL_SOCKET, SOMAXCONN
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._process.channel import Socket
 from pytest_hwmatrix._system import LOOPBACK_INTERFACE
 
 if TYPE_CHECKING:
-    from pytest_hwmatrix._model.inventory import Inventory
+    pass
 
 #: accelerate takes any of these as a sign that it should join a process group.
 LAUNCHER_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -71,22 +70,6 @@ def listen_on_loopback(port: int) -> int:
         listener.bind(("127.0.0.1", port))
         listener.listen(SOMAXCONN)
         return int(listener.detach())
-
-
-def binding(inventory: "Inventory", backend: str, index: int, *, is_rank: bool) -> dict[str, str]:
-    """The variables that give a process this device, for a backend whose device is chosen that way."""
-    spec = spec_of(backend)
-    if spec.binding_variable is None or not (is_rank or spec.one_device_per_process):
-        return {}
-    found = inventory.backend(backend)
-    names = {device.index: device.mask_name or str(device.index) for device in (*found.devices, *found.faulty)}
-    return binding_to(backend, names[index], [names[each] for each in sorted(names)])
-
-
-def binding_to(backend: str, name: str, all_names: Sequence[str]) -> dict[str, str]:
-    spec = spec_of(backend)
-    variables = {spec.binding_variable: name, spec.listing_variable: ",".join(all_names)}
-    return {variable: value for variable, value in variables.items() if variable is not None}
 
 
 class Torchrun(NamedTuple):

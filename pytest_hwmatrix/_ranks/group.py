@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._model.backends import is_nccl, own_device_string, spec_of
+from pytest_hwmatrix._model.backends import is_nccl, spec_of
 from pytest_hwmatrix._process.channel import from_json, to_json
 from pytest_hwmatrix._process.environment import Torchrun, listen_on_loopback
 from pytest_hwmatrix._system import path_for_narrow_open
 from pytest_hwmatrix._torch import devices, private
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _POLL_LIMIT = 0.1
 
@@ -59,8 +59,8 @@ def join_group(
     A group that is bound to its device makes subgroups by splitting, and that hangs unless all ranks take part.
     """
     spec = spec_of(backend)
-    if not spec.group_before_device:
-        devices.make_current(backend, index)
+    vendor = vendor_of(backend)
+    vendor.before_group(lambda: devices.make_current(backend, index))
     if torch.distributed.is_initialized():
         return torch.distributed.group.WORLD
     device = torch.device(spec.device_string, index) if is_nccl(collective) else None
@@ -78,9 +78,9 @@ def join_group(
         timeout=limit,
         device_id=device if bind_device else None,
     )
-    if (device is not None or vendor_of(backend).cooldown) and not bind_device:
+    if (device is not None or vendor.needs_orderly_exit()) and not bind_device:
         # The library builds its communicator now, so that its errors come here and not in the test.
-        torch.distributed.all_reduce(torch.zeros(1, device=own_device_string(backend, index)))
+        torch.distributed.all_reduce(torch.zeros(1, device=vendor_of(backend).own_device_string(index)))
         devices.synchronize(backend, index)
         if binds_itself:
             torch.distributed.group.WORLD.bound_device_id = None
@@ -89,12 +89,12 @@ def join_group(
 
 def index_in_group(backend: str, index: int) -> int:
     """Where the group starts the device, it also numbers it, and its releases differ in how."""
-    return devices.current_index(backend) if spec_of(backend).group_before_device else index
+    return vendor_of(backend).index_in_group(index, lambda: devices.current_index(backend))
 
 
 def close_group(backend: str) -> None:
     """Only where the next start would suffer otherwise, since closing can hang."""
-    if vendor_of(backend).cooldown and torch.distributed.is_initialized():
+    if vendor_of(backend).needs_orderly_exit() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
 

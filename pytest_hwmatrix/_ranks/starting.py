@@ -1,6 +1,5 @@
 """What all ranks that we start have in common, be they for a test or for the smoke test."""
 
-import functools
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -11,8 +10,8 @@ from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import NoAnswerError, ask
-from pytest_hwmatrix._process.environment import binding, quiet_environment, rank_variables, spare_port
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._process.environment import quiet_environment, rank_variables, spare_port
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ def variables_of_ranks(
     is_shared = backend != "cpu" and len(set(indices)) < size
     return [
         common
-        | binding(inventory, backend, index, is_rank=True)
+        | vendor_of(backend).binding(inventory, index, is_rank=True)
         | rank_variables(rank, size, port)
         | (_as_a_host_of_its_own(rank, size, port) if is_shared else {})
         for rank, index in enumerate(indices)
@@ -60,23 +59,21 @@ def _as_a_host_of_its_own(rank: int, size: int, port: int) -> dict[str, str]:
 
 def again_after_cooldown(backend: str, run: Callable[[], T], start_errors: Callable[[T], Iterable[str]]) -> T:
     """Runs ranks, and once more if their library would not start yet because earlier ones were killed."""
-    result, cooldown = run(), vendor_of(backend).cooldown
-    if cooldown and any(cooldown.error in error for error in start_errors(result)):
-        time.sleep(cooldown.seconds)
-        return run()
-    return result
+    vendor = vendor_of(backend)
+    result = run()
+    if vendor.early_start_code(start_errors(result)) is None:
+        return result
+    time.sleep(vendor.seconds_until_start(0.0))
+    return run()
 
 
 def _launch_variables(inventory: Inventory, backend: str, world_size: int, timeout: float) -> dict[str, str]:
-    """Those that the vendor wants set. Its own function is asked, in a child."""
-    spec = spec_of(backend)
-    if spec.launch_hook is None:
-        return {}
+    """Return the variables that the vendor's package wants its ranks to have. Raises `LaunchError`."""
     job = {"backend": backend, "loader": inventory.backend(backend).loader, "world_size": world_size}
     try:
-        return ask(f"{__name__}:main", job, quiet_environment(), timeout)
+        return vendor_of(backend).launch_variables(lambda: ask(f"{__name__}:main", job, quiet_environment(), timeout))
     except NoAnswerError as how:
-        raise LaunchError(f"could not start: torch.{spec.device_string}.{spec.launch_hook} {how}") from None
+        raise LaunchError(f"could not start: asked for their variables, {spec_of(backend).package} {how}") from None
 
 
 def main(channel: Channel, job: Json) -> None:
@@ -84,6 +81,5 @@ def main(channel: Channel, job: Json) -> None:
 
     ensure_backend(job["backend"], job["loader"])
     before = dict(os.environ)
-    path = (spec_of(job["backend"]).launch_hook or "").split(".")
-    functools.reduce(getattr, path, device_module(job["backend"]))(nproc_per_node=job["world_size"])
+    vendor_of(job["backend"]).set_launch_variables(device_module(job["backend"]), job["world_size"])
     channel.send(**dict(os.environ.items() - before.items()))

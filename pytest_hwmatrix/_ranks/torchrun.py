@@ -25,7 +25,7 @@ from pytest_hwmatrix._compat import say
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Rank
 from pytest_hwmatrix._model.secret_watch import for_the_report
-from pytest_hwmatrix._process.environment import binding, spare_port
+from pytest_hwmatrix._process.environment import spare_port
 from pytest_hwmatrix._ranks import group
 from pytest_hwmatrix._ranks.group import Exchange
 from pytest_hwmatrix._ranks.owner.launcher import launcher_of
@@ -38,6 +38,7 @@ from pytest_hwmatrix._stash import TIMER
 from pytest_hwmatrix._state import CASE, Case, Context, case_of
 from pytest_hwmatrix._system import DUMP_SIGNAL, signal_main_thread
 from pytest_hwmatrix._torch import devices, private
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _RANKS = pytest.StashKey["TorchrunRanks"]()
 #: Beyond a test's timeout, for the ranks to post their results.
@@ -167,7 +168,7 @@ class TorchrunRanks:
         _set_for_now(undo, TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
         if self._kind != self._kind_of(case) or not _takes_any_group(case):
             self._drop_group()
-        os.environ.update(binding(self._context.inventory, case.backend, case.device_index, is_rank=False))
+        os.environ.update(vendor_of(case.backend).binding(self._context.inventory, case.device_index, is_rank=False))
         devices.ensure_backend(case.backend, self._context.inventory.backend(case.backend).loader)
         if self._kind is None:
             self._kind, self._made_the_group = self._kind_of(case), not torch.distributed.is_initialized()

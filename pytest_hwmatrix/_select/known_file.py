@@ -11,7 +11,7 @@ from pytest_hwmatrix._model.files import read_list
 from pytest_hwmatrix._model.ids import IdIndex, WrittenId, content_of, lines_of, read_id
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._select import patterns
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _VERSIONED = ("torch", "driver", "nccl")
 _TERM = re.compile(r"(\w+) ?(.*)")

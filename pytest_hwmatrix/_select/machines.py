@@ -12,7 +12,8 @@ from pytest_hwmatrix._model.codec import FrozenDict, decode
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 from pytest_hwmatrix._model.files import parse_document, read_bytes
 from pytest_hwmatrix._model.inventory import SCHEMA, Backend, Card, Device, Inventory, Link
-from pytest_hwmatrix._vendors.base import Machine, vendor_of
+from pytest_hwmatrix._vendors.base import Machine
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _GIB = 1 << 30
 _RECORDING = "an inventory from `hwmatrix show --json`"

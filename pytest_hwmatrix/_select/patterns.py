@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _RELEASE = re.compile(r"[0-9]{1,12}(?:\.[0-9]{1,12})*")
 

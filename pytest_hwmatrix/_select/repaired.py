@@ -4,13 +4,12 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.inventory import Card, Device, Inventory
-from pytest_hwmatrix._model.masks import MANY, left_by_masks
+from pytest_hwmatrix._model.masks import MANY
 from pytest_hwmatrix._model.needs import Needs, describe_devices
 from pytest_hwmatrix._model.words import format_size
 from pytest_hwmatrix._select.patterns import matches
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 
 def lack_even_if_repaired(
@@ -47,11 +46,12 @@ def _cards_of_this_run(name: str, inventory: Inventory) -> Sequence[Card | Devic
 
 def _most_devices(name: str, inventory: Inventory, cards: Sequence[Card | Device]) -> int | None:
     """Count the devices that torch could have. None where a card may be several devices."""
-    if spec_of(name).devices_are_cores or any(card.mig for card in inventory.cards_of(name)):
+    count = vendor_of(name).devices_on(len(cards))
+    if count is None or any(card.mig for card in inventory.cards_of(name)):
         return None
     # A mask that leaves none is itself the fault.
-    allowed = len(left_by_masks(name, inventory.masks, MANY)) or MANY
-    return min(len(cards), allowed)
+    allowed = len(vendor_of(name).left_by_masks(inventory.masks, MANY)) or MANY
+    return min(count, allowed)
 
 
 def _fewest_devices(needs: Needs, ranks_per_device: int) -> int:

@@ -24,7 +24,7 @@ from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.patterns import matches, release_of
 from pytest_hwmatrix._select.repaired import lack_even_if_repaired
 from pytest_hwmatrix._select.wiring import Wiring, linked_group
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 CPU_RANKS_FOR_ALL = 2
 
@@ -137,7 +137,7 @@ def _sharing_devices(needs: Needs, name: str, usable: Sequence[Device], wiring: 
 
 def _why_not_shared(needs: Needs, name: str, inventory: Inventory, devices: list[Device], wiring: Wiring) -> str | None:
     library = needs.collective or inventory.backend(name).collective
-    if spec_of(name).exclusive or spec_of(name).one_device_per_process:
+    if spec_of(name).exclusive:
         return f"a device of {name} belongs to one process"
     if inventory.is_exclusive(name):
         return "the card is in exclusive compute mode"

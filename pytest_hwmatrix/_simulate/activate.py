@@ -41,7 +41,8 @@ from pytest_hwmatrix._simulate.installed_torch import torch_build, torch_folder
 from pytest_hwmatrix._simulate.real_drivers import hiding_variables, load_stubs
 from pytest_hwmatrix._simulate.shim.build import built_shim, check_once
 from pytest_hwmatrix._system import NAME as SYSTEM
-from pytest_hwmatrix._vendors.base import Machine, vendor_of
+from pytest_hwmatrix._vendors.base import Machine
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _REQUEST_VARIABLE = "HWMATRIX_SIMULATED_REQUEST"
 _ALTERNATIVE = "Use --hw-plan to see what would run on another machine."

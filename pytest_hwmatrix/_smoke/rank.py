@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import describe_error
 from pytest_hwmatrix._process import worker
@@ -15,7 +14,7 @@ from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._ranks import group
 from pytest_hwmatrix._torch import devices
 from pytest_hwmatrix._torch.devices import ensure_backend
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 # 1 MiB of float32, which spans several of NCCL's channels.
 _ELEMENTS = 1 << 18
@@ -33,8 +32,8 @@ def main(channel: Channel, job: Json) -> None:
     except _WrongDataError as error:
         channel.send(ending="wrong data", problem=str(error))
     except Exception as error:
-        cooldown = vendor_of(job["backend"]).cooldown
-        code = f" ({cooldown.error})" if cooldown and cooldown.error in str(error) else ""  # it comes lines later
+        early_start = vendor_of(job["backend"]).early_start_code([str(error)])
+        code = f" ({early_start})" if early_start else ""  # it comes lines later
         channel.send(ending="raised", problem=f"raised {describe_error(error)}{code}")
     else:
         channel.send(ending="passed", phase="done")
@@ -60,7 +59,7 @@ class _Collectives:
         limit = 2 * job["timeout"] + 30
         group.join_group(job["backend"], job["index"], job["collective"], store, rank, size, limit, bind_device=True)
         job["index"] = group.index_in_group(job["backend"], job["index"])
-        job["device"] = own_device_string(job["backend"], job["index"])
+        job["device"] = vendor_of(job["backend"]).own_device_string(job["index"])
         yield "all-reduce"
         total = self._on_device(rank)
         dist.all_reduce(total)

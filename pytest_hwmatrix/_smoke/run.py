@@ -17,7 +17,7 @@ from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import count_of, listed
 from pytest_hwmatrix._probe.host import is_wsl
 from pytest_hwmatrix._process.child import Child, Forker, dump_stacks, stop_all, wait_for_any
-from pytest_hwmatrix._process.environment import Torchrun, binding, quiet_environment
+from pytest_hwmatrix._process.environment import Torchrun, quiet_environment
 from pytest_hwmatrix._ranks.results import RankResult
 from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown, variables_of_ranks
 from pytest_hwmatrix._ranks.stopping import StopPolicy
@@ -25,7 +25,7 @@ from pytest_hwmatrix._select.verdict import Verdict, judge
 from pytest_hwmatrix._smoke import transport
 from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, SmokeRank, SmokeRun, explain_failure
 from pytest_hwmatrix._template import torch_template
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._ranks.group import Exchange
@@ -87,7 +87,7 @@ class Trial(NamedTuple):
     def run_in_cluster(self, job: Torchrun, index: int, meeting: str, others_failed: Callable[[], bool]) -> TrialResult:
         """Only this process's own rank. torchrun's variables, and its choice of network, stay as they are."""
         return self._run(
-            [(job, index, binding(self.inventory, self.backend, index, is_rank=True))], meeting, others_failed
+            [(job, index, vendor_of(self.backend).binding(self.inventory, index, is_rank=True))], meeting, others_failed
         )
 
     def _run(
@@ -103,7 +103,8 @@ class Trial(NamedTuple):
                     states.append({"rank": place.rank, "device": self.inventory.device_string(self.backend, index)})
                     children.append(self._start(place, index, variables, folder, meeting))
                 _watch(children, states, start + self.timeout, others_failed)
-                if vendor_of(self.backend).cooldown and all(state["ending"] == "passed" for state in states):
+                have_passed = all(state["ending"] == "passed" for state in states)
+                if have_passed and vendor_of(self.backend).needs_orderly_exit():
                     _let_close(children)
             finally:
                 stop_all(children)

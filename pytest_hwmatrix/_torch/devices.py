@@ -16,6 +16,7 @@ from pytest_hwmatrix._model.backends import BUILT_IN, SIMULATION_VARIABLE, spec_
 from pytest_hwmatrix._model.details import MemoryReading
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._torch import private
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _checks = itertools.count()
 #: What we call while a test's mocks are in force.
@@ -64,7 +65,7 @@ def _device_type(backend: str) -> str:
 
 
 def _api(backend: str) -> Any:
-    return device_module(backend) if spec_of(backend).own_device_api else _module("accelerator")
+    return _module(vendor_of(backend).api_name())
 
 
 def device_count(backend: str) -> int:
@@ -113,26 +114,22 @@ def runtime_in_bad_fork() -> str | None:
 
 
 def current_index(backend: str) -> int:
-    """0 until the backend has started, since asking would start it."""
-    spec = spec_of(backend)
-    if not spec.indexed or spec.one_device_per_process or not is_started(backend):
+    """Return the current device's index. That is 0 until the backend has started, since asking would start it."""
+    if not vendor_of(backend).index_arguments(0) or not is_started(backend):
         return 0
     return int(getattr(device_module(backend), "current_device", int)())
 
 
 def make_current(backend: str, index: int) -> None:
-    spec = spec_of(backend)
-    if spec.indexed and not spec.one_device_per_process and hasattr(device_module(backend), "set_device"):
-        device_module(backend).set_device(index)
+    arguments = vendor_of(backend).index_arguments(index)
+    if arguments and hasattr(device_module(backend), "set_device"):
+        device_module(backend).set_device(*arguments)
 
 
 def synchronize(backend: str, index: int) -> None:
-    spec = spec_of(backend)
     wait = getattr(_api(backend), "synchronize", None)
-    if wait is not None and spec.indexed and not spec.one_device_per_process:
-        wait(index)
-    elif wait is not None:
-        wait()
+    if wait is not None:
+        wait(*vendor_of(backend).index_arguments(index))
 
 
 def says_busy(error: Exception) -> bool:
@@ -186,7 +183,7 @@ def read_memory(backend: str, indices: Sequence[int]) -> MemoryReading:
             sum([each["current"] for each in counters]), max([each["peak"] for each in counters]), marks
         )
     except (AttributeError, KeyError, TypeError, RuntimeError):  # its statistics are not like CUDA's
-        current = _each(backend, indices, spec_of(backend).memory_query)
+        current = _each(backend, indices, vendor_of(backend).memory_query())
         peaks = _each(backend, indices, "max_memory_allocated")
         return MemoryReading(sum(current) if current else None, max(peaks) if peaks else None, None)
 
@@ -223,7 +220,5 @@ def _each(backend: str, indices: Sequence[int], name: str) -> list[int] | None:
     function = getattr(device_module(backend), name, None)
     if function is None:
         return None
-    spec = spec_of(backend)
-    if not spec.indexed or spec.one_device_per_process:
-        return attempt(lambda: [int(function() or 0)])
-    return attempt(lambda: [int(function(index) or 0) for index in indices])
+    calls = dict.fromkeys(map(vendor_of(backend).index_arguments, indices))
+    return attempt(lambda: [int(function(*arguments) or 0) for arguments in calls])

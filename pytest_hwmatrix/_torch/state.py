@@ -9,6 +9,7 @@ import torch
 from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._torch import private
 from pytest_hwmatrix._torch.devices import attempt
+from pytest_hwmatrix._vendors.lookup import real_vendor_of
 
 
 def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -20,7 +21,8 @@ def _determinism() -> tuple[bool, bool]:
 
 
 _DEVICE_TYPES = {
-    "privateuseone" if spec.module and spec.takes_the_slot else spec.device_string for spec in BACKENDS.values()
+    "privateuseone" if real_vendor_of(name).takes_extension_slot() else spec.device_string
+    for name, spec in BACKENDS.items()
 }
 _SWITCHES = (
     (torch.get_default_dtype, torch.set_default_dtype),

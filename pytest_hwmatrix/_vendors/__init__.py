@@ -1,4 +1,4 @@
-"""What a row of the backend table can't say: a subclass of `Vendor` for each backend.
+"""Each vendor's habits, as a subclass of `Vendor`. The facts that fit into a table are in `_model/backends.py`.
 
-These modules import no torch, since plans and merges need none. Their methods are handed what they ask.
+These modules import no torch, since plans and merges need none. A method that needs torch is handed it.
 """

@@ -1,22 +1,24 @@
 """The questions to which a vendor may have its own answer. The answers here suit a backend that follows CUDA's API."""
 
-import functools
-import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
 from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source
+from pytest_hwmatrix._model.masks import MANY, by_index, entries_of, masks_in_force
 from pytest_hwmatrix._model.needs import DTYPES, EMULATED, FLOAT8, NATIVE, SUPPORTED
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 WIDE = ("float64", "complex128")
 ALL_BUT_FLOAT8 = tuple(name for name in DTYPES if name not in FLOAT8)
 
+#: A device as a mask names it: by the driver's number, or by a name such as a UUID.
+MaskedDevice = int | str
+
 
 class Machine(NamedTuple):
-    """A description for `--hw-plan`, from published facts."""
+    """A description of a machine for `--hw-plan` and `--hw-simulate`, from published facts."""
 
     summary: str
     cards: int = 0
@@ -29,18 +31,13 @@ class Machine(NamedTuple):
     peer_access: bool = True
     #: The float8 types that it is known to compute in.
     float8: tuple[str, ...] = ()
+    #: The dtypes that it does not compute in.
     lacks: tuple[str, ...] = ()
 
 
-class Cooldown(NamedTuple):
-    """A collective library that does not start for a while after processes have ended without closing it."""
-
-    #: What its error then contains.
-    error: str
-    seconds: float
-
-
 class Vendor:
+    """One backend's habits. Generic code asks these methods, and never tests for a vendor."""
+
     backend = ""
     machines: Mapping[str, Machine] = {}
     #: The software on those machines.
@@ -53,23 +50,25 @@ class Vendor:
     always_has: tuple[str, ...] = ("float32", "float16", "int32")
     #: The first architecture that has each dtype in hardware, if that is how it is known.
     native_from: Mapping[str, tuple[int, ...]] = {}
-    #: For a card that this torch has no kernels for. None where torch does not list its kernels.
+    #: The doctor's advice for a card that this torch has no kernels for. None where torch does not list its kernels.
     kernel_advice: str | None = None
-    #: For a device that fails its check.
+    #: The doctor's advice for a device that fails its check.
     fault_advice = "Look for the driver's errors in `dmesg`, check the card's power and seating, and reboot."
     #: What its runtime gives for the UUID of a card that has none, beside all zeros.
     placeholder_uuid: str | None = None
-    #: Set in the probe only.
+    #: These are set in the probe only.
     probe_variables: Mapping[str, str] = {}
-    cooldown: Cooldown | None = None
     #: Kernel drivers that can drive a screen with its cards, but through which torch can't compute.
     display_drivers: tuple[str, ...] = ()
 
-    def is_built_into(self, torch: Any) -> bool:
-        return False
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+        self._spec = spec_of(backend)
+
+    # The bus and the driver
 
     def is_card(self, pci_address: str) -> bool:
-        """Of one that has the ids in the table."""
+        """Whether a PCI device that has the ids of the table is a card to compute on."""
         return True
 
     def is_passed_through(self, card: Card) -> bool:
@@ -77,27 +76,137 @@ class Vendor:
         return card.kernel_driver in ("vfio-pci", "pci-stub", "pciback")
 
     def is_in_processor(self, pci_device_id: str) -> bool:
+        """Whether the PCI device with this id is a processor's integrated graphics."""
         return False
 
+    def only_draws(self, cards: Sequence[Card], integrated: Collection[str]) -> bool:
+        """Whether all its hardware here is integrated graphics. `integrated` has the PCI addresses of those."""
+        return bool(cards) and all(card.pci_address in integrated for card in cards)
+
+    def cards_behind(self, nodes: int) -> int | None:
+        """Count the cards for which this many nodes under /dev stand. None if nodes don't tell."""
+        return nodes if self._spec.nodes else None
+
+    def nodes_are_its_own(self) -> bool:
+        """Whether its nodes under /dev show its hardware. Other hardware may make the same ones."""
+        return True
+
+    def devices_on(self, cards: int) -> int | None:
+        """Count the devices that torch has on this many cards. None if a card may be several."""
+        return cards
+
+    def manager_failure(self, source: Source) -> str | None:
+        """Say how its management library has failed, where that is a sign of its hardware."""
+        return None
+
+    def lack_of_driver(self, source: Source, versions: Mapping[str, str | None]) -> tuple[str, str] | None:
+        """Return what the installed driver lacks for this torch, and the remedy, if it lacks anything."""
+        return None
+
+    def why_none_starts(self, cards: Sequence[Card], source: Source) -> str | None:
+        """Say why torch counts none of the cards. The answer follows "the cards are present, but"."""
+        return None
+
+    # Masks
+
+    def left_by_masks(self, environment: Mapping[str, str], count: int) -> Sequence[MaskedDevice]:
+        """List which of `count` devices a process with this environment sees, in its order."""
+        left: Sequence[MaskedDevice] = range(count)
+        for variable, value in reversed(masks_in_force(self.backend, environment).items()):
+            left = self.apply_mask(variable, value, left)
+        return left
+
+    def apply_mask(self, variable: str, value: str, offered: Sequence[MaskedDevice]) -> Sequence[MaskedDevice]:
+        """List the devices that one mask leaves of those offered. A device that it names twice hides them all."""
+        named = list(self.named_by_mask(value, offered))
+        return named if len(set(named)) == len(named) else []
+
+    def named_by_mask(self, value: str, offered: Sequence[MaskedDevice]) -> Iterator[MaskedDevice]:
+        """Yield the devices that a mask names, up to its first entry that names none."""
+        for entry in entries_of(value):
+            if self.is_device_name(entry):
+                yield entry
+            elif (index := by_index(entry, len(offered))) is not None:
+                yield offered[index]
+            else:
+                return
+
+    def is_device_name(self, entry: str) -> bool:
+        """Whether an entry of a mask is a name, and no position."""
+        return entry.startswith(("GPU-", "MIG-"))
+
+    def count_named(self, mask: str) -> int | None:
+        """Count the cards that a mask means to leave. None if its entries need not be cards of this process."""
+        return len(set(mask.split(",")))
+
+    def count_visible(self, masks: Mapping[str, str], uuids: Sequence[str | None]) -> int | None:
+        """Count the cards that the masks leave. None unless the runtime's own rules are known."""
+        return None
+
+    def name_in_masks(self, inventory: Inventory, device: Device) -> str | None:
+        """Return what selects a device whatever the order of the cards, if anything does."""
+        return None
+
+    def mask_for_ranks(
+        self, inventory: Inventory, indices: Sequence[int], environment: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Return the mask that leaves ranks just these devices, or nothing. An inherited mask is only narrowed."""
+        if not self._spec.masks_ranks:
+            return {}
+        devices = {device.index: device for device in inventory.backend(self.backend).devices}
+        names = [self.name_in_masks(inventory, devices[index]) for index in indices]
+        in_force = masks_in_force(self.backend, environment)
+        variable = next(iter(in_force), self._spec.masks[0])
+        if None not in names:
+            return {variable: ",".join(map(str, names))}
+        if not in_force:
+            return {variable: ",".join(map(str, indices))}
+        entries = self.left_by_masks({variable: in_force[variable]}, MANY)
+        if max(indices) >= len(entries):
+            return {}
+        return {variable: ",".join(str(entries[index]) for index in indices)}
+
+    # The probe
+
+    def is_built_into(self, torch: Any) -> bool:
+        return False
+
+    def takes_extension_slot(self) -> bool:
+        """Whether its package takes torch's one slot for a device that is not built in."""
+        return self.backend not in BUILT_IN
+
+    def why_nothing_registered(self) -> str | None:
+        """Say why it is no fault that its package has registered no device with torch, if it is none."""
+        return None
+
+    def mask_names(self, masks: Mapping[str, str], count: int, system_root: Path) -> tuple[str, ...]:
+        """Return what selects each of the devices that torch counts, if a variable gives a process its device."""
+        return ()
+
+    def count_usable(self, count: int, mask_names: Sequence[str]) -> int:
+        """Correct torch's count of devices, which may include those that a mask hides."""
+        return count
+
+    def share_among_probes(self, indices: Sequence[int]) -> list[list[int]]:
+        """Split devices among probes that can run side by side. Each probe checks what it can of its share."""
+        return [list(indices)]
+
+    def seconds_for_next_probe(self, left: float, timeout: float) -> float:
+        """Give a further probe its time, when that many seconds are `left` of the `timeout`."""
+        return left
+
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
-        """How to read the fields of a `Device` that its properties lack, or give otherwise."""
+        """Say how to read the fields of a `Device` that its properties lack, or give otherwise."""
         return {}
 
-    def support(self, dtype: str, arch: str | None, ask: Callable[[], bool | None]) -> str:
-        """How well a device computes in a dtype, for the probe and plans alike. `ask` is `runtime_says_native`."""
-        native = self.is_native(dtype, arch) if dtype in self.may_emulate else True
-        native = ask() if native is None else native
-        return SUPPORTED if native is None else NATIVE if native else EMULATED
-
-    def is_native(self, dtype: str, arch: str | None) -> bool | None:
-        """Of one of `may_emulate`. None where the architecture does not tell."""
-        if not self.native_from or arch is None:
-            return None
-        return dtype in self.native_from and tuple(map(int, arch.split("."))) >= self.native_from[dtype]
-
-    def runtime_says_native(self, api: Any, dtype: str) -> bool | None:
-        """`api` is `torch.<device>`."""
-        return bool(api.is_bf16_supported()) if dtype == "bfloat16" else None
+    def uncounted(
+        self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str], given: int
+    ) -> list[Device]:
+        """List the faulty devices that torch should have counted beside `devices`. `given` cards have a node."""
+        if masks:
+            return []
+        problem = "it is on the PCI bus and has a node under /dev, but torch does not count it"
+        return [Device(index=index, problem=problem) for index in range(len(devices), given)]
 
     def why_unused(self, device: Device, torch_archs: Sequence[str]) -> str | None:
         """Say why a device that has failed its check was never meant to compute, if it was not."""
@@ -107,60 +216,126 @@ class Vendor:
         """Whether a torch that was built for `torch_archs` runs on this architecture."""
         return True
 
-    def lack_of_driver(self, source: Source, versions: Mapping[str, str | None]) -> tuple[str, str] | None:
-        """Return what the installed driver lacks for this torch, and the remedy, if it lacks anything."""
-        return None
+    # Dtypes and architectures
 
-    def offered(self, system_root: Path) -> list[str]:
-        """The ids of the devices that this machine or container has, where they need not be 0 to n-1."""
-        return []
+    def support(self, dtype: str, arch: str | None, ask_runtime: Callable[[], bool | None]) -> str:
+        """Say how well a device computes in a dtype that it has, for the probe and for plans alike."""
+        if dtype not in self.may_emulate:
+            return NATIVE
+        is_native = self.is_native(dtype, arch)
+        if is_native is None:
+            is_native = ask_runtime()
+        if is_native is None:
+            return SUPPORTED
+        return NATIVE if is_native else EMULATED
 
-    def world_sizes(self, arch: str | None) -> tuple[int, ...] | None:
-        """The only numbers of ranks that can run on one machine. None if any can."""
-        return None
+    def is_native(self, dtype: str, arch: str | None) -> bool | None:
+        """Whether an architecture has one of `may_emulate` in hardware. None if the architecture does not tell."""
+        if not self.native_from or arch is None:
+            return None
+        return dtype in self.native_from and tuple(map(int, arch.split("."))) >= self.native_from[dtype]
+
+    def runtime_says_native(self, api: Any, dtype: str) -> bool | None:
+        """Ask `torch.<device>`, which is `api`, whether it has a dtype in hardware."""
+        return bool(api.is_bf16_supported()) if dtype == "bfloat16" else None
 
     def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
-        """Why this argument of `requires_arch` could never match."""
+        """Say why an argument of `requires_arch` could never match."""
         return None
 
     def arch_misspelling(self, pattern: str) -> str | None:
-        """Why a pattern that could match is surely not what was meant. Stored known failures may hold such a one."""
-        return None
-
-    def count_visible(self, masks: Mapping[str, str], uuids: Sequence[str | None]) -> int | None:
-        """How many of these cards the masks leave. None unless the runtime's own rules are known."""
-        return None
-
-    def name_in_masks(self, inventory: Inventory, device: Device) -> str | None:
-        """What selects it whatever the order of the cards, if anything does."""
-        return None
-
-    def uncounted(
-        self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str], given: int
-    ) -> list[Device]:
-        """Faulty devices that torch should have counted beside `devices`. `given` cards have a node under /dev."""
-        problem = "it is on the PCI bus and has a node under /dev, but torch does not count it"
-        return [] if masks else [Device(index=index, problem=problem) for index in range(len(devices), given)]
-
-    def manager_failure(self, source: Source) -> str | None:
-        """How its management library has failed, where that is a sign of its hardware."""
-        return None
-
-    def why_none_starts(self, cards: Sequence[Card], source: Source) -> str | None:
-        """To follow "the cards are present, but", where torch counts none of those that this process was given."""
+        """Say why a pattern that could match is surely not what was meant. Stored known failures may have such."""
         return None
 
     def hint_if_absent(self, also_allowed: Callable[[str], bool], present: Sequence[str]) -> str:
-        """To follow the reason of a skip."""
+        """Return what to add to the reason of a skip for this absent backend."""
         return ""
 
+    # Processes and their devices
 
-def vendor_of(backend: str) -> Vendor:
-    """A simulated backend has none of its namesake's quirks."""
-    return _load(backend) if spec_of(backend) is BACKENDS.get(backend) else Vendor()
+    def binding(self, inventory: Inventory, index: int, *, is_rank: bool) -> dict[str, str]:
+        """Return the variables that give a process this device, where `set_device` can't."""
+        return {}
 
+    def binding_by_name(self, index: int, mask_names: Sequence[str]) -> dict[str, str]:
+        """Return the variables that give a probe this device. There is no inventory yet."""
+        return {}
 
-@functools.cache
-def _load(backend: str) -> Vendor:
-    importlib.import_module(f"{__package__}.habits")
-    return next((kind for kind in Vendor.__subclasses__() if kind.backend == backend), Vendor)()
+    def usable_together(self, indices: Sequence[int]) -> list[int]:
+        """List those of these devices that a process can use which was started for the first of them."""
+        return list(indices)
+
+    def usable_without_binding(self, indices: Sequence[int]) -> list[int]:
+        """List those of these devices that a process can use which was started for none in particular."""
+        return list(indices)
+
+    def own_index(self, index: int) -> int:
+        """Return the number by which the process that was started for a device knows it."""
+        return index
+
+    def own_device_string(self, index: int) -> str:
+        """Return the string by which the process that was started for a device knows it, such as "cuda:1"."""
+        return ":".join(map(str, [self._spec.device_string, *self.index_arguments(index)]))
+
+    def devices_taken(self, indices: Sequence[int], every_index: Sequence[int]) -> list[int]:
+        """List the devices that a process outside any process group occupies when it uses these."""
+        return sorted(indices)
+
+    def devices_to_lease(self, indices: Collection[int], every_index: Sequence[int]) -> Collection[int]:
+        """List the devices that no other process may have while one uses these."""
+        return indices
+
+    # Driving a device
+
+    def index_arguments(self, index: int) -> tuple[int, ...]:
+        """Return the arguments that name a device to the functions of `torch.<device>`."""
+        return (index,) if self._spec.indexed else ()
+
+    def api_name(self) -> str:
+        """Name the module under `torch` that counts its devices and waits for them."""
+        return self._spec.device_string
+
+    def memory_query(self) -> str:
+        """Name the function of `torch.<device>` that gives the bytes in use."""
+        return "memory_allocated"
+
+    def needs_check_after_test(self, *, has_failed: bool) -> bool:
+        """Whether only a checked result can show that a device still works after a test."""
+        return has_failed
+
+    # Process groups
+
+    def world_sizes(self, arch: str | None) -> tuple[int, ...] | None:
+        """Return the only numbers of ranks that can run on one machine. None if any can."""
+        return None
+
+    def launch_variables(self, ask_package: Callable[[], dict[str, str]]) -> dict[str, str]:
+        """Return the variables that its ranks need. `ask_package` runs `set_launch_variables` in a child."""
+        return {}
+
+    def set_launch_variables(self, api: Any, world_size: int) -> None:
+        """Have its package, which is `api`, set those variables in this process."""
+
+    def before_group(self, set_device: Callable[[], None]) -> None:
+        """Do what must come before `init_process_group` in a rank."""
+        set_device()
+
+    def index_in_group(self, index: int, current_index: Callable[[], int]) -> int:
+        """Return the number of a rank's device, once the rank has joined its group."""
+        return index
+
+    def renumbers_ranks_device(self) -> bool:
+        """Whether a rank sees only its own device, as the first, although no mask hides the others."""
+        return False
+
+    def needs_orderly_exit(self) -> bool:
+        """Whether its collective library must be closed, or else keeps the next ranks from starting."""
+        return False
+
+    def seconds_until_start(self, since_kill: float) -> float:
+        """Say how much longer its collective library refuses to start, this long after ranks were killed."""
+        return 0.0
+
+    def early_start_code(self, errors: Iterable[str]) -> str | None:
+        """Return the code in these errors that says that its collective library was started too early, if any."""
+        return None

@@ -10,7 +10,7 @@ from pytest_hwmatrix._doctor.model import Choice, Observations
 from pytest_hwmatrix._model.inventory import Source
 from pytest_hwmatrix._select.machines import shipped_machines
 from pytest_hwmatrix._smoke.results import SmokeRun, Timing
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 H100, BRIDGED, T4 = real("h100x8"), real("rtx3090x4-bridged"), real("t4")
 TIMINGS = (Timing(size_bytes=1, seconds=1, algorithm_bandwidth=1, bus_bandwidth=1),)

@@ -6,7 +6,7 @@ from inventories import real, with_backend
 from pytest_hwmatrix._doctor.checks import run_checks
 from pytest_hwmatrix._doctor.model import Observations
 from pytest_hwmatrix._lease import card_key
-from pytest_hwmatrix._model import masks
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 HIP, CUDA, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("HIP", "CUDA", "ROCR"))
 
@@ -31,7 +31,7 @@ HIP, CUDA, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("HIP", "CUDA", "ROCR")
     ],
 )
 def test_what_is_left_of_eight_cards(backend, variables, left):
-    assert list(masks.left_by_masks(backend, variables, 8)) == left
+    assert list(vendor_of(backend).left_by_masks(variables, 8)) == left
 
 
 def test_the_doctor_and_the_leases_follow_both_of_amds_layers():

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from harness import needs
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.masks import left_by_masks
 from pytest_hwmatrix._model.words import format_size, parse_size
 from pytest_hwmatrix._settings import Settings, resolve
 from pytest_hwmatrix._simulate.activate import parse_simulation
-from pytest_hwmatrix._vendors.habits import cuda_visible
+from pytest_hwmatrix._vendors.lookup import vendor_of
+from pytest_hwmatrix._vendors.nvidia import cuda_visible
 
 UNITS = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 UUIDS = ["GPU-aa01", "GPU-ab02", "GPU-c003", "GPU-d004"]
@@ -63,7 +63,7 @@ def test_masks_of_indices_against_torchs_own_parser(entries):
 @given(st.text(max_size=12), st.sampled_from(["ASCEND_RT_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]))
 def test_no_mask_crashes(mask, variable):
     assert len(cuda_visible(mask, UUIDS)) <= len(mask)
-    assert not left_by_masks("npu", {variable: mask}, 0) or "GPU-" in mask or "MIG-" in mask
+    assert not vendor_of("npu").left_by_masks({variable: mask}, 0) or "GPU-" in mask or "MIG-" in mask
 
 
 def test_the_flag_wins_and_then_the_variable():

@@ -4,8 +4,8 @@ import pytest
 
 from inventories import real, with_cards, with_device
 from pytest_hwmatrix._model.needs import Needs
-from pytest_hwmatrix._ranks.owner.launcher import mask_for
 from pytest_hwmatrix._select.verdict import judge
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 H100, MI300 = real("h100x8"), real("mi300x8")
 NAMED = with_device(with_device(H100, "cuda", 1, uuid="GPU-1"), "cuda", 3, uuid="GPU-3")
@@ -29,7 +29,7 @@ NAMED = with_device(with_device(H100, "cuda", 1, uuid="GPU-1"), "cuda", 3, uuid=
     ],
 )
 def test_an_inherited_mask_is_only_narrowed(inventory, backend, inherited, mask):
-    assert mask_for(inventory, backend, [1, 3], inherited) == mask
+    assert vendor_of(backend).mask_for_ranks(inventory, [1, 3], inherited) == mask
 
 
 @pytest.mark.parametrize(

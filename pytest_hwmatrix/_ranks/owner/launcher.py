@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_hwmatrix import _compat
-from pytest_hwmatrix._model.backends import BACKENDS, own_device_string, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict, Json, encode
 from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._model.inventory import Inventory
-from pytest_hwmatrix._model.masks import MANY, left_by_masks, masks_in_force
+from pytest_hwmatrix._model.masks import masks_in_force
 from pytest_hwmatrix._probe.host import is_installed
 from pytest_hwmatrix._process.child import Child, Forker, interpreter_flags
-from pytest_hwmatrix._process.environment import binding, without_torchrun
+from pytest_hwmatrix._process.environment import without_torchrun
 from pytest_hwmatrix._ranks.coverage import settings_for_ranks
 from pytest_hwmatrix._ranks.starting import variables_of_ranks
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._state import Case
 from pytest_hwmatrix._system import CAN_FORK_WORKERS, usable_cores
 from pytest_hwmatrix._template import Template
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _RANK_MODULE = "pytest_hwmatrix._ranks.rank.session"
 # What a rank would otherwise import for itself, each time.
@@ -97,7 +97,7 @@ class RankLauncher:
         if case.is_distributed:
             own = variables_of_ranks(inventory, backend, leased[:size], self._settings.probe_timeout)
         else:
-            own = [binding(inventory, backend, leased[0], is_rank=False)]
+            own = [vendor_of(backend).binding(inventory, leased[0], is_rank=False)]
         job: dict[str, Any] = {
             "args": self._arguments(),
             "argv": sys.argv,
@@ -139,11 +139,11 @@ class RankLauncher:
         return children
 
     def _view(self, inventory: Inventory, case: Case, devices: Sequence[int], repeats: int = 1) -> _View:
-        spec = spec_of(case.backend)
+        vendor = vendor_of(case.backend)
         if case.backend == "cpu" and case.is_distributed and (mask := _hiding_gpus(inventory, self._environment)):
             return _View(mask, list(devices), None)
-        mask = mask_for(inventory, case.backend, devices, self._environment) if case.is_distributed else {}
-        is_bound_to_a_core = case.is_distributed and spec.binding_variable and not spec.one_device_per_process
+        mask = vendor.mask_for_ranks(inventory, devices, self._environment) if case.is_distributed else {}
+        is_bound_to_a_core = case.is_distributed and vendor.renumbers_ranks_device()
         if not (mask or is_bound_to_a_core):
             return _View(mask, list(devices) * repeats, None)
         narrowed = seen_through(inventory, case.backend, devices, mask)
@@ -192,7 +192,7 @@ def _for_accelerate(backend: str, index: int) -> dict[str, str]:
     """Otherwise a bare `Accelerator()` takes LOCAL_RANK for its device's index, and ignores ranks on the CPU."""
     # That is also how it is told to use gloo, which is all that some simulated devices have.
     on_cpu = {"ACCELERATE_USE_CPU": "true"} if spec_of(backend).collective == "gloo" else {}
-    return {"ACCELERATE_TORCH_DEVICE": own_device_string(backend, index), **on_cpu}
+    return {"ACCELERATE_TORCH_DEVICE": vendor_of(backend).own_device_string(index), **on_cpu}
 
 
 def _hiding_gpus(inventory: Inventory, environment: Mapping[str, str]) -> dict[str, str]:
@@ -204,24 +204,6 @@ def _hiding_gpus(inventory: Inventory, environment: Mapping[str, str]) -> dict[s
         for variable in (spec_of(name).masks[0], *masks_in_force(name, environment))
         if not variable.startswith("ROCR")  # torch refuses a mask of HIP's that is longer than this one
     }
-
-
-def mask_for(
-    inventory: Inventory, backend: str, indices: Sequence[int], environment: Mapping[str, str]
-) -> dict[str, str]:
-    """Empty where the vendor has no mask for that. An inherited mask is only ever narrowed."""
-    spec = spec_of(backend)
-    if not spec.masks_ranks:
-        return {}
-    devices = {device.index: device for device in inventory.backend(backend).devices}
-    names = [vendor_of(backend).name_in_masks(inventory, devices[index]) for index in indices]
-    variable, inherited = next(iter(masks_in_force(backend, environment).items()), (spec.masks[0], None))
-    if None not in names:
-        return {variable: ",".join(map(str, names))}
-    if inherited is None:
-        return {variable: ",".join(map(str, indices))}
-    entries = left_by_masks(backend, {variable: inherited}, MANY)
-    return {variable: ",".join(str(entries[index]) for index in indices)} if max(indices) < len(entries) else {}
 
 
 def seen_through(inventory: Inventory, backend: str, indices: Sequence[int], mask: Mapping[str, str]) -> Inventory:

@@ -19,7 +19,7 @@ from pytest_hwmatrix._ranks.replay import Replay, names_in_file
 from pytest_hwmatrix._ranks.results import TeamResult
 from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown
 from pytest_hwmatrix._state import CASE, Case, Context, case_of, refuse
-from pytest_hwmatrix._vendors.base import vendor_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _IDLE_TEAM_LIMIT = 3
 
@@ -57,10 +57,9 @@ class RankPool:
             return None
         _refuse_if_unfit(item)
         case, console = item.stash[CASE], Console(self._context.config)
-        cooldown = vendor_of(case.backend).cooldown
-        if cooldown and not case.marked.init_group and case.backend in self._killed_at:
+        if not case.marked.init_group and case.backend in self._killed_at:
             # The test itself would meet the error, and a test is never run twice.
-            time.sleep(max(0.0, self._killed_at[case.backend] + cooldown.seconds - time.monotonic()))
+            time.sleep(vendor_of(case.backend).seconds_until_start(time.monotonic() - self._killed_at[case.backend]))
         result = again_after_cooldown(case.backend, lambda: self._run_once(item, nextitem, console), _start_errors)
         return Replay(item, result, [console.refusal, self._launcher.notice])
 
@@ -79,7 +78,7 @@ class RankPool:
             max(timeout or 0, self._context.settings.probe_timeout), timeout, case.marked.check_collectives
         )
         result = team.run(job | {"shared_path": str(shared_path)}, limits, console)
-        if is_single_use or (vendor_of(case.backend).cooldown and _start_errors(result)):
+        if is_single_use or (vendor_of(case.backend).needs_orderly_exit() and _start_errors(result)):
             self._close(key)
         return result
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import pytest
 
 from pytest_hwmatrix import _compat, _syrupy
-from pytest_hwmatrix._model.backends import own_device_string
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.inventory import Inventory, Rank
@@ -30,6 +29,7 @@ from pytest_hwmatrix._ranks.results import Phase, TrailWriter, Warned, has_lost_
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import ACTIVATE, RANK_JOB, STALE_REPORTS_HANDLED
 from pytest_hwmatrix._state import CASE, Case, case_of
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._ranks.rank.observer import Observer
@@ -193,7 +193,7 @@ class RankSession:
         """On the devices that the parent has chosen."""
         job, backend = self._job, self._job["backend"]
         devices = [inventory.device_string(backend, index) for index in job["indices"]]
-        devices[job["rank"]] = own_device_string(backend, job["index"])
+        devices[job["rank"]] = vendor_of(backend).own_device_string(job["index"])
         case = case._replace(verdict=Verdict(backend, tuple(job["indices"])), devices=tuple(devices))
         if job["world_size"] is None:
             return case

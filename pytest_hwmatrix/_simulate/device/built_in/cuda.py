@@ -17,7 +17,7 @@ from pytest_hwmatrix._simulate.device.built_in import attention, cudnn, graphs
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._simulate.limits import MANAGEMENT_LIBRARY, lacking
 from pytest_hwmatrix._simulate.real_drivers import without_hiding_masks
-from pytest_hwmatrix._vendors.habits import cuda_visible
+from pytest_hwmatrix._vendors.nvidia import cuda_visible
 
 #: Logging asks for these, and a limit there would skip a whole suite. In percent, °C, mW and MHz.
 _IDLE_CARD = {"utilization": 0, "memory_usage": 0, "temperature": 35, "power_draw": 60_000, "clock_rate": 1400}
