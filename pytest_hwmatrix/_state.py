@@ -12,7 +12,7 @@ from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._probe.detect import CacheEntry
 from pytest_hwmatrix._process.environment import Torchrun
 from pytest_hwmatrix._select.markers import Marked
-from pytest_hwmatrix._select.verdict import Cell, Matrix, Verdict
+from pytest_hwmatrix._select.verdict import Matrix, Variant, Verdict
 from pytest_hwmatrix._settings import Settings
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Case(NamedTuple):
     needs: Needs
     verdict: Verdict
     #: None for a test that runs once.
-    cell: Cell | None = None
+    variant: Variant | None = None
     #: Empty if it can't run here.
     devices: tuple[str, ...] = ()
     #: A mistake in the test's markers.
@@ -96,7 +96,7 @@ class Case(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        return (self.cell and self.cell.dtype) or "float32"
+        return (self.variant and self.variant.dtype) or "float32"
 
     def collective(self, inventory: Inventory) -> str:
         return self.needs.collective or inventory.backend(self.backend).collective or ""
@@ -117,7 +117,7 @@ def case_of(item: pytest.Item | None) -> Case | None:
     return None if item is None else item.stash.get(CASE, None)
 
 
-def refuse(reason: str) -> NoReturn:
+def abort_test(reason: str) -> NoReturn:
     """Raise an error that no xfail mark can excuse, since the test did not run."""
     # This frame is not hidden. No frame is shown anyway, and pytest adds a remark where all of them are hidden.
     error = pytest.fail.Exception(reason, pytrace=False)
@@ -125,7 +125,7 @@ def refuse(reason: str) -> NoReturn:
     raise error from None
 
 
-def is_refusal(error: BaseException) -> bool:
+def was_aborted(error: BaseException) -> bool:
     return "hwmatrix_refusal" in vars(error)
 
 

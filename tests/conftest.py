@@ -26,10 +26,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):
-    if {"new_machine", "browser"}.isdisjoint(item.fixturenames) and item.path.parent.name not in (
-        "hardware",
-        "systems",
-    ):
+    if {"new_machine", "browser"}.isdisjoint(item.fixturenames) and item.path.parent.name not in ("hardware", "system"):
         item.add_marker("quick")
 
 

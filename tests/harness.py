@@ -34,6 +34,11 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file modes")
 
 
+def inner_suite(name):
+    """The source of a suite in `tests/inner/`, which only other tests run."""
+    return (REPOSITORY / f"tests/inner/{name}.py").read_text(encoding="utf-8")
+
+
 def variations(*values):
     """Further parameters of a slow test. A tuple is several arguments."""
     rows = (value if isinstance(value, tuple) else (value,) for value in values)

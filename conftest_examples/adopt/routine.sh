@@ -15,8 +15,8 @@ echo "== 2. Its failures go into a file."
 hwmatrix known known.txt run.json && cat known.txt
 echo "== 3. Now the run is green."
 run_tests --hw-known=known.txt
-echo "== 4. Once the library is mended, the entries fail the run."
-sed 's/\[-1\])  #.*/[-1], device=image.device)/' tinyvision.py > mended && mv mended tinyvision.py
+echo "== 4. Once the library is fixed, the entries fail the run."
+sed 's/\[-1\])  #.*/[-1], device=image.device)/' tinyvision.py > fixed && mv fixed tinyvision.py
 run_tests --hw-known=known.txt
 echo "== 5. They are removed, and the run is green again."
 hwmatrix known known.txt run.json

@@ -18,8 +18,8 @@ from pytest_hwmatrix._report.layout import grid, print_json, progress
 from pytest_hwmatrix._select.contract import check_names, parse_contract
 from pytest_hwmatrix._select.machines import shipped_machines
 from pytest_hwmatrix._settings import Settings
-from pytest_hwmatrix._smoke.results import SCHEMA, SmokeRun, describe
-from pytest_hwmatrix._smoke.run import DEFAULT_TIMEOUT, smoke_test
+from pytest_hwmatrix._smoke.outcome import SCHEMA, SmokeRun, describe
+from pytest_hwmatrix._smoke.trials import DEFAULT_TIMEOUT, smoke_test
 
 # Each costs a process with its own torch, and the CPU sets no limit of its own.
 _MOST_RANKS = 256
@@ -84,7 +84,7 @@ def _run_in_cluster(
     job: Torchrun, inventory: Inventory, backends: list[str], timeout: float, probe_timeout: float
 ) -> list[SmokeRun]:
     from pytest_hwmatrix._ranks.group import Exchange
-    from pytest_hwmatrix._smoke.run import cluster_smoke_test, common_backends
+    from pytest_hwmatrix._smoke.trials import cluster_smoke_test, common_backends
 
     exchange = Exchange(job, timeout + probe_timeout)  # another node may still be probing
     try:

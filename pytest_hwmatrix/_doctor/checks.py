@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from pytest_hwmatrix._doctor import hardware, software
+from pytest_hwmatrix._doctor import hardware_checks, software_checks
 from pytest_hwmatrix._doctor.model import Choice, Finding, Observations, failed, ok
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.inventory import Inventory
@@ -20,37 +20,37 @@ from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import Child
 from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES, nccl_files, quiet_environment
 from pytest_hwmatrix._select.contract import backends_meant, breaches
-from pytest_hwmatrix._smoke.results import smoke_breaches
-from pytest_hwmatrix._smoke.run import smoke_test
+from pytest_hwmatrix._smoke.outcome import smoke_breaches
+from pytest_hwmatrix._smoke.trials import smoke_test
 
 CHECKS: dict[str, Callable[[Observations], Finding]] = {
-    "visibility.counts": hardware.counts,
-    "visibility.mask": hardware.mask,
-    "visibility.container": hardware.container,
-    "software.torch": software.torch,
-    "software.package": software.package,
-    "software.autoload": software.autoload,
-    "software.driver-library": software.driver_library,
-    "software.driver-version": software.driver_version,
-    "software.kernels": software.kernels,
-    "software.nccl": software.nccl,
-    "software.backends": software.backends,
-    "cards.lost": hardware.lost,
-    "cards.compute-mode": hardware.compute_mode,
-    "cards.mig": hardware.mig,
-    "cards.models": hardware.models,
-    "cards.memory-errors": hardware.memory_errors,
-    "wiring.groups": hardware.groups,
-    "wiring.link-count": hardware.link_count,
-    "wiring.peer-access": hardware.peer_access,
-    "wiring.fabric": hardware.fabric,
-    "wiring.pcie-width": hardware.pcie_width,
-    "collectives.smoke": software.smoke,
-    "collectives.speed": software.speed,
-    "collectives.shared-memory": software.shared_memory,
-    "collectives.settings": software.settings,
-    "choice.training": software.training,
-    "choice.device-map": software.device_map,
+    "visibility.counts": hardware_checks.counts,
+    "visibility.mask": hardware_checks.mask,
+    "visibility.container": hardware_checks.container,
+    "software.torch": software_checks.torch,
+    "software.package": software_checks.package,
+    "software.autoload": software_checks.autoload,
+    "software.driver-library": software_checks.driver_library,
+    "software.driver-version": software_checks.driver_version,
+    "software.kernels": software_checks.kernels,
+    "software.nccl": software_checks.nccl,
+    "software.backends": software_checks.backends,
+    "cards.lost": hardware_checks.lost,
+    "cards.compute-mode": hardware_checks.compute_mode,
+    "cards.mig": hardware_checks.mig,
+    "cards.models": hardware_checks.models,
+    "cards.memory-errors": hardware_checks.memory_errors,
+    "wiring.groups": hardware_checks.groups,
+    "wiring.link-count": hardware_checks.link_count,
+    "wiring.peer-access": hardware_checks.peer_access,
+    "wiring.fabric": hardware_checks.fabric,
+    "wiring.pcie-width": hardware_checks.pcie_width,
+    "collectives.smoke": software_checks.smoke,
+    "collectives.speed": software_checks.speed,
+    "collectives.shared-memory": software_checks.shared_memory,
+    "collectives.settings": software_checks.settings,
+    "choice.training": software_checks.training,
+    "choice.device-map": software_checks.device_map,
 }
 
 
@@ -71,7 +71,7 @@ def _contract(seen: Observations, terms: list[Term]) -> Finding:
         return ok(f"{','.join(term.text for term in terms)} is met")
     promises = "; ".join(f"promised {breach.promised}, found {breach.found}" for breach in found)
     causes = " ".join(dict.fromkeys(breach.cause for breach in found))
-    return failed(promises, f"Likely cause: {causes} Mend that, or change the terms to fit this runner.")
+    return failed(promises, f"Likely cause: {causes} Fix that, or change the terms to fit this runner.")
 
 
 def observe(detected: Detected, timeout: float, progress: Callable[[str], None]) -> Observations:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from pytest_hwmatrix._model.backends import NVIDIA
 from pytest_hwmatrix._model.codec import empty_mapping
 from pytest_hwmatrix._model.inventory import Card, Inventory
-from pytest_hwmatrix._smoke.results import SmokeRun
+from pytest_hwmatrix._smoke.outcome import SmokeRun
 
 CheckStatus = Literal["ok", "warning", "failed", "not-applicable"]
 BUSY_REMEDY = (

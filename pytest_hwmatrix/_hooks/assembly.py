@@ -44,7 +44,7 @@ class Assembly:
 
             self._worker = Worker(config)
         if settings.simulate and not config.pluginmanager.has_plugin("dsession"):
-            from pytest_hwmatrix._simulate.plugin import SimulatedRun
+            from pytest_hwmatrix._simulate.hooks import SimulatedRun
 
             simulated = SimulatedRun(config)
         self._children_used = simulated.children.has_used_a_device if simulated else None

@@ -18,11 +18,11 @@ from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import count_of, one_line
 from pytest_hwmatrix._names import MATRIX_FIXTURES
 from pytest_hwmatrix._select.markers import DEFAULT_TIMEOUT, Marked, read_markers
-from pytest_hwmatrix._select.verdict import Cell, Verdict, cell_id, needs_of, place_label
+from pytest_hwmatrix._select.verdict import Variant, Verdict, needs_of, place_label, variant_id
 from pytest_hwmatrix._state import CASE, Case, Context, Origin, case_of
 
-# The name under which a case's cell is parametrized. pytest drops it from the test's fixtures afterwards.
-_CELL = "_hwmatrix_cell"
+# The name under which a case's variant is parametrized. pytest drops it from the test's fixtures afterwards.
+_VARIANT = "_hwmatrix_variant"
 # The id of a case less its own device parameter.
 _OWN_ID = pytest.StashKey[str]()
 # The xfail marks that a test has for its backend.
@@ -39,17 +39,17 @@ def test_id(item: pytest.Item) -> str:
     nodeid = item.nodeid
     if item.parent is not None and nodeid.startswith(plain := f"{item.parent.nodeid}::{item.name}"):
         nodeid = plain
-    cell = _cell_of(item)
+    variant = _variant_of(item)
     name, bracket, parameters = item.name.partition("[")
-    if cell is None or not nodeid.endswith(item.name) or not parameters.startswith(label := place_label(cell)):
+    if variant is None or not nodeid.endswith(item.name) or not parameters.startswith(label := place_label(variant)):
         return nodeid
     rest = parameters[len(label) :]
     return nodeid[: -len(item.name)] + name + ("" if rest == "]" else bracket + rest.removeprefix("-"))
 
 
-def _cell_of(item: pytest.Item) -> Cell | None:
+def _variant_of(item: pytest.Item) -> Variant | None:
     callspec = getattr(item, "callspec", None)
-    return callspec.params.get(_CELL) if callspec else None
+    return callspec.params.get(_VARIANT) if callspec else None
 
 
 class Cases:
@@ -57,34 +57,38 @@ class Cases:
         self._context, self._usage, self._matrix = context, usage, context.matrix
         # Keyed by the marks' identities, which the values keep alive. Most tests share theirs with others.
         self._marked: dict[tuple[int, ...], tuple[Marked | InputError, Sequence[pytest.Mark]]] = {}
-        self._cases: dict[tuple[int, Cell | None, Origin], Case] = {}
+        self._cases: dict[tuple[int, Variant | None, Origin], Case] = {}
         self.parameters = DeviceParameters(context)
         self._default = context.settings.default_backend
-        self._verdicts: dict[tuple[Needs, Cell | None], list[Verdict]] = {}
+        self._verdicts: dict[tuple[Needs, Variant | None], list[Verdict]] = {}
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         marked = self._read(self._usage.marks(metafunc.definition))
         if isinstance(marked, InputError):
             return  # `assign` makes it this test's error
-        cells = self._matrix.cells(marked)
-        metafunc.fixturenames.append(_CELL)
-        metafunc.parametrize(_CELL, cells, ids=[cell_id(marked, cell) for cell in cells])
+        variants = self._matrix.variants(marked)
+        metafunc.fixturenames.append(_VARIANT)
+        metafunc.parametrize(_VARIANT, variants, ids=[variant_id(marked, variant) for variant in variants])
 
     def assign_where_needed(self, items: Iterable[pytest.Item]) -> None:
         for item in items:
-            uses_us = _cell_of(item) is not None or self._usage.needs_backend(item)
-            if self._context.settings.device_param and (name := self.parameters.name_in(item)) and not _cell_of(item):
+            uses_us = _variant_of(item) is not None or self._usage.needs_backend(item)
+            if (
+                self._context.settings.device_param
+                and (name := self.parameters.name_in(item))
+                and not _variant_of(item)
+            ):
                 self._adopt_by_parameter(item, name, uses_us)
             elif uses_us:
                 self.assign(item)
             elif self._default is not None:
-                item.stash[CASE] = self._shared(_UNMARKED, Cell(self._default), "default")
+                item.stash[CASE] = self._shared(_UNMARKED, Variant(self._default), "default")
                 self.mark(item)
 
     def _adopt_by_parameter(self, item: pytest.Item, name: str, uses_us: bool) -> None:
-        if (cell := self.parameters.cell_of(item, name)) is not None:
+        if (variant := self.parameters.variant_of(item, name)) is not None:
             item.stash[_OWN_ID] = self.parameters.id_without(item, name)
-            item.stash[CASE] = self._case_for(item, cell, "parameter")
+            item.stash[CASE] = self._case_for(item, variant, "parameter")
             self.mark(item)
         elif uses_us:
             self.assign(item)
@@ -96,7 +100,7 @@ class Cases:
         item.stash[CASE] = case._replace(marked=marked)
 
     def assign(self, item: pytest.Item) -> Case:
-        item.stash[CASE] = self._case_for(item, _cell_of(item), "markers")
+        item.stash[CASE] = self._case_for(item, _variant_of(item), "markers")
         self.mark(item)
         return item.stash[CASE]
 
@@ -110,8 +114,8 @@ class Cases:
             self._cases.clear()
             self._verdicts.clear()
         before = item.stash[CASE]
-        cell = before.cell if may_change_backend else before.cell or Cell(before.backend)
-        case = item.stash[CASE] = self._shared(before.marked, cell, before.origin)
+        variant = before.variant if may_change_backend else before.variant or Variant(before.backend)
+        case = item.stash[CASE] = self._shared(before.marked, variant, before.origin)
         if case.backend != before.backend or not case.devices:
             earlier_marks = item.stash.get(_MARKS, [])
             item.own_markers[:] = [mark for mark in item.own_markers if not any(mark is each for each in earlier_marks)]
@@ -129,19 +133,21 @@ class Cases:
                 item.add_marker(xfail)
                 item.stash.setdefault(_MARKS, []).append(xfail.mark)
 
-    def _case_for(self, item: pytest.Item, cell: Cell | None, origin: Origin) -> Case:
+    def _case_for(self, item: pytest.Item, variant: Variant | None, origin: Origin) -> Case:
         marked = self._read(self._usage.marks(item))
-        mistake = str(marked) if isinstance(marked, InputError) else _misuse(item, marked, cell)
+        mistake = str(marked) if isinstance(marked, InputError) else _misuse(item, marked, variant)
         if mistake is not None or isinstance(marked, InputError):
-            return Case(Marked(), Needs(), Verdict(cell and cell.backend), cell, mistake=f"{item.nodeid}: {mistake}")
-        if cell is None and self._default is not None and _asks_for_no_hardware(marked):
-            return self._shared(marked, Cell(self._default), "default")
-        return self._shared(marked, cell, origin)
+            return Case(
+                Marked(), Needs(), Verdict(variant and variant.backend), variant, mistake=f"{item.nodeid}: {mistake}"
+            )
+        if variant is None and self._default is not None and _asks_for_no_hardware(marked):
+            return self._shared(marked, Variant(self._default), "default")
+        return self._shared(marked, variant, origin)
 
-    def _shared(self, marked: Marked, cell: Cell | None, origin: Origin) -> Case:
-        key = (id(marked), cell, origin)
+    def _shared(self, marked: Marked, variant: Variant | None, origin: Origin) -> Case:
+        key = (id(marked), variant, origin)
         if key not in self._cases:
-            self._cases[key] = self._judged(marked, cell, origin)
+            self._cases[key] = self._judged(marked, variant, origin)
         return self._cases[key]
 
     def _read(self, marks: Sequence[pytest.Mark]) -> Marked | InputError:
@@ -153,22 +159,22 @@ class Cases:
                 self._marked[key] = (error, marks)
         return self._marked[key][0]
 
-    def _judged(self, marked: Marked, cell: Cell | None, origin: Origin) -> Case:
-        needs = needs_of(marked, cell)
+    def _judged(self, marked: Marked, variant: Variant | None, origin: Origin) -> Case:
+        needs = needs_of(marked, variant)
         slot, slots = self._context.worker or (0, 1)
-        if (needs, cell) not in self._verdicts:
-            self._verdicts[needs, cell] = [self._judge(needs, cell, each) for each in range(slots)]
-        verdicts = self._verdicts[needs, cell]
+        if (needs, variant) not in self._verdicts:
+            self._verdicts[needs, variant] = [self._judge(needs, variant, each) for each in range(slots)]
+        verdicts = self._verdicts[needs, variant]
         verdict = verdicts[slot % slots]
         devices = tuple(self._matrix.inventory.device_string(verdict.backend or "", index) for index in verdict.devices)
         return Case(
-            marked, needs, verdict, cell, devices, placements=tuple(each.devices for each in verdicts), origin=origin
+            marked, needs, verdict, variant, devices, placements=tuple(each.devices for each in verdicts), origin=origin
         )
 
-    def _judge(self, needs: Needs, cell: Cell | None, slot: int) -> Verdict:
+    def _judge(self, needs: Needs, variant: Variant | None, slot: int) -> Verdict:
         if self._context.torchrun is not None:
-            return self._matrix.judge_under_torchrun(needs, cell, self._context.torchrun)
-        return self._matrix.judge(needs, cell, slot)
+            return self._matrix.judge_under_torchrun(needs, variant, self._context.torchrun)
+        return self._matrix.judge(needs, variant, slot)
 
 
 @functools.cache
@@ -181,7 +187,7 @@ def _asks_for_no_hardware(marked: Marked) -> bool:
     return dataclasses.replace(marked.needs, skips=(), packages=()) == Needs() and not marked.world_sizes
 
 
-def _misuse(item: pytest.Item, marked: Marked, cell: Cell | None) -> str | None:
+def _misuse(item: pytest.Item, marked: Marked, variant: Variant | None) -> str | None:
     callspec: Any = getattr(item, "callspec", None)
     fixtures = getattr(item, "fixturenames", ())
     if callspec is not None:
@@ -191,13 +197,13 @@ def _misuse(item: pytest.Item, marked: Marked, cell: Cell | None) -> str | None:
                 "requires_backend(...) or --hw-backends, and dtypes with hw_dtypes(...)."
             )
         for mark in callspec.marks:
-            if mark.name == "hw_distributed" and cell and cell.world_size:
+            if mark.name == "hw_distributed" and variant and variant.world_size:
                 return "hw_distributed is on the test and on a pytest.param. Keep one of the two."
             if mark.name == "hw_dtypes" or (mark.name == "hw_distributed" and marked.world_sizes_listed):
                 what = "hw_dtypes" if mark.name == "hw_dtypes" else "A list for world_size"
                 return f"{what} decides which cases a test has, so it can't go on a pytest.param. Put it on the test."
-    lacks_dtype = marked.dtypes and not (cell and cell.dtype)
-    if lacks_dtype or (marked.world_sizes_listed and not (cell and cell.world_size)):
+    lacks_dtype = marked.dtypes and not (variant and variant.dtype)
+    if lacks_dtype or (marked.world_sizes_listed and not (variant and variant.world_size)):
         what = "hw_dtypes" if lacks_dtype else "a list for world_size"
         if is_test_case(item):
             return f"a TestCase method runs once, so it can't take {what}. Write a test function, or a method for each."
@@ -248,7 +254,7 @@ class DeviceParameters:
         params = getattr(getattr(item, "callspec", None), "params", ())
         return next((name for name in self._names if name in params), None)
 
-    def cell_of(self, item: Any, name: str) -> Cell | None:
+    def variant_of(self, item: Any, name: str) -> Variant | None:
         """None, with a notice, for a value that is no device."""
         self._seen.add(name)
         value = item.callspec.params[name]
@@ -263,7 +269,7 @@ class DeviceParameters:
         # ROCm's devices are called cuda too.
         inventory = self._inventory
         backend = next((each for each in inventory.present() if inventory.backend(each).device_string == kind), kind)
-        return Cell(backend, int(index) if index and spec_of(backend).indexed else None)
+        return Variant(backend, int(index) if index and spec_of(backend).indexed else None)
 
     def id_without(self, item: Any, name: str) -> str:
         """The id that the same case has on every device."""

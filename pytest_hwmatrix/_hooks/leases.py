@@ -14,7 +14,7 @@ from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.variables import RUN_VARIABLE
 from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._stash import TIMER
-from pytest_hwmatrix._state import Case, Context, refuse
+from pytest_hwmatrix._state import Case, Context, abort_test
 from pytest_hwmatrix._vendors.lookup import vendor_of
 
 if TYPE_CHECKING:
@@ -116,11 +116,11 @@ class Leases:
                     )
         except LeaseTimeoutError as holders:
             found = f"needs {', '.join(claim.cards)}; after {timeout:g} s it is still behind {holders}"
-            refuse(printable(f"{found}. End that run, or raise --hw-lock-timeout."))
+            abort_test(printable(f"{found}. End that run, or raise --hw-lock-timeout."))
         except (OSError, NotImplementedError) as error:
             problem = f"device leases can't be kept in {folder} ({error})"
             if chosen or self._other_folder:
-                refuse(f"{problem}. Give --hw-lock-dir a writable folder on a local disk.")
+                abort_test(f"{problem}. Give --hw-lock-dir a writable folder on a local disk.")
             self._queue, self._other_folder = None, own_lock_folder()
             details.add_notice(
                 f"{problem}, so other users' runs don't see them in {self._other_folder}. Set --hw-lock-dir."

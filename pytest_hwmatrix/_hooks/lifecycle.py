@@ -25,7 +25,7 @@ from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.words import describe_error, listed
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import RUNNING
-from pytest_hwmatrix._state import CASE, Case, Context, case_of, is_refusal, refuse
+from pytest_hwmatrix._state import CASE, Case, Context, abort_test, case_of, was_aborted
 from pytest_hwmatrix._vendors.lookup import vendor_of
 
 if TYPE_CHECKING:
@@ -186,10 +186,10 @@ class Lifecycle:
         case = self._attempt_of(item).case
         if case is not None and not case.devices:
             if case.mistake is not None:
-                refuse(case.mistake)
+                abort_test(case.mistake)
             # Working hardware would not have run a test with a plain skip either.
             if case.verdict.is_error(self._context.settings.on_broken) and not item.get_closest_marker("skip"):
-                refuse(_with_way_out(case))
+                abort_test(_with_way_out(case))
 
     def _attempt_of(self, item: pytest.Item) -> Attempt:
         if self._attempt is None or self._attempt.item is not item:
@@ -225,7 +225,7 @@ class Lifecycle:
             indices = self._cards.due_for(item)
             case = attempt.case = item.stash[CASE]
             if case.verdict.is_error(self._context.settings.on_broken):
-                refuse(_with_way_out(case))
+                abort_test(_with_way_out(case))
             if case.verdict.reason is not None:  # found out after collection, so it has no mark
                 pytest.skip(case.verdict.reason)
             self._leases.acquire(item, case, attempt.details)
@@ -265,7 +265,7 @@ class Lifecycle:
                 raise error
             reason = f"needs {package}; it is installed, but importing it raises {describe_error(error)}"
             if self._context.settings.on_broken == "error":
-                refuse(f"{reason}\nReinstall it, or pass --hw-on-broken=skip to skip such tests.")
+                abort_test(f"{reason}\nReinstall it, or pass --hw-on-broken=skip to skip such tests.")
             attempt.case = attempt.item.stash[CASE] = case._replace(verdict=Verdict(case.backend, (), "broken", reason))
             pytest.skip(reason)
 
@@ -289,7 +289,7 @@ class Lifecycle:
         self._placed_late.add(getattr(attempt.item, "cls", object))
         case = attempt.case = self.assign(attempt.item)
         if self._placement.of(case) is Place.OWN_RANKS:
-            refuse(
+            abort_test(
                 f"needs {case.backend}, which this process can't use, and asked for it too late to get another. "
                 "Call current_device() in one of the class's own methods, so that this is known at collection."
             )
@@ -310,7 +310,7 @@ class Lifecycle:
         if attempt.replay is not None:
             attempt.replay.perform(when, attempt.details)
         elif when == "call":
-            refuse("another plugin has replaced this test's setup, so its ranks never started.")
+            abort_test("another plugin has replaced this test's setup, so its ranks never started.")
 
     # Settle
 
@@ -353,7 +353,7 @@ class Lifecycle:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         attempt, error = self._attempt_of(item), call.excinfo and call.excinfo.value
-        if error is not None and is_refusal(error):
+        if error is not None and was_aborted(error):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
             attempt.details.refused = True
@@ -422,7 +422,7 @@ class Lifecycle:
         if not self._ranks_hold_devices():
             self._leases.release(following=case_of(nextitem))
         if errors:
-            refuse("Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))
+            abort_test("Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))
 
 
 def _with_way_out(broken: Case) -> str:

@@ -9,7 +9,7 @@ import pytest
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._model.words import listed
-from pytest_hwmatrix._state import Context, refuse
+from pytest_hwmatrix._state import Context, abort_test
 
 
 class Rebuilding:
@@ -57,7 +57,7 @@ class Rebuilding:
             if self._is_stale(readings) and fixture in _compat.fixtures_in_use(item):
                 built_for = listed(map(repr, readings.values()))
                 error = IncompatibleError("a fixture to be rebuilt when its cache key differs", "pytest")
-                refuse(
+                abort_test(
                     f"{fixture.argname} was built for {built_for}, which is another case's. {error}",
                 )
 

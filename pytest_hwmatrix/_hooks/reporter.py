@@ -21,7 +21,7 @@ from pytest_hwmatrix._process.environment import claim_torchrun
 from pytest_hwmatrix._report import summary
 from pytest_hwmatrix._report.hardware import header_lines
 from pytest_hwmatrix._report.recorder import FAILURES, RAN, Recorder, counts_for
-from pytest_hwmatrix._select.verdict import Cell
+from pytest_hwmatrix._select.verdict import Variant
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._state import Context
 from pytest_hwmatrix._syrupy import SnapshotKeeper, has_syrupy
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._output.run_files import ReportFiles
     from pytest_hwmatrix._report.run import Journal
     from pytest_hwmatrix._select.contract import Breach, Contract
-    from pytest_hwmatrix._smoke.results import SmokeRun
+    from pytest_hwmatrix._smoke.outcome import SmokeRun
 
 _Exit = pytest.ExitCode
 _COUNTED = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
@@ -101,10 +101,10 @@ class Reporter:
     def check_promises(self, context: Context, terms: "list[Term]") -> bool:
         """Whether the machine has what `--hw-default-backend` and `--hw-expect` say. Raises `InputError`."""
         name = self._settings.default_backend
-        if name and (lack := context.matrix.judge(Needs(), Cell(name)).reason):  # skipping everything would be green
+        if name and (lack := context.matrix.judge(Needs(), Variant(name)).reason):  # skipping everything would be green
             self._halt = f"--hw-default-backend={name} {lack}. Run `hwmatrix doctor`, or name another backend."
         if terms:
-            from pytest_hwmatrix._smoke.plugin import check_contract
+            from pytest_hwmatrix._smoke.hooks import check_contract
 
             self._contract, self._smoke_runs = check_contract(context, terms)
             for journal in self._journals():
@@ -183,10 +183,10 @@ class Reporter:
         verbosity, shown = self._config.get_verbosity(), [] if self._config.option.collectonly else self._results
         lines = summary.terminal_summary(shown, evidence, self._aside(), verbosity)
         if self._smoke_runs:
-            from pytest_hwmatrix._smoke import results
+            from pytest_hwmatrix._smoke import outcome
 
             label = "" if evidence == "real" else f"{evidence} "
-            describe = results.describe if verbosity > 0 else results.brief
+            describe = outcome.describe if verbosity > 0 else outcome.brief
             lines += ["", *(f"smoke test, {label}{describe(run)}" for run in self._smoke_runs)]
         breaches = [f"--hw-expect is not met: {each}" for each in self._breaches]
         breaches += ["To check each layer of this machine, run `hwmatrix doctor`."] if breaches else []
@@ -278,7 +278,7 @@ class Reporter:
     def _decoded_smoke_runs(self) -> "list[SmokeRun]":
         if not self._recorder.smoke_runs:
             return []
-        from pytest_hwmatrix._smoke.results import SmokeRun
+        from pytest_hwmatrix._smoke.outcome import SmokeRun
 
         return [decode(SmokeRun, run) for run in self._recorder.smoke_runs]
 

@@ -60,7 +60,7 @@ class Selection:
             self._context.config.hook.pytest_deselected(items=dropped)
         _group_by_device(selected, list(self._context.inventory.backends), self._context.has_unlike_workers)
         if settings.smoke:
-            from pytest_hwmatrix._smoke.plugin import smoke_items
+            from pytest_hwmatrix._smoke.hooks import smoke_items
 
             smoke = list(smoke_items(self._context, session))
             for item in smoke:

@@ -187,7 +187,7 @@ def terminal_summary(results: Sequence[Json], evidence: str, aside: Json, verbos
 
 
 def run_markdown(run: Json) -> str:
-    from pytest_hwmatrix._smoke.results import SmokeRun, brief
+    from pytest_hwmatrix._smoke.outcome import SmokeRun, brief
 
     inventory, results = decode(Inventory, run["inventory"]), run["results"]
     remarks = [word for word in (run["evidence"], run["mode"]) if word not in ("real", "run", "plan")]

@@ -297,7 +297,7 @@ def _as_if_repaired(device: Device, backend: Backend) -> Device:
     )
 
 
-class Cell(NamedTuple):
+class Variant(NamedTuple):
     """One case of a test in the matrix."""
 
     backend: str | None
@@ -307,21 +307,21 @@ class Cell(NamedTuple):
     dtype: str | None = None
 
 
-def needs_of(marked: Marked, cell: Cell | None) -> Needs:
-    """A test that runs once, or whose marker a hook added after its cells were made, has a single world size."""
-    dtypes = marked.needs.dtypes + (((cell.dtype, False),) if cell and cell.dtype else ())
-    world_size = cell.world_size if cell and cell.world_size else next(iter(marked.world_sizes), None)
+def needs_of(marked: Marked, variant: Variant | None) -> Needs:
+    """A test that runs once, or whose marker a hook added after its variants were made, has a single world size."""
+    dtypes = marked.needs.dtypes + (((variant.dtype, False),) if variant and variant.dtype else ())
+    world_size = variant.world_size if variant and variant.world_size else next(iter(marked.world_sizes), None)
     return dataclasses.replace(marked.needs, world_size=world_size, dtypes=dtypes)
 
 
-def place_label(cell: Cell) -> str:
+def place_label(variant: Variant) -> str:
     """The part of the id that names the hardware."""
-    return (cell.backend or NO_BACKEND) + ("" if cell.device is None else f":{cell.device}")
+    return (variant.backend or NO_BACKEND) + ("" if variant.device is None else f":{variant.device}")
 
 
-def cell_id(marked: Marked, cell: Cell) -> str:
-    ranks = f"ws{cell.world_size}" if marked.world_sizes_listed or cell.world_size == "all" else None
-    return "-".join(filter(None, (place_label(cell), ranks, cell.dtype)))
+def variant_id(marked: Marked, variant: Variant) -> str:
+    ranks = f"ws{variant.world_size}" if marked.world_sizes_listed or variant.world_size == "all" else None
+    return "-".join(filter(None, (place_label(variant), ranks, variant.dtype)))
 
 
 def _preference(verdict: Verdict) -> float:
@@ -339,20 +339,20 @@ class Matrix(NamedTuple):
     #: `--hw-on-broken=skip`. A test that runs once then prefers the CPU to a broken accelerator.
     skips_broken: bool = False
 
-    def cells(self, marked: Marked) -> list[Cell]:
+    def variants(self, marked: Marked) -> list[Variant]:
         names = list(filter(marked.needs.allows, marked.needs.backends or self.listed or self.inventory.present()))
         backends: list[str | None] = [*names] or [None]
         return [
-            Cell(backend, device, world_size, dtype)
+            Variant(backend, device, world_size, dtype)
             for backend in backends
             for device in self._devices(marked, backend)
             for world_size in marked.world_sizes or (None,)
             for dtype in marked.dtypes or (None,)
         ]
 
-    def judge(self, needs: Needs, cell: Cell | None, slot: int = 0) -> Verdict:
-        """`cell` is None for a test that runs once."""
-        verdict = self._judge_once(needs, slot) if cell is None else self._judge_cell(needs, cell, slot)
+    def judge(self, needs: Needs, variant: Variant | None, slot: int = 0) -> Verdict:
+        """`variant` is None for a test that runs once."""
+        verdict = self._judge_once(needs, slot) if variant is None else self._judge_variant(needs, variant, slot)
         has_its_hardware = verdict.devices or verdict.category == "broken"
         if needs.packages and has_its_hardware and self.inventory.evidence != "planned":
             from pytest_hwmatrix._select.packages import lack_of
@@ -362,27 +362,29 @@ class Matrix(NamedTuple):
                     return Verdict(verdict.backend, (), lack.category, f"needs {package}; {lack.found}")
         return verdict
 
-    def judge_under_torchrun(self, needs: Needs, cell: Cell | None, job: Torchrun) -> Verdict:
+    def judge_under_torchrun(self, needs: Needs, variant: Variant | None, job: Torchrun) -> Verdict:
         """The ranks exist already, and this machine needs a device for each of its own."""
         if needs.world_size is None:
-            return self.judge(needs, cell, job.local_rank)
-        verdict = self.judge(dataclasses.replace(needs, world_size=job.local_world_size), cell)
+            return self.judge(needs, variant, job.local_rank)
+        verdict = self.judge(dataclasses.replace(needs, world_size=job.local_world_size), variant)
         if verdict.category in (None, "insufficient") and needs.world_size not in ("all", job.world_size):
             reason = f"needs a world size of {needs.world_size}; torchrun has started {job.world_size}"
             return Verdict(verdict.backend, (), "insufficient", reason)
         return verdict
 
-    def _judge_cell(self, needs: Needs, cell: Cell, slot: int = 0) -> Verdict:
-        if cell.backend is None:
+    def _judge_variant(self, needs: Needs, variant: Variant, slot: int = 0) -> Verdict:
+        if variant.backend is None:
             return self._no_backend(needs)
-        if self.listed and cell.backend not in self.listed:
-            return Verdict(cell.backend, (), "excluded", self._left_out(describe_devices(needs, cell.backend)))
-        only = None if needs.multi_device else cell.device  # a pytest.param may ask for more than the test
-        return judge(needs, cell.backend, self.inventory, slot=slot, only=only, ranks_per_device=self.ranks_per_device)
+        if self.listed and variant.backend not in self.listed:
+            return Verdict(variant.backend, (), "excluded", self._left_out(describe_devices(needs, variant.backend)))
+        only = None if needs.multi_device else variant.device  # a pytest.param may ask for more than the test
+        return judge(
+            needs, variant.backend, self.inventory, slot=slot, only=only, ranks_per_device=self.ranks_per_device
+        )
 
     def _judge_once(self, needs: Needs, slot: int = 0) -> Verdict:
         backend = self._backend_for(dataclasses.replace(needs, skips=()))
-        verdict = self._judge_cell(needs, Cell(backend), slot)
+        verdict = self._judge_variant(needs, Variant(backend), slot)
         others = [name for name in needs.backends or () if name != backend and needs.allows(name)]
         if verdict.category == "absent" and backend is not None and others:
             reasons = dict.fromkeys(str(self.inventory.backend(name).reason) for name in (backend, *others))
@@ -397,7 +399,8 @@ class Matrix(NamedTuple):
             accelerators = [name for name in accelerators if self.inventory.backend(name).status != "broken"]
         cpu_may_run = "cpu" in named if needs.backends else needs.allows("cpu") and not accelerators
         verdicts = [
-            self._judge_cell(needs, Cell(name)) for name in ([*accelerators, "cpu"] if cpu_may_run else accelerators)
+            self._judge_variant(needs, Variant(name))
+            for name in ([*accelerators, "cpu"] if cpu_may_run else accelerators)
         ]
         best = min(verdicts, key=_preference, default=None)
         return best and best.backend

@@ -36,7 +36,7 @@ from pytest_hwmatrix._probe.host import is_installed, vendor_packages
 from pytest_hwmatrix._select.machines import build_machine, load_machine, shipped_machines
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._simulate.autoload import autoload
-from pytest_hwmatrix._simulate.children import bootstrap, starting
+from pytest_hwmatrix._simulate.children import bootstrap, inheritance
 from pytest_hwmatrix._simulate.installed_torch import torch_build, torch_folder
 from pytest_hwmatrix._simulate.real_drivers import hiding_variables, load_stubs
 from pytest_hwmatrix._simulate.shim.build import built_shim, check_once
@@ -119,7 +119,7 @@ def _in_this_process(request: str, site: str) -> Iterator[None]:
     hook = bootstrap.AfterTorch(autoload)
     sys.meta_path.insert(0, hook)
     try:
-        with starting.passing_on():
+        with inheritance.passing_on():
             yield
     finally:
         if hook in sys.meta_path:  # a test may have replaced the list

@@ -5,14 +5,14 @@ from typing import Any
 
 from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE
 from pytest_hwmatrix._model.simulation import Simulation, active_simulation, shim_path
-from pytest_hwmatrix._simulate.children import child, starting
+from pytest_hwmatrix._simulate.children import in_child, inheritance
 from pytest_hwmatrix._simulate.real_drivers import load_stubs
 
 #: By backend. torch's libraries unregister their kernels if they are collected.
 _installed: dict[str, list[Any]] = {}
 
 
-@starting.in_own_environment()  # a test may import torch while it has cleared the environment
+@inheritance.in_own_environment()  # a test may import torch while it has cleared the environment
 def autoload() -> None:
     if os.environ.get(SIMULATION_VARIABLE, "cpu") not in ("", "cpu"):
         simulation = active_simulation()
@@ -20,7 +20,7 @@ def autoload() -> None:
             load_stubs(shim_path())
         install(simulation)
     elif os.environ.get(SIMULATION_VARIABLE):
-        child.with_device(lambda flag: None)
+        in_child.with_device(lambda flag: None)
 
 
 def install(simulation: Simulation) -> None:

@@ -9,7 +9,7 @@ from psutil import pid_exists
 
 from pytest_hwmatrix._model.files import Scratch
 from pytest_hwmatrix._ranks.results import Disagreement, TrailReader
-from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, child, launchers
+from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, in_child, launchers
 from pytest_hwmatrix._simulate.children.jobs import Job
 from pytest_hwmatrix._simulate.record import Record
 
@@ -25,7 +25,7 @@ class Follower:
         with (self._folder / USE_FILE).open("w+b", buffering=0) as file:
             file.write(bytes(8))
             self._is_used = self._resources.enter_context(mmap.mmap(file.fileno(), 0))
-        self._resources.enter_context(child.following_children(str(self._folder)))
+        self._resources.enter_context(in_child.following_children(str(self._folder)))
         self._jobs: dict[str, Job] = {}
         self.record = Record(self._pid)
         #: The records of the wider fixtures that are being set up.
@@ -39,7 +39,7 @@ class Follower:
     def begin_test(self) -> None:
         """Start a new record. What was met on import, or by an earlier test's fixture, is not this test's."""
         if getpid() != self._pid:
-            child.stop_being_a_child()
+            in_child.stop_being_a_child()
         self.read(has_failed=False)
         self._is_used[0] = 0
         self.end_test()

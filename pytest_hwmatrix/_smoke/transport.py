@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytest_hwmatrix._model.inventory import FAST_LINKS, Device, Inventory
 from pytest_hwmatrix._model.words import listed, one_line
-from pytest_hwmatrix._smoke.results import Route, SmokeRank, Timing
+from pytest_hwmatrix._smoke.outcome import Route, SmokeRank, Timing
 
 # Brackets hold a bus id up to NCCL 2.18.1 and a device number after it, so only the ranks before them are read.
 _ROUTE = re.compile(

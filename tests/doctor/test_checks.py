@@ -9,7 +9,7 @@ from pytest_hwmatrix._doctor.checks import CHECKS, run_checks
 from pytest_hwmatrix._doctor.model import Choice, Observations
 from pytest_hwmatrix._model.inventory import Source
 from pytest_hwmatrix._select.machines import shipped_machines
-from pytest_hwmatrix._smoke.results import SmokeRun, Timing
+from pytest_hwmatrix._smoke.outcome import SmokeRun, Timing
 from pytest_hwmatrix._vendors.lookup import vendor_of
 
 H100, BRIDGED, T4 = real("h100x8"), real("rtx3090x4-bridged"), real("t4")

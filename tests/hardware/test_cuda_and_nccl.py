@@ -5,7 +5,7 @@ import os
 import pytest
 
 import cuda_cases
-from harness import REPOSITORY, Project
+from harness import Project, inner_suite
 
 pytestmark = [pytest.mark.requires_backend("cuda"), pytest.mark.hw_exclusive]
 
@@ -32,6 +32,6 @@ class TestTwoRanksOnOneCard(cuda_cases.OnTwoCards):
     options = ("--hw-ranks-per-device=2",)
 
     def test_parallel_training_and_the_smoke_test(self, new_cards):
-        cards = new_cards().write("test_it.py", (REPOSITORY / "tests/simulate/on_one_card.py").read_text())
+        cards = new_cards().write("test_it.py", inner_suite("on_one_card"))
         run = cards.pytest("--hw-ranks-per-device=4", "--hw-smoke", "--hw-backends=cuda")
         assert (run.status, "with ranks that share a device" in run.stdout) == (0, True), run

@@ -175,6 +175,6 @@ def test_a_ring_waits_for_itself_only_on_one_communicator(is_on_pair):
 @needs("torch")
 def test_every_collective_that_torch_registers_is_compared():
     from pytest_hwmatrix._ranks.rank.observer import _OPERATORS
-    from pytest_hwmatrix._simulate.device.private import names_with_kernel
+    from pytest_hwmatrix._simulate.device.torch_internals import names_with_kernel
 
     assert set(names_with_kernel("c10d", "CPU")) - set(_OPERATORS) <= {"check_for_nan"}

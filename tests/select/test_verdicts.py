@@ -7,7 +7,7 @@ import pytest
 from inventories import broken, real, with_backend, with_cards, with_device, with_links
 from pytest_hwmatrix._process.environment import Torchrun
 from pytest_hwmatrix._select.markers import read_markers
-from pytest_hwmatrix._select.verdict import Cell, Matrix, cell_id, needs_of
+from pytest_hwmatrix._select.verdict import Matrix, Variant, needs_of, variant_id
 
 m = pytest.mark
 CPU, T4, H100, BRIDGED, MESH, AMD = map(real, ("cpu", "t4", "h100x8", "rtx3090x4-bridged", "dgx1-v100x8", "mi300x8"))
@@ -15,7 +15,10 @@ CPU, T4, H100, BRIDGED, MESH, AMD = map(real, ("cpu", "t4", "h100x8", "rtx3090x4
 
 def cases(inventory, *decorators, slot=0, **options):
     marked, matrix = read_markers([each.mark for each in decorators]), Matrix(inventory, **options)
-    return {cell_id(marked, cell): matrix.judge(needs_of(marked, cell), cell, slot) for cell in matrix.cells(marked)}
+    return {
+        variant_id(marked, variant): matrix.judge(needs_of(marked, variant), variant, slot)
+        for variant in matrix.variants(marked)
+    }
 
 
 def once(inventory, *decorators, **options):
@@ -153,7 +156,7 @@ def test_workers_spread_over_the_devices_and_keep_their_own_first():
 @pytest.mark.parametrize(("world_size", "devices"), [(4, (0, 1)), ("all", (0, 1)), (2, ())])
 def test_under_torchrun_only_its_world_size_runs(world_size, devices):
     needs = dataclasses.replace(read_markers([]).needs, world_size=world_size)
-    verdict = Matrix(real("rtx4090x2")).judge_under_torchrun(needs, Cell("cuda"), Torchrun(3, 4, 1, 2))
+    verdict = Matrix(real("rtx4090x2")).judge_under_torchrun(needs, Variant("cuda"), Torchrun(3, 4, 1, 2))
     assert verdict.devices == devices
 
 
@@ -175,5 +178,5 @@ def test_ranks_share_a_device_only_where_that_is_asked_for_needed_and_possible(i
 
 
 def test_a_device_past_the_last_is_told_how_many_there_are():
-    verdict = Matrix(real("rtx4090x2")).judge(read_markers([]).needs, Cell("cuda", 2))
+    verdict = Matrix(real("rtx4090x2")).judge(read_markers([]).needs, Variant("cuda", 2))
     assert (verdict.category, verdict.reason) == ("insufficient", "needs cuda:2; found 2 cuda devices")

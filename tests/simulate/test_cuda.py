@@ -4,14 +4,12 @@ import json
 import platform
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from harness import REPOSITORY, finish, linux_only, needs, variations
+from harness import REPOSITORY, finish, inner_suite, linux_only, needs, variations
 
 pytestmark = [needs("torch"), linux_only, pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
-HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +43,13 @@ def test_the_shim_is_built_once_and_says_so(first_runs):
 
 def test_an_unedited_suite_and_ordinary_code_on_every_index(project):
     for name in ("on_cuda", "on_device"):
-        project.write(f"test_{name}.py", (HERE / f"{name}.py").read_text())
+        project.write(f"test_{name}.py", inner_suite(name))
     run = project.pytest("--hw-simulate=cuda:2", "--hw-each-device", "-W", "error")
     assert not_passed(run) == {}, run
 
 
 def test_ranks_and_the_smoke_test(project):
-    project.write("test_it.py", (HERE / "on_ranks.py").read_text())
+    project.write("test_it.py", inner_suite("on_ranks"))
     run = project.pytest("--hw-simulate=cuda:2", "--hw-smoke", "--hw-backends=cuda", "-k", "not rocm")
     assert set(not_passed(run).values()) <= {"could not import 'accelerate': No module named 'accelerate'"}, run
     assert run.cases["smoke[cuda]"].outcome == "passed"
@@ -177,7 +175,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
 @needs("transformers", "accelerate")
 @pytest.mark.parametrize("name", ["cuda", "npu", *variations("mps", "hpu", "sim")])
 def test_libraries_choose_the_device_by_themselves(project, name):
-    project.write("test_it.py", (HERE / "with_libraries.py").read_text())
+    project.write("test_it.py", inner_suite("with_libraries"))
     run = project.pytest(f"--hw-simulate={name}")
     limit = "needs kernels from the Hugging Face Hub; the simulation lacks it"
     assert not_passed(run) == {"test_kernels_from_the_hub_are_a_limit": limit}, run

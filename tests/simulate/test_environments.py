@@ -17,7 +17,7 @@ SUITE = """
 import os, shlex, subprocess, sys, pytest, torch
 
 # This spares most children the seconds that importing torch takes.
-IS_FOLLOWED = [sys.executable, "-c", "import sys; assert 'pytest_hwmatrix._simulate.children.child' in sys.modules"]
+IS_FOLLOWED = [sys.executable, "-c", "import sys; assert 'pytest_hwmatrix._simulate.children.in_child' in sys.modules"]
 HAS_THE_DEVICE = [sys.executable, "-c", "import torch; assert torch.ones(1, device='sim').device.type == 'sim'"]
 ON_IMPORT = torch.accelerator.current_accelerator()
 

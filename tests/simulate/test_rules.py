@@ -1,20 +1,18 @@
 """What a card, NCCL and a test's children do beyond placing tensors. Each inner test's name ends in its outcome."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from harness import linux_only, needs, validate, variations
+from harness import inner_suite, linux_only, needs, validate, variations
 
 pytestmark = [needs("torch"), linux_only]
-HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
 def simulate(new_project, shim):
     def run(name, *options):
-        project = new_project().write("test_it.py", (HERE / f"{name}.py").read_text())
+        project = new_project().write("test_it.py", inner_suite(name))
         run = project.pytest(*options, f"--hw-cache-dir={shim().parents[1]}", "--hw-report=run.json")
         validate(report := project.read_json("run.json"), "run")
         run.results = {each["nodeid"].partition("::test_")[2].partition("[")[0]: each for each in report["results"]}

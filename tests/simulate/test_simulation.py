@@ -1,11 +1,9 @@
-from pathlib import Path
-
 import pytest
 
-from harness import needs, variations
+from harness import inner_suite, needs, variations
 
 pytestmark = needs("torch")
-ON_DEVICE = Path(__file__).with_name("on_device.py").read_text()
+ON_DEVICE = inner_suite("on_device")
 
 
 def test_ordinary_code_on_every_index(project):
@@ -14,7 +12,7 @@ def test_ordinary_code_on_every_index(project):
 
 
 def test_ranks(project):
-    project.write("test_it.py", Path(__file__).with_name("on_ranks.py").read_text())
+    project.write("test_it.py", inner_suite("on_ranks"))
     run = project.pytest("--hw-simulate=npu:2", "-k", "npu")
     assert (run.status, run.row("npu (simulated)")[0] >= 9) == (0, True), run
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from inventories import real, with_cards
 from pytest_hwmatrix._smoke import transport
-from pytest_hwmatrix._smoke.results import Route, SmokeRank, Timing
+from pytest_hwmatrix._smoke.outcome import Route, SmokeRank, Timing
 
 PREFIX = "node:10:11 [0] NCCL INFO "
 H100 = real("h100x8")

@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 from pytest_hwmatrix._model.inventory import Backend, Device, Inventory
 from pytest_hwmatrix._model.simulation import Simulation
 from pytest_hwmatrix._simulate.autoload import install as install_simulation
-from pytest_hwmatrix._simulate.device import collectives, private
+from pytest_hwmatrix._simulate.device import collectives, torch_internals
 from pytest_hwmatrix._torch.private import defaults_of
 
 _kept = []
@@ -219,7 +219,7 @@ class Nccl:
         library = torch.library.Library("c10d", "IMPL")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for operator in private.operators_with_kernels("c10d", "CPU"):
+            for operator in torch_internals.operators_with_kernels("c10d", "CPU"):
                 if "process_group" in defaults_of(operator):
                     library.impl(operator, functools.partial(self._queue, operator), "CUDA", allow_override=True)
         _kept.append(library)
@@ -252,7 +252,7 @@ class Nccl:
         process.queue(functools.partial(collectives.over_gloo, call))
         if name == "barrier":
             process.wait()
-        return call.returning(private.finished_work(call.outputs))
+        return call.returning(torch_internals.finished_work(call.outputs))
 
     def _split(self, group):
         dist.barrier(group)

@@ -18,7 +18,7 @@ from pytest_hwmatrix._ranks.owner.team import Console, Team, WatchLimits
 from pytest_hwmatrix._ranks.replay import Replay, names_in_file
 from pytest_hwmatrix._ranks.results import TeamResult
 from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown
-from pytest_hwmatrix._state import CASE, Case, Context, case_of, refuse
+from pytest_hwmatrix._state import CASE, Case, Context, abort_test, case_of
 from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _IDLE_TEAM_LIMIT = 3
@@ -129,7 +129,7 @@ class RankPool:
         try:
             children = self._launcher.start(inventory, case, key.world_size, folder)
         except LaunchError as error:
-            refuse(f"The ranks {error}")
+            abort_test(f"The ranks {error}")
         return _LiveTeam(Team(children, case.devices[: len(children)], folder), folder, [])
 
     def _close(self, key: _TeamKey, *, quickly: bool = False) -> None:
@@ -164,7 +164,7 @@ def _refuse_if_unfit(item: pytest.Item) -> None:
     try:
         _compat.check_for_ranks()
     except IncompatibleError as error:
-        refuse(f"To run a test in another process, {error}")
+        abort_test(f"To run a test in another process, {error}")
 
 
 def _wants_new_processes(case: Case) -> bool:

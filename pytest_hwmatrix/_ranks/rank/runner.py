@@ -54,7 +54,7 @@ class TestInRank:
         """Afterwards only the fixtures of `keep` remain. False if it has left state that can't be put back."""
         plugins = self._item.config.pluginmanager
         plugins.register(self)
-        # Our group is bound to no device, so that is nothing the test could mend. pytest resets the filters.
+        # Our group is bound to no device, so that is nothing the test could fix. pytest resets the filters.
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
         try:
             _compat.run_phases(self._item, self._keep)

@@ -61,9 +61,9 @@ def start() -> None:
         return  # the project's own `sitecustomize` has called ours in turn
     sys.meta_path.insert(0, AfterTorch(autoload))
     if _LOG_FOLDER and _has_the_plugin():
-        from pytest_hwmatrix._simulate.children import child
+        from pytest_hwmatrix._simulate.children import in_child
 
-        child.start()
+        in_child.start()
     _make_way_for_siblings()
     _run_hidden_sitecustomize()
 

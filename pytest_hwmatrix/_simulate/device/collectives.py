@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pytest_hwmatrix._simulate.device import private
-from pytest_hwmatrix._simulate.device.private import on_host
+from pytest_hwmatrix._simulate.device import torch_internals
+from pytest_hwmatrix._simulate.device.torch_internals import on_host
 from pytest_hwmatrix._simulate.limits import SimulationLimitError
 from pytest_hwmatrix._torch.private import defaults_of, reduction_of
 
@@ -37,7 +37,7 @@ class Collective(NamedTuple):
         defaults = defaults_of(operator)
         given = defaults | dict(zip(defaults, args, strict=False))
         name, group = (
-            private.schema_of(operator).name.partition("::")[2],
+            torch_internals.schema_of(operator).name.partition("::")[2],
             dist.ProcessGroup.unbox(given["process_group"]),
         )
         return cls(name, operator, given, group, _tensors_in(args))
@@ -52,12 +52,12 @@ class Collective(NamedTuple):
 
     def returning(self, work: Any) -> Any:
         """What its operator returns."""
-        count = len(private.schema_of(self.operator).returns)
+        count = len(torch_internals.schema_of(self.operator).returns)
         return {0: None, 1: work.boxed(), 2: (next(iter(self.arguments.values())), work.boxed())}[count]
 
 
 def run(call: Collective) -> Any:
-    return call.returning(over_gloo(call) or private.finished_work(call.outputs))
+    return call.returning(over_gloo(call) or torch_internals.finished_work(call.outputs))
 
 
 def register(key: str, kernel: Callable[[Collective], Any] = run) -> list[Any]:
@@ -70,7 +70,7 @@ def register(key: str, kernel: Callable[[Collective], Any] = run) -> list[Any]:
     c10d = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about overriding torch's kernels, which would refuse our tensors
-        for operator in private.operators_with_kernels("c10d", "CPU"):
+        for operator in torch_internals.operators_with_kernels("c10d", "CPU"):
             if "process_group" in defaults_of(operator):
                 c10d.impl(operator, functools.partial(unpack, operator), key, allow_override=True)
     return [c10d]
@@ -80,12 +80,12 @@ def over_gloo(call: Collective) -> Any:
     """Returns the work of a send or a receive, since waiting for that would deadlock an exchange. Others are done."""
     with torch.no_grad():
         host = {key: _aliases(value, call) for key, value in call.arguments.items()}
-        host["process_group"] = private.gloo_for_host(call.group, call.device).boxed()
+        host["process_group"] = torch_internals.gloo_for_host(call.group, call.device).boxed()
         if call.name not in POINT_TO_POINT:
             return _complete(call.name, call.operator, host, call.group)
         for alias, tensor in zip(host["tensors"], call.tensors, strict=True):
             alias.owner = tensor  # gloo may hold the alias for longer than the caller holds the tensor
-        return private.unboxed_work(call.operator(**host))
+        return torch_internals.unboxed_work(call.operator(**host))
 
 
 def _tensors_in(value: Any) -> list[Any]:
@@ -100,7 +100,7 @@ def _aliases(value: Any, call: Collective) -> Any:
     if not isinstance(value, torch.Tensor) or value.is_cpu:
         return value
     alias = on_host(value)
-    if call.name in _FLAT and private.is_dense(alias):
+    if call.name in _FLAT and torch_internals.is_dense(alias):
         alias = alias.as_strided([alias.numel()], [1])
     if alias.is_floating_point() and alias.itemsize == 1:  # gloo knows no float8
         if "reduce_op" in call.arguments:
@@ -119,7 +119,7 @@ def _complete(name: str, operator: Any, host: dict[str, Any], group: Any) -> Non
     if reduction == "PREMUL_SUM":  # torch does not let Python see its factor
         raise SimulationLimitError("ReduceOp.PREMUL_SUM")
     if reduction == "AVG":
-        host["reduce_op"] = private.boxed_sum()
+        host["reduce_op"] = torch_internals.boxed_sum()
     if name == "allgather_" and len({tensor.shape for tensor in outputs + host["input_tensors"]}) > 1:
         _gather_uneven(dist.ProcessGroup.unbox(host["process_group"]), outputs, host["input_tensors"][0])
     elif name == "alltoall_":
@@ -128,7 +128,7 @@ def _complete(name: str, operator: Any, host: dict[str, Any], group: Any) -> Non
         result = operator(**host)
         work = result[-1] if isinstance(result, tuple) else result
         if work is not None:
-            private.unboxed_work(work).wait()
+            torch_internals.unboxed_work(work).wait()
     for tensor in outputs if reduction == "AVG" else ():
         tensor.div_(group.size(), rounding_mode=None if tensor.is_floating_point() or tensor.is_complex() else "trunc")
 

@@ -7,7 +7,7 @@ import torch
 import wrapt
 
 from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.limits import SimulationLimitError
 from pytest_hwmatrix._simulate.log import LOG
 
@@ -33,13 +33,15 @@ def keep_from_device(simulation: Simulation) -> None:
             return _without_inductor(graph, inputs)
         return original(graph, inputs, *args, **options)
 
-    wrap = functools.partial(private.wrap_inductor, whole=bypass if simulation.needs_shim else refuse, inner=refuse)
+    wrap = functools.partial(
+        torch_internals.wrap_inductor, whole=bypass if simulation.needs_shim else refuse, inner=refuse
+    )
     wrapt.register_post_import_hook(wrap, "torch._inductor.compile_fx")
 
 
 def _without_inductor(graph: Any, inputs: list[Any]) -> Any:
     """Trace a graph for real, forward and backward, to be run operator by operator."""
-    traced = private.trace_without_inductor(graph, inputs)
+    traced = torch_internals.trace_without_inductor(graph, inputs)
 
     def run(*arguments: Any) -> Any:
         LOG.add("bypassed", _INDUCTOR)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._simulate.device import private
-from pytest_hwmatrix._simulate.device.private import CPU
+from pytest_hwmatrix._simulate.device import torch_internals
+from pytest_hwmatrix._simulate.device.torch_internals import CPU
 from pytest_hwmatrix._simulate.limits import OTHER_LAYOUTS, lacking
 
 __tracebackhide__ = True
@@ -169,11 +169,11 @@ def patch_storages(device_type: str) -> None:
     def resize(self: Any, size: int) -> Any:
         if not is_ours(self.device):
             return stock_resize(self, size)
-        with private.without_modes():
+        with torch_internals.without_modes():
             resized, kept = torch.empty(size, dtype=torch.uint8, device=self.device), min(size, self.nbytes())
             if kept:
                 resized[:kept] = _bytes_of(self)[:kept]
-        private.swap_memory(self, resized.untyped_storage())
+        torch_internals.swap_memory(self, resized.untyped_storage())
         return self
 
     def restore(host: Any, location: str) -> Any:
@@ -192,5 +192,5 @@ def _bytes_of(storage: Any) -> Any:
 
 
 def _copied_to(host: Any, device: Any) -> Any:
-    with private.without_modes():
+    with torch_internals.without_modes():
         return _bytes_of(host).to(device).untyped_storage()

@@ -36,7 +36,7 @@ _CHECK_TIMEOUT = 300.0
 
 
 def built_shim(device_type: str, cache: Path, progress: Callable[[str], None]) -> Path:
-    """The library, in a folder with the other products. Raises `InputError`, with the command that mends it."""
+    """The library, in a folder with the other products. Raises `InputError`, with the command that fixes it."""
     _check_torch(device_type, str(torch_build()["__version__"]))
     key = _digest_of([*_SOURCES, torch_folder() / "version.py"])
     # Machines of several kinds may share a home folder.
@@ -77,7 +77,7 @@ def _find_compiler() -> list[str]:
     try:
         chosen = shlex.split(os.environ.get("CXX", ""))
     except ValueError as error:
-        raise InputError(f"CXX={os.environ['CXX']} is not a command ({error}). Mend it, or unset it.") from None
+        raise InputError(f"CXX={os.environ['CXX']} is not a command ({error}). Fix it, or unset it.") from None
     choices = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
     for command in choices:
         if shutil.which(command[0]):

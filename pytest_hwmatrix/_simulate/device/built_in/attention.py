@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_hwmatrix._model.inventory import is_older
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._torch.private import never_compiled
 
@@ -133,7 +133,7 @@ def _arch_at(index: int) -> tuple[int, int]:
 
 
 def _choose(*arguments: Any) -> int:
-    asked, order = _Request(*arguments), private.attention_order()
+    asked, order = _Request(*arguments), torch_internals.attention_order()
     if order[:3] == [_FLASH, _EFFICIENT, _MATH] and _arch_of(asked.query)[0] in (9, 10):
         order.insert(0, _CUDNN)  # `check_prefer_cudnn_attention`
     for kernel in order:
@@ -342,5 +342,7 @@ def provide(shim: Shim, aten: Any) -> None:
 
     aten.impl("_fused_sdp_choice", choice, "CUDA")
     answers = {"flash": _FLASH, "mem_efficient": _EFFICIENT, "cudnn": _CUDNN}
-    private.replace(torch._C, {f"_can_use_{name}_attention": _can_use(kernel) for name, kernel in answers.items()})
-    private.replace(torch._C, {"_is_flash_attention_available": lambda: True})
+    torch_internals.replace(
+        torch._C, {f"_can_use_{name}_attention": _can_use(kernel) for name, kernel in answers.items()}
+    )
+    torch_internals.replace(torch._C, {"_is_flash_attention_available": lambda: True})

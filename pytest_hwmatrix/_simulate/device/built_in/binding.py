@@ -11,7 +11,7 @@ import torch
 
 from pytest_hwmatrix._model.simulation import Simulation, shim_path
 from pytest_hwmatrix._model.words import printable
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.limits import CAPABILITIES, lacking
 from pytest_hwmatrix._torch.frames import caller
 from pytest_hwmatrix._torch.private import never_compiled
@@ -67,7 +67,7 @@ class Shim:
 
     def call(self, name: str, *arguments: Any) -> Any:
         """One of the shim's own operators, unseen by dispatch modes."""
-        return private.run_cpu_kernel(private.aten_operator(name, self._namespace), *arguments)
+        return torch_internals.run_cpu_kernel(torch_internals.aten_operator(name, self._namespace), *arguments)
 
     def note_use(self, tensor: Any, writes: bool, operation: str) -> None:
         """On the current stream. Raises if that is a race."""

@@ -12,7 +12,7 @@ import torch
 from pytest_hwmatrix._model.inventory import Device
 from pytest_hwmatrix._model.masks import innermost_mask
 from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.device.built_in import attention, cudnn, graphs
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._simulate.limits import MANAGEMENT_LIBRARY, lacking
@@ -107,8 +107,8 @@ class Runtime:
         if index < 0:
             return -1
         torch.cuda.init()
-        earlier = private.accelerator_call("getDeviceIndex")
-        private.accelerator_call("setDeviceIndex", index)
+        earlier = torch_internals.accelerator_call("getDeviceIndex")
+        torch_internals.accelerator_call("setDeviceIndex", index)
         return int(earlier)
 
 
@@ -122,14 +122,14 @@ def provide(shim: Shim, simulation: Simulation, aten: Any) -> list[Any]:
     functions = {
         "init": runtime.start,
         "getDeviceCount": lambda: len(runtime.devices),
-        "getDevice": lambda: private.accelerator_call("getDeviceIndex"),
+        "getDevice": lambda: torch_internals.accelerator_call("getDeviceIndex"),
         "setDevice": runtime.exchange_device,
         "exchangeDevice": runtime.exchange_device,
         "maybeExchangeDevice": runtime.exchange_device,
         "getArchFlags": lambda: None,
         "hasPrimaryContext": lambda index: bool(shim.usage[index].touched),
         "canDeviceAccessPeer": runtime.can_access_peer,
-        "synchronize": lambda: private.accelerator_call("synchronizeDevice", torch.cuda.current_device()),
+        "synchronize": lambda: torch_internals.accelerator_call("synchronizeDevice", torch.cuda.current_device()),
         "get_sync_debug_mode": lambda: shim.state.sync_debug_mode,
         "set_sync_debug_mode": functools.partial(_set_sync_debug_mode, shim),
         "setMemoryFraction": shim.set_memory_fraction,
@@ -144,7 +144,7 @@ def provide(shim: Shim, simulation: Simulation, aten: Any) -> list[Any]:
         **_STREAM_FUNCTIONS,
     }
     nccl_version = tuple(map(int, (versions.get("nccl") or "2.27.3").split(".")))
-    private.provide_bindings(
+    torch_internals.provide_bindings(
         {
             "_has_cuda": True,
             "_host_emptyCache": lambda: None,
@@ -157,7 +157,7 @@ def provide(shim: Shim, simulation: Simulation, aten: Any) -> list[Any]:
             **_PARALLEL_FUNCTIONS,
         }
     )
-    private.replace(
+    torch_internals.replace(
         torch.cuda,
         {
             "_cudart": _CudaRuntime(cudaMemGetInfo=shim.memory_info),
@@ -175,13 +175,13 @@ def provide(shim: Shim, simulation: Simulation, aten: Any) -> list[Any]:
         },
     )
     vars(torch.cuda)["_get_device_properties"] = runtime.properties
-    private.replace(torch.cuda.streams, {"Stream": CudaStream, "Event": CudaEvent})
+    torch_internals.replace(torch.cuda.streams, {"Stream": CudaStream, "Event": CudaEvent})
     torch.cuda.MemPool.__new__ = lacking("torch.cuda.MemPool")
     torch.cuda.ExternalStream.__new__ = lacking("torch.cuda.ExternalStream")
     # This would warn that torch was built without it. It has other ways to the same results.
-    private.replace(torch.cuda.nccl, {"is_available": lambda tensors: False})
+    torch_internals.replace(torch.cuda.nccl, {"is_available": lambda tensors: False})
     marks = dict.fromkeys(("rangePushA", "rangePop", "markA", "rangeStartA", "rangeEnd"), lambda *args: 0)
-    private.replace(torch.cuda.nvtx, {"_nvtx": types.SimpleNamespace(**marks)})
+    torch_internals.replace(torch.cuda.nvtx, {"_nvtx": types.SimpleNamespace(**marks)})
     graphs.provide(shim)
     attention.provide(shim, aten)
     cudnn.provide(aten, is_amd=is_amd)
@@ -257,14 +257,14 @@ def _identity(stream: Any) -> tuple[int, int, int]:
 
 
 def _current(index: int) -> tuple[int, int, int]:
-    return _identity(private.accelerator_call("getStream", index))
+    return _identity(torch_internals.accelerator_call("getStream", index))
 
 
 _STREAM_FUNCTIONS = {
     "getCurrentStream": _current,
     "getCurrentRawStream": lambda index: _current(index)[0],
     "getDefaultStream": lambda index: (0, *_current(index)[1:]),
-    "setStream": lambda **identity: private.accelerator_call("setStream", torch.Stream(**identity)),
+    "setStream": lambda **identity: torch_internals.accelerator_call("setStream", torch.Stream(**identity)),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._torch.private import defaults_of
 
 __tracebackhide__ = True
@@ -17,7 +17,7 @@ _RNNS = [f"{name}.{form}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") fo
 
 def provide(aten: Any, *, is_amd: bool) -> None:
     settings = {"limit": 10}
-    private.provide_bindings(
+    torch_internals.provide_bindings(
         {
             "_has_cudnn": True,
             "_cuda_get_cudnn_benchmark_limit": lambda: settings["limit"],
@@ -26,21 +26,21 @@ def provide(aten: Any, *, is_amd: bool) -> None:
     )
     version = _MIOPEN_VERSION if is_amd else _CUDNN_VERSION
     # Modules would otherwise lay their weights out for it.
-    private.replace(torch.backends.cudnn.m, {"version": lambda: version, "is_acceptable": lambda tensor: False})
-    private.wrap_convolution_format(_format_of_convolution)
+    torch_internals.replace(torch.backends.cudnn.m, {"version": lambda: version, "is_acceptable": lambda tensor: False})
+    torch_internals.wrap_convolution_format(_format_of_convolution)
     for name in () if is_amd else _RNNS:
-        aten.impl(name, functools.partial(_run_rnn, private.aten_operator(name)), "AutogradCUDA")
+        aten.impl(name, functools.partial(_run_rnn, torch_internals.aten_operator(name)), "AutogradCUDA")
 
 
 def _format_of_convolution(stock: Callable[..., Any], inputs: Any, weight: Any, backend: Any) -> Any:
     """What a compiler expects has to be what the kernel gives, as by `cudnn_conv_suggest_memory_format`."""
-    formats = {private.suggested_format(each) for each in (inputs, weight) if each.is_cuda and each.dim() == 4}
+    formats = {torch_internals.suggested_format(each) for each in (inputs, weight) if each.is_cuda and each.dim() == 4}
     return torch.channels_last if torch.channels_last in formats else stock(inputs, weight, backend)
 
 
 def _run_rnn(operator: Any, *arguments: Any) -> Any:
     """`use_cudnn` in aten/src/ATen/native/RNN.cpp, and `_cudnn_rnn_backward_input` in native/cudnn/RNN.cpp."""
-    results, inputs = private.run_composite(operator, *arguments), arguments[0]
+    results, inputs = torch_internals.run_composite(operator, *arguments), arguments[0]
     is_training = dict(zip(defaults_of(operator), arguments, strict=True))["train"]
     is_cudnns = torch.backends.cudnn.enabled and inputs.dtype in torch.backends.cudnn.CUDNN_TENSOR_DTYPES
     if is_cudnns and inputs.numel() and not is_training:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._simulate.installed_torch import declared_bindings
 from pytest_hwmatrix._simulate.limits import MissingFunctionError
@@ -80,6 +80,6 @@ def provide(shim: Shim) -> None:
         "_cuda_isCurrentStreamCapturing": shim.is_capturing,
         "_graph_pool_handle": lambda: (0, next(_numbers)),
     }
-    private.provide_bindings(bindings)
-    private.replace(torch.cuda.graphs, bindings | {"CUDAGraph": CUDAGraph})
-    private.replace(torch.cuda, {"CUDAGraph": CUDAGraph})
+    torch_internals.provide_bindings(bindings)
+    torch_internals.replace(torch.cuda.graphs, bindings | {"CUDAGraph": CUDAGraph})
+    torch_internals.replace(torch.cuda, {"CUDAGraph": CUDAGraph})

@@ -7,12 +7,12 @@ import torch
 
 from pytest_hwmatrix._model.simulation import Simulation, shim_path
 from pytest_hwmatrix._simulate import installed_torch, limits
-from pytest_hwmatrix._simulate.children import child
-from pytest_hwmatrix._simulate.device import private, substitutes
+from pytest_hwmatrix._simulate.children import in_child
+from pytest_hwmatrix._simulate.device import substitutes, torch_internals
 from pytest_hwmatrix._simulate.device.built_in import cuda, kernel_rules, mps, real_build
 from pytest_hwmatrix._simulate.device.built_in.binding import Rules, Shim
-from pytest_hwmatrix._simulate.device.private import aten_operator
 from pytest_hwmatrix._simulate.device.seeds import seed_at_random
+from pytest_hwmatrix._simulate.device.torch_internals import aten_operator
 from pytest_hwmatrix._simulate.log import LOG
 from pytest_hwmatrix._torch.private import defaults_of
 
@@ -33,11 +33,11 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     LOG.share_with(shim)
     generators = [shim.default_generator(index) for index in range(len(simulation.devices))]
     seed_at_random(generators, lambda: bool(shim.state.bad_fork))
-    child.with_device(shim.report_use)
+    in_child.with_device(shim.report_use)
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     kept = cuda.provide(shim, simulation, aten) if key == "CUDA" else mps.provide(shim, simulation, aten)
     rules = _KernelRules(shim, simulation.backend)
-    on_cpu = private.names_with_kernel("aten", "CPU")
+    on_cpu = torch_internals.names_with_kernel("aten", "CPU")
     falls_back = key == "MPS" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"
     for name in {*on_cpu, *_WHOLE_ON_HOST} - {*_IN_THE_SHIM, *substitutes.KERNELS}:
         record = operators.get(name)
@@ -46,11 +46,13 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
             shim.run_on_host(name, rules.for_operator(name, record))
 
     def without_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        name = private.schema_of(operator).name + f".{private.schema_of(operator).overload_name}".rstrip(".")
+        name = torch_internals.schema_of(
+            operator
+        ).name + f".{torch_internals.schema_of(operator).overload_name}".rstrip(".")
         record = operators.get(name.removeprefix("aten::"))
         if record is not None and key in record.kernels:
             raise limits.SimulationLimitError(f"{name}, which only {key} has a kernel for")
-        if record is None and not name.startswith("c10d::") and not private.is_defined_in_python(name):
+        if record is None and not name.startswith("c10d::") and not torch_internals.is_defined_in_python(name):
             raise limits.SimulationLimitError(f"the {key} kernel of a compiled extension, {name}")
         if key == "MPS":
             raise NotImplementedError(
@@ -60,7 +62,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
         raise NotImplementedError(f"Could not run '{name}' with arguments from the '{key}' backend.")
 
     everything.fallback(without_kernel, key)
-    private.override_accelerator_hooks(shim.accelerator_hooks())
+    torch_internals.override_accelerator_hooks(shim.accelerator_hooks())
     return key, [everything, aten, *kept]
 
 
@@ -84,8 +86,10 @@ class _KernelRules:
             is_metadata_only=packet in ("set_", "is_set_to", "resize_") and name != "set_",
             is_strict=record.is_strict,
             host_arguments=_positions(name, substitutes.HOST_ARGUMENTS.get(packet, ())),
-            missing_dtypes=private.dtype_bits(self._dtypes.get(stem, {}).get("missing", ())),
-            widened_dtypes=private.dtype_bits(self._dtypes.get(packet.partition("_backward")[0], {}).get("extra", ())),
+            missing_dtypes=torch_internals.dtype_bits(self._dtypes.get(stem, {}).get("missing", ())),
+            widened_dtypes=torch_internals.dtype_bits(
+                self._dtypes.get(packet.partition("_backward")[0], {}).get("extra", ())
+            ),
             waits=record.waits or packet in kernel_rules.WAITS,
             is_inspected=Rules.ALWAYS if packet in self._refusals else inspected,
             is_indexed=not {"index", "indices"}.isdisjoint(asserted) or stem.startswith("masked_"),

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
-from pytest_hwmatrix._simulate.device.private import aten_operator
+from pytest_hwmatrix._simulate.device.torch_internals import aten_operator
 from pytest_hwmatrix._simulate.limits import lacking
 
 
@@ -56,6 +56,6 @@ def provide(shim: Shim, simulation: Simulation, aten: Any) -> list[Any]:
         "elapsedTimeOfEvents": lambda start, end: events[start].elapsed_time(events[end]),
         "compileShader": lacking("Metal"),
     }
-    private.provide_bindings({"_has_mps": True, **{f"_mps_{name}": each for name, each in functions.items()}})
-    private.replace(torch.mps, {"_is_in_bad_fork": functions["is_in_bad_fork"]})
+    torch_internals.provide_bindings({"_has_mps": True, **{f"_mps_{name}": each for name, each in functions.items()}})
+    torch_internals.replace(torch.mps, {"_is_in_bad_fork": functions["is_in_bad_fork"]})
     return []

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from pytest_hwmatrix._model.backends import is_nccl
 from pytest_hwmatrix._model.inventory import is_older
-from pytest_hwmatrix._simulate.device import collectives, private
+from pytest_hwmatrix._simulate.device import collectives, torch_internals
 from pytest_hwmatrix._simulate.device.built_in.binding import Shim
 from pytest_hwmatrix._simulate.device.collectives import Collective
 from pytest_hwmatrix._simulate.limits import SimulationLimitError
@@ -114,10 +114,10 @@ class Nccl:
         self._transfers: list[_Transfers] = []
 
     def install(self) -> list[Any]:
-        private.provide_nccl(ProcessGroupNCCL)
-        private.provide_batches(_serves, self._open_batch, self._close_batch)
-        private.replace_split_group(_split_group)
-        private.before_device_synchronizes(self._finish_transfers)
+        torch_internals.provide_nccl(ProcessGroupNCCL)
+        torch_internals.provide_batches(_serves, self._open_batch, self._close_batch)
+        torch_internals.replace_split_group(_split_group)
+        torch_internals.before_device_synchronizes(self._finish_transfers)
         self._adapt_works()
         self._limit_traces()
         return collectives.register("CUDA", self.run)
@@ -171,7 +171,7 @@ class Nccl:
             collectives.over_gloo(call)
             for stream in (*state.streams.values(), torch.accelerator.current_stream()):
                 stream.record_event().synchronize()
-            return call.returning(private.finished_work([]))
+            return call.returning(torch_internals.finished_work([]))
         _check_arguments(call)
         self._check_cards(call.group, call.device.index, peer)
         outputs = set(map(id, call.outputs))
@@ -201,14 +201,14 @@ class Nccl:
             if own is not None:  # NCCL keeps the calls of one communicator in order
                 current.wait_stream(own)
             self._note_uses(call)
-            return private.finished_work(call.outputs)
+            return torch_internals.finished_work(call.outputs)
         if own is None:
             identity = {"device_index": device.index, "device_type": current.device_type}
             own = state.streams[device] = torch.Stream(stream_id=next(self._stream_ids), **identity)
         own.wait_stream(current)
         with own:
             self._note_uses(call)
-            return private.finished_work(call.outputs or call.tensors, [device])
+            return torch_internals.finished_work(call.outputs or call.tensors, [device])
 
     def _note_uses(self, call: Collective) -> None:
         is_root = call.arguments.get("root_rank") == call.group.rank()
@@ -244,7 +244,7 @@ class Nccl:
         if len(sent) != len(received):  # ncclInvalidUsage in src/enqueue.cc
             raise dist.DistBackendError("NCCL error: Trying to send to self without a matching recv, or the reverse")
         for source, target in zip(sent, received, strict=True):
-            private.on_host(target).copy_(private.on_host(source).view_as(target))
+            torch_internals.on_host(target).copy_(torch_internals.on_host(source).view_as(target))
         return self._kept(_Transfers.joined(works))
 
     def _device_for_barrier(self, call: Collective) -> int:
@@ -319,9 +319,13 @@ def _check_arguments(call: Collective) -> None:
     buffered = {"allgather_": "output_tensors", "reduce_scatter_": "input_tensors"}.get(name)
     exempt = {id(tensor) for row in arguments.get(buffered or "", ()) for tensor in row}
     for tensor in tensors:
-        if name in ("send", "recv_") and not private.is_dense(tensor):
+        if name in ("send", "recv_") and not torch_internals.is_dense(tensor):
             raise ValueError("Tensors for P2P must be non-overlapping and dense")
-        if name not in ("send", "recv_") and id(tensor) not in exempt and not private.is_contiguous_somehow(tensor):
+        if (
+            name not in ("send", "recv_")
+            and id(tensor) not in exempt
+            and not torch_internals.is_contiguous_somehow(tensor)
+        ):
             raise ValueError("Tensors must be contiguous")
         if tensor.dtype not in _DTYPES and not tensor.is_complex():
             raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
@@ -344,7 +348,7 @@ class _MakesGloo(type):
     def __call__(cls, store: Any, rank: int, size: int, options: Any = None, device: Any = None) -> Any:
         if not getattr(options, "group_name", ""):  # calls on it would not pass the dispatcher
             raise SimulationLimitError("a ProcessGroupNCCL that is made directly")
-        gloo = private.new_gloo(store, rank, size, options)
+        gloo = torch_internals.new_gloo(store, rank, size, options)
         cls.just_made[:] = [gloo]
         return gloo
 

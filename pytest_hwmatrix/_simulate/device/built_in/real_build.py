@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.limits import GPU_BINDING, lacking
 
 _SUBMODULES = ("_cudart", "_cudnn", "_cusparselt", "_nvtx")
@@ -30,14 +30,14 @@ _ABOUT_FUSED_ATTENTION = (
 
 def remove_accelerators() -> None:
     _remove_bindings()
-    private.provide_bindings({name: False for name in vars(torch._C) if _BUILD_FLAGS.fullmatch(name)})
-    private.replace(torch._C, dict.fromkeys(_ABOUT_FUSED_ATTENTION, lambda *arguments: False))
+    torch_internals.provide_bindings({name: False for name in vars(torch._C) if _BUILD_FLAGS.fullmatch(name)})
+    torch_internals.replace(torch._C, dict.fromkeys(_ABOUT_FUSED_ATTENTION, lambda *arguments: False))
     for library in (torch.backends.cudnn.m, torch.backends.cusparselt):
-        private.replace(library, {"_init": lambda: False})
+        torch_internals.replace(library, {"_init": lambda: False})
     for runtime in (torch.cuda, torch.xpu):
-        private.replace(runtime, {"_is_in_bad_fork": lambda: False})
+        torch_internals.replace(runtime, {"_is_in_bad_fork": lambda: False})
         for name in ("_exchange_device", "_maybe_exchange_device"):  # Dynamo needs a function for each
-            private.replace(runtime, {name: lambda index: _exchange_no_device(index)})
+            torch_internals.replace(runtime, {name: lambda index: _exchange_no_device(index)})
     for owner in (torch._C._autograd, torch.autograd, torch.autograd.profiler):
         vars(owner)["_supported_activities"] = lambda: {torch.profiler.ProfilerActivity.CPU}
     torch.version.cuda = torch.version.hip = torch.version.xpu = None
@@ -84,7 +84,7 @@ def _remove_bindings() -> None:
 
 
 def faults(device_type: str) -> Iterator[str]:
-    for operator, key, place in private.accelerator_kernels():
+    for operator, key, place in torch_internals.accelerator_kernels():
         if not _is_safe(place):
             yield f"{operator} still has its real {key} kernel, {place}"
     for members, name, _ in real_bindings():

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.simulation import Simulation
-from pytest_hwmatrix._simulate.children import child
-from pytest_hwmatrix._simulate.device import collectives, private
+from pytest_hwmatrix._simulate.children import in_child
+from pytest_hwmatrix._simulate.device import collectives, torch_internals
 from pytest_hwmatrix._simulate.device.extension.module import DeviceModule, patch_torch
 from pytest_hwmatrix._simulate.device.extension.operators import Memory, OperatorCall, point_at
-from pytest_hwmatrix._simulate.device.private import CPU, aten_operator, on_host
 from pytest_hwmatrix._simulate.device.seeds import seed_at_random
 from pytest_hwmatrix._simulate.device.substitutes import KERNELS
+from pytest_hwmatrix._simulate.device.torch_internals import CPU, aten_operator, on_host
 from pytest_hwmatrix._simulate.installed_torch import torch_headers
 from pytest_hwmatrix._simulate.limits import OTHER_LAYOUTS, SimulationLimitError
 from pytest_hwmatrix._torch.private import extension_slot_owner
@@ -31,11 +31,11 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     memory = Memory(simulation.device_type, [device.memory_bytes for device in simulation.devices])
     seed_at_random(memory.generators, lambda: memory.is_in_bad_fork)
     module = DeviceModule(memory, simulation.machine.backend(simulation.backend))
-    private.register_python_backend(memory.name, module)
+    torch_internals.register_python_backend(memory.name, module)
     kept = register_kernels(memory)
-    private.override_accelerator_hooks(module.accelerator_hooks())
+    torch_internals.override_accelerator_hooks(module.accelerator_hooks())
     patch_torch(memory)
-    child.with_device(memory.report_use)
+    in_child.with_device(memory.report_use)
     if torch.distributed.is_available():
         torch.distributed.Backend.backend_capability["gloo"].append(memory.name)
         torch.distributed.Backend.default_device_backend_map[memory.name] = "gloo"
@@ -51,7 +51,7 @@ def register_kernels(memory: Memory) -> list[Any]:
 
     everything.fallback(run, KEY)
     # A generic kernel takes precedence over the fallback. It would be slower, and may need code that we lack.
-    generic = private.operators_with_kernels(
+    generic = torch_internals.operators_with_kernels(
         "aten", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     )
     convolutions = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
@@ -101,7 +101,7 @@ class _Special:
         if needed > storage.nbytes():
             grown = torch.UntypedStorage(needed, device=CPU)
             if storage.nbytes():
-                grown[: storage.nbytes()].copy_(private.borrow_on_host(storage))
+                grown[: storage.nbytes()].copy_(torch_internals.borrow_on_host(storage))
             storage = self._memory.adopt_storage(grown, tensor.get_device())
         layout = torch.empty(0, device="meta").as_strided(size, strides, tensor.storage_offset())
         return point_at(tensor, storage, layout)
@@ -151,5 +151,5 @@ def _run(device_type: str, policy: str, name: str, /, *args: Any, **kwargs: Any)
     all_narrow = all(value.dtype != torch.float32 for value in filter(is_eligible, args))
     lower = policy == "LOWER_PRECISION_FP" or (policy == "PROMOTE" and all_narrow)
     dtype = torch.get_autocast_dtype(device_type) if lower else torch.float32
-    with private.without_autocast():
+    with torch_internals.without_autocast():
         return aten_operator(name)(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})

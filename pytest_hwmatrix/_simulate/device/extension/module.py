@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pytest_hwmatrix._model.inventory import Backend
-from pytest_hwmatrix._simulate.device import private
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.device.extension.operators import Memory
 from pytest_hwmatrix._simulate.limits import CAPABILITIES, MissingFunctionError, lacking
 
@@ -207,7 +207,7 @@ class Stream(_Done):
 
 def patch_torch(memory: Memory) -> None:
     _patch_generator(memory)
-    private.wrap_backward(_on_this_thread)
+    torch_internals.wrap_backward(_on_this_thread)
     torch.Tensor.pin_memory = lambda tensor, device=None: _pinned(tensor)
     torch.Tensor.is_pinned = lambda tensor, device=None: hasattr(tensor.untyped_storage(), "was_pinned")
     torch.Tensor.record_stream = lambda tensor, stream: None  # torch's own takes only its own class of stream
@@ -230,10 +230,10 @@ def follow_current_device(memory: Memory) -> None:
 
         return with_current_device
 
-    private.remember_factories()
+    torch_internals.remember_factories()
     for owner, name in ((torch.Tensor, "to"), (torch, "tensor"), (torch, "as_tensor"), (torch, "asarray")):
         setattr(owner, name, wrap(getattr(owner, name)))
-    private.allow_on_lazy_parameters(torch.Tensor.to)
+    torch_internals.allow_on_lazy_parameters(torch.Tensor.to)
 
 
 def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -281,7 +281,7 @@ def _patch_generator(memory: Memory) -> None:
                 return stock(device)
             generator = super().__new__(cls, "cpu")
             generator.device = torch.device(memory.name, memory.index_of(device))
-            memory.own_generators[private.address_of(generator)] = generator
+            memory.own_generators[torch_internals.address_of(generator)] = generator
             return generator
 
         device: Any = None

@@ -13,9 +13,9 @@ import psutil
 import torch
 
 from pytest_hwmatrix._model.backends import SIMULATED_MASK
-from pytest_hwmatrix._simulate.device import private
-from pytest_hwmatrix._simulate.device.private import CPU, on_host
+from pytest_hwmatrix._simulate.device import torch_internals
 from pytest_hwmatrix._simulate.device.substitutes import HOST_ARGUMENTS
+from pytest_hwmatrix._simulate.device.torch_internals import CPU, on_host
 from pytest_hwmatrix._simulate.limits import HALF_KERNEL, OTHER_LAYOUTS, SimulationLimitError
 
 # A placement error then ends at the user's line, as it does on hardware.
@@ -83,7 +83,7 @@ class Memory:
         """Turn a CPU tensor that nobody else holds into a device tensor."""
         if host.layout != torch.strided or host.is_nested or host.is_quantized:
             raise SimulationLimitError(OTHER_LAYOUTS)
-        if private.is_virtual_zero(host):
+        if torch_internals.is_virtual_zero(host):
             host = torch.zeros(host.shape, dtype=host.dtype, device=CPU)
         elif host.is_conj() or host.is_neg():
             host = host.resolve_conj().resolve_neg()
@@ -93,7 +93,7 @@ class Memory:
         self._is_used[0] = True
         self._count(storage, index)
         # The whole storage crosses, so that offsets and strides mean the same on both sides.
-        whole = private.relabel(torch.empty(0, dtype=host.dtype, device=CPU).set_(storage), index)
+        whole = torch_internals.relabel(torch.empty(0, dtype=host.dtype, device=CPU).set_(storage), index)
         return point_at(whole, whole.untyped_storage(), host)
 
     def adopt_storage(self, host: Any, index: int) -> Any:
@@ -116,7 +116,7 @@ class Memory:
 
 def point_at(tensor: Any, storage: Any, layout: Any) -> Any:
     """Give `tensor` that storage, with the offset, sizes and strides of the tensor `layout`."""
-    return private.run_cpu_kernel(
+    return torch_internals.run_cpu_kernel(
         torch.ops.aten.set_.source_Storage_storage_offset,
         tensor,
         storage,
@@ -136,7 +136,7 @@ class _Plan(NamedTuple):
 
 @functools.cache
 def _plan(operator: Any) -> _Plan:
-    schema = private.schema_of(operator)
+    schema = torch_internals.schema_of(operator)
     name = schema.name.partition("::")[2]
     return _Plan(
         names=tuple(argument.name for argument in schema.arguments),
@@ -161,7 +161,7 @@ class OperatorCall:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._plan.metadata_only:
-            return private.run_cpu_kernel(self._operator, *args, **kwargs)
+            return torch_internals.run_cpu_kernel(self._operator, *args, **kwargs)
         host_args = [self._down(value, name) for value, name in zip(args, self._plan.names, strict=False)]
         host_kwargs = {name: self._down(value, name) for name, value in kwargs.items()}
         if self._host_argument:
@@ -193,7 +193,7 @@ class OperatorCall:
     def _choose_generator(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         position = self._plan.names.index("generator")
         given = args[position] if position < len(args) else kwargs.get("generator")
-        if given is not None and private.address_of(given) not in self._memory.own_generators:
+        if given is not None and torch_internals.address_of(given) not in self._memory.own_generators:
             raise RuntimeError(
                 f"Expected a '{self._memory.name}' device type for generator but found '{given.device.type}'"
             )

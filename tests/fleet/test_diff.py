@@ -46,7 +46,7 @@ def gpu(runner="gpu", backend="cuda", machine="a100x8", fields=None, **outcomes)
 def test_each_kind_of_change_and_what_changed_beside_it(diff):
     old = gpu(
         breaks="passed",
-        mended="failed",
+        fixed="failed",
         still="failed",
         quiet="passed",
         left="passed",
@@ -57,7 +57,7 @@ def test_each_kind_of_change_and_what_changed_beside_it(diff):
     new = gpu(
         breaks=broken,
         added=broken,
-        mended="passed",
+        fixed="passed",
         still="failed",
         quiet=("skipped", {"reason": "needs 8"}),
         left="deselected",
@@ -73,7 +73,7 @@ def test_each_kind_of_change_and_what_changed_beside_it(diff):
         {
             "newly_failing": ["added", "breaks"],
             "stopped_running": ["left", "quiet"],
-            "fixed": ["mended"],
+            "fixed": ["fixed"],
             "removed": ["gone"],
         },
     )

@@ -14,7 +14,7 @@ from io import FileIO  # a test may have mocked `open` when it forks
 from typing import Any
 
 from pytest_hwmatrix._model.variables import FOLLOWED_VARIABLE
-from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, siblings, starting
+from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, inheritance, siblings
 from pytest_hwmatrix._simulate.log import LOG
 from pytest_hwmatrix._system import call_in_each_fork
 
@@ -46,7 +46,7 @@ def start() -> None:
     """Become a child, if a test has started this process. Importing torch calls it again, for want of a `site`."""
     if this.folder is None and this.own_folder is None and os.environ.get(FOLLOWED_VARIABLE):
         this.first_path = list(sys.path)
-        starting.pass_on()
+        inheritance.pass_on()
         _follow_forks()
         _become_child(os.environ[FOLLOWED_VARIABLE])
         if "--multiprocessing-fork" in sys.orig_argv:
@@ -64,7 +64,7 @@ def following_children(folder: str) -> Iterator[None]:
     _follow_forks()
     follow_multiprocessing()
     try:
-        with mock.patch.dict(os.environ, {FOLLOWED_VARIABLE: folder}), starting.passing_on():
+        with mock.patch.dict(os.environ, {FOLLOWED_VARIABLE: folder}), inheritance.passing_on():
             yield
     finally:
         this.own_folder = earlier
@@ -96,7 +96,7 @@ def with_device(report_use: Callable[[mmap.mmap], None]) -> None:
 def _join(store: Any, rank: int, size: int) -> None:
     if this.folder is None or size == 1 or not os.path.isdir(this.folder):
         return
-    from pytest_hwmatrix._simulate.children import rank as as_rank
+    from pytest_hwmatrix._simulate.children import group_member as as_rank
 
     if this.leave_job is not None:
         this.leave_job(False)
@@ -185,7 +185,7 @@ def follow_multiprocessing() -> None:
         return bootstrap(process, *args, **options)
 
     BaseProcess._bootstrap = bootstrap_noting_end  # type: ignore[attr-defined]
-    BaseProcess.start = starting.in_own_environment()(BaseProcess.start)  # type: ignore[method-assign]
+    BaseProcess.start = inheritance.in_own_environment()(BaseProcess.start)  # type: ignore[method-assign]
 
 
 def _behind_spawns_exit(error: BaseException) -> BaseException | None:

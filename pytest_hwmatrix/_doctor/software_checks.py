@@ -17,7 +17,7 @@ from pytest_hwmatrix._model.backends import BACKENDS, BUILT_IN, NVIDIA, spec_of
 from pytest_hwmatrix._model.inventory import OLDEST_TORCH, age_warning, lacks_package
 from pytest_hwmatrix._model.words import format_size
 from pytest_hwmatrix._select.patterns import release_of
-from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, headline
+from pytest_hwmatrix._smoke.outcome import ASK_THE_DOCTOR, headline
 from pytest_hwmatrix._smoke.transport import remedy_for
 from pytest_hwmatrix._vendors.lookup import vendor_of
 from pytest_hwmatrix._vendors.nvidia import FIRST_DRIVER, driver_fits_cuda
@@ -77,7 +77,7 @@ def autoload(seen: Observations) -> Finding:
 
 
 def backends(seen: Observations) -> Finding:
-    general = "Mend what the other checks find, or else reinstall the vendor's driver and package."
+    general = "Fix what the other checks find, or else reinstall the vendor's driver and package."
     findings = [
         failed(
             f"{name} is {backend.trouble}: {backend.reason}",

@@ -11,9 +11,9 @@ from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.terms import Term, expected_backends
 from pytest_hwmatrix._select import contract
 from pytest_hwmatrix._select.markers import Marked
-from pytest_hwmatrix._select.verdict import Cell
-from pytest_hwmatrix._smoke.results import SmokeRun, describe, smoke_breaches
-from pytest_hwmatrix._smoke.run import cluster_smoke_test, judge_smoke_test, smoke_test
+from pytest_hwmatrix._select.verdict import Variant
+from pytest_hwmatrix._smoke.outcome import SmokeRun, describe, smoke_breaches
+from pytest_hwmatrix._smoke.trials import cluster_smoke_test, judge_smoke_test, smoke_test
 from pytest_hwmatrix._state import CASE, SMOKE_RUN, Case, Context
 
 
@@ -49,7 +49,7 @@ def smoke_items(context: Context, session: pytest.Session) -> Iterator[pytest.It
     needs = Needs(world_size="all")
     for name in context.settings.backends or context.inventory.present():
         item = SmokeItem.from_parent(session, name=f"smoke[{name}]", nodeid=f"hwmatrix::smoke[{name}]", context=context)
-        verdict = context.matrix.judge(needs, Cell(name))
+        verdict = context.matrix.judge(needs, Variant(name))
         if verdict.devices and _shares(context, name):
             verdict = verdict._replace(devices=verdict.devices * 2)
         devices = tuple(context.inventory.device_string(name, index) for index in verdict.devices)

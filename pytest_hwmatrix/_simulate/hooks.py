@@ -23,7 +23,7 @@ from pytest_hwmatrix._simulate.follower import Follower
 from pytest_hwmatrix._simulate.limits import reason_for
 from pytest_hwmatrix._simulate.log import LOG
 from pytest_hwmatrix._simulate.record import Finding, Met, Record
-from pytest_hwmatrix._state import case_of, is_refusal, skip
+from pytest_hwmatrix._state import case_of, skip, was_aborted
 
 __tracebackhide__ = True
 _LOST = "CUDA error: device-side assert triggered. {}. On a card, every later call of this process would fail too."
@@ -174,7 +174,7 @@ class SimulatedRun:
 
     def _explain(self, report: pytest.TestReport, error: BaseException, root: Path, *, on_cpu: bool) -> str | None:
         """Return the limit that has ended a test. Or else give its failure the place and reason it had in a child."""
-        if is_refusal(error) or modules_passed_by(error)[-1:] == [replay.__name__]:  # its ranks have judged that one
+        if was_aborted(error) or modules_passed_by(error)[-1:] == [replay.__name__]:  # its ranks have judged that one
             return None
         details = details_of(report)
         if self._disagreement is not None:

@@ -23,7 +23,7 @@ from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown, v
 from pytest_hwmatrix._ranks.stopping import StopPolicy
 from pytest_hwmatrix._select.verdict import Verdict, judge
 from pytest_hwmatrix._smoke import transport
-from pytest_hwmatrix._smoke.results import ASK_THE_DOCTOR, SmokeRank, SmokeRun, explain_failure
+from pytest_hwmatrix._smoke.outcome import ASK_THE_DOCTOR, SmokeRank, SmokeRun, explain_failure
 from pytest_hwmatrix._template import torch_template
 from pytest_hwmatrix._vendors.lookup import vendor_of
 
@@ -134,7 +134,7 @@ class Trial(NamedTuple):
             "timeout": self.timeout,
             "sizes": list(self.sizes),
         }
-        return Child("pytest_hwmatrix._smoke.rank:main", job, environment, forker=self.forker)
+        return Child("pytest_hwmatrix._smoke.in_rank:main", job, environment, forker=self.forker)
 
 
 def _watch(children: list[Child], states: list[Json], deadline: float, others_failed: Callable[[], bool]) -> None:
