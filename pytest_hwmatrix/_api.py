@@ -7,10 +7,13 @@ if TYPE_CHECKING:
 
 
 class Session(Protocol):
-    def detect(self, refresh: bool) -> "Inventory": ...
+    """A pytest session, which answers the two functions with its own options."""
+
+    def detect(self, refresh: bool) -> "Inventory":
+        """Return the machine's inventory."""
 
     def current_device(self) -> str | None:
-        """None while no test is running."""
+        """Return the running test's device, or None while no test is running."""
 
 
 #: The pytest sessions of this process, innermost last.
@@ -18,13 +21,14 @@ sessions: list[Session] = []
 
 
 def detect(refresh: bool = False) -> "Inventory":
-    """This machine's backends, devices and links, from the cache unless `refresh` is true.
+    """Return this machine's backends, devices and links, from the cache unless `refresh` is true.
 
     The probe runs in child processes, so this imports no torch. The `HWMATRIX_*` variables apply, and in
     pytest its flags and ini settings too.
     """
     if sessions:
         return sessions[-1].detect(refresh)
+    # Every pytest run imports this module, and most never call this function.
     from pytest_hwmatrix._probe import detect
     from pytest_hwmatrix._settings import from_environment
 
@@ -32,7 +36,7 @@ def detect(refresh: bool = False) -> "Inventory":
 
 
 def current_device() -> str:
-    """The running test's device, such as "cuda:0". For `unittest.TestCase`, which can't take `hw_device`."""
+    """Return the running test's device, such as "cuda:0". This is for a `TestCase`, which can't take `hw_device`."""
     __tracebackhide__ = True
     device = sessions[-1].current_device() if sessions else None
     if device is None:

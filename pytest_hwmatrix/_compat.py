@@ -34,6 +34,7 @@ _FOR_RANKS = (
 
 
 def _private(name: str) -> Any:
+    """Import one of pytest's private names, or raise `IncompatibleError`."""
     module, _, attribute = name.rpartition(".")
     try:
         return getattr(importlib.import_module(module), attribute)
@@ -47,30 +48,37 @@ def _attribute(owner: object, path: str, package: str = "pytest") -> Any:
 
 @functools.cache
 def check_for_ranks() -> None:
-    """So that a test that needs another process is refused before it starts one."""
+    """Check that pytest has all that ranks need, so that a test is aborted before it starts any."""
     for name in _FOR_RANKS:
         _private(name)
 
 
 def exempt_from_assert_rewriting(package: str) -> None:
-    """pytest recompiles a plugin's modules, on every run where it can't write its own bytecode. Ours gain nothing."""
+    """Have Python import a package from the bytecode that pip has compiled.
+
+    pytest would otherwise parse and compile all of a plugin's modules, in each new CI container and in every run
+    that can't write bytecode. `PYTEST_DONT_REWRITE` does not prevent that.
+    """
     for finder in sys.meta_path:
-        if isinstance(names := getattr(finder, "_must_rewrite", None), set):
-            names.discard(package)
+        marked = getattr(finder, "_must_rewrite", None)
+        if isinstance(marked, set):
+            marked.discard(package)
 
 
 def ini_of_any_type(config: pytest.Config, name: str) -> Any:
-    """Typed TOML may hold a list, a number or a boolean where an ini file holds text."""
+    """Return an ini setting. Typed TOML may hold a list, a number or a boolean where an ini file holds text."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that such values will be refused, which is handled below
+            warnings.simplefilter("ignore")  # that such values will be rejected, which is handled below
             return config.getini(name)
     except (TypeError, pytest.UsageError):
-        entry = (getattr(config, "_inicfg", None) or _attribute(config, "inicfg"))[name]
+        entries = getattr(config, "_inicfg", None) or _attribute(config, "inicfg")
+        entry = entries[name]
         return getattr(entry, "value", entry)
 
 
 def ini_file_for(config: pytest.Config, paths: list[str]) -> Path | None:
+    """Return the ini file that pytest would have read, had it been given these test paths alone."""
     arguments: dict[str, Any] = {
         "inifile": config.option.inifilename,
         "override_ini": None,
@@ -80,7 +88,8 @@ def ini_file_for(config: pytest.Config, paths: list[str]) -> Path | None:
     }
     determine_setup = _private("_pytest.config.findpaths.determine_setup")
     accepted = inspect.signature(determine_setup).parameters
-    return cast(Path | None, determine_setup(**{name: arguments[name] for name in arguments if name in accepted})[1])
+    _, ini_file, *_ = determine_setup(**{name: value for name, value in arguments.items() if name in accepted})
+    return cast(Path | None, ini_file)
 
 
 def stop_writing_junit(config: pytest.Config) -> None:
@@ -91,15 +100,17 @@ def stop_writing_junit(config: pytest.Config) -> None:
 
 
 def worker_input(config: pytest.Config) -> dict[str, Any] | None:
-    """None unless this is an xdist worker. xdist documents this name."""
+    """Return what xdist's controller has sent, or None unless this is a worker. xdist documents this name."""
     return getattr(config, "workerinput", None)
 
 
 def worker_count(config: pytest.Config) -> int:
     given = worker_input(config)
-    if given is not None and "workercount" not in given:
+    if given is None:
+        return 1
+    if "workercount" not in given:
         raise IncompatibleError("workerinput['workercount']", "pytest-xdist")
-    return 1 if given is None else int(given["workercount"])
+    return int(given["workercount"])
 
 
 def worker_output(config: pytest.Config) -> dict[str, Any]:
@@ -107,22 +118,23 @@ def worker_output(config: pytest.Config) -> dict[str, Any]:
 
 
 def output_of_node(node: Any) -> dict[str, Any]:
-    """A worker that crashed has none."""
+    """Return what an xdist worker has sent back. One that crashed has sent nothing."""
     return getattr(node, "workeroutput", {})
 
 
 def is_local(node: Any) -> bool:
+    """Tell whether an xdist worker runs on the controller's machine."""
     return bool(_attribute(node, "gateway.spec.popen", "pytest-xdist"))
 
 
 def base_temp(config: pytest.Config) -> Path | None:
-    """None under `-p no:tmpdir`."""
+    """Return the run's temporary folder, or None under `-p no:tmpdir`."""
     has_one = config.pluginmanager.has_plugin("tmpdir")
     return cast(Path, _attribute(config, "_tmp_path_factory").getbasetemp()) if has_one else None
 
 
 def rebuild_when(fixture: pytest.FixtureDef[Any], is_stale: Callable[[], bool]) -> None:
-    """Call once a fixture has been set up: pytest then rebuilds it, and what uses it, on a request that finds it stale.
+    """Have pytest rebuild a fixture that has just been set up, and what uses it, on a request that finds it stale.
 
     Parametrizing the fixture would do that too, but pytest would then rebuild by parameter index, reorder
     the tests its own way, and refuse it to `TestCase` methods. Instead this uses that pytest compares a
@@ -134,26 +146,33 @@ def rebuild_when(fixture: pytest.FixtureDef[Any], is_stale: Callable[[], bool]) 
 
 
 class _UntilStale:
+    """A fixture's cache key, which equals nothing any more once the fixture is stale."""
+
     def __init__(self, key: object, is_stale: Callable[[], bool]) -> None:
-        self._key, self._is_stale = key, is_stale
+        self._key = key
+        self._is_stale = is_stale
 
     def __eq__(self, other: object) -> bool:
-        return not self._is_stale() and (other is self._key or bool(other == self._key))
+        if self._is_stale():
+            return False
+        return other is self._key or bool(other == self._key)
 
 
 def xfail_of(item: pytest.Item) -> Any:
-    """What pytest has made of the test's xfail marks: None, or its `reason`, `strict` and `raises`."""
+    """Return what pytest has made of the test's xfail marks: None, or its `reason`, `strict` and `raises`."""
     return item.stash.get(_private("_pytest.skipping.xfailed_key"), None)
 
 
 def expected_failure(item: pytest.Item) -> str | None:
-    """The reason of the test's xfail mark, if that excuses any kind of failure."""
+    """Return the reason of the test's xfail mark, if that excuses any kind of failure."""
     expectation = xfail_of(item)
-    return None if expectation is None or expectation.raises or item.config.option.runxfail else expectation.reason
+    if expectation is None or expectation.raises or item.config.option.runxfail:
+        return None
+    return cast(str, expectation.reason)
 
 
 def fixtures_in_use(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:
-    """The definitions that the test gets: the closest of each name, and those that it wraps. A parameter has none."""
+    """Yield the definitions that the test will get: the closest of each name, and those that it wraps."""
     if not isinstance(item, pytest.Function) and not hasattr(item, "_fixtureinfo"):
         return
     for name, definitions in _attribute(item, "_fixtureinfo.name2fixturedefs").items():
@@ -163,34 +182,53 @@ def fixtures_in_use(item: pytest.Item) -> Iterator[pytest.FixtureDef[Any]]:
                 break
 
 
+def fixtures_given_to(item: pytest.Item) -> list[pytest.FixtureDef[Any]]:
+    """Return the fixtures that a test has been given so far, with those that an override of theirs has asked for."""
+    request = getattr(item, "_request", None)
+    if not request:
+        return []
+    definitions = _attribute(request, "_arg2fixturedefs")
+    used = []
+    for name, given in _attribute(request, "_fixture_defs").items():
+        used.append(given)
+        overridden = [each for each in definitions.get(name, ()) if each is not given]
+        while overridden and name in used[-1].argnames:
+            used.append(overridden.pop())
+    return used
+
+
 def pieces_of_id(item: pytest.Item) -> list[str]:
-    """One for each time that the test was parametrized."""
+    """Return the pieces of a test's id, one for each time that it was parametrized."""
     return list(_attribute(item, "callspec._idlist"))
 
 
 def run_phases(item: pytest.Item, keep: pytest.Item | pytest.Collector | None) -> None:
-    """Without logging them. Afterwards, only the fixtures of `keep` and its parents remain."""
+    """Run a test's phases without logging them. Afterwards, only the fixtures of `keep` and its parents remain."""
     _private("_pytest.runner.runtestprotocol")(item, log=False, nextitem=keep)
 
 
 @contextlib.contextmanager
 def leaving_no_trace(item: pytest.Item) -> Iterator[None]:
-    """For phases that are run once in earnest and then replayed on the same item."""
-    sections, properties = list(_attribute(item, "_report_sections")), list(item.user_properties)
+    """Undo what phases add to an item, for those that are run once in earnest and then replayed on it."""
+    sections = list(_attribute(item, "_report_sections"))
+    properties = list(item.user_properties)
     # Without this count, pytest-rerunfailures leaves fixtures alone, and acts only on the replay.
     count = vars(item).pop("execution_count", None)
     yield
-    item._report_sections[:], item.user_properties[:] = sections, properties
+    item._report_sections[:] = sections
+    item.user_properties[:] = properties
     if count is not None:
         vars(item)["execution_count"] = count
 
 
 def ignore_skips_of_setup_hooks(config: pytest.Config) -> None:
-    """Of those that come before the test's own setup. Skips by marks and by fixtures stay."""
+    """Ignore the skips of hooks that come before a test's own setup. Skips by marks and by fixtures stay."""
     in_order = reversed(config.hook.pytest_runtest_setup.get_hookimpls())
     for hook in itertools.takewhile(lambda hook: hook.plugin_name != "runner", in_order):
         is_pytests = hook.plugin_name == "skipping"
-        if not (is_pytests or hook.wrapper or hook.hookwrapper or getattr(hook.function, "func", None) is _never_skip):
+        is_wrapper = hook.wrapper or hook.hookwrapper
+        is_ignored_already = getattr(hook.function, "func", None) is _never_skip
+        if not (is_pytests or is_wrapper or is_ignored_already):
             hook.function = functools.partial(_never_skip, hook.function)  # type: ignore[misc]
 
 
@@ -201,11 +239,12 @@ def _never_skip(hook: Callable[..., object], *arguments: object) -> None:
 
 
 def tear_down_to(session: pytest.Session, keep: pytest.Item | pytest.Collector | None) -> None:
+    """Tear down all fixtures but those of `keep` and its parents."""
     _attribute(session, "_setupstate.teardown_exact")(keep)
 
 
 def finish_for_conftests(session: pytest.Session) -> int:
-    """Runs the `pytest_sessionfinish` of conftest files alone, and returns the exit status that they leave."""
+    """Run the `pytest_sessionfinish` of conftest files alone, and return the exit status that they leave."""
     plugins = session.config.pluginmanager
     others = [
         hook.plugin
@@ -222,7 +261,7 @@ def finish_for_conftests(session: pytest.Session) -> int:
 
 
 def raise_end_of_run_errors(config: pytest.Config) -> None:
-    """What pytest looks for after its last test: errors in finalisers and in threads."""
+    """Raise what pytest looks for after its last test: errors in finalisers and in threads."""
     gc.collect()
     for plugin, collect in (
         ("unraisableexception", "collect_unraisable"),
@@ -233,14 +272,16 @@ def raise_end_of_run_errors(config: pytest.Config) -> None:
 
 
 def log_handlers(config: pytest.Config) -> tuple[logging.Handler, logging.Handler] | None:
-    """(the one behind a report's sections, that of `log_cli`). None under `-p no:logging`."""
+    """Return the handler that fills a report's sections and that of `log_cli`, or None under `-p no:logging`."""
     plugin = config.pluginmanager.get_plugin("logging-plugin")
-    return plugin and (_attribute(plugin, "report_handler"), _attribute(plugin, "log_cli_handler"))
+    if plugin is None:
+        return None
+    return _attribute(plugin, "report_handler"), _attribute(plugin, "log_cli_handler")
 
 
 @contextlib.contextmanager
 def capture_suspended(config: pytest.Config) -> Iterator[None]:
-    """Of standard input too."""
+    """Suspend pytest's capture, of standard input too."""
     capture = config.pluginmanager.get_plugin("capturemanager")
     if capture is None:
         yield
@@ -253,7 +294,7 @@ def capture_suspended(config: pytest.Config) -> Iterator[None]:
 
 
 def failure_of(text: str, path: str, line: int, message: str) -> Any:
-    """A report's `longrepr` that shows `text`, and gives `message` to the short summary and to JUnit."""
+    """Make a report's `longrepr` that shows `text`, and gives `message` to the short summary and to JUnit."""
     return _private("_pytest._code.code.ReprExceptionInfo")(
         reprtraceback=_private("_pytest._code.code.ReprTracebackNative")([text + "\n"]),
         reprcrash=_private("_pytest._code.code.ReprFileLocation")(path, line, message),
@@ -261,7 +302,8 @@ def failure_of(text: str, path: str, line: int, message: str) -> Any:
 
 
 def say(config: pytest.Config, text: str, *, after_dots: bool = False) -> None:
-    """Past the capture, since a wait may end with the job's own timeout."""
-    capture, start = config.pluginmanager.get_plugin("capturemanager"), "\n" if after_dots else ""
+    """Show a line at once, past the capture, since a wait may end with the CI job's own timeout."""
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    start = "\n" if after_dots else ""
     with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
         os.write(2, f"{start}hwmatrix: {printable(text)}\n".encode(errors="replace"))

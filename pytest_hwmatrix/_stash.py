@@ -1,7 +1,7 @@
 """What the always-on hooks and the rest tell each other through pytest's stash."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pytest
 
@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._state import Case, Context
 
     class TestLifecycle(Protocol):
+        """What fixtures and ranks need of `Lifecycle`, which lies in a higher layer."""
+
         @property
         def has_lost_a_context(self) -> bool: ...
         def assign(self, item: pytest.Item) -> Case: ...
@@ -16,19 +18,26 @@ if TYPE_CHECKING:
         def give_back_memory(self) -> None: ...
 
     class Runtime(Protocol):
-        """What fixtures and ranks need of the plugin."""
+        """What fixtures and ranks need of `Assembly`, which lies in a higher layer."""
 
         context: Context
 
         def start_lifecycle(self) -> TestLifecycle: ...
 
 
+class Running(NamedTuple):
+    """The test that is running, and the one that will run next."""
+
+    item: pytest.Item
+    nextitem: pytest.Item | None
+
+
 #: Loads the plugin and detects the machine, the first time that it is called.
 ACTIVATE = pytest.StashKey[Callable[[], "Runtime"]]()
 #: In a rank, what the parent has sent: the inventory, and the rank's place.
 RANK_JOB = pytest.StashKey[dict[str, Any]]()
-#: While a test runs: its item, and the next one.
-RUNNING = pytest.StashKey[tuple[pytest.Item, pytest.Item | None]]()
+#: Set while a test runs.
+RUNNING = pytest.StashKey[Running]()
 #: On an item: pytest-timeout's settings while its timer runs, and otherwise None.
 TIMER = pytest.StashKey[Any]()
 #: Set once an earlier run's reports have been dealt with, or where they are another process's business.

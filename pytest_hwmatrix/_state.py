@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 import pytest
 
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.inventory import Inventory
+from pytest_hwmatrix._model.inventory import Inventory, Rank
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._probe.detect import CacheEntry
 from pytest_hwmatrix._process.environment import Torchrun
@@ -15,11 +15,10 @@ from pytest_hwmatrix._select.markers import Marked
 from pytest_hwmatrix._select.verdict import Matrix, Variant, Verdict
 from pytest_hwmatrix._settings import Settings
 
-if TYPE_CHECKING:
-    from pytest_hwmatrix._model.inventory import Rank
-
 
 class Context(NamedTuple):
+    """What holds for a whole run in this process: its options, its machine, and this process's part in it."""
+
     config: pytest.Config
     settings: Settings
     inventory: Inventory
@@ -31,20 +30,22 @@ class Context(NamedTuple):
     in_rank: bool
     #: This process's place in a job that torchrun has started.
     torchrun: Torchrun | None
-    #: Of an xdist worker: (its number among the living workers, how many there are).
+    #: In an xdist worker, its number among the living workers and how many there are.
     worker: tuple[int, int] | None
     #: Other xdist workers may see other devices.
     has_unlike_workers: bool
-    #: Of an xdist worker: a folder that it shares with the others, if they all see the same devices.
+    #: In an xdist worker, a folder that it shares with the others, if they all see the same devices.
     workers_folder: Path | None
     running_item: Callable[[], pytest.Item | None]
 
     @property
     def known_backends(self) -> tuple[str, ...]:
+        """The backends that a marker may name, beside the built-in ones."""
         return (*self.inventory.backends, *self.settings.extra_backends)
 
     @property
     def matrix(self) -> Matrix:
+        """The object that makes a test's variants and judges them, by this run's machine and options."""
         return Matrix(
             self.inventory,
             listed=self.settings.backends,
@@ -68,22 +69,22 @@ class Case(NamedTuple):
     marked: Marked
     needs: Needs
     verdict: Verdict
-    #: None for a test that runs once.
+    #: What sets this case apart from the test's others, or None for a test that runs once.
     variant: Variant | None = None
-    #: Empty if it can't run here.
+    #: The test's devices, such as "cuda:0". There are none if it can't run here.
     devices: tuple[str, ...] = ()
     #: A mistake in the test's markers.
     mistake: str | None = None
     #: Its devices on every xdist worker, so that all workers sort their tests alike.
     placements: tuple[tuple[int, ...], ...] = ()
-    #: In a rank of a distributed test.
-    rank: "Rank | None" = None
+    #: In a rank of a distributed test, which one it is.
+    rank: Rank | None = None
     is_smoke: bool = False
     origin: Origin = "markers"
 
     @property
     def backend(self) -> str:
-        """Empty if no backend is left for it."""
+        """The backend's name, which is empty if no backend is left for the test."""
         return self.verdict.backend or ""
 
     @property
@@ -96,9 +97,12 @@ class Case(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        return (self.variant and self.variant.dtype) or "float32"
+        if self.variant is None or not self.variant.dtype:
+            return "float32"
+        return self.variant.dtype
 
     def collective(self, inventory: Inventory) -> str:
+        """Return the `torch.distributed` backend of the test's group, such as "nccl"."""
         return self.needs.collective or inventory.backend(self.backend).collective or ""
 
     @property
@@ -107,7 +111,7 @@ class Case(NamedTuple):
 
 
 CASE = pytest.StashKey[Case]()
-#: The kind of its entry in the known-failures file.
+#: On an item, the kind of its entry in the known-failures file.
 KNOWN = pytest.StashKey[str]()
 #: What a smoke item has found.
 SMOKE_RUN = pytest.StashKey[Json]()
@@ -121,13 +125,17 @@ def abort_test(reason: str) -> NoReturn:
     """Raise an error that no xfail mark can excuse, since the test did not run."""
     # This frame is not hidden. No frame is shown anyway, and pytest adds a remark where all of them are hidden.
     error = pytest.fail.Exception(reason, pytrace=False)
-    vars(error)["hwmatrix_refusal"] = True
+    vars(error)["hwmatrix_aborted"] = True
     raise error from None
 
 
 def was_aborted(error: BaseException) -> bool:
-    return "hwmatrix_refusal" in vars(error)
+    """Tell whether `abort_test` has raised this error."""
+    return "hwmatrix_aborted" in vars(error)
 
 
 def skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
-    report.outcome, report.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}")
+    """Turn a report into that of a skip, at the test's own line."""
+    line = (item.location[1] or 0) + 1
+    report.outcome = "skipped"
+    report.longrepr = (str(item.path), line, f"Skipped: {reason}")

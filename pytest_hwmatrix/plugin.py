@@ -5,7 +5,7 @@ from collections.abc import Generator
 import pytest
 
 from pytest_hwmatrix import _compat
-from pytest_hwmatrix._hooks import fixtures, options
+from pytest_hwmatrix._hooks import fixtures, old_reports, options
 from pytest_hwmatrix._hooks.gate import EarlySession, Gate, announce, start_blanking
 from pytest_hwmatrix._hooks.usage import SIGNATURE
 from pytest_hwmatrix._names import MARKERS
@@ -15,13 +15,13 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     _compat.exempt_from_assert_rewriting("pytest_hwmatrix")  # again, for a rank, which has imported us before pytest
     pluginmanager.register(fixtures, "hwmatrix-fixtures")
     options.add_options(parser)
-    options.discard_if_parsing_fails(pluginmanager)
+    old_reports.discard_if_parsing_fails(pluginmanager)
 
 
 # A wrapper, to come before conftest files and other plugins that import torch.
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    options.discard_old_reports(early_config, early_config.known_args_namespace)
+    old_reports.discard(early_config, early_config.known_args_namespace)
     start_blanking(early_config, early_config.known_args_namespace)  # a conftest file may remove a variable
     options.start_simulation_early(early_config)
     announce(early_config, EarlySession(early_config))
@@ -31,10 +31,12 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 def pytest_configure(config: pytest.Config) -> None:
     for form, meaning in MARKERS.values():
         config.addinivalue_line("markers", f"{form}: {meaning} {SIGNATURE}")
-    options.discard_old_reports(config, config.option)  # if a conftest file loaded the plugin
+    # If a conftest file has loaded the plugin, the hook above was never called. Its steps may be repeated.
+    old_reports.discard(config, config.option)
     settings = options.read_settings(config, config.option)
-    options.start_simulation(config, settings)  # if a conftest file loaded the plugin
-    start_blanking(config, config.option)  # if a conftest file loaded the plugin
+    options.start_simulation(config, settings)
+    start_blanking(config, config.option)
+
     gate = Gate(config, settings)
     config.pluginmanager.register(gate, "hwmatrix-gate")
     announce(config, gate)

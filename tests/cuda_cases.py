@@ -59,7 +59,8 @@ class OnOneCard:
             """,
         )
         failed = {name: outcome for name, outcome in run.outcomes.items() if outcome != "passed"}
-        assert (len(run.outcomes), failed) == (7, {"test_kills": "failed", "test_kills_in_a_rank": "failed"}), run
+        assert len(run.outcomes) == 7, run
+        assert failed == {"test_kills": "failed", "test_kills_in_a_rank": "failed"}, run
 
     def test_a_full_card_is_busy_and_not_at_fault(self, new_cards):
         cards = new_cards()
@@ -161,7 +162,8 @@ class OnTwoCards:
 
     @pytest.mark.parametrize(("name", "outcome"), [("test_xfails", "xfailed"), ("test_skips", "failed")])
     def test_ranks_that_wait_on_their_device_are_stopped_after_an_xfail_or_a_skip(self, cases, name, outcome):
-        assert (cases[name].outcome, cases[name].seconds < SOON) == (outcome, True), cases[name].text
+        assert cases[name].outcome == outcome, cases[name].text
+        assert cases[name].seconds < SOON, cases[name].text
 
     def test_a_stray_collective_or_send_is_named_and_not_waited_for(self, cases):
         assert "without meeting the all_reduce of rank 1" in cases["test_reduces"].message

@@ -133,7 +133,8 @@ def test_cards_that_die_between_two_runs_with_one_cache_give_only_errors(project
         check_pytest(PytestsView(project.read("pytest.log")), known, False, run)
         report = project.read_json("out/run.json")
         assert {name_of(result["nodeid"]): result["outcome"] for result in report["results"]} == known, run
-        assert (run.status, project.survivors()) == (1, [])
+        assert run.status == 1
+        assert project.survivors() == []
         check_table(run, tests, known)
         check_merge(project, known, "real")
         (project.folder / "pytest.log").unlink()

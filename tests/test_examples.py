@@ -23,7 +23,8 @@ def example(project, name):
 @needs("torch")
 def test_on_npu_the_quickstart_passes_and_every_planted_bug_is_caught_at_its_line(project):
     run = example(example(project, "simulate"), "quickstart").pytest(*STRICT, "--hw-simulate=npu:2")
-    assert (run.row("cpu (simulated)")[:2], run.row("npu (simulated)")[:2]) == ([6, 0], [4, 4]), run
+    assert run.row("cpu (simulated)")[:2] == [6, 0], run
+    assert run.row("npu (simulated)")[:2] == [4, 4], run
     assert all("test_planted_bugs.py:" in case.text for case in run.cases.values() if case.outcome == "failed")
     assert ">       return super().forward(inputs) * self.scale" in run.stdout
     assert "smoke test, simulated cpu: gloo on 2 ranks passed" in run.stdout

@@ -71,7 +71,10 @@ def test_commands(command, capsys):
 @needs("torch")
 def test_the_fields_of_smoke_and_doctor(project):
     smoke, doctor = (project.hwmatrix(command, "--json").json for command in ("smoke", "doctor"))
-    assert (smoke["schema"], smoke["evidence"], doctor["schema"], doctor["evidence"]) == (1, "real", 1, "real")
+    assert smoke["schema"] == 1
+    assert smoke["evidence"] == "real"
+    assert doctor["schema"] == 1
+    assert doctor["evidence"] == "real"
     assert {"backend", "collective", "status", "reason", "world_size", "ranks"} <= smoke["runs"][0].keys()
     assert {"rank", "pid", "device"} <= smoke["runs"][0]["ranks"][0].keys()
     assert {tuple(check) for check in doctor["checks"]} == {("id", "status", "found", "remedy")}

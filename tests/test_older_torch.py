@@ -22,7 +22,9 @@ def test_simulation_is_refused_before_a_conftest_imports_torch(new_project, devi
     project = new_project()
     project.write("torch/__init__.py", "raise RuntimeError").write("torch/version.py", "__version__ = '2.9.1'")
     run = project.write("conftest.py", "import torch").pytest(f"--hw-simulate={device}")
-    assert (run.status, reason in run.stderr, "--hw-plan" in run.stderr) == (4, True, True), run
+    assert run.status == 4, run
+    assert reason in run.stderr, run
+    assert "--hw-plan" in run.stderr, run
     assert "sim:2" not in run.stderr
 
 
@@ -43,7 +45,9 @@ def test_ranks_disagree_on_the_reduction(project):
 def test_the_examples_pass_without_a_warning(project, example):
     shutil.copytree(REPOSITORY / "conftest_examples" / example, project.folder, dirs_exist_ok=True)
     run = project.pytest()
-    assert (run.status, run.row("cpu")[0] > 0, "is older than" in run.output) == (0, True, False), run
+    assert run.status == 0, run
+    assert run.row("cpu")[0] > 0, run
+    assert "is older than" not in run.output, run
 
 
 @on_older_torch

@@ -3,15 +3,18 @@
 A library may pick the GPU by itself, and a pass on `cpu` then says less than it seems to.
 """
 
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_hwmatrix._hooks.device_watch import has_imported_torch
+from pytest_hwmatrix._hooks.lazy_torch import read_memory_if_started
 from pytest_hwmatrix._model.details import MemoryReading, details_of
 from pytest_hwmatrix._state import Context, case_of
 from pytest_hwmatrix._vendors.lookup import vendor_of
+
+if TYPE_CHECKING:
+    from pytest_hwmatrix._simulate.hooks import SimulatedRun
 
 # These frames lie around every test, and say nothing about its failure.
 __tracebackhide__ = True
@@ -20,10 +23,9 @@ __tracebackhide__ = True
 class AlsoUsed:
     """A plugin that compares the allocators' counters before and after each test. It never starts a device."""
 
-    def __init__(self, context: Context, children_used: Callable[[], bool] | None) -> None:
-        """`children_used` tells whether the running test's children have used a device, where they are followed."""
+    def __init__(self, context: Context, simulation: "SimulatedRun | None") -> None:
         self._context = context
-        self._children_used = children_used
+        self._simulation = simulation
         self._accelerators = accelerators_of(context)
         #: Of the running test: its other accelerators, with the readings since which all that is allocated is its own.
         self._since: dict[str, MemoryReading] = {}
@@ -55,29 +57,22 @@ class AlsoUsed:
             return (yield)
         finally:
             self._note_use()
-            if self._since and self._children_used is not None and self._children_used():
+            if self._since and self._simulation is not None and self._simulation.have_children_used_a_device():
                 self._used.update(self._since)  # a simulated machine has one accelerator
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+    def note_on(self, report: pytest.TestReport, item: pytest.Item) -> None:
+        """Put the other accelerators that the test has used so far on its report."""
         case = case_of(item)  # a `TestCase` may have got its backend only while it ran
-        if others := self._used - {case.backend if case else None}:
+        own = case.backend if case else None
+        others = self._used - {own}
+        if others:
             details_of(report).also_used = sorted(others)
-        return report
 
     def _note_use(self) -> None:
         self._used.update(name for name, earlier in self._since.items() if self._read(name).shows_use_since(earlier))
 
     def _read(self, backend: str) -> MemoryReading:
-        if not has_imported_torch():
-            return MemoryReading()
-        from pytest_hwmatrix._torch import devices
-
-        devices.remember_functions(backend)
-        if not devices.is_known_to_have_started(backend):
-            return MemoryReading()
-        return devices.read_memory(backend, self._accelerators[backend])
+        return read_memory_if_started(backend, self._accelerators[backend])
 
 
 def accelerators_of(context: Context) -> dict[str, list[int]]:

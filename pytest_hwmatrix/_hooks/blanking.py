@@ -32,5 +32,6 @@ class Blanking:
         self._blank(report)
 
     def _blank(self, report: pytest.CollectReport | pytest.TestReport) -> None:
-        if reason := reason_of(report):
+        reason = reason_of(report)
+        if reason:
             vars(report)[BLANKED_REASON] = self._watch.conceal(reason[:_LONGEST_REASON])

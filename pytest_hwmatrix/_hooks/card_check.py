@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_hwmatrix._hooks.cases import Cases
-from pytest_hwmatrix._hooks.device_watch import has_started
+from pytest_hwmatrix._hooks.lazy_torch import has_started
 from pytest_hwmatrix._hooks.leases import Leases
 from pytest_hwmatrix._model.codec import encode
 from pytest_hwmatrix._model.details import Details
@@ -44,7 +44,8 @@ class CardCheck:
         while True:
             due: dict[str, set[int]] = {}
             for item in items:
-                if indices := self.due_for(item, may_change_backend=True):
+                indices = self.due_for(item, may_change_backend=True)
+                if indices:
                     due.setdefault(item.stash[CASE].backend, set()).update(indices)
             before = self.inventory
             for backend, of_backend in due.items():
@@ -69,13 +70,15 @@ class CardCheck:
         timeout = self._context.settings.probe_timeout
         with contextlib.ExitStack() as locks:
             for index in indices:
-                if (path := self._result_file(backend, index)) is not None:
+                path = self._result_file(backend, index)
+                if path is not None:
                     locks.enter_context(locked(path.with_suffix(".lock"), timeout + CLEAN_UP_ALLOWANCE))
             self._take_others_results(backend, indices)
-            if remaining := self._unchecked(backend, indices):
+            remaining = self._unchecked(backend, indices)
+            if remaining:
                 self._check_in_child(backend, remaining)
 
-    def tell_news(self, details: Details) -> None:
+    def pass_on_faults(self, details: Details) -> None:
         """Pass faults that have just been found on to the run's summary and report, through a test's details."""
         if self.inventory is not self._reported:
             self._reported = self.inventory
@@ -83,6 +86,7 @@ class CardCheck:
             details.add_notice(f"since an earlier run: {'; '.join(troubles(self.inventory))}")
 
     def _check_those_free(self, backend: str, indices: Sequence[int]) -> None:
+        """Check those of these devices whose lease can be had at once."""
         from pytest_hwmatrix._probe.probe import leased_for_probe
 
         self._take_others_results(backend, indices)
@@ -103,6 +107,7 @@ class CardCheck:
         return self._leases.indices_of(item, case)
 
     def _avoid_faulty_cards(self, item: pytest.Item, *, may_change_backend: bool) -> Case:
+        """Return the test's case, which is a new one if a card of the old one is faulty."""
         case = item.stash[CASE]
         faulty = [each for each in self.inventory.backend(case.backend).faulty if each.index in case.verdict.devices]
         if not faulty:
@@ -130,6 +135,7 @@ class CardCheck:
                 self._note(backend, [index], {} if problem is None else {index: problem})
 
     def _check_in_child(self, backend: str, indices: Sequence[int]) -> None:
+        """Have a child process try these devices, and leave its findings for the other xdist workers."""
         from pytest_hwmatrix._probe.recheck import find_faults
 
         context = self._context
@@ -140,7 +146,8 @@ class CardCheck:
             context.cache.discard()
         self._note(backend, indices, faults)
         for index in {*indices, *faults}:
-            if (path := self._result_file(backend, index)) is not None:
+            path = self._result_file(backend, index)
+            if path is not None:
                 with contextlib.suppress(OSError):  # another worker then checks the device again
                     write_atomically(path, json.dumps(faults.get(index)))
 
@@ -152,5 +159,6 @@ class CardCheck:
             self.inventory = with_faults(self.inventory, backend, faults)
 
     def _result_file(self, backend: str, index: int) -> Path | None:
+        """Return the file through which xdist workers share what they have found of a device."""
         folder = self._context.workers_folder
         return None if folder is None else folder / f"checked-{backend}-{index}.json"

@@ -19,8 +19,10 @@ def _context(request: pytest.FixtureRequest) -> "Context":
 
 
 def _case(request: pytest.FixtureRequest, reads: str = "device") -> "Case":
+    """Return the running test's case, of which the requesting fixture `reads` one attribute."""
     __tracebackhide__ = True
-    return request.config.stash[ACTIVATE]().start_lifecycle().running_case(str(request.fixturename), reads)
+    runtime = request.config.stash[ACTIVATE]()
+    return runtime.start_lifecycle().running_case(str(request.fixturename), reads)
 
 
 @pytest.fixture(scope="session")
@@ -60,16 +62,19 @@ def hw_assert_close(request: pytest.FixtureRequest) -> Callable[..., None]:
     tolerances = parse_tolerances(context.settings.tolerances, context.known_backends)
 
     def backend_of(device_type: str) -> str:
-        """The test's own comes first, as its result has often been moved to the CPU by now."""
+        """Return the test's own backend if it has one, as its result has often been moved to the CPU by now."""
         case = context.running_case
-        present = (
-            name for name in context.inventory.present() if context.inventory.backend(name).device_string == device_type
-        )
-        return (case and case.backend) or next(present, device_type)
+        if case is not None and case.backend:
+            return case.backend
+        inventory = context.inventory
+        with_that_type = (name for name in inventory.present() if inventory.backend(name).device_string == device_type)
+        return next(with_that_type, device_type)
 
     def limits_for(backend: str, dtype: str) -> Limits | None:
-        found = tolerance_for(tolerances, backend, dtype)
-        return found and Limits(found.rtol, found.atol, f"the hw_tolerances line {found.line!r}")
+        tolerance = tolerance_for(tolerances, backend, dtype)
+        if tolerance is None:
+            return None
+        return Limits(tolerance.rtol, tolerance.atol, f"the hw_tolerances line {tolerance.line!r}")
 
     return functools.partial(assert_close, backend_of, limits_for)
 
@@ -84,12 +89,10 @@ def hw_expected(request: pytest.FixtureRequest) -> Callable[[Mapping[str, Any]],
     def pick(entries: Mapping[str, Any]) -> Any:
         __tracebackhide__ = True
         case = _case(request)
-        backend, index = case.backend, case.device_index
-        arch = next(
-            device.arch for device in context.visible_inventory.backend(backend).devices if device.index == index
-        )
+        devices = context.visible_inventory.backend(case.backend).devices
+        arch = next(device.arch for device in devices if device.index == case.device_index)
         try:
-            return pick_expected(entries, backend, arch, context.known_backends)
+            return pick_expected(entries, case.backend, arch, context.known_backends)
         except InputError as error:
             raise LookupError(str(error)) from None
 
@@ -116,7 +119,6 @@ def hw_accelerate(request: pytest.FixtureRequest) -> Iterator[Any]:
 def hw_rank(request: pytest.FixtureRequest) -> "Rank":
     """In a distributed test: rank, local_rank, world_size, device, collective and shared_path."""
     case = _context(request).running_case
-    rank = case and case.rank
-    if rank is None:
+    if case is None or case.rank is None:
         pytest.fail("hw_rank exists only in a distributed test. Add @pytest.mark.hw_distributed.", pytrace=False)
-    return rank
+    return case.rank

@@ -1,4 +1,4 @@
-"""The few hooks that are always on. They notice the first use of the plugin, and only then load the rest."""
+"""The few hooks that are always on. They notice the first use of the plugin, and only then import the rest."""
 
 import argparse
 import contextlib
@@ -11,7 +11,7 @@ from pytest_hwmatrix import _api, _compat
 from pytest_hwmatrix._hooks import options
 from pytest_hwmatrix._hooks.usage import Usage, has_rank_tests
 from pytest_hwmatrix._settings import Settings
-from pytest_hwmatrix._stash import ACTIVATE, RANK_JOB, RUNNING, TIMER
+from pytest_hwmatrix._stash import ACTIVATE, RANK_JOB, RUNNING, TIMER, Running
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.assembly import Assembly
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def announce(config: pytest.Config, session: _api.Session) -> None:
+    """Have this session answer `detect()` and `current_device()` until pytest ends."""
     _api.sessions.append(session)
     config.add_cleanup(lambda: _api.sessions.remove(session))
 
@@ -54,22 +55,28 @@ class EarlySession:
         return None
 
 
+def _settings_of_rank(settings: Settings) -> Settings:
+    """Leave out contracts, reports and selection, which are the business of the rank's owner."""
+    return settings._replace(expect=None, report=(), smoke=False, plan=None, only=None, known=None, refresh=False)
+
+
 class Gate:
+    """The plugin of every pytest run. It makes the `Assembly` when a test or an option first needs one."""
+
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config, self._usage = config, Usage(config, settings)
+        self._config = config
+        self._usage = Usage(config, settings)
         in_rank = RANK_JOB in config.stash
+        #: This process is neither a rank nor an xdist worker, so it reports.
         self._is_main = not in_rank and _compat.worker_input(config) is None
-        # Contracts, reports and selection are the parent's business.
-        for_rank = settings._replace(
-            expect=None, report=(), smoke=False, plan=None, only=None, known=None, refresh=False
-        )
-        self._settings = for_rank if in_rank else settings
+        self._settings = _settings_of_rank(settings) if in_rank else settings
         self._assembly: Assembly | None = None
         self._reporter: Reporter | None = None
         self._has_warmed_up = False
         config.stash[ACTIVATE] = self.activate
 
     def activate(self) -> "Assembly":
+        """Return the assembly. The first call imports the rest of the package, and detects the machine."""
         if self._assembly is None:
             from pytest_hwmatrix._hooks.assembly import Assembly
 
@@ -79,7 +86,7 @@ class Gate:
         return self._assembly
 
     def _start_reporter(self) -> "Reporter":
-        """Apart from the rest, which an xdist controller may never need."""
+        """Return the reporter. It starts apart from the assembly, which an xdist controller may never need."""
         if self._reporter is None:
             from pytest_hwmatrix._hooks.reporter import Reporter
 
@@ -88,6 +95,7 @@ class Gate:
         return self._reporter
 
     def detect(self, refresh: bool) -> "Inventory":
+        """Answer the public `detect()`. A running test is told of the devices that it can see."""
         if not refresh:
             context = self.activate().context
             return context.visible_inventory if RUNNING in self._config.stash else context.inventory
@@ -101,26 +109,32 @@ class Gate:
             return None
         return self.activate().start_lifecycle().running_case("current_device()").device
 
-    # First, so that a bad option is refused before xdist starts its workers.
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
+        """Act on the options. This comes first, so that a bad one is rejected before xdist starts its workers."""
         if self._is_main:
-            options.refuse_lost_ini(self._config)
+            options.reject_lost_ini(self._config)
         if self._settings != Settings():
             with options.usage_errors():
                 options.check_names(self._settings, lambda: self.activate().context.known_backends)
                 if self._settings.needs_inventory:
                     self.activate().start()
         if self._config.pluginmanager.has_plugin("dsession"):
-            from pytest_hwmatrix._hooks.xdist import Controller
+            self._start_controller()
 
-            context = self._assembly.context if self._assembly else None
-            is_halted = bool(self._assembly and self._assembly.is_halted)
-            controller = Controller(self._config, context, self._start_reporter, is_halted=is_halted)
-            self._config.pluginmanager.register(controller, "hwmatrix-controller")
+    def _start_controller(self) -> None:
+        from pytest_hwmatrix._hooks.xdist import Controller
+
+        context = self._assembly.context if self._assembly else None
+        is_halted = self._assembly is not None and self._assembly.is_halted
+        controller = Controller(self._config, context, self._start_reporter, is_halted=is_halted)
+        self._config.pluginmanager.register(controller, "hwmatrix-controller")
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        """Ranks import torch while this process does. xdist workers wait, since most may never need ranks."""
+        """Start the ranks' template before a module with distributed tests, so that both import torch at once.
+
+        xdist workers wait, since most may never need ranks.
+        """
         is_due = isinstance(collector, pytest.Module) and self._is_main and not self._has_warmed_up
         if is_due and has_rank_tests(collector.path):
             from pytest_hwmatrix._ranks.owner.launcher import launcher_of
@@ -150,7 +164,7 @@ class Gate:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        self._config.stash[RUNNING] = (item, nextitem)
+        self._config.stash[RUNNING] = Running(item, nextitem)
         try:
             return (yield)
         finally:
@@ -168,6 +182,6 @@ class Gate:
         return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """How an xdist controller, which collects nothing, learns that the plugin is in use."""
+        """Start the reporter of an xdist controller, which collects nothing, at the first report with our details."""
         if self._reporter is None and self._is_main and hasattr(report, "hwmatrix"):
             self._start_reporter().pytest_runtest_logreport(report)

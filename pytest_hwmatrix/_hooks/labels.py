@@ -1,7 +1,7 @@
 """Labels pytest's reports with a test's backend, its skip's category and its failure's place, for us and for JUnit."""
 
 import traceback
-from collections.abc import Generator
+from types import FrameType
 
 import pytest
 
@@ -9,33 +9,46 @@ from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.details import Details, crash_message, details_of, skip_reason
 from pytest_hwmatrix._model.errors import last_own_place
 from pytest_hwmatrix._model.secret_watch import for_the_report
-from pytest_hwmatrix._state import CASE, KNOWN, SMOKE_RUN, Case, Context
+from pytest_hwmatrix._state import KNOWN, SMOKE_RUN, Case, Context
 
 
 def label(report: pytest.TestReport, item: pytest.Item, case: Case | None, details: Details, context: Context) -> None:
+    """Complete a test's details from its case and from what is on the report already, and put them on the report."""
     if "hwmatrix" in vars(report):
         details.add(details_of(report))
     if case is not None and case.origin != "plain":
-        if report.outcome == "skipped" and not hasattr(report, "wasxfail"):
-            is_ours = skip_reason(report.longrepr) == case.verdict.reason
-            details.category = case.verdict.category if is_ours else skip_category(item, details)
-            if not context.in_rank:
+        has_properties = not context.in_rank  # a rank's owner adds them
+        if _is_real_skip(report):
+            is_by_verdict = skip_reason(report.longrepr) == case.verdict.reason
+            details.category = case.verdict.category if is_by_verdict else skip_category(item, details)
+            if has_properties:
                 _add_property(report, item, "hw_skip_category", details.category)
         if not details.has_case:
-            details.has_case, details.has_needs, details.backend = True, case.mistake is None, case.verdict.backend
-            if case.origin == "default":
-                details.by_default = True
-            if case.verdict.shares_devices:
-                details.shared_device = True
-            if not context.in_rank:
+            _describe_case(case, details)
+            if has_properties:
                 _add_property(report, item, "hw_backend", case.verdict.backend)
         if case.is_smoke:
-            details.smoke, details.smoke_run = True, item.stash.get(SMOKE_RUN, None)
+            details.smoke = True
+            details.smoke_run = item.stash.get(SMOKE_RUN, None)
     if vars(details):
         vars(report)["hwmatrix"] = vars(details)
 
 
+def label_plain_test(report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """Label the report of a test that has no case. A run that writes a report covers those tests too."""
+    if report.passed:
+        return
+    details = details_of(report)
+    if report.failed:
+        error = call.excinfo.value if call.excinfo else None
+        label_failure(report, item, error, details)
+    elif _is_real_skip(report):
+        details.category = skip_category(item, details)
+        _add_property(report, item, "hw_skip_category", details.category)
+
+
 def label_failure(report: pytest.TestReport, item: pytest.Item, error: BaseException | None, details: Details) -> None:
+    """Note where and why a test has failed. What the simulation has found in a child of the test comes first."""
     in_child = details_of(report)
     cause = vars(in_child).pop("cause", None)
     details.where = details.where or in_child.where
@@ -49,37 +62,39 @@ def label_failure(report: pytest.TestReport, item: pytest.Item, error: BaseExcep
 
 
 def skip_category(item: pytest.Item, details: Details) -> str:
-    """Of a skip that no verdict has made."""
-    return "excluded" if item.stash.get(KNOWN, None) == "skip" else "insufficient" if details.limits else "other"
+    """Return the category of a skip that no verdict has made."""
+    if item.stash.get(KNOWN, None) == "skip":
+        return "excluded"
+    return "insufficient" if details.limits else "other"
+
+
+def _is_real_skip(report: pytest.TestReport) -> bool:
+    """Tell a skip from an expected failure, which pytest also reports as skipped."""
+    return report.skipped and not hasattr(report, "wasxfail")
+
+
+def _describe_case(case: Case, details: Details) -> None:
+    details.has_case = True
+    details.has_needs = case.mistake is None
+    details.backend = case.verdict.backend
+    if case.origin == "default":
+        details.by_default = True
+    if case.verdict.shares_devices:
+        details.shared_device = True
 
 
 def _place_of(error: BaseException, config: pytest.Config) -> str | None:
-    """Like pytest, this leaves out the helpers that hide their frames."""
-    frames = [
+    """Return the last line of the user's own code in the traceback. Like pytest, this leaves out hidden frames."""
+    places = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if not any(names.get("__tracebackhide__") is True for names in (frame.f_locals, frame.f_globals))
+        if not _is_hidden(frame)
     ]
-    return last_own_place(frames, config.rootpath)
+    return last_own_place(places, config.rootpath)
 
 
-class PlainTests:
-    """A run that writes a report covers the tests that have no case, too."""
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        if CASE in item.stash or report.passed:
-            return report
-        details = details_of(report)
-        if report.failed:
-            label_failure(report, item, call.excinfo.value if call.excinfo else None, details)
-        elif not hasattr(report, "wasxfail"):
-            details.category = skip_category(item, details)
-            _add_property(report, item, "hw_skip_category", details.category)
-        return report
+def _is_hidden(frame: FrameType) -> bool:
+    return any(names.get("__tracebackhide__") is True for names in (frame.f_locals, frame.f_globals))
 
 
 def _add_property(report: pytest.TestReport, item: pytest.Item, name: str, value: str | None) -> None:

@@ -25,12 +25,14 @@ _left_open: dict[Path, "Queue"] = {}
 
 
 class Leases:
+    """This process's leases. It holds those of one test at a time."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         #: Read now, since a fixture may clear the environment.
         self._simulated_run = os.environ.get(RUN_VARIABLE, "")
         self._queue: Queue | None = None
-        #: In place of the default folder, once that has turned out unusable.
+        #: The folder that is used in place of the default one, once that has turned out unusable.
         self._other_folder: Path | None = None
         #: CPU tests queue only in a suite where one of them is `hw_exclusive`.
         self._covers_cpu = False
@@ -38,6 +40,7 @@ class Leases:
         self._held_for: Case | None = None
 
     def expect(self, cases: Sequence[Case]) -> None:
+        """Prepare for all the cases that may run."""
         self._covers_cpu = any(case.backend == "cpu" and case.devices and case.marked.exclusive for case in cases)
 
     def indices_of(self, item: pytest.Item, case: Case) -> list[int]:
@@ -50,12 +53,12 @@ class Leases:
         return vendor_of(case.backend).devices_taken(case.verdict.devices, every_index)
 
     def acquire(self, item: pytest.Item, case: Case, details: Details) -> None:
-        """A rank has its parent's lease, or its whole job's cards."""
+        """Wait for the lease on a test's devices, or abort the test if that takes too long."""
         if case is self._held_for or (case.verdict.backend == "cpu" and not self._covers_cpu):
             return
         context = self._context
         if context.in_rank or (case.is_distributed and context.torchrun is not None):
-            return
+            return  # a rank has its owner's lease, or its whole job's cards
         if case.backend == "cpu":
             from pytest_hwmatrix._lease import Claim, describe_holder
 
@@ -84,12 +87,15 @@ class Leases:
         )
 
     def keep_if_owned(self, backend: str) -> None:
-        """A device that belongs to this process until it exits keeps its lease as long."""
+        """Keep the lease until this process exits, if the device belongs to it for as long."""
         if self._queue is not None and self._held_for is None and self._context.inventory.is_exclusive(backend):
             self._queue.keep()
 
     def release(self, following: Case | None) -> None:
-        """Adopted tests are many and often tiny, so one keeps its share for the next until somebody waits."""
+        """Give up the lease after a test.
+
+        Adopted tests are many and often tiny, so one keeps its share for the next until somebody waits.
+        """
         if following is not None and following is self._held_for and not self.is_contended():
             return
         self._held_for = None
@@ -97,38 +103,52 @@ class Leases:
             self._queue.release()
 
     def is_contended(self) -> bool:
+        """Tell whether another process waits for a card that this one holds."""
         return self._queue is not None and self._queue.is_contended()
 
     def _wait_for(self, item: pytest.Item, claim: "Claim", details: Details) -> None:
-        from pytest_hwmatrix._lease import LeaseTimeoutError, Queue, lock_folder, own_lock_folder
+        """Acquire a claim. If the machine's shared folder is unusable, queue in one of the user's own instead."""
+        from pytest_hwmatrix._lease import LeaseTimeoutError, lock_folder, own_lock_folder
 
-        chosen, timeout = self._context.settings.lock_dir, self._context.settings.lock_timeout
-        folder = self._other_folder or lock_folder(chosen)
+        settings = self._context.settings
+        folder = self._other_folder or lock_folder(settings.lock_dir)
         try:
-            if self._queue is None:
-                self._queue = _left_open.pop(folder, None) or Queue(folder, follow_link=chosen is not None)
-                item.config.add_cleanup(functools.partial(_leave, self._queue, folder))
-            held = self._queue.held
-            if not (held and held.exclusive and set(claim.cards) <= set(held.cards)):
-                with timer_stopped(item):
-                    self._queue.acquire(
-                        claim, timeout, lambda who: say(item.config, f"{item.nodeid} waits for {who}", after_dots=True)
-                    )
+            self._acquire_in(folder, item, claim)
         except LeaseTimeoutError as holders:
-            found = f"needs {', '.join(claim.cards)}; after {timeout:g} s it is still behind {holders}"
+            found = f"needs {', '.join(claim.cards)}; after {settings.lock_timeout:g} s it is still behind {holders}"
             abort_test(printable(f"{found}. End that run, or raise --hw-lock-timeout."))
         except (OSError, NotImplementedError) as error:
             problem = f"device leases can't be kept in {folder} ({error})"
-            if chosen or self._other_folder:
+            if settings.lock_dir or self._other_folder:
                 abort_test(f"{problem}. Give --hw-lock-dir a writable folder on a local disk.")
-            self._queue, self._other_folder = None, own_lock_folder()
+            self._queue = None
+            self._other_folder = own_lock_folder()
             details.add_notice(
                 f"{problem}, so other users' runs don't see them in {self._other_folder}. Set --hw-lock-dir."
             )
             self._wait_for(item, claim, details)
 
+    def _acquire_in(self, folder: Path, item: pytest.Item, claim: "Claim") -> None:
+        """Join the queue in that folder, and wait there unless this process already has the cards to itself."""
+        from pytest_hwmatrix._lease import Queue
+
+        settings = self._context.settings
+        if self._queue is None:
+            self._queue = _left_open.pop(folder, None) or Queue(folder, follow_link=settings.lock_dir is not None)
+            item.config.add_cleanup(functools.partial(_leave, self._queue, folder))
+        held = self._queue.held
+        if held is not None and held.exclusive and set(claim.cards) <= set(held.cards):
+            return
+
+        def say_who_is_ahead(holders: str) -> None:
+            say(item.config, f"{item.nodeid} waits for {holders}", after_dots=True)
+
+        with timer_stopped(item):
+            self._queue.acquire(claim, settings.lock_timeout, say_who_is_ahead)
+
 
 def _leave(queue: "Queue", folder: Path) -> None:
+    """Leave the queue when a run ends. It stays open if this process still owns a card."""
     if queue.leave():
         _left_open[folder] = queue
 

@@ -1,23 +1,22 @@
-"""One test's way, from top to bottom: place, lease, run here or elsewhere, settle, release.
+"""One test's way, from top to bottom: place it, lease its cards, run it here or elsewhere, report it, release.
 
 A test that runs elsewhere still goes through pytest's phases here, which replay the ranks' result. So skip marks,
 reruns, capture and every reporting plugin work as they do for any other test.
 """
 
-import contextlib
-import enum
 import functools
-from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from pytest_hwmatrix._hooks import device_watch
+from pytest_hwmatrix._hooks import labels, lazy_torch
 from pytest_hwmatrix._hooks.card_check import CardCheck
 from pytest_hwmatrix._hooks.cases import Cases
-from pytest_hwmatrix._hooks.device_watch import DeviceWatch, FixtureMemory, give_back_memory, make_current
-from pytest_hwmatrix._hooks.labels import label, label_failure
+from pytest_hwmatrix._hooks.device_watch import DeviceWatch
 from pytest_hwmatrix._hooks.leases import Leases, timer_stopped
+from pytest_hwmatrix._hooks.memory_ledger import FixtureMemory, clear_frames
+from pytest_hwmatrix._hooks.placement import Place, Placement
 from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
 from pytest_hwmatrix._model.details import Details
@@ -26,67 +25,28 @@ from pytest_hwmatrix._model.words import describe_error, listed
 from pytest_hwmatrix._select.verdict import Verdict
 from pytest_hwmatrix._stash import RUNNING
 from pytest_hwmatrix._state import CASE, Case, Context, abort_test, case_of, was_aborted
-from pytest_hwmatrix._vendors.lookup import vendor_of
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._ranks.owner.pool import RankPool
     from pytest_hwmatrix._ranks.replay import Replay
     from pytest_hwmatrix._ranks.torchrun import TorchrunRanks
+    from pytest_hwmatrix._simulate.hooks import SimulatedRun
 
 # These frames lie around every test, and say nothing about its failure.
 __tracebackhide__ = True
-
-
-class Place(enum.Enum):
-    HERE = enum.auto()
-    #: Processes that we start: the ranks of a distributed test, or a single one.
-    OWN_RANKS = enum.auto()
-    TORCHRUN_RANKS = enum.auto()
-
-
-class Placement:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        #: Backends whose tests can't run in this process.
-        self._kept_out: set[str] = set()
-        self.has_lost_a_context = False
-
-    def expect(self, cases: Sequence[Case]) -> None:
-        for case in cases:
-            if not case.devices or case.is_smoke:
-                continue
-            # A device that belongs to its first process must stay free for the ranks and the other workers.
-            is_wanted_elsewhere = self.of(case) is Place.OWN_RANKS or self._context.worker is not None
-            is_bound_to_another = vendor_of(case.backend).own_index(case.device_index) != case.device_index
-            if is_bound_to_another or (is_wanted_elsewhere and self._context.inventory.is_exclusive(case.backend)):
-                self._kept_out.add(case.backend)
-
-    def give_up_on(self, backend: str) -> None:
-        """A test has killed its context."""
-        self._kept_out.add(backend)
-        self.has_lost_a_context = True
-
-    def of(self, case: Case | None) -> Place:
-        if case is None or self._context.in_rank:
-            return Place.HERE
-        if case.is_distributed and self._context.torchrun is not None:
-            return Place.TORCHRUN_RANKS  # even if this node can't run it, since the others have to know
-        if not case.devices or case.is_smoke:
-            return Place.HERE
-        is_apart = case.is_distributed or case.marked.isolated or case.backend in self._kept_out
-        return Place.OWN_RANKS if is_apart else Place.HERE
 
 
 class Attempt:
     """All that belongs to one try of one test. It ends with the report of its teardown."""
 
     def __init__(self, item: pytest.Item, replay: "Replay | None" = None) -> None:
-        self.item, self.case = item, case_of(item)
-        #: The ranks' result, if it runs elsewhere.
+        self.item = item
+        self.case = case_of(item)
+        #: The ranks' result, if the test runs elsewhere.
         self.replay = replay
-        #: If it has an accelerator in this process.
+        #: The watch on its devices, if it has an accelerator in this process.
         self.watch: DeviceWatch | None = None
-        #: Its own setup has begun in this process.
+        #: Whether the test's own setup has begun in this process.
         self.is_set_up = False
         self.failure: BaseException | None = None
         self.details = Details()
@@ -94,24 +54,29 @@ class Attempt:
         self._replaced: dict[str, object] = {}
 
     def replace_methods(self, **methods: Callable[..., object]) -> None:
+        """Have pytest call these in place of the item's own methods, until `restore_methods`."""
         members = vars(self.item)
-        self._replaced = dict(zip(methods, map(members.get, methods), strict=True))
+        self._replaced = {name: members.get(name) for name in methods}
         members.update(methods)
 
     def restore_methods(self) -> None:
+        members = vars(self.item)
         for name, earlier in self._replaced.items():
-            del vars(self.item)[name]
+            del members[name]
             if earlier is not None:
-                vars(self.item)[name] = earlier
+                members[name] = earlier
 
 
 class Lifecycle:
+    """The plugin that takes each test with a case through its phases."""
+
     def __init__(
-        self, context: Context, cases: Cases, rebuilding: Rebuilding, children_used: Callable[[], bool] | None
+        self, context: Context, cases: Cases, rebuilding: Rebuilding, simulation: "SimulatedRun | None"
     ) -> None:
-        """`children_used` tells whether the running test's children have used a device, where they are followed."""
-        self._children_used = children_used
-        self._context, self._cases, self._rebuilding = context, cases, rebuilding
+        self._context = context
+        self._cases = cases
+        self._rebuilding = rebuilding
+        self._simulation = simulation
         self._placement = Placement(context)
         self._leases = Leases(context)
         self._cards = CardCheck(context, cases, self._leases, self._ranks_hold_devices)
@@ -121,57 +86,67 @@ class Lifecycle:
         self._placed_late: set[type] = set()
         self._attempt: Attempt | None = None
         #: The accelerators that tests have had in this process.
-        self._used: set[str] = set()
+        self._used_backends: set[str] = set()
+
+    # Before the first test
 
     def check_cards(self, items: list[pytest.Item]) -> Inventory:
-        """Check the cached cards that these tests would use. Returns the inventory, with any faults that it finds."""
+        """Check the cached cards that these tests would use. Return the inventory, with any faults that were found."""
         self._cards.check_ahead(items)
         return self._cards.inventory
 
     def expect(self, items: list[pytest.Item]) -> "RankPool | None":
-        """Told of all the tests that may run. Returns the pool, if any needs one."""
-        cases = list({id(case): case for case in map(case_of, items) if case}.values())
+        """Prepare for all the tests that may run. Return the pool of ranks, if any of them needs one."""
+        by_identity = {id(case): case for case in map(case_of, items) if case is not None}
+        cases = list(by_identity.values())
         self._placement.expect(cases)
         self._leases.expect(cases)
-        places = set(map(self._placement.of, cases))
+        places = {self._placement.of(case) for case in cases}
         if Place.TORCHRUN_RANKS in places:
             self._torchrun_ranks().agree_on_order(items)
         return self._start_rank_pool() if Place.OWN_RANKS in places else None
 
     def assign(self, item: pytest.Item) -> Case:
+        """Give a test its case."""
         return self._cases.assign(item)
 
     def _start_rank_pool(self) -> "RankPool":
         from pytest_hwmatrix._ranks.owner.pool import RankPool
 
-        self._rank_pool = self._rank_pool or RankPool(self._context)
+        if self._rank_pool is None:
+            self._rank_pool = RankPool(self._context)
         return self._rank_pool
-
-    def _ranks_hold_devices(self) -> bool:
-        return self._rank_pool is not None and self._rank_pool.hold_devices
 
     def _torchrun_ranks(self) -> "TorchrunRanks":
         from pytest_hwmatrix._ranks.torchrun import torchrun_ranks
 
         return torchrun_ranks(self._context)
 
+    def _ranks_hold_devices(self) -> bool:
+        return self._rank_pool is not None and self._rank_pool.hold_devices
+
     @property
     def has_lost_a_context(self) -> bool:
+        """Whether a test has killed a device's context in this process."""
         return self._placement.has_lost_a_context
 
     # Place
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
-        """The runner of a test's ranks enforces its timer, so that it can tell which rank is stuck."""
-        return self._placement.of(case_of(item)) in (Place.OWN_RANKS, Place.TORCHRUN_RANKS) or None
+        """Keep pytest-timeout from timing a test on ranks. Their watcher does that, and can tell which is stuck."""
+        runs_here = self._placement.of(case_of(item)) is Place.HERE
+        return None if runs_here else True
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logstart(self) -> None:
-        """Under torchrun this process is a rank too: it runs the test now, and replays what all ranks agree on."""
-        if self._context.torchrun and self._placement.of(self._context.running_case) is Place.TORCHRUN_RANKS:
+        """Under torchrun, run a distributed test now. Its phases then replay what all ranks agree on."""
+        if self._context.torchrun is None:
+            return
+        if self._placement.of(self._context.running_case) is Place.TORCHRUN_RANKS:
             item, nextitem = self._context.config.stash[RUNNING]
-            self._attempt = Attempt(item, self._torchrun_ranks().run(item, nextitem))
+            replay = self._torchrun_ranks().run(item, nextitem)
+            self._attempt = Attempt(item, replay)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -180,16 +155,20 @@ class Lifecycle:
             self._take_over(attempt)
         return (yield)
 
-    # Before pytest's own skips, so that a mistake shows on every machine, and no `skipif` hides broken hardware.
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
-    def pytest_runtest_setup_refusal(self, item: pytest.Item) -> None:
+    def pytest_runtest_setup_aborts(self, item: pytest.Item) -> None:
+        """Abort a test whose markers have a mistake, or whose hardware is broken.
+
+        This comes before pytest's own skips, so that a mistake shows on every machine, and no `skipif` hides a fault.
+        """
         case = self._attempt_of(item).case
-        if case is not None and not case.devices:
-            if case.mistake is not None:
-                abort_test(case.mistake)
-            # Working hardware would not have run a test with a plain skip either.
-            if case.verdict.is_error(self._context.settings.on_broken) and not item.get_closest_marker("skip"):
-                abort_test(_with_way_out(case))
+        if case is None or case.devices:
+            return
+        if case.mistake is not None:
+            abort_test(case.mistake)
+        # Working hardware would not have run a test with a plain skip either.
+        if case.verdict.is_error(self._context.settings.on_broken) and not item.get_closest_marker("skip"):
+            _abort_for_broken_hardware(case)
 
     def _attempt_of(self, item: pytest.Item) -> Attempt:
         if self._attempt is None or self._attempt.item is not item:
@@ -197,80 +176,103 @@ class Lifecycle:
         return self._attempt
 
     def _take_over(self, attempt: Attempt) -> None:
-        """pytest calls an item's `setup` after all hooks, so a test that one of them skips waits for no card."""
+        """Put our own methods in place of the item's phases.
+
+        pytest calls an item's `setup` after all hooks, so a test that one of them skips waits for no card.
+        """
         item = attempt.item
         runs_here = attempt.replay is None and self._placement.of(attempt.case) is not Place.OWN_RANKS
         if runs_here:
-            set_up, tear_down = item.setup, item.teardown
             attempt.replace_methods(
-                setup=functools.partial(self._set_up_here, attempt, set_up),
-                teardown=lambda: attempt.is_set_up and tear_down(),
+                setup=functools.partial(self._set_up_here, attempt, item.setup),
+                teardown=functools.partial(self._tear_down_here, attempt, item.teardown),
             )
-        else:
-            attempt.details.elsewhere = True
-            attempt.replace_methods(
-                setup=functools.partial(self._set_up_elsewhere, attempt),
-                runtest=functools.partial(self._replay, attempt, "call"),
-                teardown=functools.partial(self._replay, attempt, "teardown"),
-                # A doctest's own would read attributes that the likeness of a rank's exception lacks.
-                repr_failure=functools.partial(pytest.Item.repr_failure, item),
-            )
+            return
+        attempt.details.elsewhere = True
+        attempt.replace_methods(
+            setup=functools.partial(self._set_up_elsewhere, attempt),
+            runtest=functools.partial(self._replay, attempt, "call"),
+            teardown=functools.partial(self._replay, attempt, "teardown"),
+            # A doctest's own method would read attributes that the proxy of a rank's exception lacks.
+            repr_failure=functools.partial(pytest.Item.repr_failure, item),
+        )
 
-    # Lease, and run here
+    # Lease
 
     def _lease_and_check(self, attempt: Attempt) -> Case:
-        """Wait for the test's cards, and check them if that is still due. Ends the test if it has none."""
+        """Wait for the test's cards, and check them if that is still due. End the test if it has none.
+
+        A check may move the test to other cards, which then need a lease and a check of their own.
+        """
         item = attempt.item
         while True:
-            indices = self._cards.due_for(item)
-            case = attempt.case = item.stash[CASE]
+            unchecked = self._cards.due_for(item)
+            case = item.stash[CASE]
+            attempt.case = case
             if case.verdict.is_error(self._context.settings.on_broken):
-                abort_test(_with_way_out(case))
+                _abort_for_broken_hardware(case)
             if case.verdict.reason is not None:  # found out after collection, so it has no mark
                 pytest.skip(case.verdict.reason)
             self._leases.acquire(item, case, attempt.details)
-            if not indices:
+            if not unchecked:
                 return case
             with timer_stopped(item):
-                self._cards.check(case.backend, indices)
+                self._cards.check(case.backend, unchecked)
 
-    def _set_up_here(self, attempt: Attempt, set_up: Callable[[], None]) -> None:
+    # Run here
+
+    def _set_up_here(self, attempt: Attempt, own_setup: Callable[[], None]) -> None:
         if attempt.case is None:  # `setUpClass` may have stored the device for all the methods of its class
             self._place_late(attempt)
         else:
-            self._enter(attempt)
+            self._prepare_devices(attempt)
         attempt.is_set_up = True
-        set_up()
+        own_setup()
         self._rebuilding.check(attempt.item)
 
-    def _enter(self, attempt: Attempt) -> None:
+    def _tear_down_here(self, attempt: Attempt, own_teardown: Callable[[], None]) -> None:
+        if attempt.is_set_up:
+            own_teardown()
+
+    def _prepare_devices(self, attempt: Attempt) -> None:
+        """Lease the test's devices, make the first one current, and begin to watch them."""
+        item = attempt.item
         case = self._lease_and_check(attempt)
-        if case.verdict.backend != "cpu" and not case.is_smoke:
-            make_current(attempt.item, case, self._context.inventory)
-            indices = [case.device_index] if case.is_distributed else self._leases.indices_of(attempt.item, case)
+        if case.backend == "cpu" or case.is_smoke:
             self._import_packages(attempt, case)
-            attempt.watch = DeviceWatch(attempt.item, case, indices, self._fixture_memory, self._children_used)
-            self._used.add(case.backend)
-        else:
-            self._import_packages(attempt, case)
+            return
+        lazy_torch.make_current(item, case, self._context.inventory)
+        self._import_packages(attempt, case)
+        indices = [case.device_index] if case.is_distributed else self._leases.indices_of(item, case)
+        attempt.watch = DeviceWatch(item, case, indices, self._fixture_memory, self._simulation)
+        self._used_backends.add(case.backend)
 
     def _import_packages(self, attempt: Attempt, case: Case) -> None:
-        for package in case.needs.packages:
-            from pytest_hwmatrix._select.packages import import_error
-            from pytest_hwmatrix._simulate.limits import limit_behind
+        """Import what `requires_package` names. A package that is installed but raises is broken, not absent."""
+        if not case.needs.packages:
+            return
+        from pytest_hwmatrix._select.packages import import_error
+        from pytest_hwmatrix._simulate.limits import limit_behind
 
-            if (error := import_error(package)) is None:
+        settings = self._context.settings
+        for package in case.needs.packages:
+            error = import_error(package)
+            if error is None:
                 continue
-            if self._context.settings.simulate and limit_behind(error, on_cpu=case.backend == "cpu"):
+            if settings.simulate and limit_behind(error, on_cpu=case.backend == "cpu"):
                 raise error
             reason = f"needs {package}; it is installed, but importing it raises {describe_error(error)}"
-            if self._context.settings.on_broken == "error":
+            if settings.on_broken == "error":
                 abort_test(f"{reason}\nReinstall it, or pass --hw-on-broken=skip to skip such tests.")
-            attempt.case = attempt.item.stash[CASE] = case._replace(verdict=Verdict(case.backend, (), "broken", reason))
+            attempt.case = case._replace(verdict=Verdict(case.backend, (), "broken", reason))
+            attempt.item.stash[CASE] = attempt.case
             pytest.skip(reason)
 
     def running_case(self, asker: str, reads: str = "device") -> Case:
-        """The running test's case, of which the asker `reads` one attribute. A `TestCase` without one gets it now."""
+        """Return the running test's case, of which the asker `reads` one attribute.
+
+        A `TestCase` that has no case yet gets it now.
+        """
         item = self._context.running_item()
         if item is not None and case_of(item) is None and is_test_case(item):
             self._place_late(self._attempt_of(item))
@@ -286,38 +288,22 @@ class Lifecycle:
         return case
 
     def _place_late(self, attempt: Attempt) -> None:
+        """Give a `TestCase` its case and its devices while it is already running."""
         self._placed_late.add(getattr(attempt.item, "cls", object))
-        case = attempt.case = self.assign(attempt.item)
+        case = self.assign(attempt.item)
+        attempt.case = case
         if self._placement.of(case) is Place.OWN_RANKS:
             abort_test(
                 f"needs {case.backend}, which this process can't use, and asked for it too late to get another. "
                 "Call current_device() in one of the class's own methods, so that this is known at collection."
             )
-        self._enter(attempt)
-
-    # Lease, and run elsewhere
-
-    def _set_up_elsewhere(self, attempt: Attempt) -> None:
-        if attempt.replay is None and attempt.case is not None:
-            if (reason := unittest_skip(attempt.item)) is not None:
-                pytest.skip(reason)
-            self._lease_and_check(attempt)
-            self.give_back_memory()  # a wider fixture may have gone since the last device test
-            attempt.replay = self._start_rank_pool().run(*self._context.config.stash[RUNNING])
-        self._replay(attempt, "setup")
-
-    def _replay(self, attempt: Attempt, when: Any) -> None:
-        if attempt.replay is not None:
-            attempt.replay.perform(when, attempt.details)
-        elif when == "call":
-            abort_test("another plugin has replaced this test's setup, so its ranks never started.")
-
-    # Settle
+        self._prepare_devices(attempt)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
-        watch = self._attempt and self._attempt.watch
-        with watch.memory.accounting_for(fixturedef) if watch else contextlib.nullcontext():
+        if self._attempt is None or self._attempt.watch is None:
+            return (yield)
+        with self._attempt.watch.memory.accounting_for(fixturedef):
             return (yield)
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
@@ -330,53 +316,80 @@ class Lifecycle:
             yield
         else:
             try:
-                yield from attempt.watch.settling("call")
+                yield from attempt.watch.synchronizing("call")
             finally:
                 attempt.watch.note_use(attempt.details)
         if attempt.details.touched is False and attempt.case is not None:
-            self._judge_untouched(attempt, attempt.case)
+            self._fail_if_it_had_to_touch(attempt, attempt.case)
 
-    def _judge_untouched(self, attempt: Attempt, case: Case) -> None:
-        """A test that is on its backend only by default never promised to use it. One rank's word is not enough."""
-        is_rank = self._context.in_rank or (case.is_distributed and attempt.replay is None)
-        if self._context.settings.on_untouched == "fail" and case.origin != "default" and not is_rank:
-            pytest.fail(
-                f"It passed on {case.backend} without allocating anything on {listed(dict.fromkeys(case.devices))}. "
-                "Move its tensors there, or drop --hw-on-untouched=fail.",
-                pytrace=False,
-            )
+    def _fail_if_it_had_to_touch(self, attempt: Attempt, case: Case) -> None:
+        """Under `--hw-on-untouched=fail`, fail a test that has passed without using its device."""
+        if self._context.settings.on_untouched != "fail":
+            return
+        if case.origin == "default":  # such a test never promised to use its backend
+            return
+        is_one_of_its_ranks = self._context.in_rank or (case.is_distributed and attempt.replay is None)
+        if is_one_of_its_ranks:  # another rank may have used its device
+            return
+        if self._simulation is not None and self._simulation.has_met_a_limit(attempt.item):  # it will be skipped
+            return
+        pytest.fail(
+            f"It passed on {case.backend} without allocating anything on {listed(dict.fromkeys(case.devices))}. "
+            "Move its tensors there, or drop --hw-on-untouched=fail.",
+            pytrace=False,
+        )
 
-    # Outermost, so that nothing judges a refusal or the ranks' outcome a second time.
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        attempt, error = self._attempt_of(item), call.excinfo and call.excinfo.value
-        if error is not None and was_aborted(error):
+    # Run elsewhere
+
+    def _set_up_elsewhere(self, attempt: Attempt) -> None:
+        """Run the whole test on our own ranks, unless torchrun's have run it. Then replay its setup."""
+        if attempt.replay is None and attempt.case is not None:
+            reason = unittest_skip(attempt.item)
+            if reason is not None:
+                pytest.skip(reason)
+            self._lease_and_check(attempt)
+            self.give_back_memory()  # a wider fixture may have gone since the last device test
+            item, nextitem = self._context.config.stash[RUNNING]
+            attempt.replay = self._start_rank_pool().run(item, nextitem)
+        self._replay(attempt, "setup")
+
+    def _replay(self, attempt: Attempt, when: Any) -> None:
+        if attempt.replay is not None:
+            attempt.replay.perform(when, attempt.details)
+        elif when == "call":
+            abort_test("another plugin has replaced this test's setup, so its ranks never started.")
+
+    # Report. `Judge` calls these for each phase.
+
+    def decide_outcome(self, report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """Fail an aborted test whatever its xfail marks say, and give one that ran elsewhere its ranks' outcome."""
+        attempt = self._attempt_of(item)
+        if call.excinfo is not None and was_aborted(call.excinfo.value):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
             attempt.details.refused = True
         elif attempt.replay is not None:
             attempt.replay.apply_to(report, call)
-        if (case := attempt.case) is not None:
-            self._cards.tell_news(attempt.details)
-            if report.skipped and not case.devices:
-                self._note_hidden_fault(case, attempt.details)
-            if report.outcome == "failed":
-                label_failure(report, item, error, attempt.details)
+
+    def label(self, report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """Put all that is known of the attempt on its report."""
+        attempt = self._attempt_of(item)
+        error = call.excinfo.value if call.excinfo else None
+        if attempt.case is not None:
+            self._cards.pass_on_faults(attempt.details)
+            if report.skipped and not attempt.case.devices:
+                self._note_hidden_fault(attempt.case, attempt.details)
+            if report.failed:
+                labels.label_failure(report, item, error, attempt.details)
             if error is not None and attempt.is_set_up:
                 attempt.failure = error
-        label(report, item, attempt.case, attempt.details, self._context)
-        if call.when == "teardown":
-            self._attempt = None
-            attempt.restore_methods()
-        return report
+        labels.label(report, item, attempt.case, attempt.details, self._context)
 
     def _note_hidden_fault(self, skipped: Case, details: Details) -> None:
         """Fail the run if a skipped test needs broken hardware. Conftest files often skip when CUDA is unavailable."""
-        is_broken = self._cards.inventory.backend(skipped.backend).status == "broken"
-        if skipped.verdict.category == "excluded" or not (is_broken or skipped.verdict.category == "broken"):
+        category = skipped.verdict.category
+        is_broken = category == "broken" or self._cards.inventory.backend(skipped.backend).status == "broken"
+        if category == "excluded" or not is_broken:
             return
         if skipped.origin == "default":  # skipping the whole suite must not be green
             way_out = "name another backend in --hw-default-backend"
@@ -390,40 +403,59 @@ class Lifecycle:
             f"Run `hwmatrix doctor`, or {way_out}."
         )
 
+    def end_attempt(self, item: pytest.Item) -> None:
+        """Forget the attempt, once its teardown has been reported. A rerun begins a new one."""
+        self._attempt_of(item).restore_methods()
+        self._attempt = None
+
     # Release
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
         attempt = self._attempt_of(item)
         if attempt.failure is not None:  # it has been shown by now, also to --pdb
-            device_watch.clear_frames(attempt.failure)
+            clear_frames(attempt.failure)
             attempt.failure = None
         try:
-            return (yield from attempt.watch.ending(attempt.details)) if attempt.watch else (yield)
+            if attempt.watch is None:
+                yield
+            else:
+                yield from attempt.watch.ending(attempt.details)
         finally:
             self._release(attempt, nextitem)
 
     def give_back_memory(self) -> None:
-        give_back_memory(self._used)
+        """Empty the allocators' caches of all the accelerators that tests have had in this process."""
+        lazy_torch.give_back_memory(self._used_backends)
 
     def _release(self, attempt: Attempt, nextitem: pytest.Item | None) -> None:
-        if attempt.watch is not None:
-            self._leases.keep_if_owned(attempt.watch.backend)
-            if attempt.watch.fatal_error is not None:
-                self._placement.give_up_on(attempt.watch.backend)
-            elif attempt.watch.memory.may_have_freed and attempt.case and not attempt.case.is_distributed:
-                self.give_back_memory()  # not in ranks, which keep their cards
-        errors = []
-        if self._rank_pool is not None:
-            is_next_theirs = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS
-            errors = self._rank_pool.dismiss_idle(
-                nextitem, lambda: is_next_theirs and not self._leases.is_contended(), attempt.details
-            )
+        """Give up the memory, the ranks and the lease that the next test has no use for."""
+        if attempt.watch is not None and attempt.case is not None:
+            self._leave_devices(attempt.watch, attempt.case)
+        errors = self._dismiss_idle_ranks(attempt, nextitem)
         if not self._ranks_hold_devices():
             self._leases.release(following=case_of(nextitem))
         if errors:
             abort_test("Ranks failed in cleaning up after their tests.\n\n" + "\n".join(errors))
 
+    def _leave_devices(self, watch: DeviceWatch, case: Case) -> None:
+        self._leases.keep_if_owned(watch.backend)
+        if watch.fatal_error is not None:
+            self._placement.give_up_on(watch.backend)
+        elif watch.memory.may_have_freed and not case.is_distributed:  # ranks keep their cards
+            self.give_back_memory()
 
-def _with_way_out(broken: Case) -> str:
-    return f"{broken.verdict.reason}\nRun `hwmatrix doctor`, or pass --hw-on-broken=skip to skip such tests."
+    def _dismiss_idle_ranks(self, attempt: Attempt, nextitem: pytest.Item | None) -> list[str]:
+        """End the ranks that the next test won't use, and return the errors of their cleaning up."""
+        if self._rank_pool is None:
+            return []
+        is_next_on_ranks = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS
+
+        def may_keep_their_cards() -> bool:
+            return is_next_on_ranks and not self._leases.is_contended()
+
+        return self._rank_pool.dismiss_idle(nextitem, may_keep_their_cards, attempt.details)
+
+
+def _abort_for_broken_hardware(case: Case) -> NoReturn:
+    abort_test(f"{case.verdict.reason}\nRun `hwmatrix doctor`, or pass --hw-on-broken=skip to skip such tests.")

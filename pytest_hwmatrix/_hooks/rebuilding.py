@@ -13,6 +13,8 @@ from pytest_hwmatrix._state import Context, abort_test
 
 
 class Rebuilding:
+    """The plugin that notes what each wider fixture reads of a test's case, such as its device."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         #: For each wider fixture that is being set up, what it has read of the test's case.
@@ -23,7 +25,10 @@ class Rebuilding:
         self._attributes: dict[str, set[str]] = {}
 
     def note(self, attribute: str) -> None:
-        """Also covers fixtures that call `current_device()`, of which pytest knows nothing."""
+        """Note that the fixtures which are being set up read this attribute of the case.
+
+        This also covers those that call `current_device()`, of which pytest knows nothing.
+        """
         for readings in self._readings:
             readings[attribute] = self._value(attribute)
 
@@ -31,6 +36,7 @@ class Rebuilding:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
+        """Tell pytest to rebuild a wider fixture once something that it reads now has changed."""
         __tracebackhide__ = True
         if fixturedef.scope == "function":
             return (yield)
@@ -52,16 +58,18 @@ class Rebuilding:
         self._live.pop(fixturedef, None)
 
     def check(self, item: pytest.Item) -> None:
-        """Rebuilding rests on how pytest compares cache keys. Without it, every case would get the first device."""
+        """Abort a test that has been given a stale fixture.
+
+        Rebuilding rests on how pytest compares cache keys. If that changed, every case would get the first device.
+        """
         for fixture, readings in self._live.items():
             if self._is_stale(readings) and fixture in _compat.fixtures_in_use(item):
                 built_for = listed(map(repr, readings.values()))
                 error = IncompatibleError("a fixture to be rebuilt when its cache key differs", "pytest")
-                abort_test(
-                    f"{fixture.argname} was built for {built_for}, which is another case's. {error}",
-                )
+                abort_test(f"{fixture.argname} was built for {built_for}, which is another case's. {error}")
 
     def _look_up(self, getfixturevalue: Callable[[str], object], argname: str) -> object:
+        """Get a fixture by name, and have the asking fixture depend on all that this one does."""
         __tracebackhide__ = True
         value = getfixturevalue(argname)
         for attribute in self._attributes.get(argname, ()):

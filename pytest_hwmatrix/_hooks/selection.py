@@ -1,38 +1,34 @@
-"""Which of the collected tests run and in which order, and the list of them all."""
+"""Decides which of the collected tests run and in which order, and passes on the list of them all."""
 
 import os
 from collections.abc import Generator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._hooks.cases import Cases, test_id
-from pytest_hwmatrix._hooks.labels import skip_category
-from pytest_hwmatrix._hooks.usage import unittest_skip
-from pytest_hwmatrix._model.codec import Json, encode
-from pytest_hwmatrix._model.details import Details
-from pytest_hwmatrix._model.ids import Scope
-from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._hooks.manifest import build_manifest, scope_of
+from pytest_hwmatrix._hooks.reporter import Reporter
+from pytest_hwmatrix._hooks.xdist import Worker
+from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.public_ids import public_ids
 from pytest_hwmatrix._model.secret_watch import current_watch
-from pytest_hwmatrix._model.words import listed
 from pytest_hwmatrix._names import MATRIX_FIXTURES
-from pytest_hwmatrix._report.recorder import new_result
-from pytest_hwmatrix._state import Case, Context, case_of
+from pytest_hwmatrix._state import Context, case_of
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._hooks.known_failures import KnownFailures
-    from pytest_hwmatrix._hooks.reporter import Reporter
-    from pytest_hwmatrix._hooks.xdist import Worker
 
 
 class Selection:
+    """The plugin that arranges the collected tests."""
+
     def __init__(self, context: Context, cases: Cases) -> None:
-        self._context, self._cases = context, cases
+        self._context = context
+        self._cases = cases
         self.is_arranged = False
-        #: With the deselected ones, where anything needs those.
+        #: The selected tests, and the deselected ones too if an option needs those.
         self._listed: list[pytest.Item] = []
         #: The modules that were skipped whole, or failed.
         self._uncollected: list[str] = []
@@ -51,158 +47,119 @@ class Selection:
             self._uncollected.append(report.nodeid)
 
     def arrange(self, session: pytest.Session, collected: list[pytest.Item], selected: list[pytest.Item]) -> None:
+        """Give the tests their cases, and then filter, sort and extend `selected` in place."""
         settings = self._context.settings
         lists_all = settings.report or settings.plan or settings.device_param or settings.known
-        self._listed = list(dict.fromkeys([*collected, *selected])) if lists_all else list(selected)
+        self._listed = _without_repeats(collected, selected) if lists_all else list(selected)
         self._cases.assign_where_needed(self._listed)
-        if settings.only is not None and (dropped := [item for item in selected if not self._is_wanted(item)]):
-            selected[:] = filter(self._is_wanted, selected)
-            self._context.config.hook.pytest_deselected(items=dropped)
-        _group_by_device(selected, list(self._context.inventory.backends), self._context.has_unlike_workers)
+        if settings.only is not None:
+            self._deselect_unwanted(selected)
+        _DeviceOrder(self._context).sort(selected)
         if settings.smoke:
             from pytest_hwmatrix._smoke.hooks import smoke_items
 
-            smoke = list(smoke_items(self._context, session))
-            for item in smoke:
+            smoke_tests = list(smoke_items(self._context, session))
+            for item in smoke_tests:
                 self._cases.mark(item)
-            selected[:0] = self._listed[:0] = smoke
+            selected[:0] = smoke_tests
+            self._listed[:0] = smoke_tests
         self.is_arranged = True
 
-    def publish(self, selected: list[pytest.Item], known: "KnownFailures | None", to: "Reporter | Worker") -> None:
-        """What collection has found, once the selection is final."""
+    def publish(self, selected: list[pytest.Item], known: "KnownFailures | None", to: Reporter | Worker) -> None:
+        """Apply the known-failures file, and pass on what collection has found. The selection must be final."""
         settings = self._context.settings
-        collected = list(dict.fromkeys([*selected, *self._listed]))
+        collected = _without_repeats(selected, self._listed)
         blanked_ids = self._blanked_ids(collected) if settings.report or settings.known else {}
         if known is not None or settings.device_param:
-            scope = scope_of(self._context.config).without(self._uncollected)
-            summary = known and known.apply(collected, set(selected), scope, blanked_ids)
-            to.take_findings(_concealed({"notices": self._cases.parameters.notices(), "known": summary}))
+            findings: Json = {"notices": self._cases.parameters.notices(), "known": None}
+            if known is not None:
+                scope = scope_of(self._context.config).without(self._uncollected)
+                findings["known"] = known.apply(collected, set(selected), scope, blanked_ids)
+            to.take_findings(_concealed(findings))
         if settings.report or settings.plan:
             manifest = _concealed(build_manifest(self._context, collected, selected))
             to.take_manifest(manifest | {"blanked_ids": blanked_ids})
 
     def _blanked_ids(self, collected: Sequence[pytest.Item]) -> dict[str, str]:
-        """Maps the ids that hold a secret to those of the report. What a test sets later changes none."""
-        items = dict.fromkeys([*self._defined, *collected])
-        ids = [*map(test_id, items), *(item.nodeid for item in items)]
-        return public_ids(ids, os.environ)
+        """Map the ids that hold a secret to those of the report. What a test sets later changes none."""
+        items = _without_repeats(self._defined, collected)
+        test_ids = [test_id(item) for item in items]
+        nodeids = [item.nodeid for item in items]
+        return public_ids(test_ids + nodeids, os.environ)
+
+    def _deselect_unwanted(self, selected: list[pytest.Item]) -> None:
+        unwanted = [item for item in selected if not self._is_wanted(item)]
+        if unwanted:
+            selected[:] = [item for item in selected if self._is_wanted(item)]
+            self._context.config.hook.pytest_deselected(items=unwanted)
 
     def _is_wanted(self, item: pytest.Item) -> bool:
-        """By `--hw-only`, which leaves to a cheaper runner what that can do."""
+        """Tell whether `--hw-only` keeps a test. That option leaves to a cheaper runner what that can do."""
         case = case_of(item)
-        if case is None or case.mistake is not None:
-            return case is not None
-        return case.backend != "cpu" and (self._context.settings.only == "accelerator" or case.needs.multi_device)
+        if case is None:
+            return False
+        if case.mistake is not None:
+            return True
+        if case.backend == "cpu":
+            return False
+        return self._context.settings.only == "accelerator" or case.needs.multi_device
+
+
+def _without_repeats(first: Sequence[pytest.Item], second: Sequence[pytest.Item]) -> list[pytest.Item]:
+    return list(dict.fromkeys([*first, *second]))
 
 
 def _concealed(findings: Json) -> Json:
-    """Blanks them here, since xdist's controller imports no test module, and so lacks the secrets that one sets."""
+    """Blank the secrets in findings. xdist's controller could not, as it imports no module that may set one."""
     watch = current_watch()
     return watch.conceal_in_findings(findings) if watch else findings
 
 
-def _group_by_device(items: list[pytest.Item], backend_order: Sequence[str], has_unlike_workers: bool) -> None:
-    """So that a wider fixture is built once per device. Other tests keep their places in the first group."""
-    rank_of = {name: position for position, name in enumerate(backend_order)}
-    wider: dict[int, set[str]] = {}
+class _Group(NamedTuple):
+    """The key by which tests are sorted. Devices are given for every xdist worker, so that all sort alike."""
 
-    def group_of(item: pytest.Item) -> tuple[Any, ...] | None:
-        case, fixtures = case_of(item), getattr(item, "fixturenames", ())
+    backend_position: int
+    #: Ranks on an accelerator are kept only while the very next test can use them.
+    devices_of_ranks: tuple[tuple[int, ...], ...] = ()
+    first_devices: tuple[int, ...] = ()
+    #: These two count only if a wider fixture uses `hw_devices` or `hw_dtype`.
+    all_devices: tuple[tuple[int, ...], ...] = ()
+    dtype: str = ""
+
+
+class _DeviceOrder:
+    """Groups tests by device, so that a wider fixture is built once for each."""
+
+    def __init__(self, context: Context) -> None:
+        self._has_unlike_workers = context.has_unlike_workers
+        self._position_of = {name: position for position, name in enumerate(context.inventory.backends)}
+        #: By the identity of a list of fixture names, which all the cases of a function share.
+        self._wider_arguments: dict[int, set[str]] = {}
+
+    def sort(self, items: list[pytest.Item]) -> None:
+        """Sort tests in place. Those that name no device keep their places in the first group."""
+        groups = {item: self._group_of(item) for item in items}
+        first = min((group for group in groups.values() if group is not None), default=_Group(0))
+        items.sort(key=lambda item: groups[item] or first)
+
+    def _group_of(self, item: pytest.Item) -> _Group | None:
+        """Return a test's group, or None if it does not matter where the test comes."""
+        case = case_of(item)
+        fixtures = getattr(item, "fixturenames", ())
         if case is None or (MATRIX_FIXTURES.isdisjoint(fixtures) and not case.is_distributed):
             return None
-        if has_unlike_workers:  # xdist needs the same order from all of them
-            return (rank_of.get(case.backend, len(rank_of)),)
+        if self._has_unlike_workers:  # xdist needs the same order from all of them
+            return _Group(self._position_of.get(case.backend, len(self._position_of)))
         if not case.devices:
             return None
-        if id(fixtures) not in wider:
-            outliving = (fixture for fixture in _compat.fixtures_in_use(item) if fixture.scope != "function")
-            wider[id(fixtures)] = {name for fixture in outliving for name in fixture.argnames}
-        used = wider[id(fixtures)]
-        # Ranks on an accelerator are kept only while the very next test can use them.
-        team = case.placements if case.is_distributed and case.backend != "cpu" else ()
-        several = case.placements if "hw_devices" in used and len(case.devices) > 1 else ()
-        first_devices = tuple(devices[0] for devices in case.placements)
-        return rank_of[case.backend], team, first_devices, several, case.dtype if "hw_dtype" in used else ""
-
-    groups = {item: group_of(item) for item in items}
-    first = min(filter(None, groups.values()), default=())
-    items.sort(key=lambda item: groups[item] or first)
-
-
-def build_manifest(context: Context, collected: Sequence[pytest.Item], selected: Sequence[pytest.Item]) -> Json:
-    chosen = set(selected)
-    requirements: dict[Needs, int] = {}
-    results = []
-    for item in collected:
-        case = case_of(item)
-        case = None if case is None or case.origin == "plain" else case
-        result = new_result(item.nodeid, test_id(item), case.verdict.backend if case else None)
-        if case is not None and case.mistake is None:
-            result["requirements"] = requirements.setdefault(case.needs, len(requirements))
-        if case is not None and case.origin == "default":
-            result["by_default"] = True
-        if case is not None and case.is_smoke:
-            result["smoke"] = True
-        if item not in chosen:
-            result["outcome"] = "deselected"
-        elif context.settings.plan is not None:
-            result |= _planned(item, case, context.settings.on_broken)
-        results.append(result)
-    return {
-        "results": results,
-        "requirements": encode(list(requirements)),
-        "scope": encode(scope_of(context.config)),
-        "omission": _omission(context.config),
-    }
-
-
-def scope_of(config: pytest.Config) -> Scope:
-    if any(config.getoption(name, None) for name in ("ignore_glob", "lf", "pyargs")):
-        return Scope()
-    root = config.rootpath
-
-    def in_suite(arguments: Sequence[str]) -> list[Path]:
-        paths = (Path(os.path.abspath(config.invocation_params.dir / each)) for each in arguments if "::" not in each)
-        return [path for path in paths if path.is_relative_to(root)]
-
-    paths, suite = in_suite(config.args), {root / each for each in config.getini("testpaths")}
-    is_default = config.args_source is not pytest.Config.ArgsSource.ARGS and config.invocation_params.dir == root
-    is_all = is_default or root in paths or (suite and suite <= set(paths))
-    starts = [path.relative_to(root).as_posix() + ("/" if path.is_dir() else "::") for path in paths]
-    ignored = [path.relative_to(root).as_posix() for path in in_suite(config.getoption("ignore") or ())]
-    return Scope(whole=("",) if is_all else tuple(starts), unseen=tuple(ignored))
-
-
-def _omission(config: pytest.Config) -> str | None:
-    """Unlike `-k`, `--lf` leaves tests out without collecting them."""
-    if config.getoption("lf", False) and config.cache.get("cache/lastfailed", None):
-        return "--lf collected only the tests that failed last time"
-    return None
-
-
-def _planned(item: pytest.Item, case: Case | None, on_broken: str) -> Json:
-    verdict = case and case.verdict
-    if case is not None and case.mistake is not None:
-        return {"outcome": "error", "reason": case.mistake}
-    if verdict is not None and verdict.is_error(on_broken) and not item.get_closest_marker("skip"):
-        return {"outcome": "error", "reason": verdict.reason}
-    if verdict is not None and verdict.reason is not None:
-        return {"outcome": "skipped", "category": verdict.category, "reason": verdict.reason}
-    if (reason := _unconditional_skip(item)) is not None:
-        return {"outcome": "skipped", "category": skip_category(item, Details()), "reason": reason}
-    doubts = ["its skipif holds there"] if item.get_closest_marker("skipif") else []
-    doubts += [f"{package} is missing there" for package in (case.needs.packages if case else ())]
-    return {
-        "outcome": "would-run",
-        **({"shared_device": True} if verdict is not None and verdict.shares_devices else {}),
-        "reason": f"unless {listed(doubts, 'or')}, which a plan can't judge" if doubts else None,
-    }
-
-
-def _unconditional_skip(item: pytest.Item) -> str | None:
-    if mark := item.get_closest_marker("skip"):
-        return str(mark.kwargs.get("reason") or next(iter(mark.args), "unconditional skip"))
-    if any(mark.kwargs.get("run") is False and not mark.args for mark in item.iter_markers("xfail")):
-        return "xfail(run=False)"
-    # unittest's own conditions have been judged on this machine, and can't be told from a plain skip.
-    return None if (reason := unittest_skip(item)) is None else f"{reason} (as judged here)"
+        if id(fixtures) not in self._wider_arguments:
+            wider = [fixture for fixture in _compat.fixtures_in_use(item) if fixture.scope != "function"]
+            self._wider_arguments[id(fixtures)] = {name for fixture in wider for name in fixture.argnames}
+        used_by_wider = self._wider_arguments[id(fixtures)]
+        return _Group(
+            backend_position=self._position_of[case.backend],
+            devices_of_ranks=case.placements if case.is_distributed and case.backend != "cpu" else (),
+            first_devices=tuple(devices[0] for devices in case.placements),
+            all_devices=case.placements if "hw_devices" in used_by_wider and len(case.devices) > 1 else (),
+            dtype=case.dtype if "hw_dtype" in used_by_wider else "",
+        )

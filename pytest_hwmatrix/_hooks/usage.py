@@ -1,5 +1,6 @@
-"""Whether a test uses this plugin. A suite may have markers and fixtures of its own that share our names."""
+"""Tells whether a test uses this plugin. A suite may have markers and fixtures of its own that share our names."""
 
+import ast
 import functools
 import inspect
 import sys
@@ -23,29 +24,32 @@ _NAMING_BACKENDS = ("requires_backend", "skip_backend", "xfail_backend")
 
 
 class Usage:
+    """Tells our markers and fixtures from those of the suite. Every pytest run asks it about every test."""
+
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config, self._extra_backends = config, (*settings.extra_backends, "sim")
+        self._config = config
+        self._extra_backends = (*settings.extra_backends, "sim")
         self._calls_current_device = functools.cache(_calls_current_device)
         self._names_in = functools.cache(_marker_names)
 
     def marks(self, item: pytest.Item) -> list[pytest.Mark]:
-        """A bare `requires_backend` belongs to other projects. In a test that uses us, every other name is ours."""
-        named = [
-            mark
-            for mark in item.iter_markers()
-            if mark.name in MARKERS and (mark.args or mark.kwargs or mark.name != "requires_backend")
-        ]
+        """Return the test's marks that are ours. If it uses the plugin at all, that is every one with our names."""
+        named = [mark for mark in item.iter_markers() if mark.name in MARKERS and not _is_bare_requires_backend(mark)]
+        if not named:
+            return []
         if any(mark.name == "requires_package" for mark in named) and "requires_package" in self._others_markers():
             named = [mark for mark in named if mark.name != "requires_package"]  # theirs takes the same arguments
-        return named if named and (any(map(self._is_ours, named)) or our_fixtures(item)) else []
+        uses_us = any(self._is_ours(mark) for mark in named) or our_fixtures(item)
+        return named if uses_us else []
 
     def has_cases(self, definition: pytest.Item) -> bool:
-        """Whether the test gets a case per backend."""
+        """Tell whether the test gets a case per backend."""
         if not MATRIX_FIXTURES.isdisjoint(our_fixtures(definition)):
             return True
         return any(mark.name in MATRIX_MARKERS for mark in definition.iter_markers())
 
     def needs_backend(self, item: pytest.Item) -> bool:
+        """Tell whether the test has one of our markers or fixtures, or calls `current_device()`."""
         if self.marks(item) or our_fixtures(item):
             return True
         cls = getattr(item, "cls", None)
@@ -55,9 +59,10 @@ class Usage:
         return self._names_in(tuple(self._config.getini("markers")))
 
     def _is_ours(self, mark: pytest.Mark) -> bool:
-        """A marker that the suite registers too is ours only with arguments that mean something to us."""
+        """Tell whether a mark is ours. If the suite registers that name too, its arguments must make sense to us."""
         if mark.name.startswith("hw_") or mark.name not in self._others_markers():
             return True
+        # Imported only here, since most runs never come this far.
         from pytest_hwmatrix._model.backends import BACKENDS, normalise
         from pytest_hwmatrix._select.markers import read_markers
 
@@ -70,13 +75,19 @@ class Usage:
         return True
 
 
+def _is_bare_requires_backend(mark: pytest.Mark) -> bool:
+    """Tell whether this is `requires_backend` without arguments, which belongs to other projects."""
+    return mark.name == "requires_backend" and not mark.args and not mark.kwargs
+
+
 def _marker_names(lines: tuple[str, ...]) -> set[str]:
-    """Those that others have registered."""
-    return {line.partition(":")[0].partition("(")[0].strip() for line in lines if not line.endswith(SIGNATURE)}
+    """Return the names that others have registered, from lines such as "name(arguments): meaning"."""
+    forms = [line.partition(":")[0] for line in lines if not line.endswith(SIGNATURE)]
+    return {form.partition("(")[0].strip() for form in forms}
 
 
 def our_fixtures(item: pytest.Item) -> set[str]:
-    """Those that need a backend, less the ones that the suite has replaced with its own."""
+    """Return the test's fixtures that need a backend, less those that the suite has replaced with its own."""
     if PLACED_FIXTURES.isdisjoint(getattr(item, "fixturenames", ())):
         return set()
     return {
@@ -91,19 +102,22 @@ def is_test_case(item: pytest.Item) -> bool:
 
 
 def has_rank_tests(path: Path) -> bool:
-    """A guess from the source, before it is imported. pytest itself reports a file that can't be read."""
-    import ast
-
+    """Guess from a module's source, before it is imported, whether it has distributed tests. Only speed is at stake."""
     try:
         source = path.read_bytes()
-        nodes = ast.walk(ast.parse(source)) if b"mark.hw_distributed" in source else ()
-    except (OSError, SyntaxError, ValueError):
+        if b"mark.hw_distributed" not in source:
+            return False
+        tree = ast.parse(source)
+    except (OSError, SyntaxError, ValueError):  # pytest itself reports such a file
         return False
-    return any(isinstance(node, ast.Attribute) and node.attr == "hw_distributed" for node in nodes)
+    return any(isinstance(node, ast.Attribute) and node.attr == "hw_distributed" for node in ast.walk(tree))
 
 
 def _calls_current_device(cls: type) -> bool:
-    """Whether a `TestCase`'s methods or its module's setup do, or the functions of their own modules that they call."""
+    """Tell whether a `TestCase` calls `current_device()`.
+
+    This looks at its methods, at its module's setup, and at the functions of their own modules that these call.
+    """
     if not issubclass(cls, unittest.TestCase):
         return False
     bases = [base for base in cls.__mro__ if base.__module__ in sys.modules and base.__module__ != "unittest.case"]
@@ -111,14 +125,16 @@ def _calls_current_device(cls: type) -> bool:
     waiting += [getattr(sys.modules.get(cls.__module__), name, None) for name in ("setUpModule", "setup_module")]
     seen: set[types.FunctionType] = set()
     while waiting:
-        function = _function_behind(waiting.pop())
+        function = _function_in(waiting.pop())
         if function is None or function in seen:
             continue
         seen.add(function)
         names = set(_names_used(function.__code__))
         used = [function.__globals__[name] for name in names if name in function.__globals__]
-        has_package = "pytest_hwmatrix" in names or any(value is sys.modules["pytest_hwmatrix"] for value in used)
-        if any(value is current_device for value in used) or (has_package and "current_device" in names):
+        if any(value is current_device for value in used):
+            return True
+        uses_package = "pytest_hwmatrix" in names or any(value is sys.modules["pytest_hwmatrix"] for value in used)
+        if uses_package and "current_device" in names:
             return True
         waiting += [
             value for value in used if type(value) is types.FunctionType and value.__module__ == function.__module__
@@ -126,8 +142,11 @@ def _calls_current_device(cls: type) -> bool:
     return False
 
 
-def _function_behind(member: Any) -> types.FunctionType | None:
-    """By exact types, since asking a lazy object for an attribute could run anything."""
+def _function_in(member: Any) -> types.FunctionType | None:
+    """Return the plain function inside a class's member, if there is one.
+
+    This goes by exact types, since asking a lazy object for an attribute could run anything.
+    """
     if type(member) in (classmethod, staticmethod):
         member = member.__func__
     elif type(member) is property:
@@ -144,13 +163,8 @@ def _names_used(code: types.CodeType) -> Iterator[str]:
 
 
 def unittest_skip(item: pytest.Item) -> str | None:
-    """The reason, if one of unittest's decorators skips it."""
-    owners = (getattr(item, "cls", None), getattr(item, "function", None))
-    return next(
-        (
-            str(getattr(each, "__unittest_skip_why__", ""))
-            for each in owners
-            if getattr(each, "__unittest_skip__", False)
-        ),
-        None,
-    )
+    """Return the reason for which one of unittest's decorators skips the test, if one does."""
+    for decorated in (getattr(item, "cls", None), getattr(item, "function", None)):
+        if getattr(decorated, "__unittest_skip__", False):
+            return str(getattr(decorated, "__unittest_skip_why__", ""))
+    return None

@@ -1,4 +1,7 @@
-"""xdist: giving each worker its slot, and sharing one inventory and one list of tests."""
+"""Under xdist, gives each worker its slot, and shares one inventory and one list of tests.
+
+Every xdist controller loads this module, so it imports the rest only for a run that uses the plugin.
+"""
 
 import contextlib
 import functools
@@ -28,30 +31,42 @@ if TYPE_CHECKING:
 _KEY = "hwmatrix"
 # Fits all vendors' masks, without loading the table of backends into a run that may not use us.
 _MASK = re.compile("VISIBLE|AFFINITY_MASK|DEVICE_(SELECTOR|ORDINAL)")
-_INVENTORY, _MANIFEST, _FINDINGS = "inventory.json", "manifest.json", "findings.json"
-#: A worker's that holds for no other.
+# The documents that workers publish.
+_INVENTORY = "inventory.json"
+_MANIFEST = "manifest.json"
+_FINDINGS = "findings.json"
+#: The inventory of a worker that has hardware of its own.
 _OWN_INVENTORY = "own-inventory.json"
 
 
 class Controller:
-    """Always on under xdist, so it writes nothing and imports nothing heavy. `context` is None until it is used."""
+    """The plugin of xdist's controller. It tells the workers their slots, and takes the documents that they publish.
+
+    It is on in every run, so it writes no file. `context` is None unless an option has started the plugin.
+    """
 
     def __init__(
         self, config: pytest.Config, context: "Context | None", reporter: Callable[[], "Reporter"], *, is_halted: bool
     ) -> None:
-        self._config, self._context, self._reporter, self._is_halted = config, context, reporter, is_halted
+        self._config = config
+        self._context = context
+        self._reporter = reporter
+        self._is_halted = is_halted
+        #: By worker, a number that decides which devices it gets.
         self._slots: dict[Any, int] = {}
         self._folder: Path | None = None
         self._taken: set[str] = set()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
+        """Give a new worker its slot, and all that the controller knows."""
         # A worker that replaces a crashed one takes over its device.
         self._slots[node] = next(slot for slot in itertools.count() if slot not in self._slots.values())
         given: Json = {"slot": self._slots[node], "halted": self._is_halted, "masks": _masks()}
         node.workerinput[_KEY] = given
         try:
-            is_local, base = _compat.is_local(node), _compat.base_temp(self._config)
+            is_local = _compat.is_local(node)
+            base = _compat.base_temp(self._config)
         except IncompatibleError as error:
             given["error"] = str(error)  # for a worker that turns out to need us
             return
@@ -78,6 +93,7 @@ class Controller:
             self._take(name, document)
 
     def _take(self, name: str, document: str | bytes) -> None:
+        """Hand a worker's document to the reporter. Of a manifest or an inventory, only the first counts."""
         if name == _MANIFEST and name not in self._taken:
             self._reporter().take_manifest(json.loads(document))
         elif name == _FINDINGS:
@@ -88,21 +104,28 @@ class Controller:
 
 
 class Worker:
+    """An xdist worker's side: what the controller has told it, and how it publishes documents in return."""
+
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._given = config, (_compat.worker_input(config) or {}).get(_KEY, {})
+        self._config = config
+        worker_input = _compat.worker_input(config) or {}
+        self._given = worker_input.get(_KEY, {})
         if "error" in self._given:
             raise pytest.UsageError(self._given["error"])
         self.slot: int = self._given.get("slot", 0)
         self.count = _compat.worker_count(config)
         self.is_halted: bool = self._given.get("halted", False)
         self._folder = Path(self._given["folder"]) if "folder" in self._given else None
-        #: By its `--tx`, or by a conftest file that gives each worker a mask.
+        #: Its `--tx` may give it other hardware, and so may a conftest file that sets a mask for each worker.
         self.has_own_hardware = not self._given.get("are_alike") or self._given["masks"] != _masks()
-        #: Where it meets the other workers, if they see the same devices.
+        #: The folder that it shares with the other workers, if they see the same devices.
         self.shared_folder = None if self.has_own_hardware else self._folder
 
     def inventory(self, settings: Settings) -> "Detected":
-        """One worker detects for all. The cache can't promise that: it keeps no faults, and may be unwritable."""
+        """Return the machine's inventory, which one worker detects for all.
+
+        The cache can't promise that, since it keeps no faults and may be unwritable.
+        """
         from pytest_hwmatrix._probe.detect import CLEAN_UP_ALLOWANCE, look_up
 
         if "found" in self._given and (settings.plan is not None or not self.has_own_hardware):
@@ -125,7 +148,7 @@ class Worker:
         self._publish(_FINDINGS, findings)
 
     def _publish(self, name: str, document: Json) -> None:
-        """By file where possible, since a worker that is interrupted sends no output."""
+        """Pass a document to the controller. That is by file where possible: an interrupted worker sends no output."""
         text = json.dumps(document)
         if self._folder is not None:
             with contextlib.suppress(OSError):
@@ -135,6 +158,7 @@ class Worker:
 
 
 def _masks() -> dict[str, str]:
+    """Return the variables that hide devices from this process."""
     return {name: value for name, value in os.environ.items() if _MASK.search(name)}
 
 
@@ -144,6 +168,7 @@ def _document_of(inventory: "Inventory", cache: "CacheEntry | None") -> Json:
 
 
 def _found_in(document: Json) -> "Detected":
+    """Read what `_document_of` has written."""
     from pytest_hwmatrix._model.inventory import Inventory
     from pytest_hwmatrix._probe.detect import CacheEntry, Detected
 

@@ -4,7 +4,6 @@ A test that a limit ends is skipped, and so is one that passes after one. A race
 whose collectives disagree, fail it.
 """
 
-import functools
 import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.backends import SIMULATION_VARIABLE
 from pytest_hwmatrix._model.details import details_of
 from pytest_hwmatrix._model.errors import last_own_place, message_of, modules_passed_by
@@ -37,11 +37,11 @@ _IF_MEANT = "If the test means to do this, list it in the known-failures file (-
 
 
 class SimulatedRun:
-    """The hooks that judge each test by the simulation's log."""
+    """The plugin that reads the simulation's log after each phase of a test. `Judge` calls its `apply_log`."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.children = Follower()
-        config.add_cleanup(self.children.close)
+        self._children = Follower()
+        config.add_cleanup(self._children.close)
         self._has_only_a_cpu = os.environ.get(SIMULATION_VARIABLE) == "cpu"
         #: All the limits that the running test has met, in order.
         self._limits: dict[str, None] = {}
@@ -53,62 +53,69 @@ class SimulatedRun:
         #: A report that is made meanwhile is a subtest's.
         self._is_in_call = False
 
+    def have_children_used_a_device(self) -> bool:
+        """Tell whether a process that the running test has started has allocated on a simulated device."""
+        return self._children.has_used_a_device()
+
+    def has_met_a_limit(self, item: pytest.Item) -> bool:
+        """Tell whether the running test has met a limit, so that it is skipped if it passes."""
+        return bool(self._limits_met_by(item))
+
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
-    def pytest_runtest_setup_begins(self, item: pytest.Item) -> Generator[None]:
-        self.children.begin_test()
+    def pytest_runtest_setup_begins(self) -> Generator[None]:
+        self._children.begin_test()
         self._limits = {}
-        if LOG.shim is not None:
-            LOG.shim.watch_streams(_names_streams(item.path))
         return (yield)
 
     # Innermost, so that the watch on a test's devices finds them working.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self) -> Generator[None]:
-        yield from self._settling(is_setup=True)
+        yield from self._checking(is_setup=True)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None]:
         self._is_in_call = True
         try:
-            yield from self._settling(is_setup=False)
+            yield from self._checking(is_setup=False)
         finally:
             self._is_in_call = False
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None]:
-        yield from self._settling(is_setup=False)
+        yield from self._checking(is_setup=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
         if fixturedef.scope == "function":
             return (yield)
-        with self.children.copying() as record:
+        with self._children.copying() as record:
             self._fixtures[fixturedef] = record
             return (yield)
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         self._fixtures.pop(fixturedef, None)
 
-    def _settling(self, *, is_setup: bool) -> Generator[None]:
+    def _checking(self, *, is_setup: bool) -> Generator[None]:
+        """Wrap a phase, and look at the log however it ends."""
         try:
             yield
         except pytest.exit.Exception:
             raise
         except (Exception, SystemExit, pytest.fail.Exception, pytest.skip.Exception) as error:
-            self._settle(error, is_setup=is_setup)
+            self._raise_findings(error, is_setup=is_setup)
             raise
-        self._settle(None, is_setup=is_setup)
+        self._raise_findings(None, is_setup=is_setup)
 
-    def _settle(self, error: BaseException | None, *, is_setup: bool) -> None:
+    def _raise_findings(self, error: BaseException | None, *, is_setup: bool) -> None:
         """Fail a phase for what it has found, caught or not. After an assert, the next gets a new context."""
         __tracebackhide__ = False  # or pytest would say that all frames are hidden
         lost_by = None if LOG.shim is None else LOG.shim.settle()
-        self._disagreement = self.children.read(has_failed=error is not None)
-        self._findings = self.children.record.take_races()
+        self._disagreement = self._children.read(has_failed=error is not None)
+        self._findings = self._children.record.take_races()
         if lost_by is not None:
             self._findings.append(Finding(lost_by, _LOST.format(lost_by)))
         if not is_setup:  # a fixture's child may still wait while the test runs
-            self._findings += self.children.record.take_unseen_asserts()
+            self._findings += self._children.record.take_unseen_asserts()
         if self._disagreement is not None:
             pytest.fail(f"Among the processes that it started, {self._disagreement.text}\n{_IF_MEANT}", pytrace=False)
         if not self._findings:
@@ -117,50 +124,55 @@ class SimulatedRun:
         if not is_reported:
             raise RuntimeError(self._findings[0].message) from error
 
-    # Innermost of the wrappers that judge a report, so that they all see a skip.
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        on_cpu = self._is_on_cpu(item)
+    def apply_log(self, report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """Fail a phase for its findings, or skip it for the limit that has ended it or that it has passed after."""
         # A subtest is reported before its phase has ended, and a `TestCase` keeps its failure from the hooks.
-        self._disagreement = self._disagreement or self.children.read(has_failed=report.failed)
+        self._disagreement = self._disagreement or self._children.read(has_failed=report.failed)
         self._show_findings(report)
-        limit = None
-        if report.failed and call.excinfo is not None:
-            limit = self._explain(report, call.excinfo.value, item.config.rootpath, on_cpu=on_cpu)
 
-        record = self.children.record
-        for fixture in _fixtures_of(item):
-            if fixture in self._fixtures:
-                record.inherit(self._fixtures[fixture])
-        met = record.limits(on_cpu=on_cpu)
-        if limit is None and met and report.passed and call.when == "call":
-            limit = met[0].limit.needed
-        if limit is not None:
-            skip(report, item, reason_for(limit))
+        met = self._limits_met_by(item)
+        skipped_for = None
+        if report.failed and call.excinfo is not None:
+            skipped_for = self._explain(report, call.excinfo.value, item.config.rootpath, on_cpu=self._is_on_cpu(item))
+        elif met and report.passed and call.when == "call":
+            skipped_for = met[0].limit.needed
+        if skipped_for is not None:
+            skip(report, item, reason_for(skipped_for))
         elif report.failed:
             _name_limits(report, met)
 
-        needs = [*(each.limit.needed for each in met), *filter(None, [limit]), *record.bypassed]
-        self._limits |= dict.fromkeys(needs)
+        record = self._children.record
+        self._limits |= dict.fromkeys(each.limit.needed for each in met)
+        if skipped_for is not None:
+            self._limits[skipped_for] = None
+        self._limits |= dict.fromkeys(record.bypassed)
         if self._limits:
             _note(report, list(self._limits))
+
         self._findings = []
         self._disagreement = None
         if call.when == "call" and not self._is_in_call:
             record.forget_limits()
         elif call.when == "teardown":
-            self.children.end_test()
-        return report
+            self._children.end_test()
+
+    def _limits_met_by(self, item: pytest.Item) -> Sequence[Met]:
+        """List the limits that the running test has met, with those met in setting up its wider fixtures."""
+        record = self._children.record
+        for fixture in _compat.fixtures_given_to(item):
+            if fixture in self._fixtures:
+                record.inherit(self._fixtures[fixture])
+        return record.limits(on_cpu=self._is_on_cpu(item))
 
     def _is_on_cpu(self, item: pytest.Item) -> bool:
         case = case_of(item)
         return self._has_only_a_cpu or (case is not None and case.origin != "plain" and case.backend == "cpu")
 
     def _show_findings(self, report: pytest.TestReport) -> None:
-        """Put them on the report. That of a `TestCase` has the test's own outcome, and not what `_settle` raised."""
+        """Put the phase's findings on its report.
+
+        The report of a `TestCase` has the test's own outcome, and not what `_raise_findings` raised.
+        """
         messages = {finding.cause: finding.message for finding in self._findings}
         if self._disagreement is not None:
             text = self._disagreement.text
@@ -174,15 +186,16 @@ class SimulatedRun:
 
     def _explain(self, report: pytest.TestReport, error: BaseException, root: Path, *, on_cpu: bool) -> str | None:
         """Return the limit that has ended a test. Or else give its failure the place and reason it had in a child."""
-        if was_aborted(error) or modules_passed_by(error)[-1:] == [replay.__name__]:  # its ranks have judged that one
+        is_judged_by_ranks = modules_passed_by(error)[-1:] == [replay.__name__]
+        if is_judged_by_ranks or was_aborted(error):
             return None
         details = details_of(report)
         if self._disagreement is not None:
-            found = self._disagreement
-            details.where = last_own_place([(found.path, found.line)], root) or place_in_script(found.path, found.line)
-            details.cause = found.message
+            place = (self._disagreement.path, self._disagreement.line)
+            details.where = last_own_place([place], root) or place_in_script(*place)
+            details.cause = self._disagreement.message
             return None
-        deaths = self.children.record.deaths
+        deaths = self._children.record.deaths
         # pytest raises a wider fixture's exception again for each of its tests.
         earlier = [death for fixture in self._fixtures.values() for death in fixture.deaths if death not in deaths]
         ending = ending_of(Causes.of(error), [*deaths, *earlier], on_cpu=on_cpu)
@@ -200,31 +213,18 @@ class SimulatedRun:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """Skip a module whose import a limit has ended."""
         report = yield
         excinfo = getattr(getattr(report, "call", None), "excinfo", None)
         if not report.failed or excinfo is None:
             return report
-        self.children.read_log()
-        needed = ending_of(Causes.of(excinfo.value), self.children.record.deaths, on_cpu=self._has_only_a_cpu).limit
+        self._children.read_log()
+        needed = ending_of(Causes.of(excinfo.value), self._children.record.deaths, on_cpu=self._has_only_a_cpu).limit
         if needed is not None:
             report.outcome = "skipped"
             report.longrepr = (str(collector.path), 1, f"Skipped: {reason_for(needed)}")
             _note(report, [needed])
         return report
-
-
-def _fixtures_of(item: pytest.Item) -> list[pytest.FixtureDef[Any]]:
-    """Return the fixtures that a test has been given so far, with those that an override of theirs has asked for."""
-    request = getattr(item, "_request", None)
-    if not request:
-        return []
-    used = []
-    for name, given in request._fixture_defs.items():
-        used.append(given)
-        overridden = [each for each in request._arg2fixturedefs.get(name, ()) if each is not given]
-        while overridden and name in used[-1].argnames:
-            used.append(overridden.pop())
-    return used
 
 
 def _name_limits(report: pytest.TestReport, met: Sequence[Met]) -> None:
@@ -256,9 +256,3 @@ def _note(report: pytest.TestReport | pytest.CollectReport, limits: list[str]) -
     details_of(report).limits = limits
     if report.skipped:
         details_of(report).category = "insufficient"
-
-
-@functools.cache
-def _names_streams(path: Path) -> bool:
-    """Such a file's lines are noted from the start, so that a race can name both."""
-    return path.is_file() and b"Stream(" in path.read_bytes()

@@ -92,6 +92,12 @@ def test_use_is_the_tests_own_and_fail_spares_the_default(project):
         @on_npu
         @ranks
         def test_no_rank(): pass
+        @on_npu
+        def test_caught_a_limit():
+            try:
+                torch.ones(1).to_sparse().to("npu")
+            except Exception:
+                pass
         """,
     )
     run = project.pytest(*ON_NPU, "--hw-default-backend=npu", "--hw-on-untouched=fail")
@@ -103,6 +109,7 @@ def test_use_is_the_tests_own_and_fail_spares_the_default(project):
         "test_own_fixture": ("passed", True),
         "test_one_rank[npu]": ("passed", True),
         "test_no_rank[npu]": ("failed", False),
+        "test_caught_a_limit": ("skipped", None),
     }, run
     assert "without allocating anything on npu:0 and npu:1" in run.cases["test_no_rank[npu]"].message
 
@@ -110,11 +117,9 @@ def test_use_is_the_tests_own_and_fail_spares_the_default(project):
 def test_an_absent_default_backend_runs_nothing_and_fails(project):
     project.write("test_it.py", "def test_it(): open('ran', 'w').close()")
     run = project.pytest("--hw-default-backend=NPU", "--hw-report=run.json")
-    assert (run.status, (project.folder / "ran").exists(), project.read_json("run.json")["complete"]) == (
-        1,
-        False,
-        False,
-    )
+    assert run.status == 1
+    assert (project.folder / "ran").exists() is False
+    assert project.read_json("run.json")["complete"] is False
     assert "--hw-default-backend=npu needs npu; torch-npu is not installed" in run.stdout
     assert "did you mean 'npu'" in project.pytest("--hw-default-backend=npuu").stderr
 
@@ -122,7 +127,8 @@ def test_an_absent_default_backend_runs_nothing_and_fails(project):
 def test_a_vendor_that_keeps_no_count_is_unknown_and_counts_for_a_contract(project, machine):
     project.on(machine.patch_torch("other_builds", "mps")).write("test_it.py", "import torch\ndef test_it(): pass")
     run = project.pytest("--hw-default-backend=mps", "--hw-expect=mps", "--hw-report=run.json")
-    assert (run.status, fields(project, "backend", "touched")) == (0, {"test_it": ("mps", None)}), run
+    assert run.status == 0, run
+    assert fields(project, "backend", "touched") == {"test_it": ("mps", None)}, run
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +154,8 @@ def test_a_contract_counts_a_default_test_only_if_it_may_have_used_the_card(card
     )
     options = ("--hw-expect=cuda", "--hw-default-backend=cuda")
     idle = cards.pytest(*options, "-k", "not uses")
-    assert (idle.status, list(idle.outcomes.values())) == (1, ["passed"] * 2), idle
+    assert idle.status == 1, idle
+    assert list(idle.outcomes.values()) == ["passed"] * 2, idle
     assert "pass --hw-default-backend or --hw-device-param" in idle.stdout
     assert cards.pytest(*options).status == 0
 

@@ -106,7 +106,8 @@ def test_cuda_that_stops_starting_is_not_hidden_by_the_cache(project, machine):
         return run
 
     run = run_on_the_stale_cache("test_it.py", "--hw-report=run.json")
-    assert (run.status, run.outcomes) == (1, outcomes("error")), run
+    assert run.status == 1, run
+    assert run.outcomes == outcomes("error"), run
     assert "CUDA unknown error" in run.cases["test_falls_back"].message
     assert project.read_json("run.json")["inventory"]["backends"]["cuda"]["status"] == "broken"
     assert run_on_the_stale_cache("test_it.py::test_adopted").outcomes == {"test_adopted[cuda]": "error"}
@@ -235,7 +236,8 @@ def test_nvlink_that_goes_down_is_an_error(project, machine):
     assert project.pytest().outcomes == {"test_it": "passed"}
     (machine.folder / "nvml.txt").write_text(nvidia.nvml_table(nvidia.pcie(2)))
     run = project.pytest()
-    assert (run.outcomes, "are down now" in run.output) == ({"test_it": "error"}, True), run
+    assert run.outcomes == {"test_it": "error"}, run
+    assert "are down now" in run.output, run
 
 
 def test_only_a_refusal_of_a_dtype_is_a_skip(project, machine):
@@ -259,4 +261,5 @@ def test_workers_with_masks_of_their_own_each_detect_their_cards(project, machin
     project.on(machine.nvml(gpus).cuda(gpus)).write("test_it.py", source)
     workers = [f"--tx=popen//env:CUDA_VISIBLE_DEVICES={card}" for card in range(2)]
     run = project.pytest("--dist=each", *workers, "--hw-backends=cuda", "--hw-report=run.json")
-    assert (run.status, "2 passed" in run.stdout) == (0, True), run
+    assert run.status == 0, run
+    assert "2 passed" in run.stdout, run

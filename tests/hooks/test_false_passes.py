@@ -57,7 +57,8 @@ def bad():
 def test_teardown(bad): ...
 """
     run = project.write("test_it.py", DEAD_CONTEXT + tests).pytest("--hw-simulate=sim")
-    assert (run.status, list(run.outcomes.values())) == (1, ["xfailed", "failed", "failed", "error"]), run
+    assert run.status == 1, run
+    assert list(run.outcomes.values()) == ["xfailed", "failed", "failed", "error"], run
 
 
 @needs("torch")
@@ -173,7 +174,8 @@ def test_a_fixture_that_pytest_did_not_rebuild_is_an_error(project, npu):
 def test_repeated_options_add_up(project):
     project.write("test_it.py", "def test_it(hw_device): ...")
     run = project.pytest("--hw-expect", "musa>=2", "--hw-expect", "cpu")
-    assert (run.status, "promised musa>=2" in run.stdout) == (1, True), run
+    assert run.status == 1, run
+    assert "promised musa>=2" in run.stdout, run
     run = project.pytest("--hw-backends=musa", "--hw-backends=cpu")
     assert run.outcomes == {"test_it[cpu]": "passed", "test_it[musa]": "skipped"}, run
     assert "promised musa" in project.hwmatrix("doctor", "--expect=musa", "--expect=cpu").stdout
@@ -207,7 +209,8 @@ def test_it():
 """
     project.write("test_it.py", DEAD_CONTEXT + tests).pytest("--hw-simulate=sim", "--hw-report=run.json")
     (result,) = project.read_json("run.json")["results"]
-    assert (result["outcome"], result.get("context_lost")) == ("passed", None)
+    assert result["outcome"] == "passed"
+    assert result.get("context_lost") is None
 
 
 @needs("pytest_rerunfailures")

@@ -67,7 +67,8 @@ def test_each_kind(project, workers):
         "mistake": ("error", None),
         "mistake_too": ("error", None),
     }, run
-    assert (results["skipped"]["category"], results["crashes"]["backend"]) == ("excluded", None)
+    assert results["skipped"]["category"] == "excluded"
+    assert results["crashes"]["backend"] is None
     assert results["fails"]["reason"] == "listed as fail in known.txt:3: no complex numbers"
     assert "known failures: 7 of 12 entries in known.txt used, for 11 tests" in run.stdout
     assert "entries that match no test:\n  line 12: fail test_it.py::test_renamed\n" in run.stdout
@@ -93,7 +94,8 @@ def test_an_entry_is_stale_only_where_all_tests_were_collected(project, argument
 
 def test_a_bad_or_missing_file_is_refused(project):
     run = project.write("known.txt", "[cpu]\nxfail a").pytest("--hw-known=known.txt")
-    assert (run.status, "known.txt, line 2: 'xfail' is no kind" in run.stderr) == (4, True), run
+    assert run.status == 4, run
+    assert "known.txt, line 2: 'xfail' is no kind" in run.stderr, run
     assert "makes it from a run's report" in project.pytest("--hw-known=none.txt").stderr
 
 

@@ -125,8 +125,10 @@ def test_a_session_fixture_is_built_once_per_device(suite):
 def test_the_header_the_table_and_the_reasons(suite):
     run = suite[1]
     assert "hwmatrix: cpu, npu (2 x Ascend910B2, 68.7 GB); torch 2." in run.stdout
-    assert (run.row("cpu"), run.row("npu")) == ([7, 0, 1, 2, 0], [10, 0, 1, 3, 1])
-    assert (run.row("mlu"), run.row("accelerator")) == ([0, 0, 0, 1, 0], [0, 0, 0, 1, 0])
+    assert run.row("cpu") == [7, 0, 1, 2, 0]
+    assert run.row("npu") == [10, 0, 1, 3, 1]
+    assert run.row("mlu") == [0, 0, 0, 1, 0]
+    assert run.row("accelerator") == [0, 0, 0, 1, 0]
     assert "1  [mlu] needs mlu; torch-mlu is not installed" in run.stdout
     assert "SKIPPED [1] test_it.py:" in run.stdout
 
@@ -146,7 +148,8 @@ def test_errors_name_the_test_and_say_what_to_do(suite):
 def test_junit_has_the_backend_and_the_category(suite):
     cases = suite[1].cases
     assert cases["test_three[npu]"].properties == {"hw_backend": "npu", "hw_skip_category": "insufficient"}
-    assert (cases["test_case"].properties, cases["test_plain"].properties) == ({"hw_backend": "npu"}, {})
+    assert cases["test_case"].properties == {"hw_backend": "npu"}
+    assert cases["test_plain"].properties == {}
 
 
 @needs("xdist", "pytest_randomly")

@@ -49,7 +49,8 @@ def test_settings_in_every_kind_of_file(project, name, text):
 )
 def test_a_bad_option_is_refused_before_any_test(project, arguments, words):
     run = project.write("test_it.py", TEST).pytest(*arguments)
-    assert (run.status, run.cases) == (4, {}), run
+    assert run.status == 4, run
+    assert run.cases == {}, run
     assert words in run.stderr
     assert "Traceback" not in run.output
 
@@ -58,7 +59,8 @@ def test_a_path_after_a_space_that_loses_the_ini_file_is_refused(project):
     project.write("repo/tests/pytest.ini", "[pytest]").write("repo/tests/test_it.py", TEST).write("out/run.json", "")
     project.write("pytest.ini", "[pytest]")
     run = project.pytest("repo/tests", "--hw-report", "out/run.json")
-    assert (run.status, "Write --hw-report=out/run.json" in run.stderr) == (4, True)
+    assert run.status == 4
+    assert "Write --hw-report=out/run.json" in run.stderr
     assert project.pytest("repo/tests", "--hw-report=out/run.json").status == 0
 
 
@@ -73,7 +75,8 @@ def test_a_path_after_a_space_that_loses_the_ini_file_is_refused(project):
 def test_flags_apply_to_detect_in_a_conftest(project, option, found):
     project.write("conftest.py", "import pytest_hwmatrix\nopen('found', 'w').write(pytest_hwmatrix.detect().evidence)")
     project.pytest(option, "-s")
-    assert (project.read("found"), (project.folder / "mine").exists()) == (found, found == "real")
+    assert project.read("found") == found
+    assert (project.folder / "mine").exists() == (found == "real")
 
 
 def test_two_reports_in_one_value_a_note_in_the_ini_file_and_plain_skips_beside_the_table(project):
@@ -88,7 +91,8 @@ def test_two_reports_in_one_value_a_note_in_the_ini_file_and_plain_skips_beside_
         """,
     )
     run = project.pytest("--hw-report=a,b.json, c.md")
-    assert (project.read_json("a,b.json")["runner"], project.read("c.md")[:2]) == ("box#1", "##"), run
+    assert project.read_json("a,b.json")["runner"] == "box#1", run
+    assert project.read("c.md")[:2] == "##", run
     assert "1  [plain tests] the old way" in run.stdout
 
 

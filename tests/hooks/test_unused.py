@@ -100,7 +100,8 @@ def test_collecting_a_marked_suite_touches_nothing(project, machine):
         """,
     )
     lines = project.pytest("--collect-only", "-q", "--hw-refresh").stdout.splitlines()
-    assert (lines[0], lines[-1]) == ("test_it.py::test_it[cpu]", "found [] False False []")
+    assert lines[0] == "test_it.py::test_it[cpu]"
+    assert lines[-1] == "found [] False False []"
 
 
 OWN_NAMES = """
@@ -171,7 +172,8 @@ def test_mentioning_us_is_not_using_us(project, machine):
         """,
     )
     run = project.pytest()
-    assert (run.outcomes, run.cases["test_it"].properties) == ({"test_it": "passed"}, {}), run
+    assert run.outcomes == {"test_it": "passed"}, run
+    assert run.cases["test_it"].properties == {}, run
     assert not (machine.folder / "cache").exists()
 
 
@@ -261,6 +263,12 @@ def test_pytest_does_not_rewrite_our_modules(project):
     assert run.outcomes == {"test_it[cpu]": "passed"}, run
 
 
-def test_no_finder_of_ours_is_left_among_pythons(project):
-    source = "import sys\ndef test_it(): assert 'hwmatrix' not in str(sys.meta_path)"
-    assert project.write("test_it.py", source).pytest().status == 0
+def test_a_marked_suite_on_the_cpu_loads_no_feature_that_it_does_not_use(project):
+    project.with_new_interpreters().write("test_it.py", "def test_it(hw_device): ...").write(
+        "conftest.py", "import sys\ndef pytest_unconfigure(): print('loaded', *sys.modules)"
+    )
+    project.pytest()  # the first run probes
+    loaded = project.pytest().stdout.partition("loaded ")[2].split()
+    ours = {name.split(".")[1] for name in loaded if name.startswith("pytest_hwmatrix.")}
+    assert "_select" in ours
+    assert not ours & {"_ranks", "_simulate", "_smoke", "_lease", "_output", "_fleet", "_torch"}

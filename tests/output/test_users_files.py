@@ -12,7 +12,7 @@ import pytest
 
 from harness import REPOSITORY, needs, posix_only, wait_until
 from pytest_hwmatrix._cli.main import main
-from pytest_hwmatrix._hooks.options import named_reports
+from pytest_hwmatrix._hooks.old_reports import named_reports
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._output.kinds import may_replace
 from pytest_hwmatrix._output.writing import write_report
