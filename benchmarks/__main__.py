@@ -8,11 +8,12 @@ from tabulate import tabulate
 
 from benchmarks.measure import Workspace
 
-GROUPS = ("overhead", "scale", "adoption", "ranks", "sharing", "merge", "files", "page", "simulation")
+GROUPS = ("overhead", "scale", "ranks", "sharing", "merge", "files", "page", "simulation", "operators")
 
 
 def main(names: list[str]) -> int:
-    if unknown := set(names) - set(GROUPS):
+    unknown = set(names) - set(GROUPS)
+    if unknown:
         sys.exit(f"unknown benchmark {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
     rows = []
     for name in names or GROUPS:

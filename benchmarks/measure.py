@@ -1,14 +1,12 @@
 """Timing whole commands side by side."""
 
 import os
-import re
 import statistics
 import subprocess
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +15,8 @@ Action = Callable[[], object]
 
 
 class Row(NamedTuple):
+    """One measured value, with the figures that it comes from and its target."""
+
     what: str
     value: float
     unit: str
@@ -32,7 +32,9 @@ class Row(NamedTuple):
     def cells(self) -> list[str]:
         bounds = (("at most", self.at_most), ("at least", self.at_least))
         target = "".join(f"{word} {bound:g}{self.unit}" for word, bound in bounds if bound is not None)
-        verdict = "MISSED" if self.is_missed else "met" if target else ""
+        verdict = ""
+        if target:
+            verdict = "MISSED" if self.is_missed else "met"
         return [self.what, f"{self.value:.3g}{self.unit}", target, verdict, self.basis]
 
 
@@ -41,7 +43,7 @@ def ratio(what: str, one: float, other: float, *, at_most: float | None = None, 
 
 
 def medians(rounds: int, *actions: Action, warm_up: bool = True) -> list[float]:
-    """The actions take turns, so that a busy moment hits them alike."""
+    """Return each action's median time. They take turns, so that a busy moment hits them alike."""
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(rounds + warm_up):
         for action, taken in zip(actions, times, strict=True):
@@ -52,6 +54,8 @@ def medians(rounds: int, *actions: Action, warm_up: bool = True) -> list[float]:
 
 
 class Workspace:
+    """A folder for one group's files, and the commands that run in it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.environment = {
@@ -64,9 +68,9 @@ class Workspace:
     def write(self, name: str, text: str) -> None:
         (self.folder / name).write_text(textwrap.dedent(text))
 
-    def python(self, *arguments: str, under: Sequence[str] = ()) -> Callable[[], str]:
+    def python(self, *arguments: str) -> Callable[[], str]:
         def run() -> str:
-            command = [*under, sys.executable, *arguments]
+            command = [sys.executable, *arguments]
             done = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
             if done.returncode:
                 raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
@@ -74,22 +78,8 @@ class Workspace:
 
         return run
 
-    def pytest(self, *arguments: str, plugin: bool = True, under: Sequence[str] = ()) -> Callable[[], str]:
+    def pytest(self, *arguments: str, plugin: bool = True) -> Callable[[], str]:
         # Other plugins would slow both sides, and so flatter the ratios.
         wanted = {"hwmatrix" if plugin else None, "xdist" if "-n4" in arguments else None}
         blocked = [f"-pno:{entry.name}" for entry in entry_points(group="pytest11") if entry.name not in wanted]
-        return self.python("-m", "pytest", "-q", *blocked, *arguments, under=under)
-
-    def instructions(self, name: str, *, plugin: bool = True) -> int:
-        """What pytest's own process executes for that file, by valgrind. A busy machine does not change it."""
-        log = self.folder / f"{name}-{plugin}.valgrind"
-        counter = ["valgrind", "--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={os.devnull}"]
-        self.pytest(name, plugin=plugin, under=[*counter, f"--log-file={log}"])()
-        return int(re.findall(r"I\s+refs:\s+([\d,]+)", log.read_text())[-1].replace(",", ""))
-
-    def instruction_ratio(self, what: str, ours: str, plain: str, *, at_most: float) -> Row:
-        """Both files must have been run before, so that the caches are warm."""
-        with ThreadPoolExecutor() as pool:
-            other = pool.submit(self.instructions, plain, plugin=False)
-            one = self.instructions(ours)
-        return Row(f"{what}, in instructions", one / other.result(), "x", f"{one:.3g} / {other.result():.3g}", at_most)
+        return self.python("-m", "pytest", "-q", *blocked, *arguments)

@@ -1,4 +1,4 @@
-"""Run by `benchmarks.simulation` in a process that has a simulated device."""
+"""Run by the `simulation` and `operators` groups, in a process that has a simulated device."""
 
 import copy
 import itertools
@@ -20,8 +20,9 @@ UNINITIALISED = ("empty", "new_empty", "resize_")
 
 
 def timed(prepare: Callable[[Any], Callable[[], object]], rounds: int) -> list[float]:
-    """(simulated, CPU), taking turns."""
-    actions, times = [prepare(DEVICE), prepare("cpu")], ([], [])
+    """Return the median time on the simulated device and on the CPU, which take turns."""
+    actions = [prepare(DEVICE), prepare("cpu")]
+    times = ([], [])
     for _ in range(rounds):
         for action, taken in zip(actions, times, strict=True):
             start = time.perf_counter()
@@ -38,22 +39,25 @@ def time_all() -> None:
     )
     llama = LlamaForCausalLM(config).eval()
 
-    def operator(device: Any) -> Callable[[], object]:
-        one = torch.ones(4, device=device)
-        return lambda: [one + one for _ in range(1000)]
-
     def generation(device: Any) -> Callable[[], object]:
-        model, prompt = copy.deepcopy(llama).to(device), torch.tensor([[3, 4, 5]], device=device)
+        model = copy.deepcopy(llama).to(device)
+        prompt = torch.tensor([[3, 4, 5]], device=device)
         return lambda: model.generate(prompt, min_new_tokens=16, max_new_tokens=16, do_sample=False)
 
     def training(device: Any) -> Callable[[], object]:
-        model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 2).to(
-            device
-        )
-        optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(8, 64, 128).to(device)
-        return lambda: (model(batch).square().mean().backward(), optimizer.step(), optimizer.zero_grad())
+        layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+        model = torch.nn.TransformerEncoder(layer, 2).to(device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        batch = torch.randn(8, 64, 128).to(device)
 
-    print(json.dumps({"operator": timed(operator, 51), "generate": timed(generation, 21), "step": timed(training, 21)}))
+        def step() -> None:
+            model(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    print(json.dumps({"generate": timed(generation, 21), "step": timed(training, 21)}))
 
 
 def compare_operators(skip: int) -> None:
@@ -91,7 +95,7 @@ def compare(operator: Any, arguments: Any) -> None:
 
 
 def run(operator: Any, arguments: Any) -> Any:
-    """Its results, and the gradients of its inputs."""
+    """Return an operator's results, and the gradients of its inputs."""
     torch.manual_seed(0)
     first, args, kwargs = arguments
     results = operator(first, *args, **kwargs)

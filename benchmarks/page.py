@@ -9,7 +9,8 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.measure import Row, Workspace
 
-TESTS, RUNNERS = 50_000, 30
+TESTS = 50_000
+RUNNERS = 30
 BACKENDS = ("cpu", "cuda", "rocm", "npu", "xpu")
 #: Each in turn, with the earlier ones still in force.
 STEPS = [

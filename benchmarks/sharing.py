@@ -3,7 +3,9 @@
 from benchmarks.measure import Row, Workspace, medians
 from pytest_hwmatrix._lease import Claim, Queue
 
-TESTS, SLEEP, LEASES = 80, 0.1, 1000
+TESTS = 80
+SLEEP = 0.1
+LEASES = 1000
 # Exclusive, so that the tests can only overlap if the workers really have a device each.
 SUITE = f"""
 import time, pytest, torch
@@ -28,7 +30,8 @@ def measure(space: Workspace) -> list[Row]:
         moments = [float(word) for word in (space.folder / "times").read_text().split()]
         return max(moments) - min(moments)
 
-    alone, four = span(), span("-n4")
+    alone = span()
+    four = span("-n4")
     *others, queue = (Queue(space.folder / "locks") for _ in range(8))
     for number, other in enumerate(others):
         other.acquire(Claim(cards=(f"card {number}",), exclusive=True), 1)
