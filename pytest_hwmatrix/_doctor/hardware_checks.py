@@ -27,7 +27,7 @@ from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _NO_CARDS = not_applicable("there is no accelerator")
 _PAIRS_SHOWN = 16
-# GB10 has no PCIe link to its GPU, and reports a meaningless x1.
+#: GB10 has no PCIe link to its GPU, and reports a meaningless x1.
 _NO_PCIE = ("12.1",)
 _PEER_REMEDY = "Reseat the bridge, or restart the fabric manager; `nvidia-smi topo -p2p n` shows each pair."
 _FABRIC_REMEDY = (
@@ -36,10 +36,12 @@ _FABRIC_REMEDY = (
 
 
 def counts(seen: Observations) -> Finding:
+    """Check that the bus, the driver, the masks and torch agree on the number of cards."""
     return worst_of((_counts_of(name, seen) for name in _backends_with_hardware(seen)), _NO_CARDS)
 
 
 def mask(seen: Observations) -> Finding:
+    """Check that no mask hides cards by mistake."""
     masked = [name for name in _backends_with_hardware(seen) if masks_in_force(name, seen.inventory.masks)]
     if seen.inventory.evidence != "real":
         return not_applicable("the machine is simulated")
@@ -47,12 +49,14 @@ def mask(seen: Observations) -> Finding:
 
 
 def container(seen: Observations) -> Finding:
+    """Check that every card on the PCI bus is offered to this process, or is set aside on purpose."""
     names = _backends_with_hardware(seen)
     if names and seen.pci_cards is None:
         return could_not_run("the PCI bus can't be read here")
     findings = []
     for name in names:
-        on_bus, given = _on_bus(name, seen), _in_driver(name, seen)
+        on_bus = _on_bus(name, seen)
+        given = _in_driver(name, seen)
         if on_bus and given is not None and given + _set_aside(name, seen) < on_bus:
             found = f"{are_present(on_bus, spec_of(name).hardware)} on the PCI bus, but "
             if seen.in_container:
@@ -61,9 +65,8 @@ def container(seen: Observations) -> Finding:
             else:
                 remedy = "Load the vendor's driver, and see with `lspci -k` and `dmesg` which driver has the others."
                 findings.append(warning(f"{found}the driver offers {given}", remedy))
-    return worst_of(
-        findings, ok("every card on the bus is offered here, or is set aside for others") if names else _NO_CARDS
-    )
+    fine = ok("every card on the bus is offered here, or is set aside for others") if names else _NO_CARDS
+    return worst_of(findings, fine)
 
 
 def _backends_with_hardware(seen: Observations) -> list[str]:
@@ -76,7 +79,7 @@ def _backends_with_hardware(seen: Observations) -> list[str]:
 
 
 def _on_bus(name: str, seen: Observations) -> int | None:
-    """None also where the bus shows nothing of cards that exist, as under WSL."""
+    """Count a backend's cards on the PCI bus. Zero counts as unknown, since under WSL the bus shows no cards."""
     return sum(card.vendor == spec_of(name).vendor for card in seen.pci_cards or ()) or None
 
 
@@ -88,6 +91,7 @@ def _set_aside(name: str, seen: Observations) -> int:
 
 
 def _in_driver(name: str, seen: Observations) -> int | None:
+    """Count the cards that the driver offers, or return None if that is unknown."""
     listed = len(known_to_driver(seen.inventory.cards_of(name)))
     if listed:
         return listed
@@ -98,11 +102,13 @@ def _in_driver(name: str, seen: Observations) -> int | None:
 
 
 def _after_masks(name: str, seen: Observations, in_driver: int | None) -> int | None:
+    """Count the cards that the masks leave of those in the driver, or return None if that is uncertain."""
     masks = masks_in_force(name, seen.inventory.masks)
     if in_driver is None or not masks:
         return in_driver
     uuids = [card.uuid for card in known_to_driver(seen.inventory.cards_of(name))] or [None] * in_driver
-    if (visible := vendor_of(name).count_visible(masks, uuids)) is not None:
+    visible = vendor_of(name).count_visible(masks, uuids)
+    if visible is not None:
         return visible
     left = vendor_of(name).left_by_masks(masks, in_driver)
     is_plain = all(entry.strip().isdigit() for value in masks.values() for entry in value.split(","))
@@ -111,24 +117,33 @@ def _after_masks(name: str, seen: Observations, in_driver: int | None) -> int | 
 
 
 def _counts_of(name: str, seen: Observations) -> Finding:
-    in_driver, backend = _in_driver(name, seen), seen.inventory.backend(name)
-    allowed, usable = _after_masks(name, seen, in_driver), len(backend.devices) + len(backend.unused)
-    steps = {"PCI bus": _on_bus(name, seen), "driver": in_driver, "after masks": allowed, "torch": usable}
+    """Count one backend's cards at each step from the bus to torch, and say at which some drop out."""
+    backend = seen.inventory.backend(name)
+    on_bus = _on_bus(name, seen)
+    in_driver = _in_driver(name, seen)
+    allowed = _after_masks(name, seen, in_driver)
+    in_torch = len(backend.devices) + len(backend.unused)
+    steps = {"PCI bus": on_bus, "driver": in_driver, "after masks": allowed, "torch": in_torch}
     found = f"{name}: " + ", ".join(f"{step} {'unknown' if count is None else count}" for step, count in steps.items())
-    sliced = any(card.mig for card in seen.inventory.cards_of(name))
-    if allowed is not None and usable < allowed and not sliced and not seen.is_not_ours(name):
+    is_sliced = any(card.mig for card in seen.inventory.cards_of(name))
+    if allowed is not None and in_torch < allowed and not is_sliced and not seen.is_not_ours(name):
         remedy = "The driver offers cards that torch does not use: see the software and cards checks."
         finding = warning if backend.status == "absent" else failed
         return finding(f"{found} (cards drop out in torch)", remedy)
-    if in_driver is not None and in_driver + _set_aside(name, seen) < (steps["PCI bus"] or 0):
+    if in_driver is not None and in_driver + _set_aside(name, seen) < (on_bus or 0):
         return warning(f"{found} (cards drop out in the driver)", "See visibility.container.")
-    return ok(found + (" (the mask leaves some out)" if allowed is not None and allowed < (in_driver or 0) else ""))
+    if allowed is not None and allowed < (in_driver or 0):
+        return ok(f"{found} (the mask leaves some out)")
+    return ok(found)
 
 
 def _mask_of(name: str, seen: Observations) -> Finding:
+    """Judge one backend's masks: whether they hide every card, or have an invalid entry."""
     masks = masks_in_force(name, seen.inventory.masks)
-    shown, values = describe_masks(masks), [value.strip() for value in masks.values()]
-    allowed = _after_masks(name, seen, _in_driver(name, seen) or len(seen.inventory.cards_of(name)) or None)
+    shown = describe_masks(masks)
+    values = [value.strip() for value in masks.values()]
+    card_count = _in_driver(name, seen) or len(seen.inventory.cards_of(name))
+    allowed = _after_masks(name, seen, card_count or None)
     unset = f"Unset {' and '.join(masks)}, or list the cards as 0,1: each once, ascending, without spaces."
     if allowed == 0 and "" in values:
         return warning(f"{shown} hides every card; an unset shell variable often causes this", unset)
@@ -145,6 +160,7 @@ def _mask_of(name: str, seen: Observations) -> Finding:
 
 
 def lost(seen: Observations) -> Finding:
+    """Check that every card and every device answers."""
     inventory = seen.inventory
     findings = [
         failed(f"card {number}: {card.problem}", vendor_of(name).fault_advice)
@@ -152,59 +168,59 @@ def lost(seen: Observations) -> Finding:
         for number, card in enumerate(inventory.cards)
         if card.problem and card.vendor == spec_of(name).vendor
     ]
-    findings += [
-        failed(
-            f"{inventory.device_string(name, device.index)}: {device.problem}",
-            remedy_for(str(device.problem)) or vendor_of(name).fault_advice,
-        )
-        for name, backend in inventory.backends.items()
-        for device in backend.faulty
-        if not (device.busy or ((card := inventory.card_of(device)) and card.problem))
-    ]
-    findings += [
-        warning(describe_fault(inventory, name, device), BUSY_REMEDY)
-        for name, backend in inventory.backends.items()
-        for device in backend.faulty
-        if device.busy
-    ]
-    has_cards = seen.nvidia_cards() or seen.accelerators()
-    return worst_of(
-        findings, ok("every card answers") if has_cards else without_nvml(seen) or not_applicable("there is no card")
-    )
+    for name, backend in inventory.backends.items():
+        for device in backend.faulty:
+            card = inventory.card_of(device)
+            if device.busy:
+                findings.append(warning(describe_fault(inventory, name, device), BUSY_REMEDY))
+            elif not (card and card.problem):  # a card's own problem is listed above
+                remedy = remedy_for(str(device.problem)) or vendor_of(name).fault_advice
+                findings.append(failed(f"{inventory.device_string(name, device.index)}: {device.problem}", remedy))
+    if seen.nvidia_cards() or seen.accelerators():
+        return worst_of(findings, ok("every card answers"))
+    return worst_of(findings, without_nvml(seen) or not_applicable("there is no card"))
 
 
 def compute_mode(seen: Observations) -> Finding:
-    cards, findings = seen.nvidia_cards(), []
+    """Check that any number of processes may compute on each card."""
+    cards = seen.nvidia_cards()
+    prohibited = [number for number, card in cards.items() if card.compute_mode == "prohibited"]
+    exclusive = [number for number, card in cards.items() if card.compute_mode == "exclusive"]
     remedy = "Run `nvidia-smi -c DEFAULT` as root."
-    if prohibited := [number for number, card in cards.items() if card.compute_mode == "prohibited"]:
+    findings = []
+    if prohibited:
         findings.append(failed(f"compute is prohibited on {name_cards(prohibited)}", remedy))
-    if exclusive := [number for number, card in cards.items() if card.compute_mode == "exclusive"]:
+    if exclusive:
         findings.append(warning(f"only one process at a time may use {name_cards(exclusive)}", remedy))
-    return without_nvml(seen) or worst_of(findings, _all_read(seen, "compute_mode", "the default compute mode"))
+    return without_nvml(seen) or worst_of(findings, _ok_if_reported(seen, "compute_mode", "the default compute mode"))
 
 
 def mig(seen: Observations) -> Finding:
-    if sliced := [number for number, card in seen.nvidia_cards().items() if card.mig]:
+    """Check that no card is split into MIG slices."""
+    sliced = [number for number, card in seen.nvidia_cards().items() if card.mig]
+    if sliced:
         found = f"MIG is on for {name_cards(sliced)}: a process sees slices, with no NVLink and no NCCL between them"
         return warning(found, "For training on several GPUs, run `nvidia-smi -mig 0` as root.")
-    return without_nvml(seen) or _all_read(seen, "mig", "MIG is off")
+    return without_nvml(seen) or _ok_if_reported(seen, "mig", "MIG is off")
 
 
 def models(seen: Observations) -> Finding:
+    """Check that each backend's cards are of one model."""
     findings = []
     for name, backend in seen.inventory.backends.items():
         listed = backend.devices or known_to_driver(seen.inventory.cards_of(name))
-        found = Counter(each.name for each in listed if each.name and name != "cpu")
-        text = f"{name}: " + ", ".join(f"{count} x {model}" for model, count in found.items())
-        if len(found) > 1:
+        by_model = Counter(card.name for card in listed if card.name and name != "cpu")
+        text = f"{name}: " + ", ".join(f"{count} x {model}" for model, count in by_model.items())
+        if len(by_model) > 1:
             remedy = "The slowest and smallest card sets the pace: mask down to one model, by UUID."
             findings.append(warning(f"{text} are unlike", remedy))
-        elif found:
+        elif by_model:
             findings.append(ok(text))
     return worst_of(findings, not_applicable("there is no card"))
 
 
 def memory_errors(seen: Observations) -> Finding:
+    """Check that no card has had an uncorrectable memory error."""
     findings = [
         failed(
             f"card {number} has had {card.uncorrected_errors} uncorrectable memory errors since the driver was loaded",
@@ -214,18 +230,22 @@ def memory_errors(seen: Observations) -> Finding:
         if card.uncorrected_errors
     ]
     return without_nvml(seen) or worst_of(
-        findings, _all_read(seen, "uncorrected_errors", "no uncorrectable memory error")
+        findings, _ok_if_reported(seen, "uncorrected_errors", "no uncorrectable memory error")
     )
 
 
-def _all_read(seen: Observations, fact: str, found: str) -> Finding:
+def _ok_if_reported(seen: Observations, fact: str, found: str) -> Finding:
+    """Return the finding for cards without a fault, which counts only if some card reports that field."""
     if all(getattr(card, fact) is None for card in seen.nvidia_cards().values()):
         return could_not_run("the cards do not report it")
     return ok(found)
 
 
 def groups(seen: Observations) -> Finding:
-    """Never a warning: bridged pairs, meshes and plain PCIe are all as their builders meant them."""
+    """Describe the groups of cards that fast links join.
+
+    It never warns: bridged pairs, meshes and plain PCIe are all as their builders meant them.
+    """
     links = seen.inventory.links
     if not links:
         return not_applicable("there is no pair of cards")
@@ -234,17 +254,19 @@ def groups(seen: Observations) -> Finding:
     fast = {link.cards for link in links if link.kind in FAST_LINKS}
     if not fast:
         return ok("the cards have no working NVLink, XGMI or HCCS, and talk over PCIe")
-    remaining, found = sorted({card for pair in fast for card in pair}), []
+    remaining = sorted({card for pair in fast for card in pair})
+    joined = []
     while len(group := largest_group(remaining, lambda one, other: (one, other) in fast)) > 1:
-        found.append("[" + ", ".join(map(str, group)) + "]")
+        joined.append("[" + ", ".join(map(str, group)) + "]")
         remaining = [card for card in remaining if card not in group]
     name = " and ".join(sorted({FAST_LINKS[link.kind] for link in links if link.kind in FAST_LINKS}))
     slow = [link.cards for link in links if link.kind not in FAST_LINKS]
     outside = f"; pairs without it: {_some_pairs(slow)}" if slow else ""
-    return ok(f"{name} joins every pair of cards in {' and '.join(found)}{outside}")
+    return ok(f"{name} joins every pair of cards in {' and '.join(joined)}{outside}")
 
 
 def link_count(seen: Observations) -> Finding:
+    """Check that no card has fewer NVLinks up than the others of its model."""
     cards = {number: card for number, card in seen.nvidia_cards().items() if card.nvlinks is not None and not card.mig}
     switched = any(link.switched for link in seen.inventory.links)
     remedy = "Fit or reseat the bridge or the card; `nvidia-smi nvlink -s` shows each link."
@@ -262,10 +284,13 @@ def link_count(seen: Observations) -> Finding:
 
 
 def peer_access(seen: Observations) -> Finding:
-    links, findings = seen.inventory.links, []
-    if off := [link for link in links if link.problem and "peer access" in link.problem]:
-        pairs = _some_pairs([link.cards for link in off])
-        findings.append(failed(f"cards {pairs}: {off[0].problem}", _PEER_REMEDY))
+    """Check that cards with a fast link have peer access, both in NVML and in torch."""
+    links = seen.inventory.links
+    findings = []
+    without_access = [link for link in links if link.problem and "peer access" in link.problem]
+    if without_access:
+        pairs = _some_pairs([link.cards for link in without_access])
+        findings.append(failed(f"cards {pairs}: {without_access[0].problem}", _PEER_REMEDY))
     for name in seen.accelerators():
         findings += _peer_access_in_torch(seen.inventory, name)
     if any(link.kind == "nvlink" for link in links):
@@ -274,6 +299,7 @@ def peer_access(seen: Observations) -> Finding:
 
 
 def _peer_access_in_torch(inventory: Inventory, name: str) -> Iterator[Finding]:
+    """Yield what torch says of peer access between one backend's devices."""
     backend = inventory.backend(name)
     pairs = list(itertools.combinations(backend.devices, 2))
     if not pairs:
@@ -282,7 +308,9 @@ def _peer_access_in_torch(inventory: Inventory, name: str) -> Iterator[Finding]:
         yield could_not_run(f"torch can't tell peer access on {name}")
         return
     without = [(one, other) for one, other in pairs if (one.index, other.index) not in backend.peers]
-    if linked := [link.cards for pair in without if (link := inventory.link(*pair)) and link.kind in FAST_LINKS]:
+    links = [inventory.link(*pair) for pair in without]
+    linked = [link.cards for link in links if link and link.kind in FAST_LINKS]
+    if linked:
         found = f"cards {_some_pairs(linked)}: the links are up, but torch has no peer access"
         yield failed(found, _PEER_REMEDY)
     yield ok(f"{name}: {len(pairs) - len(without)} of {count_of(len(pairs), 'pair')} have peer access")
@@ -294,8 +322,10 @@ def _some_pairs(pairs: list[tuple[int, int]]) -> str:
 
 
 def fabric(seen: Observations) -> Finding:
+    """Check that the NVLink switch fabric is ready."""
     states = {number: card.fabric for number, card in seen.nvidia_cards().items() if card.fabric}
-    if stalled := {number: state for number, state in states.items() if state != "ready"}:
+    stalled = {number: state for number, state in states.items() if state != "ready"}
+    if stalled:
         return failed(
             f"the switch fabric is not ready for {name_cards(stalled)} ({min(stalled.values())})",
             _FABRIC_REMEDY,
@@ -303,13 +333,15 @@ def fabric(seen: Observations) -> Finding:
     # An A100 can't be asked, so only a failed start of CUDA shows it.
     if "system not yet initialized" in (seen.inventory.backend(NVIDIA).reason or ""):
         return failed("CUDA says that the system is not yet initialized (error 802)", _FABRIC_REMEDY)
-    return without_nvml(seen) or (
-        ok("the switch fabric is ready") if states else not_applicable("the cards report no fabric")
-    )
+    fine = ok("the switch fabric is ready") if states else not_applicable("the cards report no fabric")
+    return without_nvml(seen) or fine
 
 
 def pcie_width(seen: Observations) -> Finding:
-    """The generation is no sign: an idle card drops to generation 1, and keeps its width."""
+    """Check that every card's PCIe link has its full width.
+
+    The generation is no sign: an idle card drops to generation 1, and keeps its width.
+    """
     widths = {
         number: (card.pcie_width, card.pcie_max_width)
         for number, card in seen.nvidia_cards().items()

@@ -26,6 +26,8 @@ class Choice:
 
 @dataclass(frozen=True, kw_only=True)
 class Observations:
+    """All that is known of the machine. The checks look at nothing else."""
+
     inventory: Inventory
     #: None where there is no sysfs to read.
     pci_cards: tuple[Card, ...] | None = None
@@ -44,20 +46,22 @@ class Observations:
     choices: Mapping[str, Choice] = empty_mapping()
 
     def nvidia_cards(self) -> dict[int, Card]:
-        """Those that NVML lists, by their number in `hwmatrix show`."""
+        """Return the cards that NVML lists, by their number in `hwmatrix show`."""
         return {number: card for number, card in enumerate(self.inventory.cards) if card.source == "nvml"}
 
     def is_not_ours(self, backend: str) -> bool:
-        """Whether something keeps this backend's cards from the process, or they are there for another purpose."""
+        """Return whether this backend's cards are kept from the process, or are there for another purpose."""
         return self.inventory.backend(backend).status == "absent" and backend not in self.never_set_up
 
     def accelerators(self) -> list[str]:
-        return [
-            name for name, found in self.inventory.backends.items() if found.status == "available" and name != "cpu"
-        ]
+        """List the available backends other than the CPU."""
+        backends = self.inventory.backends
+        return [name for name, backend in backends.items() if backend.status == "available" and name != "cpu"]
 
 
 class Finding(NamedTuple):
+    """A check's answer: what it found, and what to do about it."""
+
     status: CheckStatus
     found: str
     remedy: str | None = None
@@ -84,28 +88,29 @@ def could_not_run(why: str) -> Finding:
 
 
 def worst_of(findings: Iterable[Finding], otherwise: Finding) -> Finding:
-    """One finding for a check that looks at several backends or cards."""
+    """Join the findings of a check that looks at several backends or cards. The result has the worst status."""
     ranking = ("failed", "warning", "ok", "not-applicable")
     ordered = sorted(findings, key=lambda finding: ranking.index(finding.status))
     if not ordered:
         return otherwise
-    remedies = dict.fromkeys(filter(None, (finding.remedy for finding in ordered)))
-    return Finding(
-        ordered[0].status, "; ".join(dict.fromkeys(each.found for each in ordered)), " ".join(remedies) or None
-    )
+    texts = dict.fromkeys(finding.found for finding in ordered)
+    remedies = dict.fromkeys(finding.remedy for finding in ordered if finding.remedy)
+    return Finding(ordered[0].status, "; ".join(texts), " ".join(remedies) or None)
 
 
 def without_nvml(seen: Observations) -> Finding | None:
-    """Why a check of NVIDIA's cards has nothing to look at, if that is so."""
+    """Say why a check of NVIDIA's cards has nothing to look at, or return None if it has cards."""
     if seen.nvidia_cards():
         return None
     source = seen.inventory.sources.get("nvml")
     expected = seen.inventory.cards_of(NVIDIA) or seen.inventory.backend(NVIDIA).status != "absent"
     if expected or (source is not None and source.state in ("failed", "mismatch")):
-        return could_not_run(f"NVML lists no card ({source.detail if source and source.detail else 'no reason given'})")
+        detail = source.detail if source else None
+        return could_not_run(f"NVML lists no card ({detail or 'no reason given'})")
     return not_applicable("there is no NVIDIA GPU")
 
 
 def name_cards(numbers: Iterable[int]) -> str:
-    found = list(numbers)
-    return f"card{'s' if len(found) > 1 else ''} {', '.join(map(str, found))}"
+    names = list(map(str, numbers))
+    noun = "cards" if len(names) > 1 else "card"
+    return f"{noun} {', '.join(names)}"

@@ -37,17 +37,20 @@ _NO_ACCELERATE = not_applicable("accelerate is not installed")
 
 
 def torch(seen: Observations) -> Finding:
+    """Check that torch imports, and is recent enough."""
     inventory = seen.inventory
     if inventory.backend("cpu").status == "broken":
         return failed(str(inventory.backend("cpu").reason), 'Run `python -c "import torch"`, and reinstall torch.')
     if inventory.versions.get("torch") is None:
         return warning("torch is not installed", "Install the build for this machine, from pytorch.org.")
-    if too_old := age_warning(inventory):
+    too_old = age_warning(inventory)
+    if too_old:
         return warning(too_old, f"Upgrade to torch {OLDEST_TORCH} or later.")
     return ok(f"torch {inventory.versions['torch']}, a {inventory.torch_build} build")
 
 
 def package(seen: Observations) -> Finding:
+    """Check that each kind of card has the package through which torch uses it."""
     inventory = seen.inventory
     findings = []
     for name, backend in inventory.backends.items():
@@ -66,6 +69,7 @@ def package(seen: Observations) -> Finding:
 
 
 def autoload(seen: Observations) -> Finding:
+    """Check that no vendor's package breaks `import torch`."""
     findings = [
         failed(
             f"{module} breaks `import torch`: {error}",
@@ -77,25 +81,25 @@ def autoload(seen: Observations) -> Finding:
 
 
 def backends(seen: Observations) -> Finding:
+    """Check that each backend which has its package computes."""
     general = "Fix what the other checks find, or else reinstall the vendor's driver and package."
-    findings = [
-        failed(
-            f"{name} is {backend.trouble}: {backend.reason}",
-            BUSY_REMEDY if backend.trouble == "busy" else remedy_for(backend.reason or "") or general,
-        )
-        for name, backend in seen.inventory.backends.items()
-        if backend.status == "broken" and not lacks_package(seen.inventory, name)  # that has its own check
-    ]
-    findings += [
-        warning(f"{name} was never set up: {backend.reason}", general)
-        for name, backend in seen.inventory.backends.items()
-        if backend.status == "absent" and name in seen.never_set_up and not lacks_package(seen.inventory, name)
-    ]
-    available = [name for name, backend in seen.inventory.backends.items() if backend.status == "available"]
+    findings = []
+    available = []
+    for name, backend in seen.inventory.backends.items():
+        if backend.status == "available":
+            available.append(name)
+        elif lacks_package(seen.inventory, name):
+            continue  # that has its own check
+        elif backend.status == "broken":
+            remedy = BUSY_REMEDY if backend.trouble == "busy" else remedy_for(backend.reason or "")
+            findings.append(failed(f"{name} is {backend.trouble}: {backend.reason}", remedy or general))
+        elif backend.status == "absent" and name in seen.never_set_up:
+            findings.append(warning(f"{name} was never set up: {backend.reason}", general))
     return worst_of(findings, ok(f"computed a checked value on {', '.join(available)}"))
 
 
 def driver_library(seen: Observations) -> Finding:
+    """Check that NVML starts, and is of the same version as NVIDIA's kernel driver."""
     source = seen.inventory.sources.get("nvml")
     if source is not None and source.state == "mismatch":
         remedy = "The driver was upgraded while loaded: reboot, or reload the nvidia kernel modules."
@@ -107,26 +111,32 @@ def driver_library(seen: Observations) -> Finding:
             else "A container that has lost its devices has to be restarted."
         )
         computes = seen.inventory.backend(NVIDIA).status == "available"
-        return Finding(
-            "warning" if computes else "failed", f"NVML does not start: {source.detail}", f"Run `nvidia-smi`. {cause}"
-        )
+        status: CheckStatus = "warning" if computes else "failed"
+        return Finding(status, f"NVML does not start: {source.detail}", f"Run `nvidia-smi`. {cause}")
     if source is not None and source.state == "ok":
         return ok(f"NVIDIA's driver {seen.inventory.versions.get('driver')} and its library agree")
     return not_applicable("no NVIDIA driver is loaded")
 
 
 def driver_version(seen: Observations) -> Finding:
+    """Check that NVIDIA's driver is recent enough for torch's CUDA."""
     versions = seen.inventory.versions
-    runtime, driver, newest = (release_of(versions.get(name)) for name in ("cuda", "driver", "driver_cuda"))
+    runtime = release_of(versions.get("cuda"))
+    driver = release_of(versions.get("driver"))
+    newest = release_of(versions.get("driver_cuda"))
     if runtime is None or not (seen.inventory.cards_of(NVIDIA) or NVIDIA in seen.inventory.present()):
         return not_applicable("needs a CUDA build of torch and an NVIDIA GPU")
     major = runtime.partition(".")[0]
     fits = driver_fits_cuda(versions)
     if fits is None:
         return could_not_run("the driver's version is unknown")
-    found = f"torch's CUDA {runtime} on driver {driver}" + (f" (CUDA {newest})" if newest else "")
-    if fits or seen.inventory.backend(NVIDIA).status == "available":
-        return ok(found if fits else f"{found}, through forward compatibility")
+    found = f"torch's CUDA {runtime} on driver {driver}"
+    if newest:
+        found += f" (CUDA {newest})"
+    if fits:
+        return ok(found)
+    if seen.inventory.backend(NVIDIA).status == "available":
+        return ok(f"{found}, through forward compatibility")
     wanted = f"{FIRST_DRIVER[major]} or later" if major in FIRST_DRIVER else f"one for CUDA {major}"
     return failed(
         f"{found}: the driver is too old",
@@ -135,35 +145,39 @@ def driver_version(seen: Observations) -> Finding:
 
 
 def kernels(seen: Observations) -> Finding:
+    """Check that this torch was built for the architecture of every card."""
     inventory = seen.inventory
     name = (inventory.torch_build or "").lower()
-    found, advice = inventory.backend(name), vendor_of(name).kernel_advice
+    backend = inventory.backend(name)
+    advice = vendor_of(name).kernel_advice
     archs = {card.arch for card in inventory.cards_of(name) if card.arch}
-    spare_cards = [device for device in found.unused if device.kind != "integrated"]
-    archs |= {device.arch for device in (*found.devices, *found.faulty, *spare_cards) if device.arch}
+    spare_cards = [device for device in backend.unused if device.kind != "integrated"]
+    archs |= {device.arch for device in (*backend.devices, *backend.faulty, *spare_cards) if device.arch}
     if advice is None or not (archs or inventory.cards_of(name)):
         return not_applicable("needs a CUDA or ROCm build of torch, and a card for it")
     if not archs or not inventory.torch_archs:
         return could_not_run("the architecture of the cards, or the list of torch's kernels, is unknown")
     built = ", ".join(inventory.torch_archs)
-    working = {device.arch for device in found.devices}
+    working = {device.arch for device in backend.devices}
     lacking = sorted(arch for arch in archs - working if not vendor_of(name).has_kernels(arch, inventory.torch_archs))
     if lacking:
         return failed(f"this torch has no kernels for architecture {', '.join(lacking)}, only for {built}", advice)
-    if found.unused:
-        spare = found.unused[0]
+    if backend.unused:
+        spare = backend.unused[0]
         # A mask would have renumbered the devices, and its entries are not known here.
-        cards = "the other cards" if inventory.masks else ",".join(str(device.index) for device in found.devices)
+        cards = "the other cards" if inventory.masks else ",".join(str(device.index) for device in backend.devices)
         remedy = f"Set {spec_of(name).masks[0]} to {cards}, so that other programs leave it alone too."
         return warning(f"{inventory.device_string(name, spare.index)} is unused: {spare.problem}", remedy)
     return ok(f"this torch has kernels for {', '.join(sorted(archs))}")
 
 
 def nccl(seen: Observations) -> Finding:
+    """Check that torch has NCCL, if there are several GPUs."""
     inventory = seen.inventory
     if inventory.torch_build is None or "nccl" not in spec_of(inventory.torch_build.lower()).versions:
         return not_applicable("needs a CUDA or ROCm build of torch")
-    if version := inventory.versions.get("nccl"):
+    version = inventory.versions.get("nccl")
+    if version:
         return ok(f"NCCL {version}")
     if len(inventory.backend(inventory.torch_build.lower()).devices) < 2:
         return ok("this torch has no NCCL, which a single GPU does not need")
@@ -171,6 +185,7 @@ def nccl(seen: Observations) -> Finding:
 
 
 def smoke(seen: Observations) -> Finding:
+    """Check that the smoke test has passed on every backend that can run it."""
     findings = []
     for run in seen.smoke_runs:
         found = "; ".join([headline(run), *run.notes])
@@ -182,6 +197,7 @@ def smoke(seen: Observations) -> Finding:
 
 
 def speed(seen: Observations) -> Finding:
+    """Check that the all-reduce is as fast as the wiring allows, and takes the fast links."""
     remedy = "See collectives.settings and the wiring checks, and that no other job is using the cards."
     findings = []
     for run in seen.smoke_runs:
@@ -194,6 +210,7 @@ def speed(seen: Observations) -> Finding:
 
 
 def shared_memory(seen: Observations) -> Finding:
+    """Check that /dev/shm has room for NCCL."""
     if seen.shm_bytes is None:
         return not_applicable("there is no /dev/shm")
     found = f"/dev/shm has {format_size(seen.shm_bytes)} free"
@@ -207,6 +224,7 @@ def shared_memory(seen: Observations) -> Finding:
 
 
 def settings(seen: Observations) -> Finding:
+    """Check that no variable switches off one of NCCL's fast paths."""
     values = seen.collective_settings
     if not _has_nccl_pair(seen):
         return not_applicable(_NO_NCCL_PAIR)
@@ -229,6 +247,7 @@ def _has_nccl_pair(seen: Observations) -> bool:
 
 
 def training(seen: Observations) -> Finding:
+    """Check that accelerate and transformers would train on a working accelerator, if there is one."""
     wanted = {seen.inventory.backend(name).device_string for name in seen.accelerators()} or {"cpu"}
     device = _first_device(seen)
     remedies = {
@@ -237,7 +256,8 @@ def training(seen: Observations) -> Finding:
     }
     findings = []
     for library, remedy in remedies.items():
-        if (choice := seen.choices.get(library)) is None:
+        choice = seen.choices.get(library)
+        if choice is None:
             continue
         found = f"{library} would train on {choice.value}"
         if choice.value is None:
@@ -250,6 +270,7 @@ def training(seen: Observations) -> Finding:
 
 
 def device_map(seen: Observations) -> Finding:
+    """Check that `device_map="auto"` would use every device of the first accelerator."""
     choice = seen.choices.get("device_map")
     if choice is None:
         return _NO_ACCELERATE
@@ -261,9 +282,9 @@ def device_map(seen: Observations) -> Finding:
     covered = choice.value.split(",")
     devices = seen.inventory.backend(name).devices
     left_out = [
-        seen.inventory.device_string(name, each.index)
-        for each in devices
-        if str(each.index) not in covered and name not in covered
+        seen.inventory.device_string(name, device.index)
+        for device in devices
+        if str(device.index) not in covered and name not in covered
     ]
     if not left_out:
         return ok(f'device_map="auto" covers every {name} device')
@@ -272,9 +293,8 @@ def device_map(seen: Observations) -> Finding:
 
 def _first_device(seen: Observations) -> str:
     name = next(iter(seen.accelerators()), "cpu")
-    return seen.inventory.device_string(
-        name, next((device.index for device in seen.inventory.backend(name).devices), 0)
-    )
+    devices = seen.inventory.backend(name).devices
+    return seen.inventory.device_string(name, devices[0].index if devices else 0)
 
 
 def _unanswered(library: str, choice: Choice) -> Finding:

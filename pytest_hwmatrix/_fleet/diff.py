@@ -3,36 +3,51 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 
 from pytest_hwmatrix._fleet.merge import PASSED, ColumnKey, Entry, Lane, Merged, Runner
+from pytest_hwmatrix._fleet.runners import environment_changes, successors
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.ids import WrittenId
 from pytest_hwmatrix._model.words import count_of, listed
-from pytest_hwmatrix._report.run import Heading, situation_of
+from pytest_hwmatrix._report.run import situation_of
 from pytest_hwmatrix._select.known_file import KINDS, KINDS_FOR_A_CRASH, KnownFile, KnownIndex, Situation
 
 SCHEMA = 1
+#: One test's results in one column of one run.
+_Results = dict[Lane, Entry]
 
 
 def build_diff(old: Merged, new: Merged, known: KnownFile | None = None) -> Json:
+    """Return the document of `hwmatrix diff`. What `known` lists is only counted."""
     return _Diff(old, new, known).build()
 
 
 def is_bad(diff: Json) -> bool:
+    """Return whether a test newly fails, has stopped running, or has lost its report."""
     lost = any(report["tests"] for report in diff["missing_reports"])
     return bool(diff["newly_failing"] or diff["stopped_running"] or lost)
 
 
 class _Diff:
+    """One comparison of two fleets. A runner's or a lane's successor is the one that matches it in the new run."""
+
     def __init__(self, old: Merged, new: Merged, known: KnownFile | None) -> None:
-        self._old, self._new = old, new
-        self._before, self._after = _by_column(old), _by_column(new)
+        """Match the two runs' runners and lanes, and index the new run's tests."""
+        self._old = old
+        self._new = new
+        self._before = _by_column(old)
+        self._after = _by_column(new)
         self._successor = successors(_measured(old), _measured(new))
-        #: Each old lane's present self.
-        self._successor_lane = {old: new for column in self._before for old, new in self._paired(column)}
+        self._successor_lane: dict[Lane, Lane] = {}
+        for column in self._before:
+            self._match_lanes(column)
+        #: By old runner: why its new results are not all there, if they aren't.
+        self._shortfalls = {runner: self._shortfall_of(runner) for runner in _measured(old)}
+
+        #: By evidence: the tests of the new run.
         self._collected: dict[str, set[str]] = {"real": set(), "simulated": set()}
-        #: By runner: the modules and folders that it now skips whole.
+        #: By new runner: the modules and folders that it skips whole.
         self._skipped_whole: dict[Runner, dict[str, Entry]] = {}
         for lane in itertools.chain.from_iterable(self._after.values()):
             self._collected[lane.runner.evidence].update(lane.entries)
@@ -40,28 +55,32 @@ class _Diff:
             for name in new.collectors & lane.entries.keys():
                 if not lane.entries[name].has_failed:
                     skipped[name] = lane.entries[name]
-        self._known = known and KnownIndex(known.entries(set().union(*self._collected.values())))
+        all_tests = self._collected["real"] | self._collected["simulated"]
+        self._known = KnownIndex(known.entries(all_tests)) if known else None
         self._situations: dict[Lane, Situation] = {}
-        self._found: dict[str, list[Json]] = {"newly_failing": [], "fixed": [], "stopped_running": []}
+
+        # The comparison fills in the rest.
+        self._newly_failing: list[Json] = []
+        self._fixed: list[Json] = []
+        self._stopped_running: list[Json] = []
         self._removed: set[str] = set()
         self._excused = 0
         #: By old runner: how many of its tests have no result because its report is missing or cut short.
         self._unaccounted: Counter[Runner] = Counter()
         #: By old runner: its tests that a narrower run has not looked for.
         self._left_out: dict[Runner, set[str]] = {}
-        self._gaps = {runner: self._gap_in(runner) for runner in _measured(old)}
 
     def build(self) -> Json:
+        """Compare every test that may have changed, and return the document."""
         for column in {**self._before, **self._after}:
             for test in self._changed(column):
                 self._compare(test, column)
         self._compare_smoke_tests()
         return {
             "schema": SCHEMA,
-            **{
-                name: sorted(found, key=lambda each: (each["test"], each["backend"] or ""))
-                for name, found in self._found.items()
-            },
+            "newly_failing": _sorted_by_test(self._newly_failing),
+            "fixed": _sorted_by_test(self._fixed),
+            "stopped_running": _sorted_by_test(self._stopped_running),
             "removed": [{"test": test} for test in sorted(self._removed)],
             "environment": [change for pair in self._successor.items() for change in environment_changes(*pair)],
             "missing_reports": list(self._missing_reports()),
@@ -69,19 +88,24 @@ class _Diff:
             "_runs": {"Old": _run_of(self._old), "New": _run_of(self._new)},
         }
 
-    def _paired(self, column: ColumnKey) -> Iterator[tuple[Lane, Lane]]:
-        """One name may stand for machines of several architectures, and a machine may get new cards."""
-        before, after = list(self._before[column]), list(self._after.get(column, ()))
+    def _match_lanes(self, column: ColumnKey) -> None:
+        """Find the successor of each old lane in a column, among the lanes of its runner's successor.
+
+        One name may stand for machines of several architectures, so lanes of the same architecture match first. The
+        rest still match, since a machine may get new cards.
+        """
+        unmatched = list(self._after.get(column, ()))
         for needs_same_arch in (True, False):
-            for old, new in itertools.product(list(before), list(after)):
-                fits = new.runner is self._successor.get(old.runner) and (new.arch == old.arch or not needs_same_arch)
-                if fits and old in before and new in after:
-                    before.remove(old)
-                    after.remove(new)
-                    yield old, new
+            for old in self._before[column]:
+                candidates = [new for new in unmatched if new.runner is self._successor.get(old.runner)]
+                if needs_same_arch:
+                    candidates = [new for new in candidates if new.arch == old.arch]
+                if candidates and old not in self._successor_lane:
+                    self._successor_lane[old] = candidates[0]
+                    unmatched.remove(candidates[0])
 
     def _changed(self, column: ColumnKey) -> set[str]:
-        """Those that fail, or that any runner has another result for. Equal entries are one object."""
+        """Return the tests that fail, or that any runner has another result for. Equal entries are one object."""
         tests: set[str] = set().union(*(lane.nodeids for lane in self._after.get(column, ())))
         for old in self._before.get(column, ()):
             entries = self._successor_lane[old].entries if old in self._successor_lane else {}
@@ -89,114 +113,144 @@ class _Diff:
         return tests
 
     def _compare(self, test: str, column: ColumnKey) -> None:
-        before, after = (_entries(test, side.get(column, ())) for side in (self._before, self._after))
-        subject = {"test": test, "backend": column[0], "evidence": column[1]}
+        """Record whether a test newly fails in a column, is fixed there, or has stopped running."""
+        before = _entries(test, self._before.get(column, ()))
+        after = _entries(test, self._after.get(column, ()))
+        # These are the old results again, under the lanes of the new run.
         earlier = {self._successor_lane[lane]: entry for lane, entry in before.items() if lane in self._successor_lane}
         history = before or _entries(test, _twins(column, self._before))
         failed_before = any(entry.has_failed for entry in history.values())
-        failing = {lane: entry for lane, entry in after.items() if entry.has_failed and not self._is_mended(entry)}
-        was_fine = {lane for lane, entry in earlier.items() if entry.has_run and not entry.has_failed}
-        fresh = {lane: entry for lane, entry in failing.items() if not failed_before or lane in was_fine}
-        # It is expected now, but it has passed until now.
-        fresh |= {
-            lane: entry._replace(reason=_reason(entry, None))
-            for lane, entry in after.items()
-            if entry.outcome == "xfailed" and lane in earlier and earlier[lane].severity == PASSED
-        }
-        if unexcused := {lane: entry for lane, entry in fresh.items() if not self._is_known(test, lane, entry)}:
+        self._record_failures(test, column, _new_failures(earlier, after, failed_before))
+        if failed_before or any(entry.outcome == "xfailed" for entry in before.values()):
+            self._check_if_fixed(test, column, earlier, after)
+        self._check_that_it_runs(test, column, before, after)
+
+    def _record_failures(self, test: str, column: ColumnKey, failures: _Results) -> None:
+        """Record a test's new failures, or only count it if the known-failures file excuses them all."""
+        unexcused = {lane: entry for lane, entry in failures.items() if not self._is_known(test, lane, entry)}
+        if unexcused:
             first = next(iter(unexcused.values()))
             details = {"runners": _names(unexcused), "message": first.reason or "", "where": first.where}
-            self._found["newly_failing"].append(subject | details | first.sharing)
-        elif fresh:
+            self._newly_failing.append(_subject(test, column) | details | first.sharing)
+        elif failures:
             self._excused += 1
-        was_wrong = failed_before or any(entry.outcome == "xfailed" for entry in before.values())
-        is_right = not failing and all(entry.outcome != "xfailed" for entry in after.values())
-        # That it still passes where it always did says nothing of a runner that has gone.
-        newly_passing = [
-            lane
-            for lane, entry in after.items()
-            if entry.outcome in ("passed", "xpassed") or self._is_mended(entry)
-            if lane not in earlier or earlier[lane].severity != PASSED
-        ]
-        if was_wrong and is_right and any(self._kind(test, lane) != "flaky" for lane in newly_passing):
-            self._found["fixed"].append(subject | min((after[lane].sharing for lane in newly_passing), key=len))
-        self._check_that_it_runs(subject, column, before, after)
 
-    def _check_that_it_runs(
-        self, subject: Json, column: ColumnKey, before: dict[Lane, Entry], after: dict[Lane, Entry]
-    ) -> None:
-        test = subject["test"]
+    def _check_if_fixed(self, test: str, column: ColumnKey, earlier: _Results, after: _Results) -> None:
+        """Record a test that used to fail as fixed, if it fails nowhere now, and passes where it did not."""
+        if any(_fails(entry) or entry.outcome == "xfailed" for entry in after.values()):
+            return
+        passing = [lane for lane, entry in after.items() if _passes(entry)]
+        # That it still passes where it always did says nothing of a runner that has gone.
+        newly_passing = [lane for lane in passing if lane not in earlier or earlier[lane].severity != PASSED]
+        if any(self._listed_kind(test, lane) != "flaky" for lane in newly_passing):
+            # The label of a shared device stays only if every pass has it.
+            sharing = min((after[lane].sharing for lane in newly_passing), key=len)
+            self._fixed.append(_subject(test, column) | sharing)
+
+    def _check_that_it_runs(self, test: str, column: ColumnKey, before: _Results, after: _Results) -> None:
+        """Record a test that is now skipped, is no longer collected, or has no result any more."""
         ran = [lane for lane in before if lane.has_run(test)]
-        if skips := {lane: skip for lane in ran if (skip := self._skip_since(test, lane))}:
+        skips = self._new_skips(test, ran)
+        if skips:
             if all(self._is_known_skip(test, lane, skip) for lane, skip in skips.items()):
                 self._excused += 1
             else:
-                self._stop(subject, list(skips), next(iter(skips.values())))
-        elif test not in self._collected[column[1]] and any(not self._gaps[lane.runner] for lane in ran or before):
-            if any(self._skip_since(test, lane) for lane in before):
-                return
-            if narrowed := [lane.runner for lane in before if self._has_left_out(test, lane.runner)]:
-                self._left_out.setdefault(narrowed[0], set()).add(test)
-            else:
-                self._removed.update({test} - self._old.collectors)
-        elif ran and not self._goes_on(test, column, after):
-            if cut_short := {lane.runner for lane in ran if self._gaps[lane.runner]}:
+                self._record_stop(test, column, list(skips), next(iter(skips.values())))
+            return
+
+        has_whole_report = any(not self._shortfalls[lane.runner] for lane in ran or before)
+        if has_whole_report and test not in self._collected[column.evidence]:
+            self._record_uncollected(test, before)
+            return
+
+        if ran and not self._goes_on(test, column, after):
+            cut_short = {lane.runner for lane in ran if self._shortfalls[lane.runner]}
+            if cut_short:
                 self._unaccounted.update(cut_short)
             else:
-                self._stop(subject, ran, max(after.values(), key=lambda entry: entry.severity, default=None))
+                worst = max(after.values(), key=lambda entry: entry.severity, default=None)
+                self._record_stop(test, column, ran, worst)
+
+    def _record_uncollected(self, test: str, before: _Results) -> None:
+        """Record a test that the new run lacks as removed, unless it was skipped with its module, or left out."""
+        if self._new_skips(test, before):
+            return
+        narrowed = [lane.runner for lane in before if self._has_left_out(test, lane.runner)]
+        if narrowed:
+            self._left_out.setdefault(narrowed[0], set()).add(test)
+        elif test not in self._old.collectors:
+            self._removed.add(test)
 
     def _has_left_out(self, test: str, old: Runner) -> bool:
+        """Return whether a runner's successor ran a narrower part of the suite, and no other looked for the test."""
         new = self._successor.get(old)
-        if new is None or any(_covers(each, test) for each in _measured(self._new) if each.evidence == old.evidence):
+        if new is None:
             return False
-        return any(each.narrowed or (each.has_scope and _covers(old, test)) for each in new.headings)
+        peers = [runner for runner in _measured(self._new) if runner.evidence == old.evidence]
+        if any(_covers(runner, test) for runner in peers):
+            return False
+        return any(heading.narrowed or (heading.has_scope and _covers(old, test)) for heading in new.headings)
+
+    def _new_skips(self, test: str, old_lanes: Iterable[Lane]) -> _Results:
+        """Return, by old lane, the skips that the test has in the new run."""
+        skips = {lane: self._skip_since(test, lane) for lane in old_lanes}
+        return {lane: skip for lane, skip in skips.items() if skip is not None}
 
     def _skip_since(self, test: str, old: Lane) -> Entry | None:
-        """The skip that the same runner now has for the test, or for its module or folder."""
-        if old in self._successor_lane and (entry := self._successor_lane[old].entries.get(test)) is not None:
+        """Return the skip that the same runner now has for the test, or for its module or folder."""
+        new = self._successor_lane.get(old)
+        if new is not None and test in new.entries:
+            entry = new.entries[test]
             return entry if entry.outcome == "skipped" else None
-        whole = self._skipped_whole.get(self._successor.get(old.runner, old.runner), {})
+        skipped_whole = self._skipped_whole.get(self._successor.get(old.runner, old.runner))
+        if not skipped_whole:
+            return None
         parents = (test[: boundary.start()] for boundary in re.finditer("::|/", test))
-        return next((whole[name] for name in parents if name in whole), None) if whole else None
+        return next((skipped_whole[parent] for parent in parents if parent in skipped_whole), None)
 
     def _goes_on(self, test: str, column: ColumnKey, after: dict[Lane, Entry]) -> bool:
-        """Shards may trade tests, and an error is reported as a failure."""
-        found = after or _entries(test, _twins(column, self._after))
-        return any(lane.has_run(test) or entry.has_failed for lane, entry in found.items())
+        """Return whether the test still runs, or fails, on any runner.
 
-    def _stop(self, subject: Json, lanes: list[Lane], entry: Entry | None) -> None:
-        runners = sorted({self._successor.get(lane.runner, lane.runner).name for lane in lanes})
-        self._found["stopped_running"].append(
-            subject | {"reason": _reason(entry, subject["backend"]), "runners": runners}
-        )
+        Shards may trade tests, and an error is reported as a failure.
+        """
+        results = after or _entries(test, _twins(column, self._after))
+        return any(lane.has_run(test) or entry.has_failed for lane, entry in results.items())
+
+    def _record_stop(self, test: str, column: ColumnKey, old_lanes: list[Lane], entry: Entry | None) -> None:
+        """Record that a test has stopped running. `entry` is its new result, if it has one."""
+        runners = sorted({self._successor.get(lane.runner, lane.runner).name for lane in old_lanes})
+        details = {"reason": _reason(entry, column.backend), "runners": runners}
+        self._stopped_running.append(_subject(test, column) | details)
 
     def _compare_smoke_tests(self) -> None:
         earlier = {(test, self._successor.get(runner)) for test, runner, _ in self._old.smoke_failures}
-        self._found["newly_failing"] += [
-            {"test": test, "backend": None, "evidence": runner.evidence, "runners": [runner.name]}
-            | {"message": reason or "", "where": None}
-            for test, runner, reason in self._new.smoke_failures
-            if (test, runner) not in earlier and not runner.is_plan
-        ]
+        for test, runner, reason in self._new.smoke_failures:
+            if (test, runner) not in earlier and not runner.is_plan:
+                details = {"runners": [runner.name], "message": reason or "", "where": None}
+                self._newly_failing.append(_subject(test, ColumnKey(None, runner.evidence)) | details)
 
-    def _gap_in(self, old: Runner) -> str | None:
-        """Why this runner's new results are not all there, if they aren't."""
-        if (new := self._successor.get(old)) is None:
-            others = {each.evidence for each in self._new.runners}
-            why = f": {old.evidence} results are not compared with {listed(sorted(others))} ones"
-            return "has no new report" + ("" if old.evidence in others else why)
+    def _shortfall_of(self, old: Runner) -> str | None:
+        """Say why a runner's new results are not all there, or return None if they are."""
+        new = self._successor.get(old)
+        if new is None:
+            kinds = sorted({runner.evidence for runner in self._new.runners})
+            if old.evidence in kinds:
+                return "has no new report"
+            return f"has no new report: {old.evidence} results are not compared with {listed(kinds)} ones"
         if new.incomplete_reason is not None:
             return f"has an incomplete report ({new.incomplete_reason})"
         if any(old.counts) and not any(new.counts):
             return "has a new report that collected no test"
-        runs_before, runs_now = (sum(each.mode == "run" for each in runner.headings) for runner in (old, new))
+        runs_before = sum(heading.mode == "run" for heading in old.headings)
+        runs_now = sum(heading.mode == "run" for heading in new.headings)
         return f"has {runs_now} of its {runs_before} reports" if runs_now < runs_before else None
 
     def _missing_reports(self) -> Iterator[Json]:
-        for old, gap in self._gaps.items():
-            if gap is not None:
+        """Yield an entry for each report that is missing, incomplete or narrower, in either run."""
+        for old, shortfall in self._shortfalls.items():
+            if shortfall is not None:
                 name = self._successor.get(old, old).name
-                yield {"runner": name, "side": "new", "reason": gap, "tests": self._unaccounted[old]}
+                yield {"runner": name, "side": "new", "reason": shortfall, "tests": self._unaccounted[old]}
         for old, tests in self._left_out.items():
             reason = (
                 f"ran a narrower part of the suite, which leaves {count_of(len(tests), 'test')} out of this comparison"
@@ -206,36 +260,64 @@ class _Diff:
             if runner not in self._successor.values() and runner.incomplete_reason:
                 reason = f"has an incomplete report ({runner.incomplete_reason})"
                 yield {"runner": runner.name, "side": "new", "reason": reason, "tests": 0}
-        for old in self._gaps:
+        for old in self._shortfalls:
             if old.incomplete_reason is not None:
                 reason = f"had an incomplete report ({old.incomplete_reason}), so a failure may be older than it seems"
                 yield {"runner": old.name, "side": "old", "reason": reason, "tests": 0}
 
-    def _kind(self, test: str, lane: Lane) -> str | None:
+    def _listed_kind(self, test: str, lane: Lane) -> str | None:
+        """Return the kind of the entry that the known-failures file has for a test in a lane."""
         if not self._known:
             return None
         if lane not in self._situations:
             self._situations[lane] = situation_of(lane.runner.headings[0], lane.backend)
-        found = self._known.matching(test, lane.nodeids.get(test, test), self._situations[lane])
-        return found[-1].kind if found else None
+        entries = self._known.matching(test, lane.nodeids.get(test, test), self._situations[lane])
+        return entries[-1].kind if entries else None
 
     def _is_known(self, test: str, lane: Lane, failure: Entry) -> bool:
         covering = KINDS_FOR_A_CRASH if failure.crashed else KINDS
-        return not failure.refused and self._kind(test, lane) in covering
+        return not failure.refused and self._listed_kind(test, lane) in covering
 
     def _is_known_skip(self, test: str, old: Lane, skip: Entry) -> bool:
         was_listed = bool(self._known) and skip.is_listed
-        return was_listed or self._kind(test, self._successor_lane.get(old, old)) == "skip"
+        return was_listed or self._listed_kind(test, self._successor_lane.get(old, old)) == "skip"
 
-    def _is_mended(self, entry: Entry) -> bool:
-        """It fails its run only for passing while it is listed."""
-        return entry.has_failed and entry.is_listed
+
+def _new_failures(earlier: _Results, after: _Results, failed_before: bool) -> _Results:
+    """Return a test's failures that are new. If it has failed before, those are in the lanes where it was fine."""
+    was_fine = {lane for lane, entry in earlier.items() if entry.has_run and not entry.has_failed}
+    failures = {lane: entry for lane, entry in after.items() if _fails(entry)}
+    if failed_before:
+        failures = {lane: entry for lane, entry in failures.items() if lane in was_fine}
+    for lane, entry in after.items():
+        # The failure is expected now, but the test has passed until now.
+        if entry.outcome == "xfailed" and lane in earlier and earlier[lane].severity == PASSED:
+            failures[lane] = entry._replace(reason=_reason(entry, None))
+    return failures
+
+
+def _fails(entry: Entry) -> bool:
+    """Return whether a test really fails, and not only for passing while the known-failures file lists it."""
+    return entry.has_failed and not entry.is_listed
+
+
+def _passes(entry: Entry) -> bool:
+    """Return whether a test passes, even if that fails its run because the known-failures file lists it."""
+    return entry.outcome in ("passed", "xpassed") or (entry.has_failed and entry.is_listed)
+
+
+def _subject(test: str, column: ColumnKey) -> Json:
+    """Return the fields that say what an entry of the diff is about."""
+    return {"test": test, "backend": column.backend, "evidence": column.evidence}
+
+
+def _sorted_by_test(entries: list[Json]) -> list[Json]:
+    return sorted(entries, key=lambda entry: (entry["test"], entry["backend"] or ""))
 
 
 def _run_of(merged: Merged) -> Json:
-    names = [each.name + ("" if each.evidence == "real" else f" ({each.evidence})") for each in merged.runners]
     dates = [heading.created for runner in merged.runners for heading in runner.headings if heading.created]
-    return {"runners": names, "dates": dates}
+    return {"runners": [runner.label for runner in merged.runners], "dates": dates}
 
 
 def _covers(runner: Runner, test: str) -> bool:
@@ -243,6 +325,7 @@ def _covers(runner: Runner, test: str) -> bool:
 
 
 def _measured(merged: Merged) -> list[Runner]:
+    """List the runners that are no plans."""
     return [runner for runner in merged.runners if not runner.is_plan]
 
 
@@ -250,7 +333,7 @@ def _by_column(merged: Merged) -> dict[ColumnKey, list[Lane]]:
     columns: dict[ColumnKey, list[Lane]] = {}
     for lane in merged.lanes:
         if not lane.runner.is_plan:
-            columns.setdefault((lane.backend, lane.runner.evidence), []).append(lane)
+            columns.setdefault(ColumnKey(lane.backend, lane.runner.evidence), []).append(lane)
     return columns
 
 
@@ -259,9 +342,8 @@ def _entries(test: str, lanes: Iterable[Lane]) -> dict[Lane, Entry]:
 
 
 def _twins(column: ColumnKey, side: dict[ColumnKey, list[Lane]]) -> list[Lane]:
-    """Where a test of this column is if it has gained or lost its backend, as by adoption."""
-    backend, evidence = column
-    others = [other for other in side if other[1] == evidence and None in (backend, other[0])]
+    """List the lanes in which a test of this column is if it has gained or lost its backend, as by adoption."""
+    others = [other for other in side if other.evidence == column.evidence and None in (column.backend, other.backend)]
     return [lane for other in others for lane in side[other]]
 
 
@@ -273,73 +355,3 @@ def _reason(entry: Entry | None, backend: str | None) -> str:
     if entry is None:
         return f"unreported: no runner has a case for {backend or 'it'} any more"
     return f"{entry.outcome}: {entry.reason}" if entry.reason else entry.outcome
-
-
-def successors(old: Sequence[Runner], new: Sequence[Runner]) -> dict[Runner, Runner]:
-    """By name. Hosted runners have another each time, so those left over pair up if their backends are alike."""
-    named = {(runner.name, runner.evidence): runner for runner in new}
-    pairs = {runner: named[key] for runner in old if (key := (runner.name, runner.evidence)) in named}
-    gone, fresh = [each for each in old if each not in pairs], [each for each in new if each not in pairs.values()]
-    if len(old) == len(new) == 1 and old[0].evidence == new[0].evidence:
-        return {old[0]: new[0]}
-    for kind in set(map(_kind, gone)):
-        before, after = (sorted((each for each in side if _kind(each) == kind), key=_order) for side in (gone, fresh))
-        if len(before) == len(after):
-            pairs.update(zip(before, after, strict=True))
-    return pairs
-
-
-def _kind(runner: Runner) -> tuple[str, ...]:
-    inventory = runner.headings[0].inventory
-    return runner.evidence, *(inventory.present() if inventory else ())
-
-
-def _order(runner: Runner) -> tuple[list[str], str]:
-    return [value for what, value in _facts(runner).items() if what.endswith(" cards")], runner.name
-
-
-def environment_changes(old: Runner, new: Runner) -> list[Json]:
-    before, after = _facts(old), _facts(new)
-    if all(each.packages is not None for runner in (old, new) for each in runner.headings):
-        # What torch says of itself stays, since it names the build.
-        before |= {name: version for name, version in _packages(old).items() if name not in before}
-        after |= {name: version for name, version in _packages(new).items() if name not in after}
-    changes = []
-    for what in before | after:
-        # Cards that have come or gone show in the count.
-        is_in_count = what.endswith(" cards") and not (what in before and what in after)
-        if before.get(what) != after.get(what) and not is_in_count:
-            absent = "0" if what.endswith(" devices") else None
-            was, now = before.get(what, absent), after.get(what, absent)
-            changes.append({"runner": new.name, "what": what, "old": was, "new": now})
-    return changes
-
-
-def _facts(runner: Runner) -> dict[str, str]:
-    return _joined(map(_facts_of_report, runner.headings))
-
-
-def _packages(runner: Runner) -> dict[str, str]:
-    return _joined(heading.packages or {} for heading in runner.headings)
-
-
-def _joined(reports: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    values: dict[str, set[str]] = {}
-    for facts in reports:
-        for what, value in facts.items():
-            values.setdefault(what, set()).add(value)
-    return {what: " / ".join(sorted(found)) for what, found in values.items()}
-
-
-def _facts_of_report(heading: Heading) -> dict[str, str]:
-    facts: dict[str, str | None] = {}
-    if (inventory := heading.inventory) is not None:
-        facts |= {name: version for name, version in inventory.versions.items() if name != "driver_cuda"}
-        for name, backend in inventory.backends.items():
-            if name != "cpu" and backend.devices:
-                facts[f"{name} devices"] = str(len(backend.devices))
-                facts[f"{name} cards"] = ", ".join(sorted({device.name or "unnamed" for device in backend.devices}))
-            facts[f"{name} fault"] = backend.reason if backend.status == "broken" else None
-        facts |= inventory.masks
-    facts |= {**heading.collective_settings, "commit": heading.commit}
-    return {what: value for what, value in facts.items() if value is not None}

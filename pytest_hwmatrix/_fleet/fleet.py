@@ -2,22 +2,22 @@
 
 import functools
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from pytest_hwmatrix._fleet.added_runner import best_added_runner
 from pytest_hwmatrix._fleet.allow import AllowList
 from pytest_hwmatrix._fleet.merge import PASSED, SKIPPED, Cell, Column, ColumnKey, Lane, Merged, Runner
 from pytest_hwmatrix._model.backends import BACKENDS, spec_of
 from pytest_hwmatrix._model.codec import Json
-from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.needs import Needs, describe
 from pytest_hwmatrix._report.hardware import describe_machine, troubles
 from pytest_hwmatrix._report.recorder import OUTCOMES
 from pytest_hwmatrix._report.summary import row_order
-from pytest_hwmatrix._select.machines import shipped_machines
-from pytest_hwmatrix._select.verdict import judge
 
 SCHEMA = 1
+#: The strongest first.
+_EVIDENCE = ("real", "simulated", "planned")
+_WHY_NOT = {"deselected": "deselected on every runner", "not-run": "collected, but no runner ran it"}
 
 
 def build_fleet(
@@ -27,67 +27,61 @@ def build_fleet(
     require_backends: Sequence[str] = (),
     allow: AllowList | None = None,
 ) -> Json:
+    """Return the document of `hwmatrix merge`, from which all its views are made."""
     allow = allow or AllowList()
     columns = {key: merged.columns[key] for key in sorted(merged.columns, key=_column_order)}
+    real_columns = {key.backend: column for key, column in columns.items() if key.evidence == "real"}
     tests = _tests(merged)
+    rows = {test: [column.cells.get(test) for column in columns.values()] for test in tests}
+
+    never_ran = _never_ran(merged, rows, real_columns.values())
+    gaps = []
+    for backend in require_backends:
+        gaps += _gaps_on(backend, merged, tests)
     allow.resolve(tests, merged.scopes)
-    real = {backend: column for (backend, evidence), column in columns.items() if evidence == "real"}
-    ran = set().union(*(column.ran for column in real.values()))
-    cells_of = {test: [column.cells.get(test) for column in columns.values()] for test in tests}
-    never_ran = [
-        {"test": test, "needs": _needs_text(merged.needs.get(test), cells_of[test]), "reason": _why_not(cells_of[test])}
-        for test in tests
-        if test not in ran
-    ]
-    gaps: list[Json] = [
-        {"test": test, "backend": backend, "reason": _why_not_on(merged, test, backend)}
-        for backend in require_backends
-        for test in tests
-        if (backend not in real or test not in real[backend].ran) and _could_run(merged, test, backend)
-    ]
     for entry in (*never_ran, *gaps):
         entry["allowed"] = allow.accepts(entry["test"], entry.get("backend"))
+
     failures = _failures(merged, columns)
     present = {runner.name for runner in merged.runners if runner.ran_tests}
+    commits = {heading.commit for runner in merged.runners for heading in runner.headings if heading.commit}
     return {
         "schema": SCHEMA,
-        "evidence": min((runner.evidence for runner in merged.runners), key=("real", "simulated", "planned").index),
+        "evidence": min((runner.evidence for runner in merged.runners), key=_EVIDENCE.index),
         "runners": [_describe_runner(runner) for runner in merged.runners],
         "missing_runners": [name for name in require_runners if name not in present],
-        "commits": sorted(
-            {heading.commit for runner in merged.runners for heading in runner.headings if heading.commit}
-        ),
+        "commits": sorted(commits),
         "duplicates": list(map(str, merged.duplicates)),
         "never_ran": never_ran,
         "gaps": gaps,
         "failures": failures,
         "divergent": _divergent(merged, failures),
         "untouched": [
-            {"test": test, "backend": backend, "evidence": evidence}
-            for (backend, evidence), column in columns.items()
-            for test in sorted(test for test, (entry, _) in column.cells.items() if entry.is_idle_pass)
+            {"test": test, **key._asdict()} for key, column in columns.items() for test in _untouched(column)
         ],
         "also_used": [
-            {"test": test, "backend": backend, "evidence": evidence, "used": sorted(used)}
-            for (backend, evidence), column in columns.items()
-            if backend is not None
+            {"test": test, **key._asdict(), "used": sorted(used)}
+            for key, column in columns.items()
+            if key.backend is not None
             for test, used in sorted(_also_used(column).items())
         ],
         "only_shared": [
-            {"test": test, "backend": backend} for backend, column in real.items() for test in _only_shared(column)
+            {"test": test, "backend": backend}
+            for backend, column in real_columns.items()
+            for test in _only_shared(column)
         ],
-        "best_added_runner": best_added_runner(merged, never_ran, gaps),
+        "best_added_runner": best_added_runner(merged, [*never_ran, *gaps]),
         "required_backends": list(require_backends),
-        "unlisted": sorted(name for name in merged.unlisted - set(cells_of) if not name.endswith(".py")),
+        "unlisted": sorted(name for name in merged.unlisted - set(rows) if not name.endswith(".py")),
         "unneeded_allowances": allow.unneeded(require_backends),
-        "columns": [{"backend": backend, "evidence": evidence} for backend, evidence in columns],
+        "columns": [key._asdict() for key in columns],
         "_unplaced": merged.unplaced,
-        "matrix": {test: [cell and _cell_json(cell) for cell in cells] for test, cells in cells_of.items()},
+        "matrix": {test: [cell and _cell_json(cell) for cell in cells] for test, cells in rows.items()},
     }
 
 
 def problems(fleet: Json, *, strict: bool) -> list[str]:
-    """Why the merge fails; empty if it doesn't."""
+    """List why the merge fails. The list is empty if it passes."""
     counts = {
         "required runners without a report of a real run": len(fleet["missing_runners"]),
         "gaps": sum(not gap["allowed"] for gap in fleet["gaps"]),
@@ -104,20 +98,45 @@ def problems(fleet: Json, *, strict: bool) -> list[str]:
 
 
 def _column_order(key: ColumnKey) -> tuple[bool, str, bool, tuple[int, str]]:
-    """Real evidence first, and within each kind the tests without a backend."""
-    backend, evidence = key
-    return evidence != "real", evidence, backend is not None, row_order(backend or "")
+    """Sort real evidence first, and within each kind the tests without a backend."""
+    return key.evidence != "real", key.evidence, key.backend is not None, row_order(key.backend or "")
 
 
 def _tests(merged: Merged) -> list[str]:
-    """A module that one runner skipped whole gives way to its tests, if another runner lists them."""
+    """List the matrix's tests. A module that one runner skipped whole gives way to its tests, if another lists them."""
     tests = set().union(*(column.cells for column in merged.columns.values()))
     if merged.collectors:
         parents = {test.partition("[")[0].rpartition("::")[0] for test in tests}
-        tests -= merged.collectors & {
-            parent[: boundary.start()] for parent in parents for boundary in re.finditer(r"::|/|$", parent)
-        }
+        ancestors = {parent[: boundary.start()] for parent in parents for boundary in re.finditer(r"::|/|$", parent)}
+        tests -= merged.collectors & ancestors
     return sorted(tests)
+
+
+def _never_ran(merged: Merged, rows: dict[str, list[Cell | None]], real_columns: Iterable[Column]) -> list[Json]:
+    """List the tests that ran on no real hardware, each with what it needs and why it did not run."""
+    ran = set().union(*(column.ran for column in real_columns))
+    never_ran = []
+    for test, row in rows.items():
+        if test not in ran:
+            cells = [cell for cell in row if cell]
+            needs = _needs_text(merged.needs.get(test), cells)
+            never_ran.append({"test": test, "needs": needs, "reason": _why_not(cells)})
+    return never_ran
+
+
+def _gaps_on(backend: str, merged: Merged, tests: list[str]) -> list[Json]:
+    """List the tests that could run on a backend, and never did on real hardware."""
+    ran = merged.columns.get(ColumnKey(backend, "real"), Column()).ran
+    return [
+        {"test": test, "backend": backend, "reason": _why_not_on(merged, test, backend)}
+        for test in tests
+        if test not in ran and _could_run(merged, test, backend)
+    ]
+
+
+def _untouched(column: Column) -> list[str]:
+    """List the tests that passed without using their device."""
+    return sorted(test for test, cell in column.cells.items() if cell.entry.is_idle_pass)
 
 
 def _cell_json(cell: Cell) -> Json:
@@ -135,6 +154,7 @@ def _also_used(column: Column) -> dict[str, set[str]]:
 
 
 def _only_shared(column: Column) -> list[str]:
+    """List the tests whose ranks shared a device wherever they ran."""
     shared = {test for lane in column.lanes for test, entry in lane.entries.items() if entry.is_shared}
     return [
         test
@@ -143,85 +163,87 @@ def _only_shared(column: Column) -> list[str]:
     ]
 
 
-def _why_not(cells: Iterable[Cell | None]) -> str:
-    def weight(cell: Cell) -> tuple[bool, bool, int, bool]:
-        """A test's own skip comes before a plan's guess, and before what a simulation has done."""
-        entry, lane = cell
-        is_own_skip = entry.category == "other" and not lane.runner.is_plan
-        is_real = lane.runner.evidence == "real" and entry.severity >= SKIPPED
-        is_telling = is_own_skip or entry.severity >= PASSED
-        return is_real and is_telling, is_telling, entry.severity, entry.category == "insufficient"
-
-    best = max(filter(None, cells), key=weight, default=None)
-    if best is None:
+def _why_not(cells: Sequence[Cell]) -> str:
+    """Say why a test did not run, from the most telling of its cells."""
+    if not cells:
         return "no runner has a case for it"
-    entry = best[0]
+    entry = max(cells, key=_how_telling).entry
     if entry.outcome in ("skipped", "error") or (entry.has_failed and entry.reason):
         return f"{entry.outcome}: {entry.reason or 'no reason given'}"
-    return {
-        "deselected": "deselected on every runner",
-        "not-run": "collected, but no runner ran it",
-        "would-run": ", ".join(filter(None, ["it would run on a planned machine", entry.reason])),
-    }.get(entry.outcome, "it ran only in a simulation")
+    if entry.outcome == "would-run":
+        return ", ".join(filter(None, ["it would run on a planned machine", entry.reason]))
+    return _WHY_NOT.get(entry.outcome, "it ran only in a simulation")
+
+
+def _how_telling(cell: Cell) -> tuple[bool, bool, int, bool]:
+    """Rank a cell as an explanation. A test's own skip comes before a plan's guess, and before a simulation."""
+    entry, lane = cell
+    is_own_skip = entry.category == "other" and not lane.runner.is_plan
+    is_real = lane.runner.evidence == "real" and entry.severity >= SKIPPED
+    is_telling = is_own_skip or entry.severity >= PASSED
+    return is_real and is_telling, is_telling, entry.severity, entry.category == "insufficient"
 
 
 def _why_not_on(merged: Merged, test: str, backend: str) -> str:
-    """A plan or a simulation has a say only where no real runner has a case."""
-    columns = (merged.columns.get((backend, evidence)) for evidence in ("real", "simulated", "planned"))
-    return _why_not([next((column.cells[test] for column in columns if column and test in column.cells), None)])
+    """Say why a test did not run on a backend. A plan or a simulation counts only where no real runner has a case."""
+    for evidence in _EVIDENCE:
+        column = merged.columns.get(ColumnKey(backend, evidence))
+        if column and test in column.cells:
+            return _why_not([column.cells[test]])
+    return _why_not([])
 
 
 _describe = functools.cache(describe)
 
 
-def _needs_text(needs: Needs | None, cells: Iterable[Cell | None]) -> str:
-    reasons = [entry.reason for entry, _ in filter(None, cells) if entry.reason and entry.severity == SKIPPED]
-    if needs is not None and (needs != Needs() or not reasons):
+def _needs_text(needs: Needs | None, cells: Iterable[Cell]) -> str:
+    """Describe what a test needs. If its markers ask for nothing, the reasons for its skips may tell."""
+    skip_reasons = [entry.reason for entry, _ in cells if entry.reason and entry.severity == SKIPPED]
+    if needs is not None and (needs != Needs() or not skip_reasons):
         return _describe(needs)
-    stated = [reason.removeprefix("needs ").partition("; ")[0] for reason in reasons if reason.startswith("needs ")]
-    return next(iter(stated), f"unknown ({reasons[0]})" if reasons else "no particular hardware")
+    for reason in skip_reasons:
+        if reason.startswith("needs "):
+            return reason.removeprefix("needs ").partition("; ")[0]
+    return f"unknown ({skip_reasons[0]})" if skip_reasons else "no particular hardware"
 
 
 def _could_run(merged: Merged, test: str, backend: str) -> bool:
     needs = merged.needs.get(test)
     if needs is not None:
         return _is_possible_on(needs, backend)
-    cells = (column.cells.get(test) for (name, _), column in merged.columns.items() if name == backend)
-    return any(cell and cell[0].category != "excluded" for cell in cells)
+    cells = (column.cells.get(test) for key, column in merged.columns.items() if key.backend == backend)
+    return any(cell and cell.entry.category != "excluded" for cell in cells)
 
 
 @functools.cache
 def _is_possible_on(needs: Needs, backend: str) -> bool:
-    """On some machine with that backend, however large."""
+    """Return whether some machine with that backend, however large, could meet the needs."""
     if not needs.allows(backend) or needs.skip_reason(backend) is not None:
         return False
     if backend == "cpu":
         return True
-    lacks_collectives = backend in BACKENDS and BACKENDS[backend].collective is None
-    single_device = backend in BACKENDS and not BACKENDS[backend].indexed
-    return not (
-        (needs.world_size is not None and lacks_collectives)
-        or (needs.device_count > 1 and single_device)
-        or (needs.max_gpus is not None and needs.max_gpus < needs.device_count)
-        or any(name not in ("torch", *spec_of(backend).versions) for name, _ in needs.versions)
-    )
+    if backend in BACKENDS:
+        if needs.world_size is not None and BACKENDS[backend].collective is None:
+            return False
+        if needs.device_count > 1 and not BACKENDS[backend].indexed:
+            return False
+    if needs.max_gpus is not None and needs.max_gpus < needs.device_count:
+        return False
+    return all(name in ("torch", *spec_of(backend).versions) for name, _ in needs.versions)
 
 
 def _failures(merged: Merged, columns: dict[ColumnKey, Column]) -> list[Json]:
-    found = [
-        {
-            "test": test,
-            "backend": backend,
-            "evidence": evidence,
-            **_cell_json(cell),
-            "runners": list(dict.fromkeys(lane.runner.name for lane in column.lanes if test in lane.nodeids)),
-            "where": cell[0].where,
-        }
-        for (backend, evidence), column in columns.items()
-        for test, cell in column.cells.items()
-        if cell[0].has_failed and evidence != "planned"
-    ]
-    found += [
+    """List the cells that have failed, other than a plan's, and the smoke tests that have."""
+    failures: list[Json] = []
+    for key, column in columns.items():
+        if key.evidence == "planned":
+            continue
+        for test, cell in column.cells.items():
+            if cell.entry.has_failed:
+                names = dict.fromkeys(lane.runner.name for lane in column.lanes if test in lane.nodeids)
+                places = {"runners": list(names), "where": cell.entry.where}
+                failures.append({"test": test, **key._asdict(), **_cell_json(cell), **places})
+    failures += [
         {
             "test": test,
             "backend": None,
@@ -234,21 +256,23 @@ def _failures(merged: Merged, columns: dict[ColumnKey, Column]) -> list[Json]:
         }
         for test, runner, reason in merged.smoke_failures
     ]
-    return sorted(found, key=lambda failure: str(failure["test"]))
+    return sorted(failures, key=lambda failure: failure["test"])
 
 
 def _divergent(merged: Merged, failures: list[Json]) -> list[Json]:
-    """Between backends, and between the runners or architectures of one."""
-    real, found = [lane for lane in merged.lanes if lane.runner.evidence == "real"], []
+    """List the tests that pass in one real lane and fail in another, be it of the same backend."""
+    real = [lane for lane in merged.lanes if lane.runner.evidence == "real"]
+    divergent = []
     for test in dict.fromkeys(failure["test"] for failure in failures):
         passed = [lane for lane in real if test in lane.entries and lane.entries[test].severity == PASSED]
         failed = [lane for lane in real if test in lane.nodeids]
         if passed and failed:
-            found.append({"test": test, **_side("passed", passed), **_side("failed", failed)})
-    return found
+            divergent.append({"test": test, **_side("passed", passed), **_side("failed", failed)})
+    return divergent
 
 
 def _side(name: str, lanes: list[Lane]) -> Json:
+    """Return the fields that say where a divergent test has passed, or where it has failed."""
     return {
         name: list(dict.fromkeys(lane.backend or "no backend" for lane in lanes)),
         f"{name}_on": [{"runner": lane.runner.name, "backend": lane.backend, "arch": lane.arch} for lane in lanes],
@@ -256,6 +280,7 @@ def _side(name: str, lanes: list[Lane]) -> Json:
 
 
 def _describe_runner(runner: Runner) -> Json:
+    """Return a runner's entry in the document, which sums up all its reports."""
     inventories = [heading.inventory for heading in runner.headings if heading.inventory]
     return {
         "name": runner.name,
@@ -271,65 +296,3 @@ def _describe_runner(runner: Runner) -> Json:
         "breaches": [line for heading in runner.headings if heading.contract for line in heading.contract.breaches],
         "counts": {outcome: count for outcome, count in zip(OUTCOMES, runner.counts, strict=True) if count},
     }
-
-
-def best_added_runner(merged: Merged, never_ran: list[Json], gaps: list[Json]) -> Json | None:
-    """Among the shipped machines and the plans that were merged. A tie goes to a plan, then to the smaller."""
-    fleet = [
-        heading.inventory
-        for runner in merged.runners
-        for heading in runner.headings
-        if heading.inventory and runner.ran_tests
-    ]
-    wishes = _wishes(merged, [*never_ran, *gaps])
-    # A test that a present runner could run lacks a job, not hardware.
-    unmet = {
-        (needs, backends): [
-            backend for backend in backends if not any(_runs_on(needs, backend, each) for each in fleet)
-        ]
-        for needs, backends in wishes
-    }
-    plans = {
-        runner.name: inventory
-        for runner in merged.runners
-        if runner.is_plan and (inventory := runner.headings[0].inventory)
-    }
-    candidates = {**shipped_machines(), **plans}
-    scores = {
-        name: sum(
-            count
-            for (needs, backends), count in wishes.items()
-            if any(_runs_on(needs, backend, machine) for backend in unmet[needs, backends])
-        )
-        for name, machine in candidates.items()
-    }
-    best = min(candidates, key=lambda name: (-scores[name], name not in plans, _size(candidates[name])))
-    if not scores[best]:
-        return None
-    return {
-        "machine": best,
-        "description": describe_machine(candidates[best]).rpartition("; ")[0],
-        "unlocks": scores[best],
-    }
-
-
-def _wishes(merged: Merged, missing: list[Json]) -> Counter[tuple[Needs, frozenset[str | None]]]:
-    """How many tests have the same needs and lack the same backends. None stands for any backend."""
-    lacking: dict[str, set[str | None]] = {}
-    for entry in missing:
-        cells = [cell for column in merged.columns.values() if (cell := column.cells.get(entry["test"]))]
-        seen = [found for found, lane in cells if not lane.runner.is_plan] or [found for found, _ in cells]
-        # No hardware helps a test that its own skip mark keeps from running. A plan can't see a `skipif`.
-        is_held_back = all(found.category == "other" or found.outcome == "deselected" for found in seen)
-        if entry["test"] in merged.needs and entry["test"] not in merged.by_default and not is_held_back:
-            lacking.setdefault(entry["test"], set()).add(entry.get("backend"))
-    return Counter((merged.needs[test], frozenset(backends)) for test, backends in lacking.items())
-
-
-def _runs_on(needs: Needs, backend: str | None, machine: Inventory) -> bool:
-    return any(judge(needs, name, machine).devices for name in ([backend] if backend else machine.present()))
-
-
-def _size(machine: Inventory) -> tuple[int, int]:
-    devices = [device for name, backend in machine.backends.items() if name != "cpu" for device in backend.devices]
-    return len(devices), sum(device.memory_bytes or 0 for device in devices)

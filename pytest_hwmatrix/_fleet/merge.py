@@ -1,37 +1,34 @@
 """Folds run reports into results by runner and backend, one report at a time, so that memory stays small."""
 
-import contextlib
 import functools
-import gc
-import hashlib
-import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.files import parse_document, read_bytes
 from pytest_hwmatrix._model.ids import Scope
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._report.recorder import OUTCOMES, RAN, SEVERITY
-from pytest_hwmatrix._report.run import KIND, SCHEMA, Heading, StoredResult, journal_of, read_heading, recover, upgraded
+from pytest_hwmatrix._report.run import Heading, StoredResult, read_heading
 
-FAILED, PASSED, SKIPPED = SEVERITY["error"], SEVERITY["passed"], SEVERITY["skipped"]
+#: Severities. Any from `FAILED` up is a failure.
+FAILED = SEVERITY["error"]
+PASSED = SEVERITY["passed"]
+SKIPPED = SEVERITY["skipped"]
 _RAN = frozenset(SEVERITY[outcome] for outcome in RAN)
 
 
 class Entry(NamedTuple):
-    """What a test gave in one place. Most are alike, and are then one object."""
+    """A test's result in one lane. Most are alike, and are then one object."""
 
     severity: int
     reason: str | None
     category: str | None
     where: str | None
     touched: bool | None
-    #: An error that no known failure excuses.
+    #: We failed it without running it, so no known failure excuses it.
     refused: bool
     crashed: bool
     #: The known-failures file has decided it: by a skip, or by failing it for a pass.
@@ -53,30 +50,51 @@ class Entry(NamedTuple):
 
     @property
     def is_idle_pass(self) -> bool:
+        """Whether it passed without using its device."""
         return self.severity == PASSED and self.touched is False
 
     @property
     def sharing(self) -> Json:
-        """The field that labels it in any report."""
+        """The field that labels it in a report if its ranks shared a device."""
         return {"shared_device": True} if self.is_shared else {}
 
     def beats(self, other: "Entry") -> bool:
-        """Of two skips, "found 4 of 8" says more than that another runner has no such hardware at all."""
+        """Return whether this is the worse of two results, or the one that says more of two that are as bad."""
         if self.severity != other.severity:
             return self.severity > other.severity
         if self.is_shared != other.is_shared:
             return other.is_shared
-        return (other.category, self.category) == ("absent", "insufficient") or bool(self.touched and not other.touched)
+        # Of two skips, "found 4 of 8" says more than that another runner has no such hardware at all.
+        if self.category == "insufficient" and other.category == "absent":
+            return True
+        return bool(self.touched and not other.touched)
 
 
 @functools.cache
 def _entry(
     outcome: str, reason: str | None, category: str | None, where: str | None, touched: bool | None, *flags: object
 ) -> Entry:
+    """Return the one `Entry` with these fields. `flags` are its last four."""
     if not all(isinstance(text, str | None) for text in (reason, category, where)):
         raise TypeError(reason)
-    return Entry(
-        SEVERITY[outcome], reason, category, where, None if touched is None else bool(touched), *map(bool, flags)
+    touched = None if touched is None else bool(touched)
+    return Entry(SEVERITY[outcome], reason, category, where, touched, *map(bool, flags))
+
+
+def _entry_of(result: Json) -> Entry:
+    """Reduce a report's result to what a merge keeps of it."""
+    known = result.get("known")
+    is_listed = known is not None and (known == "skip" or result.get("unexpected_pass", False))
+    return _entry(
+        result["outcome"],
+        result.get("reason"),
+        result.get("category"),
+        result.get("where"),
+        result.get("touched"),
+        result.get("refused", False),
+        result.get("crashed", False),
+        is_listed,
+        result.get("shared_device", False),
     )
 
 
@@ -87,7 +105,13 @@ class Runner:
     name: str
     evidence: str
     headings: list[Heading] = field(default_factory=list)
+    #: The number of its results, by severity.
     counts: list[int] = field(default_factory=lambda: [0] * len(OUTCOMES))
+
+    @property
+    def label(self) -> str:
+        """Its name, and its evidence unless that is real."""
+        return self.name if self.evidence == "real" else f"{self.name} ({self.evidence})"
 
     @property
     def is_plan(self) -> bool:
@@ -99,7 +123,10 @@ class Runner:
 
     @property
     def incomplete_reason(self) -> str | None:
-        return next((each.incomplete_reason or "no reason given" for each in self.headings if not each.complete), None)
+        for heading in self.headings:
+            if not heading.complete:
+                return heading.incomplete_reason or "no reason given"
+        return None
 
 
 @dataclass(eq=False)
@@ -109,11 +136,11 @@ class Lane:
     runner: Runner
     backend: str | None
     arch: str | None
-    #: The worst of each test.
+    #: The worst result of each test.
     entries: dict[str, Entry] = field(default_factory=dict)
     #: The tests that have run, although their worst result is an error.
     also_ran: set[str] = field(default_factory=set)
-    #: pytest's own id, of the tests that have failed.
+    #: pytest's own id of each test that has failed.
     nodeids: dict[str, str] = field(default_factory=dict)
     #: By test: the other accelerators on which it has allocated memory.
     also_used: dict[str, set[str]] = field(default_factory=dict)
@@ -121,11 +148,37 @@ class Lane:
     def has_run(self, test: str) -> bool:
         return test in self.entries and (self.entries[test].has_run or test in self.also_ran)
 
+    def keep_worst(self, test: str, entry: Entry) -> None:
+        """Add a result. A test has several if it has a case for each card, or is in several shards."""
+        earlier = self.entries.setdefault(test, entry)
+        if earlier is entry:
+            return
+        if entry.beats(earlier):
+            self.entries[test] = entry
+        if entry.has_run or earlier.has_run:
+            self.also_ran.add(test)
 
-#: The worst result of a test, and the lane that has it.
-Cell = tuple[Entry, Lane]
-#: (backend, evidence)
-ColumnKey = tuple[str | None, str]
+
+class Cell(NamedTuple):
+    """A test's worst result in one column of the matrix, and the lane that has it."""
+
+    entry: Entry
+    lane: Lane
+
+
+class ColumnKey(NamedTuple):
+    """The name of a column of the matrix."""
+
+    backend: str | None
+    evidence: str
+
+
+class SmokeFailure(NamedTuple):
+    """A smoke test that has failed. It is no test of the suite, so it has no row in the matrix."""
+
+    test: str
+    runner: Runner
+    reason: str | None
 
 
 @dataclass
@@ -138,16 +191,20 @@ class Column:
 
     def add(self, lane: Lane) -> None:
         self.lanes.append(lane)
-        cells = self.cells
+        self.ran.update(lane.also_ran)
         for test, entry in lane.entries.items():
-            worst = cells.get(test)
-            if worst is None or (entry is not worst[0] and entry.beats(worst[0])):
-                cells[test] = (entry, lane)
-        self.ran.update(lane.also_ran, [test for test, entry in lane.entries.items() if entry[0] in _RAN])
+            worst = self.cells.get(test)
+            if worst is None or (entry is not worst.entry and entry.beats(worst.entry)):
+                self.cells[test] = Cell(entry, lane)
+            if entry.severity in _RAN:
+                self.ran.add(test)
 
 
 class Merged:
+    """The results of any number of run reports, in lanes and columns."""
+
     def __init__(self) -> None:
+        """Start without any report."""
         self.runners: list[Runner] = []
         self._lanes: dict[tuple[Runner, str | None, str | None], Lane] = {}
         self.needs: dict[str, Needs] = {}
@@ -159,8 +216,7 @@ class Merged:
         self.collectors: set[str] = set()
         #: Those of them that a `--collect-only` run could not see into.
         self.unlisted: set[str] = set()
-        #: (node id, runner, reason)
-        self.smoke_failures: list[tuple[str, Runner, str | None]] = []
+        self.smoke_failures: list[SmokeFailure] = []
         self.duplicates: list[Path] = []
 
     @property
@@ -173,18 +229,16 @@ class Merged:
 
     @functools.cached_property
     def columns(self) -> dict[ColumnKey, Column]:
-        """Ask once all reports are in."""
+        """The matrix's columns. They are computed once, so ask only when all reports are in."""
         columns: dict[ColumnKey, Column] = {}
         for lane in self.lanes:
-            columns.setdefault((lane.backend, lane.runner.evidence), Column()).add(lane)
+            columns.setdefault(ColumnKey(lane.backend, lane.runner.evidence), Column()).add(lane)
         return columns
 
     def add(self, document: Json) -> None:
+        """Add a run's report. Raises `InputError`."""
         heading = read_heading(document)
-        key = (heading.runner, heading.evidence)
-        runner = next((each for each in self.runners if (each.name, each.evidence) == key), None)
-        if runner is None:
-            self.runners.append(runner := Runner(*key))
+        runner = self._runner_of(heading)
         runner.headings.append(heading)
         try:
             self._add_results(document["results"], heading, runner)
@@ -192,48 +246,47 @@ class Merged:
             decode(tuple[StoredResult, ...], document["results"], "results")  # to name the field that is wrong
             raise InputError("a result refers to requirements that it does not list") from None
 
+    def _runner_of(self, heading: Heading) -> Runner:
+        for runner in self.runners:
+            if runner.name == heading.runner and runner.evidence == heading.evidence:
+                return runner
+        runner = Runner(heading.runner, heading.evidence)
+        self.runners.append(runner)
+        return runner
+
     def _add_results(self, results: list[Json], heading: Heading, runner: Runner) -> None:
-        """This loop sets the speed of a merge, so it checks a field only where it keeps one."""
-        counts, needs, intern = runner.counts, self.needs, sys.intern
+        """Put each result into its lane.
+
+        This loop sets the speed of a merge, so it checks a field only where it keeps one.
+        """
         lanes: dict[str | None, Lane] = {}
         for result in results:
-            test, backend, get = intern(result["test"]), result["backend"], result.get
-            is_listed = (known := get("known")) is not None and (known == "skip" or get("unexpected_pass", False))
-            entry = _entry(
-                result["outcome"],
-                get("reason"),
-                get("category"),
-                get("where"),
-                get("touched"),
-                get("refused", False),
-                get("crashed", False),
-                is_listed,
-                get("shared_device", False),
-            )
-            counts[entry[0]] += 1
-            if get("smoke"):
+            test = sys.intern(result["test"])  # every lane then shares one string
+            backend = result["backend"]
+            entry = _entry_of(result)
+            runner.counts[entry.severity] += 1
+            if result.get("smoke"):
                 if entry.has_failed:
-                    self.smoke_failures.append((test, runner, entry.reason))
+                    self.smoke_failures.append(SmokeFailure(test, runner, entry.reason))
                 continue
-            lane = lanes.get(backend) or lanes.setdefault(backend, self._lane(runner, backend, heading))
-            earlier = lane.entries.setdefault(test, entry)
-            if earlier is not entry:
-                lane.entries[test] = entry if entry.beats(earlier) else earlier
-                if entry.has_run or earlier.has_run:
-                    lane.also_ran.add(test)
-            if entry[0] >= FAILED:
-                lane.nodeids[test] = str(get("nodeid", test))
+            if backend not in lanes:
+                lanes[backend] = self._lane(runner, backend, heading)
+            lane = lanes[backend]
+            lane.keep_worst(test, entry)
+            if entry.severity >= FAILED:
+                lane.nodeids[test] = str(result.get("nodeid", test))
             if "also_used" in result:
-                lane.also_used.setdefault(test, set()).update(decode(tuple[str, ...], result["also_used"], "also_used"))
+                also_used = decode(tuple[str, ...], result["also_used"], "also_used")
+                lane.also_used.setdefault(test, set()).update(also_used)
             if result.get("collector"):
                 self.collectors.add(test)
                 if heading.mode == "collect-only":
                     self.unlisted.add(test)
             if backend is None and "requirements" in result:
                 self.unplaced.add(test)
-            if test not in needs and (index := get("requirements")) is not None:
-                needs[test] = heading.requirements[index]
-                if get("by_default"):
+            if test not in self.needs and result.get("requirements") is not None:
+                self.needs[test] = heading.requirements[result["requirements"]]
+                if result.get("by_default"):
                     self.by_default.add(test)
 
     def _lane(self, runner: Runner, backend: str | None, heading: Heading) -> Lane:
@@ -242,60 +295,3 @@ class Merged:
         devices = heading.inventory.backend(backend).devices if heading.inventory and backend else ()
         arch = "/".join(sorted({device.arch for device in devices if device.arch})) or None
         return self._lanes.setdefault((runner, backend, arch), Lane(runner, backend, arch))
-
-
-def merge_files(paths: Sequence[Path], outputs: Collection[Path] = ()) -> Merged:
-    merged = Merged()
-    merged.duplicates = read_reports(paths, merged.add, outputs)
-    return merged
-
-
-def read_reports(paths: Sequence[Path], take: Callable[[Json], None], outputs: Collection[Path] = ()) -> list[Path]:
-    """A folder stands for the .json files under it, less `outputs`, fleets and diffs. Returns the repeated files."""
-    digests, duplicates, taken = set(), [], 0
-    with _without_collector():
-        for path, named in _report_files(paths, set(map(os.path.realpath, outputs))):
-            if not named and os.path.exists(path) and not os.path.isfile(path):  # a pipe would wait for a writer
-                raise InputError(f"{path} is not a file. Take it out of the folder.")
-            data = read_bytes(path)
-            digest = hashlib.sha1(data, usedforsecurity=False).digest()
-            if digest in digests:
-                duplicates.append(path)
-                continue
-            digests.add(digest)
-            document = parse_document(data, path, KIND, SCHEMA)
-            try:
-                if document.get("complete") is False:
-                    document = recover(journal_of(path), document.get("run_id")) or document
-                if named or document.keys().isdisjoint({"never_ran", "newly_failing"}):
-                    take(upgraded(document))
-                    taken += 1
-            except InputError as error:
-                raise InputError(f"{path} is not {KIND}: {error}.") from None
-            del data, document
-    if not taken:
-        raise InputError(f"no report was found in {', '.join(map(str, paths))}. Each should be {KIND}.")
-    return duplicates
-
-
-def _report_files(paths: Sequence[Path], outputs: Collection[str]) -> Iterator[tuple[Path, bool]]:
-    """Each file, and whether it was named itself."""
-    for path in paths:
-        if os.path.isdir(path):
-            for file in sorted(path.rglob("*.json")):
-                if not os.path.isdir(file) and os.path.realpath(file) not in outputs:
-                    yield file, False
-        else:
-            yield path, True
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """JSON has no cycles, and collecting would scan the growing matrix over and over."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,6 +1,6 @@
 """Frozen dataclasses to and from JSON values. Unknown fields are ignored, so documents may gain fields.
 
-Not msgspec, whose import takes several times as long as this module's, and would be part of every marked run.
+We do not use msgspec. Its import takes several times as long as this module's, and would be part of every marked run.
 """
 
 import dataclasses
@@ -14,16 +14,24 @@ from pytest_hwmatrix._model.errors import InputError
 
 T = TypeVar("T")
 Json = dict[str, Any]
+#: It takes a JSON value and that value's path in the document, which an error names.
 _Decoder = Callable[[Any, str], Any]
 
 
 class FrozenDict(dict[str, T]):
-    """Unlike `MappingProxyType`, this can be hashed, copied and pickled."""
+    """A read-only dict. Unlike `MappingProxyType`, it can be hashed, copied and pickled."""
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _reject_change(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("this mapping is read-only")
 
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+    __setitem__ = _reject_change
+    __delitem__ = _reject_change
+    __ior__ = _reject_change
+    clear = _reject_change
+    pop = _reject_change
+    popitem = _reject_change
+    setdefault = _reject_change
+    update = _reject_change
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
@@ -33,12 +41,12 @@ class FrozenDict(dict[str, T]):
 
 
 def empty_mapping() -> Any:
-    """The default of a `Mapping` field."""
+    """Return the default for a dataclass's `Mapping` field."""
     return dataclasses.field(default_factory=FrozenDict)
 
 
 def encode(value: Any) -> Any:
-    """Exact builtin types only, which is also all that xdist can send."""
+    """Convert a value to JSON values. Those have exact builtin types, which is also all that xdist can send."""
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Mapping):
@@ -49,11 +57,12 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: type[T], value: object, where: str = "") -> T:
-    """Raises `InputError`, naming the field, for a value of the wrong shape."""
+    """Convert a JSON value to `kind`. A value of the wrong shape raises `InputError`, which names the field."""
     return typing.cast(T, _decoder(typing.cast(Any, kind))(value, where))
 
 
 def _expect(value: Any, kinds: tuple[type, ...], wanted: str, where: str) -> Any:
+    """Return the value if it has exactly one of these types, and otherwise raise `InputError`."""
     if type(value) not in kinds:
         found = "null" if value is None else type(value).__name__
         raise InputError(f"{where.lstrip('.') or 'the document'} should be {wanted}, not {found}")
@@ -64,7 +73,9 @@ def _expect(value: Any, kinds: tuple[type, ...], wanted: str, where: str) -> Any
 
 @functools.cache
 def _decoder(kind: Any) -> _Decoder:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    """Return the function that decodes values of a type."""
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if dataclasses.is_dataclass(kind):
         return _dataclass_decoder(kind)
     if origin in (types.UnionType, typing.Union):
@@ -74,31 +85,39 @@ def _decoder(kind: Any) -> _Decoder:
     if origin is tuple:
         return functools.partial(_decode_tuple, arguments)
     if origin is Mapping:
-        item = _decoder(arguments[1])
-        return lambda value, where: FrozenDict(
-            (key, item(entry, f"{where}.{key}")) for key, entry in _expect(value, (dict,), "an object", where).items()
-        )
+        return functools.partial(_decode_mapping, _decoder(arguments[1]))
     accepted = (int, float) if kind is float else (kind,)
     return lambda value, where: _expect(value, accepted, kind.__name__, where)
 
 
+def _decode_mapping(decode_item: _Decoder, value: Any, where: str) -> Any:
+    _expect(value, (dict,), "an object", where)
+    return FrozenDict((key, decode_item(item, f"{where}.{key}")) for key, item in value.items())
+
+
 def _dataclass_decoder(kind: Any) -> _Decoder:
-    fields = [
-        (field.name, _decoder(typing.cast(Any, field.type)), field.default is field.default_factory)  # both MISSING
-        for field in dataclasses.fields(kind)
-    ]
+    """Return the decoder of a dataclass. Only its fields without a default have to be present."""
+    fields = dataclasses.fields(kind)
+    decoders = {field.name: _decoder(typing.cast(Any, field.type)) for field in fields}
+    required = [field.name for field in fields if not _has_default(field)]
 
     def decode_fields(value: Any, where: str) -> Any:
         _expect(value, (dict,), "an object", where)
-        for name, _, required in fields:
-            if required and name not in value:
+        for name in required:
+            if name not in value:
                 raise InputError(f"{where}.{name} is missing".lstrip("."))
-        return kind(**{name: item(value[name], f"{where}.{name}") for name, item, _ in fields if name in value})
+        present = {name: decoder(value[name], f"{where}.{name}") for name, decoder in decoders.items() if name in value}
+        return kind(**present)
 
     return decode_fields
 
 
+def _has_default(field: "dataclasses.Field[Any]") -> bool:
+    return field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+
+
 def _union_decoder(members: tuple[Any, ...]) -> _Decoder:
+    """Return a decoder that tries each member in turn. If none fits, it raises the last one's error."""
     *others, last = [_decoder(member) for member in members if member is not type(None)]
 
     def decode_member(value: Any, where: str) -> Any:

@@ -18,9 +18,12 @@ from pytest_hwmatrix._system import retry_while_in_use
 #: A report of 20,000 tests takes about 5 MiB.
 SIZE_LIMIT = 256 << 20
 #: A list of 20,000 tests takes about 2 MiB.
-_LIST_LIMIT, _MOST_LINES = 32 << 20, 500_000
+_LIST_LIMIT = 32 << 20
+_MOST_LINES = 500_000
 _SHORTER_LIST = "Use * for whole files and classes."
+#: An entry whose id is a JSON string, and so no pattern.
 _QUOTED = re.compile(r'\s*(\w+\s+){0,2}"(?:[^"\\]|\\.)*"')
+#: Up to this size, any JSON is quick to parse.
 _SMALL = 8 << 20
 LIVE_REPORTS_VARIABLE = "HWMATRIX_LIVE_REPORTS"
 _PREFIX = "hwmatrix-"
@@ -29,6 +32,7 @@ _OWNER = ".hwmatrix-owner"
 
 
 def read_bytes(path: Path, limit: int = SIZE_LIMIT, remedy: str = "Split the run into shards.") -> bytes:
+    """Read a user's file. Raises `InputError`, whose message ends with `remedy` if the file is too large."""
     try:
         # A pipe is fine, as in `merge <(curl ...)`. A terminal or other device would block or never end.
         status = os.stat(path)
@@ -45,7 +49,7 @@ def read_bytes(path: Path, limit: int = SIZE_LIMIT, remedy: str = "Split the run
 
 
 def read_list(path: Path) -> str:
-    """An allow file or a known-failures file."""
+    """Read an allow file or a known-failures file. Raises `InputError`."""
     text = read_text(path, _LIST_LIMIT, _SHORTER_LIST)
     if max(text.count("\n"), text.count("\r")) > _MOST_LINES:
         raise InputError(f"{path} has more than the limit of {_MOST_LINES:,} lines. {_SHORTER_LIST}")
@@ -58,7 +62,7 @@ def read_list(path: Path) -> str:
 
 
 def read_text(path: Path, limit: int = SIZE_LIMIT, remedy: str = "") -> str:
-    """In any encoding that JSON may have, which covers UTF-16 as PowerShell writes it."""
+    """Read text in any encoding that JSON may have, which covers UTF-16 as PowerShell writes it."""
     data = read_bytes(path, limit, remedy)
     try:
         return data.decode(json.detect_encoding(data))
@@ -70,15 +74,24 @@ def _not_text(path: Path) -> InputError:
     return InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
 
 
-def refuse_tiny_values(data: bytes, path: Path, kind: str) -> None:
-    """Parsing a huge file of them would take minutes and gigabytes. Our documents have one per 12 bytes at most."""
-    if len(data) > _SMALL and sum(map(data.count, b"[{,\n")) > len(data) / 5:
+def reject_tiny_values(data: bytes, path: Path, kind: str) -> None:
+    """Raise `InputError` for a large file of tiny JSON values, which would take minutes and gigabytes to parse.
+
+    Our documents have at most one value in 12 bytes.
+    """
+    if len(data) <= _SMALL:
+        return
+    separators = sum(data.count(separator) for separator in b"[{,\n")
+    if separators > len(data) / 5:
         raise InputError(f"{path} is not {kind}: it is a mass of tiny values.")
 
 
 def parse_document(data: bytes, path: Path, kind: str, newest_schema: int) -> Json:
-    """`kind` says what the file should be, and how to make one."""
-    refuse_tiny_values(data, path, kind)
+    """Parse one of our JSON documents, and check its schema's number. Raises `InputError`.
+
+    `kind` says what the file should be, and how to make one.
+    """
+    reject_tiny_values(data, path, kind)
     try:
         document = json.loads(data)
     except UnicodeError:
@@ -89,18 +102,22 @@ def parse_document(data: bytes, path: Path, kind: str, newest_schema: int) -> Js
         if isinstance(error, json.JSONDecodeError) and not error.doc.strip():
             raise InputError(f"{path} is empty; it should be {kind}.") from None
         raise InputError(f"{path} is cut short or is not JSON ({error}); it should be {kind}.") from None
-    if isinstance(document, dict) and isinstance(document.get("schema"), str | float):
-        raise InputError(f'{path} has "schema": {json.dumps(document["schema"])[:20]}, which should be a whole number.')
-    if not isinstance(document, dict) or type(document.get("schema")) is not int or document["schema"] < 1:
+    if not isinstance(document, dict):
         raise InputError(f"{path} is not {kind}.")
-    if document["schema"] > newest_schema:
+    schema = document.get("schema")
+    if isinstance(schema, str | float):
+        raise InputError(f'{path} has "schema": {json.dumps(schema)[:20]}, which should be a whole number.')
+    if type(schema) is not int or schema < 1:
+        raise InputError(f"{path} is not {kind}.")
+    if schema > newest_schema:
         raise InputError(
-            f"{path} has schema {document['schema']}, and this pytest-hwmatrix reads up to {newest_schema}. Upgrade it."
+            f"{path} has schema {schema}, and this pytest-hwmatrix reads up to {newest_schema}. Upgrade it."
         )
     return document
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Replace a file's text in one step, so that a reader sees the old text or the new. Its mode stays."""
     path = Path(os.path.realpath(path))  # write through a link instead of replacing it
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".hwmatrix-{os.urandom(6).hex()}.tmp")
@@ -114,7 +131,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def create_like(path: Path, model: Path) -> None:
-    """An empty file with the mode of `model`, if that exists. Others can't open it before it has that mode."""
+    """Create an empty file with the mode of `model`, if that exists. Others can't open it before it has that mode."""
     has_model = model.exists()
     path.touch(0o600 if has_model else 0o666, exist_ok=False)
     if has_model:
@@ -123,7 +140,10 @@ def create_like(path: Path, model: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, timeout: float) -> Iterator[None]:
-    """For work that is only wasteful if done twice: it goes ahead unlocked after `timeout`, or if nothing can lock."""
+    """Hold a file lock, around work that is only wasteful if it is done twice.
+
+    The work goes ahead unlocked after `timeout`, or if nothing can lock.
+    """
     import filelock
 
     with contextlib.ExitStack() as stack:
@@ -135,11 +155,16 @@ def locked(path: Path, timeout: float) -> Iterator[None]:
 
 
 def is_live_report(path: str | Path) -> bool:
-    """Whether the pytest that started this process is writing it. A test may run pytest with the same options."""
+    """Return whether the pytest that started this process is writing that report.
+
+    A test may run pytest with the same options.
+    """
     return os.path.realpath(path) in os.environ.get(LIVE_REPORTS_VARIABLE, "").split(os.pathsep)
 
 
 class Scratch:
+    """A temporary folder that `remove_abandoned` clears away if its owner dies without closing it."""
+
     def __init__(self, purpose: str = "", within: str | None = None) -> None:
         import filelock
 
@@ -155,6 +180,7 @@ class Scratch:
 
 
 def remove_abandoned() -> None:
+    """Remove the `Scratch` folders whose owners have died, which shows in that their lock is free."""
     for owner in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_OWNER}"):
         import filelock
 
@@ -168,7 +194,7 @@ def remove_abandoned() -> None:
 
 
 def _remove(folder: Path) -> None:
-    """Its marker goes last, in case this is interrupted too."""
+    """Remove a `Scratch` folder. Its lock file goes last, in case this is interrupted too."""
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):

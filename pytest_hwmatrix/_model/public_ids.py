@@ -18,7 +18,7 @@ from pytest_hwmatrix._model.secrets import (
 
 
 def public_ids(ids: Iterable[str], environment: Mapping[str, str], taken: Iterable[str] = ()) -> dict[str, str]:
-    """Maps each id that holds a secret to a blanked one, which no other id has and which is not `taken`.
+    """Map each id that holds a secret to a blanked one, which no other id has and which is not `taken`.
 
     Ids that would become the same are numbered, so `ids` should be in an order that all runners share.
     """
@@ -40,12 +40,12 @@ def public_ids(ids: Iterable[str], environment: Mapping[str, str], taken: Iterab
 
 
 def without_url_passwords(test: str) -> str:
-    """Blanks an id as far as that can be done without its run's environment."""
+    """Blank an id as far as that can be done without its run's environment."""
     return _blanked(test, {})
 
 
 def _marks(environment: Mapping[str, str]) -> dict[str, str]:
-    """Maps each spelling of a real secret to its variable. If several hold it, a secret name is preferred."""
+    """Map each spelling of a real secret to its variable. If several hold it, a secret name is preferred."""
     marks: dict[str, str] = {}
     for name in sorted(environment, key=lambda name: (not is_secret_name(name), name)):
         for secret in secrets_of(name, environment[name]):
@@ -57,6 +57,7 @@ def _marks(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _blanked(test: str, marks: Mapping[str, str]) -> str:
+    """Put marks in place of the secrets among an id's parameters."""
     name, bracket, parameters = test.partition("[")
     # A URL's password comes first, so that it has the same mark whether or not a runner has it in a variable.
     end = parameters.rfind("]")  # xdist may have appended an @group
@@ -64,10 +65,13 @@ def _blanked(test: str, marks: Mapping[str, str]) -> str:
     for spelling, mark in marks.items():
         if spelling in parameters:
             spans += occurrences(spelling, parameters, mark)
-    return name + bracket + replace_spans(parameters, spans) if spans else test
+    if not spans:
+        return test
+    return name + bracket + replace_spans(parameters, spans)
 
 
 def _numbered(test: str, taken: set[str]) -> str:
+    """Add the first free number to an id's parameters, as in `test_a[***~2]`."""
     start, bracket, rest = test.rpartition("]")
     number = 1
     while f"{start}~{number}{bracket}{rest}" in taken:

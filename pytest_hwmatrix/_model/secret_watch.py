@@ -23,7 +23,7 @@ class SecretWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Wraps `os.putenv`, which `os.environ` calls. An audit hook would run on every import and `open`, for good."""
+        """Wrap `os.putenv`, which `os.environ` calls. An audit hook would run on every import and `open`, for good."""
         original = os.putenv
 
         def putenv(name: Any, value: Any, /) -> None:
@@ -41,6 +41,7 @@ class SecretWatch:
 
     @contextlib.contextmanager
     def during_test(self) -> Iterator[None]:
+        """Mark the time of one test. The plain words that it sets as secrets are forgotten when it ends."""
         self.catch_up()
         self._is_in_test = True
         try:
@@ -54,9 +55,9 @@ class SecretWatch:
                 self._unread.update(self._environ.items())
 
     def catch_up(self) -> None:
-        """Reads the variables that have been set since the last call."""
+        """Read the variables that have been set since the last call."""
         if os.environ is not self._environ and isinstance(os.environ, dict):  # a test has put its own in place
-            self._unread.update(pair for pair in os.environ.items() if isinstance(pair[1], str))
+            self._unread.update((name, value) for name, value in os.environ.items() if isinstance(value, str))
         while self._unread:
             name, value = self._unread.pop()
             for secret in secrets_of(fsdecode(name), fsdecode(value)):
@@ -65,7 +66,7 @@ class SecretWatch:
                 owner.add([secret])
 
     def conceal_in_findings(self, findings: Json) -> Json:
-        """Blanks the texts of what collection has found. Its ids stay, since pytest's reports will have them."""
+        """Blank the texts of what collection has found. Its ids stay, since pytest's reports will have them."""
         self.catch_up()
         return cast(Json, self.secrets.conceal_in(findings, keep_ids=True))
 
@@ -80,11 +81,11 @@ _watches: list[SecretWatch] = []
 
 
 def current_watch() -> SecretWatch | None:
-    """Returns None unless the run writes a report."""
+    """Return this run's watch, which it has only if it writes a report."""
     return _watches[-1] if _watches else None
 
 
 def for_the_report(text: str) -> str:
-    """Blanks the secrets of this process in a text that another will report. Without a report it changes nothing."""
+    """Blank the secrets of this process in a text that another will report. Without a report it changes nothing."""
     watch = current_watch()
     return watch.conceal(text) if watch else text

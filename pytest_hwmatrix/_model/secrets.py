@@ -30,7 +30,8 @@ _TEXTS = frozenset(
         *("notes", "notices", "warnings", "limits", "stale"),
     }
 )
-NAMES = (
+#: A report lists only these of the collective libraries' variables, since none of them can hold a secret.
+_COLLECTIVE_VARIABLES = (
     *("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE", "NCCL_NVLS_ENABLE"),
     *("NCCL_IGNORE_DISABLED_P2P", "NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE", "NCCL_NET", "NCCL_ALGO"),
     *("NCCL_PROTO", "NCCL_MAX_NCHANNELS", "NCCL_MAX_CTAS", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
@@ -47,23 +48,23 @@ class Span(NamedTuple):
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether one of the name's words ends in a secret word or its plural."""
+    """Return whether one of the name's words ends in a secret word or its plural."""
     return _SECRET_NAME.search(_CAMEL_HUMP.sub("_", name).lower()) is not None
 
 
 def secrets_of(name: str, value: str) -> list[str]:
-    """The secrets that a variable holds: its value if its name is secret, and the passwords of its URLs."""
+    """List the secrets that a variable holds: its value if its name is secret, and the passwords of its URLs."""
     if name == "PYTEST_CURRENT_TEST":  # it repeats a test's id
         return []
-    found = [value.strip()] if is_secret_name(name) else []
+    candidates = [value.strip()] if is_secret_name(name) else []
     for span in url_passwords(value):
         password = value[span.start : span.end]
-        found += [password, unquote(password)]
-    return [secret for secret in found if not _HARMLESS.fullmatch(secret)]
+        candidates += [password, unquote(password)]
+    return [secret for secret in candidates if not _HARMLESS.fullmatch(secret)]
 
 
 def url_passwords(text: str) -> Iterator[Span]:
-    """Finds each URL's password, or the token that stands in place of its user."""
+    """Find each URL's password, or the token that stands in place of its user."""
     if "://" not in text:
         return
     for login in _URL_LOGIN.finditer(text):
@@ -74,7 +75,7 @@ def url_passwords(text: str) -> Iterator[Span]:
 
 
 def spellings_of(secret: str) -> set[str]:
-    """The ways in which a secret gets written: by `repr`, as bytes, in JSON, in a URL and in a test's id."""
+    """Return the ways in which a secret gets written: by `repr`, as bytes, in JSON, in a URL and in a test's id."""
     data = secret.encode(errors="backslashreplace")
     spellings = {
         secret,
@@ -92,6 +93,7 @@ def spellings_of(secret: str) -> set[str]:
 
 
 def occurrences(part: str, text: str, mark: str = MARK) -> Iterator[Span]:
+    """Find every place at which `part` is in the text, also those that overlap."""
     start = text.find(part)
     while start >= 0:
         yield Span(start, start + len(part), mark)
@@ -99,7 +101,7 @@ def occurrences(part: str, text: str, mark: str = MARK) -> Iterator[Span]:
 
 
 def replace_spans(text: str, spans: Iterable[Span]) -> str:
-    """Puts marks in place of the spans. Those that overlap get one mark, which is that of the first and longest."""
+    """Put marks in place of the spans. Those that overlap get one mark, which is that of the first and longest."""
     parts: list[str] = []
     done = 0
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
@@ -113,14 +115,18 @@ class Secrets:
     """Blanks the secrets of the variables that it has been shown, and the password of any URL."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
+        """Start with the secrets that this environment holds."""
         self._values: set[str] = set()
         #: Spellings that are looked for as a whole. The others are found by their pieces.
         self._whole: set[str] = set()
+        #: Every run of `REAL_LENGTH` characters in those others.
         self._pieces: set[str] = set()
+        #: The short starts and ends of all spellings, which may be left on either side of a cut.
         self._starts: set[str] = set()
         self._ends: set[str] = set()
         #: The ids that a report writes differently than pytest does.
         self._public_ids: Mapping[str, str] = {}
+        #: The results of `conceal`, since many tests share a reason.
         self._concealed: dict[str, str] = {}
         for name, value in environment.items():
             self.add(secrets_of(name, value))
@@ -137,11 +143,13 @@ class Secrets:
                 self._add_spelling(spelling)
 
     def _add_spelling(self, spelling: str) -> None:
-        # A key's path shares its start with many others.
+        """Remember the parts of a spelling by which it can be found."""
+        # A key's path is not found by its pieces, since it shares its start with many other paths.
         if len(spelling) < REAL_LENGTH or isabs(spelling):
             self._whole.add(spelling)
         else:
-            self._pieces.update(spelling[at : at + REAL_LENGTH] for at in range(len(spelling) - REAL_LENGTH + 1))
+            starts = range(len(spelling) - REAL_LENGTH + 1)
+            self._pieces.update(spelling[start : start + REAL_LENGTH] for start in starts)
         for size in range(_PIECE_AT_A_CUT, REAL_LENGTH):
             self._starts.add(spelling[:size])
             self._ends.add(spelling[-size:])
@@ -154,7 +162,7 @@ class Secrets:
         return self._public_ids.get(nodeid, nodeid)
 
     def conceal_in(self, part: Any, *, keep_ids: bool = False, field: str = "") -> Any:
-        """Returns a blanked copy of a report, or of a part of one."""
+        """Return a blanked copy of a report, or of the part of one that is under the key `field`."""
         if isinstance(part, str):
             if field in ("nodeid", "test") and not keep_ids:
                 return self.conceal_in_id(part)
@@ -162,16 +170,18 @@ class Secrets:
         if field == "skips":  # of a test's requirements
             return [[backend, self.conceal(reason)] for backend, reason in part]
         if isinstance(part, list | tuple):
-            return [self.conceal_in(each, keep_ids=keep_ids, field=field) for each in part]
+            return [self.conceal_in(item, keep_ids=keep_ids, field=field) for item in part]
         if not isinstance(part, dict):
             return part
         copy = dict(part)
         for key, value in part.items():
             if isinstance(value, str | dict | list | tuple):
-                copy[key] = self.conceal_in(value, keep_ids=keep_ids, field=field if field in _TEXTS else key)
+                inner_field = field if field in _TEXTS else key  # all that is under a field of text is text
+                copy[key] = self.conceal_in(value, keep_ids=keep_ids, field=inner_field)
         return copy
 
     def conceal(self, text: str) -> str:
+        """Return a text with its secrets blanked, and without any dump of the environment."""
         if text not in self._concealed:
             shown = _ENVIRON.sub("environ(...)", text)
             spans = [*self._ids_in(shown), *self._values_in(shown), *self._ends_at_cuts(shown), *url_passwords(shown)]
@@ -179,7 +189,7 @@ class Secrets:
         return self._concealed[text]
 
     def _ids_in(self, text: str) -> Iterator[Span]:
-        """Finds the ids that hold a secret. xdist's controller quotes them, and may not know the secret itself."""
+        """Find the ids that hold a secret. xdist's controller quotes them, and may not know the secret itself."""
         if "::" not in text or "[" not in text:
             return
         for nodeid, public in self._public_ids.items():
@@ -187,10 +197,11 @@ class Secrets:
                 yield from occurrences(spelling, text, public)
 
     def _values_in(self, text: str) -> Iterator[Span]:
+        """Find the secrets' spellings, and the pieces of the long ones."""
         if self._pieces:
-            for at in range(len(text)):
-                if text[at : at + REAL_LENGTH] in self._pieces:
-                    yield Span(at, at + REAL_LENGTH)
+            for start in range(len(text)):
+                if text[start : start + REAL_LENGTH] in self._pieces:
+                    yield Span(start, start + REAL_LENGTH)
         for spelling in self._whole:
             if len(spelling) >= SHORTEST_INSIDE_A_WORD:
                 yield from occurrences(spelling, text)
@@ -199,7 +210,7 @@ class Secrets:
                     yield Span(*word.span())
 
     def _ends_at_cuts(self, text: str) -> Iterator[Span]:
-        """Finds what is left of a secret where pytest has put `...` for the middle of a long value."""
+        """Find what is left of a secret where pytest has put `...` for the middle of a long value."""
         for cut in occurrences("...", text):
             for size in range(_PIECE_AT_A_CUT, REAL_LENGTH):
                 start = max(0, cut.start - size)
@@ -213,4 +224,4 @@ class Secrets:
 
 
 def collective_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: environment[name] for name in NAMES if name in environment}
+    return {name: environment[name] for name in _COLLECTIVE_VARIABLES if name in environment}

@@ -10,6 +10,7 @@ _SIZE = re.compile(r"\s*([0-9]{1,20})(?:\.([0-9]{1,12}))?\s*(?:([kmgt])(i?))?b\s
 
 
 def count_of(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 test" and "2 tests"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
@@ -18,11 +19,13 @@ def are_present(count: int, noun: str) -> str:
 
 
 def listed(words: Iterable[object], conjunction: str = "and") -> str:
+    """Join words as a sentence does, as in "a, b and c"."""
     *most, last = [str(word) for word in words] or [""]
     return f"{', '.join(most)} {conjunction} {last}" if most else last
 
 
 def one_line(text: str, limit: int = 400) -> str:
+    """Collapse all white space, and cut the text to `limit` characters."""
     line = " ".join(text.split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
@@ -35,7 +38,7 @@ def printable(text: str) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    """An exception and its root cause, on one line."""
+    """Describe an exception and its direct cause, on one line."""
     text = f"{type(error).__name__}: {error}"
     if error.__cause__ is not None:
         text += f" (caused by {type(error.__cause__).__name__}: {error.__cause__})"
@@ -48,23 +51,29 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def parse_size(text: object) -> int:
-    """Bytes in `"24GB"` (powers of 1000) or `"24GiB"` (powers of 1024)."""
+    """Return the bytes in `"24GB"` (powers of 1000) or `"24GiB"` (powers of 1024). Raises `InputError`."""
     match = _SIZE.fullmatch(text) if isinstance(text, str) else None
-    if match is None and isinstance(text, str) and _SIZE.fullmatch(f"{text.strip()}b") and text.strip()[-1].isalpha():
-        stem = text.strip().upper().removesuffix("I")
-        raise InputError(
-            f"{text!r} could be either of two sizes. Write {stem}B for powers of 1000, or {stem}iB for 1024."
-        )
     if match is None:
-        raise InputError(f"{text!r} is not a size; give a unit, as in '24GB' (10^9) or '24GiB' (2^30).")
+        raise InputError(_why_no_size(text))
     whole, fraction, prefix, binary = match.groups(default="")
-    unit: int = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
+    base = 1024 if binary else 1000
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    unit: int = base**power
     scale: int = 10 ** len(fraction)
     return int(whole + fraction) * unit // scale
 
 
+def _why_no_size(text: object) -> str:
+    stem = text.strip() if isinstance(text, str) else ""
+    lacks_only_the_b = stem[-1:].isalpha() and _SIZE.fullmatch(f"{stem}b")
+    if not lacks_only_the_b:
+        return f"{text!r} is not a size; give a unit, as in '24GB' (10^9) or '24GiB' (2^30)."
+    stem = stem.upper().removesuffix("I")
+    return f"{text!r} could be either of two sizes. Write {stem}B for powers of 1000, or {stem}iB for 1024."
+
+
 def format_size(size: int) -> str:
-    """Rounded down, so that a card just short of a requirement never seems to meet it."""
+    """Write a size rounded down, so that a card just short of a requirement never seems to meet it."""
     for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if size >= scale:
             return f"{size * 10 // scale / 10:.1f} {unit}"

@@ -36,7 +36,7 @@ _NEVER_LISTS = (".py", ".md", ".json", ".html", ".toml", ".ini", ".cfg", ".yml",
 
 
 def may_replace(path: Path, kind: Kind) -> bool:
-    """Whether the file is empty, or of that kind."""
+    """Return whether the file is empty, or of that kind."""
     try:
         data = read_bytes(path)
         if not data.strip():
@@ -46,7 +46,8 @@ def may_replace(path: Path, kind: Kind) -> bool:
         if kind not in REPORTS:
             return is_list(read_text(path), path, kind)
         if path.suffix.lower() == ".json":
-            return _required_fields(kind) <= parse_document(data, path, NAMES[kind], sys.maxsize).keys()
+            document = parse_document(data, path, NAMES[kind], newest_schema=sys.maxsize)
+            return _required_fields(kind) <= document.keys()
         text = read_text(path)
     except InputError:
         return False
@@ -59,6 +60,7 @@ def _required_fields(kind: Kind) -> set[str]:
 
 
 def _is_summary(text: str, kind: Kind) -> bool:
+    """Return whether Markdown starts with our heading for that kind. A run's heading names its runner."""
     heading = lines_of(text[:2000])[0]
     return heading.startswith("## hwmatrix: ") and _MARKDOWN_HEADINGS.get(heading, "run") == kind
 
@@ -68,14 +70,15 @@ def _is_page(text: str, kind: Kind) -> bool:
     title = "what changed" if kind == "diff" else "what ran where"
     if f"<title>hwmatrix: {title}</title>" not in head:
         return False
-    if (stated := _PAGE_KIND.search(head)) is not None:
+    stated = _PAGE_KIND.search(head)
+    if stated is not None:
         return stated[1] == kind
     # A page of the first release does not state its kind. It can be a run's only if it shows one report.
     return kind != "run" or re.findall(r'"reports":(\d+)', text) == ["1"]
 
 
 def is_list(text: str, path: Path, kind: Kind) -> bool:
-    """Whether this is an allow file, or a known-failures file, as `kind` says.
+    """Return whether this is an allow file, or a known-failures file, as `kind` says.
 
     Paths, patterns and comments alone don't show that, since they also make up a .gitignore.
     """

@@ -12,16 +12,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._process.channel import Channel
 from pytest_hwmatrix._process.child import start_interpreter
 from pytest_hwmatrix._system import given_socket, leave_parent, remove_file, socket_pair, wait_until_left
 
-# For a large HTML report, if pytest has given up and is waiting for it.
+#: This is long enough for a large HTML report, which pytest waits for if it has given up.
 _WRITING_TIMEOUT = 60.0
 _EXIT_TIMEOUT = 5.0
 
 
 class Rescuer:
+    """pytest's handle on the rescuing process, which it starts."""
+
     def __init__(self, run_id: str, journal: Path, reports: Sequence[Path]) -> None:
         own_end, far_end = socket_pair()
         self._channel = Channel(own_end)
@@ -31,6 +34,7 @@ class Rescuer:
         wait_until_left(self._process, in_each_fork=own_end.close)  # or a fork would hide our death
 
     def stop(self, *, rescue: bool) -> None:
+        """End the process, and wait for that. With `rescue`, it first writes the reports from the journal."""
         self._channel.send(rescue=rescue)
         self._channel.receive(_WRITING_TIMEOUT)
         self._channel.close()
@@ -39,6 +43,7 @@ class Rescuer:
 
 
 def main(descriptor: str, run_id: str, journal: str, *reports: str) -> NoReturn:
+    """Run as the rescuer: wait for pytest's order, or for its death, which closes the channel."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a CI job's time limit may send it to every process
     leave_parent()
     channel = Channel(given_socket(descriptor))
@@ -49,7 +54,8 @@ def main(descriptor: str, run_id: str, journal: str, *reports: str) -> NoReturn:
 
 
 def _write_reports(run_id: str, journal: Path, reports: list[Path]) -> None:
-    from pytest_hwmatrix._model.errors import InputError
+    """Write the reports from this run's journal, and remove the journals."""
+    # Every run with a report starts this process, and few need a rescue. So it starts without these.
     from pytest_hwmatrix._output.writing import write_report
     from pytest_hwmatrix._report.run import journals_of, recover
 

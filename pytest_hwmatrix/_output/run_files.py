@@ -24,13 +24,15 @@ class ReportFiles:
         self._secrets = secrets
         self._owner = getpid()
         self._is_finished = False
-        # Now, before any test module can change how a process starts. It acts only on a journal of this run.
-        self._rescuer = Rescuer(run_id, next(iter(journals_of(paths))), paths)
-        self._inherited = os.environ.get(LIVE_REPORTS_VARIABLE, "")
-        os.environ[LIVE_REPORTS_VARIABLE] = os.pathsep.join([self._inherited, *map(os.path.realpath, paths)])
+        # It starts now, before any test module can change how a process starts. It acts only on a journal of this run.
+        first_journal = next(iter(journals_of(paths)))
+        self._rescuer = Rescuer(run_id, first_journal, paths)
+        self._inherited_live_reports = os.environ.get(LIVE_REPORTS_VARIABLE, "")
+        live_reports = [self._inherited_live_reports, *map(os.path.realpath, paths)]
+        os.environ[LIVE_REPORTS_VARIABLE] = os.pathsep.join(live_reports)
 
     def begin(self, heading: Json) -> None:
-        """Replaces the files with `heading`, which is the report without results. Raises `InputError`."""
+        """Replace the files with `heading`, which is the report without results. Raises `InputError`."""
         for path in self.paths:
             write_report(self._secrets.conceal_in(heading), path, "run")
         try:
@@ -39,8 +41,8 @@ class ReportFiles:
             raise unwritable(Path(error.filename), error) from None
 
     def finish(self, report: Json) -> list[str]:
-        """Writes the files if they have begun, and returns the errors."""
-        is_fork = getpid() != self._owner  # a test's, that went on running pytest
+        """Write the files if they have begun, and return the errors."""
+        is_fork = getpid() != self._owner  # a test's fork may go on running pytest
         if is_fork or self.journal is None:
             return []
         errors = []
@@ -57,15 +59,16 @@ class ReportFiles:
         return errors
 
     def close(self) -> None:
-        """If pytest has given up without finishing its session, the reports get what the journal has."""
+        """Stop the rescuer. If pytest has given up without finishing, the reports get what the journal has."""
         if self.journal is not None:
             self.journal.close()
-        os.environ[LIVE_REPORTS_VARIABLE] = self._inherited
+        os.environ[LIVE_REPORTS_VARIABLE] = self._inherited_live_reports
         if getpid() == self._owner and not self._is_finished:
             self._rescuer.stop(rescue=self.journal is not None)
 
 
 def check_paths(reports: Sequence[Path]) -> None:
+    """Raise `InputError` unless a run may write these reports and their journals."""
     for path in reports:
         check_writable(path, "run")
     for path in journals_of(reports):

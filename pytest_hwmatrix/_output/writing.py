@@ -3,25 +3,37 @@
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from pytest_hwmatrix._fleet.changes import changes_markdown
+from pytest_hwmatrix._fleet.findings import fleet_markdown
+from pytest_hwmatrix._fleet.fleet import build_fleet
+from pytest_hwmatrix._fleet.html import changes_html, fleet_html
+from pytest_hwmatrix._fleet.merge import Merged
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import write_atomically
+from pytest_hwmatrix._model.words import listed
 from pytest_hwmatrix._names import REPORT_FORMATS
 from pytest_hwmatrix._output.kinds import NAMES, REPORTS, Kind, may_replace
 from pytest_hwmatrix._report.layout import published
+from pytest_hwmatrix._report.markdown import run_markdown
 
-if TYPE_CHECKING:
-    from pytest_hwmatrix._fleet.merge import Merged
+_MARKDOWN_VIEWS: dict[Kind, Callable[[Json], str]] = {
+    "run": run_markdown,
+    "fleet": fleet_markdown,
+    "diff": changes_markdown,
+}
 
 
 def check_writable(path: Path, kind: Kind) -> None:
-    """The guard of every file that we replace. Call it early too, so that an hour of tests is not lost to a typo."""
+    """Raise `InputError` unless a file of this kind may be written at the path.
+
+    Every file that we replace passes this guard. Call it early too, so that an hour of tests is not lost to a typo.
+    """
     if kind in REPORTS and path.suffix.lower() not in REPORT_FORMATS:
-        *most, last = REPORT_FORMATS
-        raise InputError(f"{path} should end in {', '.join(most)} or {last}, which chooses the format.")
+        raise InputError(f"{path} should end in {listed(REPORT_FORMATS, 'or')}, which chooses the format.")
     target = Path(os.path.realpath(path))
     try:
         if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
@@ -44,26 +56,26 @@ def write_text(path: Path, text: str, kind: Kind) -> None:
         raise unwritable(path, error) from None
 
 
-def write_report(document: Json, path: Path, kind: Kind, merged: "Merged | None" = None) -> None:
-    """A fleet's page needs the results that were `merged` into it."""
+def write_report(document: Json, path: Path, kind: Kind, merged: Merged | None = None) -> None:
+    """Write a report in the format of the path's extension. A fleet's page needs the results that were `merged`."""
     suffix = path.suffix.lower()
-    text = json.dumps(published(document)) + "\n" if suffix == ".json" else _for_people(document, suffix, kind, merged)
+    if suffix == ".json":
+        text = json.dumps(published(document)) + "\n"
+    elif suffix == ".md":
+        text = _MARKDOWN_VIEWS[kind](document)
+    else:
+        text = _page(document, kind, merged)
     write_text(path, text, kind)
 
 
-def _for_people(document: Json, suffix: str, kind: Kind, merged: "Merged | None") -> str:
-    from pytest_hwmatrix._fleet import changes, findings, fleet, html, merge
-    from pytest_hwmatrix._report.summary import run_markdown
-
-    if suffix == ".md":
-        return {"run": run_markdown, "fleet": findings.fleet_markdown, "diff": changes.changes_markdown}[kind](document)
+def _page(document: Json, kind: Kind, merged: Merged | None) -> str:
     if kind == "diff":
-        return html.changes_html(document)
+        return changes_html(document)
     if merged is None:  # a run's page is that of a fleet of one
-        merged = merge.Merged()
+        merged = Merged()
         merged.add(document)
-        document = fleet.build_fleet(merged)
-    return html.fleet_html(document, merged, kind)
+        document = build_fleet(merged)
+    return fleet_html(document, merged, kind)
 
 
 def unwritable(path: Path, error: OSError) -> InputError:

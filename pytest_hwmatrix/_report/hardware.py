@@ -17,27 +17,30 @@ _LEGEND = (
 
 
 def describe_machine(inventory: Inventory) -> str:
+    """Describe a machine's backends and software in one line."""
     parts = [_describe_backend(inventory, name) for name in inventory.present()]
     return f"{', '.join(parts) or 'no backend'}; {describe_software(inventory)}"
 
 
 def describe_software(inventory: Inventory) -> str:
-    shown = {"torch": "torch", "cuda": "CUDA", "hip": "HIP", "nccl": "NCCL", "driver": "driver"}
-    versions = [f"{label} {version}" for name, label in shown.items() if (version := inventory.versions.get(name))]
-    return ", ".join(versions if inventory.versions.get("torch") else ["no working torch", *versions])
+    labels = {"torch": "torch", "cuda": "CUDA", "hip": "HIP", "nccl": "NCCL", "driver": "driver"}
+    versions = inventory.versions
+    parts = [f"{label} {versions[name]}" for name, label in labels.items() if versions.get(name)]
+    if not versions.get("torch"):
+        parts.insert(0, "no working torch")
+    return ", ".join(parts)
 
 
 def header_lines(inventory: Inventory) -> list[str]:
-    label = {"real": "", "simulated": " (simulated)", "planned": f" (planned: {inventory.description})"}
-    lines = [
-        f"{label[inventory.evidence]}: {describe_machine(inventory)}",
-        *(f": {line}" for line in troubles(inventory)),
-    ]
-    return [printable(f"hwmatrix{line}") for line in lines]
+    """Return our lines of pytest's header: the machine, and then its troubles."""
+    labels = {"real": "", "simulated": " (simulated)", "planned": f" (planned: {inventory.description})"}
+    lines = [f"hwmatrix{labels[inventory.evidence]}: {describe_machine(inventory)}"]
+    lines += [f"hwmatrix: {trouble}" for trouble in troubles(inventory)]
+    return [printable(line) for line in lines]
 
 
 def troubles(inventory: Inventory) -> list[str]:
-    """What a reader would not expect: faults, and cards that torch can't use."""
+    """List what a reader would not expect: faults, and cards that torch can't use."""
     lines = []
     for name, backend in inventory.backends.items():
         if backend.status == "broken":
@@ -57,24 +60,31 @@ def troubles(inventory: Inventory) -> list[str]:
 
 
 def _describe_backend(inventory: Inventory, name: str) -> str:
+    """Describe a backend's devices and fast links, as in "cuda (8 x H100, 85.0 GB; NVLink)"."""
     backend = inventory.backend(name)
     if backend.status == "broken":
         return f"{name} ({backend.trouble})"
     if name == "cpu":
         return name
-    models = Counter(
-        (device.name or "unnamed device")
-        + (f", {format_size(device.memory_bytes)}" if device.memory_bytes and inventory.evidence != "simulated" else "")
-        for device in backend.devices
-    )
+    models = Counter(_model_of(device, inventory) for device in backend.devices)
     cards = {device.card for device in backend.devices}
-    kinds = {link.kind for link in inventory.links if cards.issuperset(link.cards)}
-    wiring = [label for kind, label in FAST_LINKS.items() if kind in kinds]
-    return f"{name} ({'; '.join([*(f'{count} x {model}' for model, count in models.items()), *wiring])})"
+    link_kinds = {link.kind for link in inventory.links if cards.issuperset(link.cards)}
+    parts = [f"{count} x {model}" for model, count in models.items()]
+    parts += [label for kind, label in FAST_LINKS.items() if kind in link_kinds]
+    return f"{name} ({'; '.join(parts)})"
+
+
+def _model_of(device: Device, inventory: Inventory) -> str:
+    name = device.name or "unnamed device"
+    if device.memory_bytes and inventory.evidence != "simulated":
+        return f"{name}, {format_size(device.memory_bytes)}"
+    return name
 
 
 def overview(inventory: Inventory) -> list[str]:
-    lines = [describe_software(inventory) + (f" ({inventory.torch_build} build)" if inventory.torch_build else "")]
+    """Return the lines of `hwmatrix show`."""
+    build = f" ({inventory.torch_build} build)" if inventory.torch_build else ""
+    lines = [describe_software(inventory) + build]
     if inventory.evidence != "real":
         lines.append(f"This machine is {inventory.evidence}.")
     if inventory.masks:
@@ -90,7 +100,8 @@ def overview(inventory: Inventory) -> list[str]:
         for device in (*backend.devices, *backend.faulty)
     ]
     lines += ["", *grid(devices, ["device", "name", "memory", "arch", "card", "remarks"])]
-    if cards := [_card_row(number, card) for number, card in enumerate(inventory.cards)]:
+    if inventory.cards:
+        cards = [_card_row(number, card) for number, card in enumerate(inventory.cards)]
         lines += ["", *grid(cards, ["card", "name", "PCI address", "UUID", "remarks"])]
     if inventory.links:
         lines += ["", *_link_matrix(inventory), _LEGEND]
@@ -98,10 +109,12 @@ def overview(inventory: Inventory) -> list[str]:
 
 
 def _device_row(inventory: Inventory, backend: str, device: Device) -> list[object]:
+    """Return a device's row of the overview. Its remarks name its fault, and the dtypes that are not native."""
     remarks = [f"{device.trouble}: {device.problem}"] if device.problem else []
     for level, label in ((EMULATED, "emulates"), (UNSUPPORTED, "lacks")):
         names = dict.fromkeys(name.partition("_")[0] for name, support in device.dtypes.items() if support == level)
-        remarks += [f"{label} {', '.join(names)}"] if names else []
+        if names:
+            remarks.append(f"{label} {', '.join(names)}")
     return [
         inventory.device_string(backend, device.index),
         device.name or _UNKNOWN,
@@ -118,10 +131,16 @@ def _card_row(number: int, card: Card) -> list[object]:
 
 
 def _link_matrix(inventory: Inventory) -> list[str]:
-    labels = {pair: _label(link) for link in inventory.links for pair in (link.cards, link.cards[::-1])}
-    numbers = sorted({one for one, _ in labels})
-    rows = [[one, *("X" if one == other else labels.get((one, other), "") for other in numbers)] for one in numbers]
-    return grid(rows, ["card", *map(str, numbers)])
+    """Lay out the link between each pair of cards, as `nvidia-smi topo -m` does."""
+    labels = {}
+    for link in inventory.links:
+        first, second = link.cards
+        labels[first, second] = _label(link)
+        labels[second, first] = _label(link)
+    cards = sorted({card for card, _ in labels})
+    labels |= {(card, card): "X" for card in cards}
+    rows = [[card, *(labels.get((card, peer), "") for peer in cards)] for card in cards]
+    return grid(rows, ["card", *map(str, cards)])
 
 
 def _label(link: Link) -> str:

@@ -5,85 +5,113 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.codec import Json, encode
 from pytest_hwmatrix._model.words import one_line, printable
 
+_CLEAR_LINE = "\r\x1b[K"
 LIST_LIMIT = 20
 #: Follows a list that is cut short.
 WHERE_ALL_ARE = "--out=PATH.html or .json has all"
-# GitHub refuses a summary of more than 1 MiB.
+#: GitHub rejects a summary of more than 1 MiB.
 _MARKDOWN_LIMIT = 100
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
-# Also what would become a link, a mention, an emoji or a formula.
+# Beside Markdown's own marks, this has what would become a link, a mention, an emoji or a formula.
 _SPECIAL = re.compile(
     r"[&<>\\`*\[\]|~#@$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<!:):(?=\w+:(?!:))|(?<=www)\.|^[-+]|(?<=^\d)[.)]"
 )
 
 
+class Table(NamedTuple):
+    """A table's headings and rows."""
+
+    headings: list[str]
+    rows: list[list[object]]
+
+
 def _inert(line: str) -> str:
-    """CI systems obey a line that starts with `::`, and `##[` anywhere."""
-    return re.sub(r"^(\s*)::", r"\1\\::", line).replace("##[", "##\\[").replace("##vso[", "##vso\\[")
+    """Escape what a CI system would obey: `::` at the start of a line, and `##[` anywhere."""
+    line = re.sub(r"^(\s*)::", r"\1\\::", line)
+    return line.replace("##[", "##\\[").replace("##vso[", "##vso\\[")
 
 
 def grid(rows: Iterable[Sequence[object]], headings: Sequence[str]) -> list[str]:
-    from tabulate import tabulate
-
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    return [_inert(line.rstrip()) for line in tabulate(cells, headings, disable_numparse=True).splitlines()]
+    """Lay out a table of text for a terminal, with a rule under its headings."""
+    return _tabulated(rows, headings)
 
 
-def counts(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """A label and numbers in each row. Importing tabulate for this would be a third of a warm run's overhead."""
-    cells = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return [_inert("  ".join([label.ljust(first), *map(str.rjust, numbers, widths)])) for label, *numbers in cells]
+def count_grid(counts: Table) -> list[str]:
+    """Lay out a table for a terminal whose rows each have a label and then numbers."""
+    alignment = ["left"] + ["right"] * (len(counts.headings) - 1)
+    # The headings go in as a row, since tabulate would pad real ones.
+    return _tabulated([counts.headings, *counts.rows], (), tablefmt="plain", colalign=alignment)
+
+
+def _tabulated(rows: Iterable[Sequence[object]], headings: Sequence[str], **options: Any) -> list[str]:
+    from tabulate import tabulate  # a run that prints no table should not pay for it
+
+    texts = [[printable(str(value)) for value in row] for row in rows]
+    lines = tabulate(texts, headings, disable_numparse=True, **options).splitlines()
+    return [_inert(line.rstrip()) for line in lines]
 
 
 def section(title: str, lines: Sequence[str], limit: int | None = LIST_LIMIT, more: str = "-v shows all") -> list[str]:
+    """Lay out a titled list for a terminal. If it is cut at `limit`, then `more` says where the rest is."""
     if not lines:
         return []
-    rest = [f"  ... and {len(lines) - limit} more ({more})"] if limit is not None and len(lines) > limit else []
-    return ["", _inert(printable(f"{title}:")), *(_inert(f"  {printable(line)}") for line in lines[:limit]), *rest]
+    shown = ["", _inert(printable(f"{title}:"))]
+    shown += [_inert(f"  {printable(line)}") for line in lines[:limit]]
+    if limit is not None and len(lines) > limit:
+        shown.append(f"  ... and {len(lines) - limit} more ({more})")
+    return shown
 
 
 def escaped(value: object) -> str:
-    return _SPECIAL.sub(lambda match: _ENTITIES.get(match[0], "\\" + match[0]), printable(one_line(str(value), 600)))
+    """Return a value as one line of Markdown in which nothing has a special meaning."""
+    line = printable(one_line(str(value), 600))
+    return _SPECIAL.sub(lambda match: _ENTITIES.get(match[0], "\\" + match[0]), line)
 
 
 def warning(text: str) -> str:
+    """Return a Markdown block that stands out."""
     return f"> **{escaped(text)}**"
 
 
 def document(*blocks: str) -> str:
+    """Join Markdown blocks, and leave out the empty ones."""
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    def line(cells: Iterable[object]) -> str:
-        return f"| {' | '.join(str(cell) if isinstance(cell, int) else escaped(cell) for cell in cells)} |"
-
-    if not rows:
+def markdown_table(table: Table) -> str:
+    """Return a table as a Markdown block, with its numbers aligned to the right."""
+    if not table.rows:
         return ""
-    rule = "|" + "".join("--:|" if isinstance(cell, int) else "---|" for cell in rows[0])
-    return "\n".join([line(headings), rule, *map(line, rows[:_MARKDOWN_LIMIT])]) + remainder(len(rows))
+    rule = "|" + "".join("--:|" if isinstance(value, int) else "---|" for value in table.rows[0])
+    rows = map(_markdown_row, table.rows[:_MARKDOWN_LIMIT])
+    return "\n".join([_markdown_row(table.headings), rule, *rows]) + remainder(len(table.rows))
+
+
+def _markdown_row(values: Iterable[object]) -> str:
+    texts = [str(value) if isinstance(value, int) else escaped(value) for value in values]
+    return f"| {' | '.join(texts)} |"
 
 
 def bullets(title: str, lines: Sequence[str]) -> list[str]:
+    """Return the Markdown blocks of a titled list, or none if it is empty."""
     if not lines:
         return []
-    return [
-        f"### {escaped(title)}",
-        "\n".join(f"- {escaped(line)}" for line in lines[:_MARKDOWN_LIMIT]) + remainder(len(lines)),
-    ]
+    items = "\n".join(f"- {escaped(line)}" for line in lines[:_MARKDOWN_LIMIT])
+    return [f"### {escaped(title)}", items + remainder(len(lines))]
 
 
 def remainder(count: int, shown: int = _MARKDOWN_LIMIT) -> str:
+    """Return the paragraph that follows a Markdown list if it was cut short."""
     return f"\n\nAnd {count - shown} more, in the JSON and HTML reports." if count > shown else ""
 
 
 def published(document: Json) -> Json:
-    """Fields that start with _ serve only the views for people."""
+    """Return a document without the fields that start with _, which serve only the views for people."""
     return {name: value for name, value in document.items() if not name.startswith("_")}
 
 
@@ -93,11 +121,15 @@ def print_json(document: object) -> None:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """One line on a terminal, gone at the end, so that what remains can be pasted into a bug report."""
+    """Yield a function that shows the current step on one line of a terminal.
+
+    The line is gone at the end, so that what remains can be pasted into a bug report.
+    """
 
     def show(step: str) -> None:
         if sys.stderr.isatty():
-            print(f"\r\x1b[K{step and step + ' ...'}", end="", file=sys.stderr, flush=True)
+            text = f"{step} ..." if step else ""
+            print(_CLEAR_LINE + text, end="", file=sys.stderr, flush=True)
 
     try:
         yield show

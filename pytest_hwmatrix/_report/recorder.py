@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from pytest_hwmatrix._model.codec import Json, decode
 from pytest_hwmatrix._model.details import (
@@ -23,15 +23,28 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 SEVERITY = {outcome: position for position, outcome in enumerate(OUTCOMES)}
 RAN = frozenset({"passed", "failed", "xfailed", "xpassed"})
 FAILURES = frozenset({"failed", "error"})
+#: The details that every result keeps, and those that only a failure does.
 _KEPT = frozenset({*MEASUREMENTS, "known", "by_default", "refused", "shared_device"})
 _KEPT_OF_FAILURES = ("where", "crashed", "unexpected_pass")
-_NOT_RUN = ("not-run", None, None)
 _REASON_LIMIT = 1000
 #: The attribute of pytest's reports that has their reason without secrets, in a run that writes a report.
 BLANKED_REASON = "hwmatrix_blanked"
 
 
+class _Ending(NamedTuple):
+    """How a test, or one phase of it, has ended."""
+
+    outcome: str
+    reason: str | None = None
+    #: Only a skip has one.
+    category: str | None = None
+
+
+_NOT_RUN = _Ending("not-run")
+
+
 def new_result(nodeid: str, test: str, backend: str | None) -> Json:
+    """Return the result of a test that has not run yet."""
     return {
         "nodeid": nodeid,
         "test": test,
@@ -47,14 +60,17 @@ def new_result(nodeid: str, test: str, backend: str | None) -> Json:
 
 
 def counts_for(result: Json) -> str:
-    """The backend for which a contract counts a test that has run."""
+    """Return the backend for which a contract counts a test that has run."""
     stayed_on_cpu = result.get("by_default") and result["touched"] is False
-    return "cpu" if stayed_on_cpu else result["backend"] or "cpu"
+    if stayed_on_cpu:
+        return "cpu"
+    return result["backend"] or "cpu"
 
 
 def reason_of(report: Any) -> str:
-    """Why a phase or a collector failed, was skipped or was expected to fail. It is empty for a plain pass."""
-    if (blanked := getattr(report, BLANKED_REASON, None)) is not None:
+    """Return why a phase or a collector failed, was skipped or was expected to fail. A plain pass has no reason."""
+    blanked = getattr(report, BLANKED_REASON, None)
+    if blanked is not None:
         return str(blanked)
     if report.failed:
         return getattr(report, "hwmatrix_reason", None) or crash_message(report.longrepr)
@@ -64,7 +80,10 @@ def reason_of(report: Any) -> str:
 
 
 class Recorder:
+    """The collector of a run's results."""
+
     def __init__(self, on_result: Callable[[Json], None] = lambda _: None) -> None:
+        """Start a run. `on_result` is called with each result as its test ends."""
         self._on_result = on_result
         self._results: dict[str, Json] = {}
         #: The reports of the tests that have not ended, by node id and xdist worker.
@@ -84,21 +103,27 @@ class Recorder:
         self.inventory: Json | None = None
 
     def take_manifest(self, manifest: Json) -> None:
-        self.has_manifest, self.requirements = True, manifest["requirements"]
+        """Take collection's list of tests, so that those which never run have a result too."""
+        self.has_manifest = True
+        self.requirements = manifest["requirements"]
         self.scope = decode(Scope, manifest["scope"])
         self._note_incomplete(manifest.get("omission"))
         for listed in manifest["results"]:
-            known = self._results.setdefault(listed["nodeid"], listed)
-            if known is not listed:
-                known.update({key: listed[key] for key in ("test", "requirements") if key in listed})
-                known["backend"] = known["backend"] or listed["backend"]
+            recorded = self._results.setdefault(listed["nodeid"], listed)
+            if recorded is not listed:
+                recorded.update({key: listed[key] for key in ("test", "requirements") if key in listed})
+                recorded["backend"] = recorded["backend"] or listed["backend"]
 
     def take_collection(self, report: Any) -> None:
-        """A module that was skipped whole, or could not be collected, stands for the tests in it."""
+        """Take a collector's report.
+
+        A module that was skipped whole, or could not be collected, stands for the tests in it.
+        """
         if report.passed:
             return
         nodeid = report.nodeid or "."
-        result = self._results[nodeid] = new_result(nodeid, nodeid, None) | {"collector": True}
+        result = new_result(nodeid, nodeid, None) | {"collector": True}
+        self._results[nodeid] = result
         if report.skipped:
             result.update(outcome="skipped", category="other", reason=_short(reason_of(report)))
             result.update(details_of(report).only(["category", "limits"]))
@@ -108,11 +133,14 @@ class Recorder:
         self._on_result(result)
 
     def take(self, report: Any) -> None:
-        """Only a test's last report ends its attempt: under a rerun plugin, subtests come before the setup."""
+        """Take the report of a phase or a subtest.
+
+        Only a test's last report ends its attempt: under a rerun plugin, subtests come before the setup.
+        """
         key = (report.nodeid, getattr(report, "node", None))
         self._attempts.setdefault(key, []).append(report)
         if report.outcome not in ("passed", "failed", "skipped"):  # it will be tried again
-            self._take_news(_details_of(self._attempts.pop(key)))
+            self._take_run_updates(_details_of(self._attempts.pop(key)))
         elif report.when not in ("setup", "call"):
             if report.when != "teardown":
                 self._note_incomplete(f"an xdist worker crashed in {report.nodeid}")
@@ -123,25 +151,30 @@ class Recorder:
         return list(self._results.values())
 
     def finish(self) -> list[Json]:
+        """End the tests that were interrupted, and return all results."""
         while self._attempts:
-            self._close(self._attempts.popitem()[1])
+            _, reports = self._attempts.popitem()
+            self._close(reports)
         return self.results
 
     def _note_incomplete(self, reason: str | None) -> None:
-        """The first reason stands."""
+        """Note why results may be missing. The first reason stands."""
         self.incomplete_reason = self.incomplete_reason or reason
 
-    def _take_news(self, details: Details) -> None:
+    def _take_run_updates(self, details: Details) -> None:
+        """Keep those of a test's details that concern the whole run."""
         self.exit_status = self.exit_status or details.exit_status
         self.inventory = details.inventory or self.inventory
         self.notices |= dict.fromkeys(details.notices)
 
     def _close(self, reports: list[Any]) -> None:
-        nodeid, details = reports[0].nodeid, _details_of(reports)
-        self._take_news(details)
-        own = [report for report in reports if not is_subtest(report)]
-        outcome, reason, category = _outcome_of_test(reports, own, details)
-        result = self._results.get(nodeid) or self._results.setdefault(nodeid, new_result(nodeid, nodeid, None))
+        """Fold the reports of one attempt at a test into its result."""
+        nodeid = reports[0].nodeid
+        details = _details_of(reports)
+        self._take_run_updates(details)
+        if nodeid not in self._results:
+            self._results[nodeid] = new_result(nodeid, nodeid, None)
+        result = self._results[nodeid]
         result["backend"] = result["backend"] or details.backend
         if details.smoke:
             result["smoke"] = True
@@ -151,62 +184,81 @@ class Recorder:
             result.setdefault("requirements", None)  # only a manifest says which
         if details.smoke_run is not None:
             self.smoke_runs.append(details.smoke_run)
-        if outcome == "not-run":
+
+        phases = [report for report in reports if not is_subtest(report)]
+        ending = _ending_of_test(reports, phases, details)
+        if ending.outcome == "not-run":
             return
         # A test that runs on every xdist worker, or twice, keeps its worst outcome.
-        if SEVERITY[outcome] >= SEVERITY[result["outcome"]]:
-            seconds = round(sum([report.duration for report in own]), 6)
-            result.update(outcome=outcome, reason=reason and _short(reason), category=category, duration=seconds)
-            result.update(details.only(_KEPT))
-            if outcome in FAILURES:
-                result.update(details.only(_KEPT_OF_FAILURES))
-                if reports[-1].when not in ("setup", "call", "teardown"):  # xdist's report of a worker that died
-                    result["crashed"] = True
-                if all(report.when == "teardown" for report in reports if report.failed):
-                    result["only_teardown"] = True
-            elif outcome == "skipped":
-                result["touched"] = None
-                result.pop("shared_device", None)
-                if category == "other" and any(hasattr(report, "wasxfail") for report in reports):
-                    result["xfailed_early"] = True
+        if SEVERITY[ending.outcome] >= SEVERITY[result["outcome"]]:
+            result["duration"] = round(sum(phase.duration for phase in phases), 6)
+            _write_ending(result, ending, reports, details)
         self._on_result(result)
 
 
+def _write_ending(result: Json, ending: _Ending, reports: list[Any], details: Details) -> None:
+    """Put an attempt's outcome into a result, with the details that go with that outcome."""
+    result["outcome"] = ending.outcome
+    result["reason"] = ending.reason and _short(ending.reason)
+    result["category"] = ending.category
+    result.update(details.only(_KEPT))
+    if ending.outcome in FAILURES:
+        result.update(details.only(_KEPT_OF_FAILURES))
+        if reports[-1].when not in ("setup", "call", "teardown"):  # xdist's report of a worker that died
+            result["crashed"] = True
+        if all(report.when == "teardown" for report in reports if report.failed):
+            result["only_teardown"] = True
+    elif ending.outcome == "skipped":
+        result["touched"] = None
+        result.pop("shared_device", None)
+        if ending.category == "other" and any(hasattr(report, "wasxfail") for report in reports):
+            result["xfailed_early"] = True
+
+
 def _details_of(reports: list[Any]) -> Details:
-    """Most often, all reports of a test have the same ones."""
+    """Combine the details of a test's reports. Most often, all reports of a test have the same ones."""
     details = Details(dict(getattr(reports[0], "hwmatrix", ())))
     for report in reports[1:]:
-        if (later := getattr(report, "hwmatrix", None)) and later != vars(details):
+        later = getattr(report, "hwmatrix", None)
+        if later and later != vars(details):
             details.add(Details(later))
     return details
 
 
-def _outcome_of_test(reports: list[Any], own: list[Any], details: Details) -> tuple[str, str | None, str | None]:
-    """(outcome, reason, category). A pass takes a call that passed, and a teardown after it. `own` are no subtests."""
-    worst: tuple[str, str | None, str | None] = _NOT_RUN
+def _ending_of_test(reports: list[Any], phases: list[Any], details: Details) -> _Ending:
+    """Return the worst ending among a test's reports. `phases` are those of them that are no subtests.
+
+    A pass takes a call that passed, and a teardown after it.
+    """
+    worst = _NOT_RUN
     for report in reports:
-        if report.outcome == "failed" or ((report.when == "call" or report.outcome == "skipped") and report in own):
-            found = _outcome_of(report, details, reports)
-            worst = found if SEVERITY[found[0]] > SEVERITY[worst[0]] else worst
-    if worst[0] in ("passed", "xpassed"):
-        if reports[-1].when != "teardown":
-            return _NOT_RUN
-        if reason := details.only_skips or (len(own) < len(reports) and only_skips(list(filter(is_subtest, reports)))):
-            return "skipped", reason, "other"
-    return worst
+        is_call_or_skip = report.when == "call" or report.outcome == "skipped"
+        if report.outcome == "failed" or (is_call_or_skip and report in phases):
+            ending = _ending_of_report(report, details, reports)
+            if SEVERITY[ending.outcome] > SEVERITY[worst.outcome]:
+                worst = ending
+    if worst.outcome not in ("passed", "xpassed"):
+        return worst
+    if reports[-1].when != "teardown":
+        return _NOT_RUN
+    why_skipped = details.only_skips or only_skips(list(filter(is_subtest, reports)))
+    return _Ending("skipped", why_skipped, "other") if why_skipped else worst
 
 
-def _outcome_of(report: Any, details: Details, reports: list[Any]) -> tuple[str, str | None, str | None]:
+def _ending_of_report(report: Any, details: Details, reports: list[Any]) -> _Ending:
+    """Return how one phase or subtest has ended. `reports` are all those of its test."""
     reason = reason_of(report)
     if report.failed:
-        return "error" if report.when in ("setup", "teardown") else "failed", reason, None
+        outcome = "error" if report.when in ("setup", "teardown") else "failed"
+        return _Ending(outcome, reason)
     if getattr(report, "wasxfail", None) is not None:
         if not any(map(_shows_that_the_body_ran, reports)):  # so it must not count as run
-            return "skipped", f"xfailed in {report.when}: {reason}".strip(), "other"
-        return "xfailed" if report.skipped else "xpassed", reason or None, None
+            return _Ending("skipped", f"xfailed in {report.when}: {reason}".strip(), "other")
+        outcome = "xfailed" if report.skipped else "xpassed"
+        return _Ending(outcome, reason or None)
     if report.skipped:
-        return "skipped", reason, details.category or "other"
-    return "passed", None, None
+        return _Ending("skipped", reason, details.category or "other")
+    return _Ending("passed")
 
 
 def _shows_that_the_body_ran(report: Any) -> bool:

@@ -15,29 +15,33 @@ from typing import Literal
 
 from pytest_hwmatrix._model.codec import Json, decode, empty_mapping, encode
 from pytest_hwmatrix._model.errors import InputError
-from pytest_hwmatrix._model.files import create_like, read_bytes, refuse_tiny_values
+from pytest_hwmatrix._model.files import create_like, read_bytes, reject_tiny_values
 from pytest_hwmatrix._model.ids import Scope
 from pytest_hwmatrix._model.inventory import Evidence, Inventory
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.secrets import Secrets, collective_settings
 from pytest_hwmatrix._process.channel import to_json
 from pytest_hwmatrix._report.recorder import Outcome, new_result
+from pytest_hwmatrix._select.installed import installed_packages
 from pytest_hwmatrix._select.known_file import Situation
 from pytest_hwmatrix._system import remove_file
 
 SCHEMA = 1
 KIND = "a run report from --hw-report=PATH.json"
+#: How the first release worded a crash. Its reports have no field for one.
 _CRASH = re.compile(
     r"pytest was killed or crashed|worker '.*' crashed|"
     r"(the test's process|ranks? \d).* (without a result|timed out after)"
 )
-#: That of 20,000 tests takes about 12 MiB.
+#: The journal of 20,000 tests takes about 12 MiB.
 _JOURNAL_LIMIT = 128 << 20
 _DIED = "pytest was killed or crashed"
+#: A run makes its report several times, and listing the packages is slow.
+_installed_packages = functools.cache(installed_packages)
 
 
 def new_report(inventory: Inventory, root: Path, **fields: object) -> Json:
-    """`fields` are those that only the run knows."""
+    """Start a run's report. `fields` are those that only the run knows."""
     return {
         "schema": SCHEMA,
         "evidence": inventory.evidence,
@@ -45,30 +49,25 @@ def new_report(inventory: Inventory, root: Path, **fields: object) -> Json:
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "collective_settings": collective_settings(os.environ),
         "inventory": encode(inventory),
-        "packages": None if inventory.evidence == "planned" else _packages(),
+        "packages": None if inventory.evidence == "planned" else _installed_packages(),
         **fields,
     }
 
 
-@functools.cache
-def _packages() -> dict[str, str]:
-    from pytest_hwmatrix._select.installed import installed_packages
-
-    return installed_packages()
-
-
 def _commit(root: Path) -> str | None:
     try:
-        found = subprocess.run(
+        git = subprocess.run(
             ["git", "rev-parse", "HEAD"], cwd=root, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=10
         )
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return found.stdout.strip() if found.returncode == 0 else None
+    return git.stdout.strip() if git.returncode == 0 else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class _RecordedContract:
+    """A run's `--hw-expect`, and the ways in which the runner broke it."""
+
     terms: str
     breaches: tuple[str, ...] = ()
 
@@ -97,6 +96,8 @@ class Heading:
 
 @dataclass(kw_only=True)
 class StoredResult:
+    """The fields of a report's result that the commands read."""
+
     test: str
     nodeid: str = ""
     backend: str | None
@@ -120,37 +121,49 @@ class StoredResult:
 
 
 def read_heading(document: Json) -> Heading:
+    """Check and decode all of a report but its results. Raises `InputError`."""
     if not isinstance(document.get("results"), list):
         raise InputError("it has no list of results")
     heading = decode(Heading, {**document, "inventory": document.get("inventory") or None})
     if heading.inventory is not None and heading.inventory.evidence != heading.evidence:
         raise InputError(f"it says {heading.evidence} evidence, but its inventory is {heading.inventory.evidence}")
-    collectors = [
-        str(each.get("test")) for each in document["results"] if isinstance(each, dict) and "collector" in each
-    ]
+    # The run could not see into a module that was skipped whole or failed to import.
+    results = (result for result in document["results"] if isinstance(result, dict))
+    collectors = [str(result.get("test")) for result in results if "collector" in result]
     return replace(heading, scope=heading.scope.without(collectors))
 
 
 def situation_of(heading: Heading, backend: str | None) -> Situation:
-    """A report does not say which of a backend's devices a test had."""
-    inventory, name = heading.inventory, backend or "cpu"
-    archs = tuple(device.arch for device in inventory.backend(name).devices) if inventory else ()
-    return Situation(name, archs, inventory.versions if inventory else {}, heading.runner, heading.evidence != "real")
+    """Return where a report's tests on a backend ran. It does not say which of the devices a test had."""
+    inventory = heading.inventory
+    name = backend or "cpu"
+    devices = inventory.backend(name).devices if inventory else ()
+    return Situation(
+        backend=name,
+        archs=tuple(device.arch for device in devices),
+        versions=inventory.versions if inventory else {},
+        runner=heading.runner,
+        is_simulated=heading.evidence != "real",
+    )
 
 
 def upgraded(report: Json) -> Json:
-    """Adds the fields to a report that lacks them, in place. Whoever reads it says what else is wrong with it."""
+    """Add the fields that a report of the first release lacks, in place.
+
+    A malformed report passes through, since whoever reads it says what is wrong with it.
+    """
     results = report.get("results")
     if "scope" in report or not isinstance(results, list):
         return report
     files = set()
     for result in results:
-        if isinstance(result, dict) and isinstance(test := result.get("test"), str):
-            files.add(test.partition("::")[0])
-            if test.startswith("hwmatrix::smoke["):
-                result["smoke"] = True
-            if isinstance(reason := result.get("reason"), str):
-                result.update(_fields_in(reason, result.get("outcome")))
+        if not isinstance(result, dict) or not isinstance(result.get("test"), str):
+            continue
+        files.add(result["test"].partition("::")[0])
+        if result["test"].startswith("hwmatrix::smoke["):
+            result["smoke"] = True
+        if isinstance(result.get("reason"), str):
+            result.update(_fields_in(result["reason"], result.get("outcome")))
     is_whole = report.get("complete") and not report.get("narrowed")
     report["has_scope"] = False
     report["scope"] = {"whole": [f"{file}::" for file in sorted(files)] if is_whole else []}
@@ -158,6 +171,7 @@ def upgraded(report: Json) -> Json:
 
 
 def _fields_in(reason: str, outcome: object) -> Json:
+    """Return the fields for what the first release said only in a reason's words."""
     if outcome == "skipped" and reason.startswith("xfailed in "):
         return {"xfailed_early": True}
     if outcome == "skipped" and reason.startswith("listed as skip in "):
@@ -175,21 +189,24 @@ def journal_of(report: Path) -> Path:
 
 
 def journals_of(reports: Sequence[Path]) -> dict[Path, Path]:
-    """Those that a run keeps, each with its report."""
+    """Map each journal that a run keeps to its report. Every JSON report has one, or else the first report."""
     mergeable = [path for path in reports if path.suffix.lower() == ".json"]
     return {journal_of(report): report for report in mergeable or reports[:1]}
 
 
 class Journal:
-    """One JSON object per line, each with the kernel when its call returns. Raises `OSError` if it can't start.
+    """A run's progress on disk, from which its report can be recovered. Raises `OSError` if it can't start.
 
-    The first is the report as it was written before the tests. Each later one has one key: `update` (fields of the
-    report), `started` (a node id) or `result`.
+    It has one JSON object per line, and each line is with the kernel when its call returns. The first is the report as
+    it was written before the tests. Each later one has one key: `update` (fields of the report), `started` (a node id)
+    or `result`.
     """
 
     def __init__(self, reports: Sequence[Path], heading: Json, secrets: Secrets) -> None:
         journals = journals_of(reports)
-        self.paths, self._owner, self._secrets = list(journals), getpid(), secrets
+        self.paths = list(journals)
+        self._owner = getpid()
+        self._secrets = secrets
         for path, report in journals.items():
             path.unlink(missing_ok=True)
             create_like(path, report)
@@ -227,14 +244,14 @@ class Journal:
 
 
 def recover(journal: Path, run_id: object) -> Json | None:
-    """The report of a run that died. None if there is no journal of that run."""
+    """Return the report of a run that died, or None if there is no journal of that run."""
     if not journal.is_file():
         return None
     data = read_bytes(journal, _JOURNAL_LIMIT)
-    refuse_tiny_values(data, journal, "a run's journal")
-    events, lines = [], data.splitlines()
+    reject_tiny_values(data, journal, "a run's journal")
+    events = []
     with contextlib.suppress(ValueError, RecursionError):  # the last line may have been cut short
-        for line in lines:
+        for line in data.splitlines():
             events.append(json.loads(line))
     if not events or not isinstance(events[0], dict) or events[0].get("run_id") != run_id:
         return None
@@ -245,6 +262,7 @@ def recover(journal: Path, run_id: object) -> Json | None:
 
 
 def _replay(report: Json, events: list[Json]) -> Json:
+    """Apply a journal's events to its first line. The tests that had started and not ended become errors."""
     results: dict[str, Json] = {}
     running: dict[str, None] = {}
     for event in events:
@@ -259,6 +277,7 @@ def _replay(report: Json, events: list[Json]) -> Json:
     for nodeid in running:
         result = results.setdefault(nodeid, new_result(nodeid, nodeid, None))
         result.update(outcome="error", category=None, crashed=True, reason=f"{_DIED} while this test was running")
-    reason = f"{_DIED} in {', '.join(running)}" if running else f"{_DIED} while no test was running"
+    when = f"in {', '.join(running)}" if running else "while no test was running"
+    reason = f"{_DIED} {when}"
     duration = round(sum(result["duration"] for result in results.values()), 3)
     return report | {"incomplete_reason": reason, "duration": duration, "results": list(results.values())}

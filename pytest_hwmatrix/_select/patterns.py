@@ -12,10 +12,12 @@ _RELEASE = re.compile(r"[0-9]{1,12}(?:\.[0-9]{1,12})*")
 
 
 def is_specifier(pattern: str) -> bool:
+    """Return whether a pattern is a version specifier such as `>=9.0`. Any other is a glob."""
     return pattern.startswith(tuple("<>=!~"))
 
 
 def check_specifier(specifier: object) -> str:
+    """Return a valid version specifier without its outer spaces, or raise `InputError`."""
     from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
     try:
@@ -28,29 +30,32 @@ def check_specifier(specifier: object) -> str:
 
 
 def is_arch_suffix(text: str) -> bool:
-    """Whether it may follow a backend's name, as `>=9.0` and `:gfx94*` may."""
+    """Return whether the text may follow a backend's name, as `>=9.0` and `:gfx94*` may."""
     return not text or is_specifier(text) or text.startswith(":")
 
 
 def read_arch_suffix(suffix: str) -> str:
-    """Its specifier or glob. Raises `InputError`."""
+    """Return the specifier or glob that follows a backend's name. Raises `InputError`."""
     return check_specifier(suffix) if is_specifier(suffix) else suffix.removeprefix(":").strip()
 
 
 def check_arch(backend: str, pattern: str) -> None:
+    """Raise `InputError` for a pattern that is not written as the backend's vendor names its architectures."""
     vendor = vendor_of(backend)
-    if mistake := vendor.arch_mistake(pattern, is_specifier(pattern)) or vendor.arch_misspelling(pattern):
+    mistake = vendor.arch_mistake(pattern, is_specifier(pattern)) or vendor.arch_misspelling(pattern)
+    if mistake:
         raise InputError(mistake)
 
 
 def release_of(version: str | None) -> str | None:
-    """The leading numbers, so that a nightly `2.6.0a0+git1f2e` counts as 2.6.0."""
+    """Return a version's leading numbers, so that a nightly `2.6.0a0+git1f2e` counts as 2.6.0."""
     match = _RELEASE.match(version or "")
     return match[0] if match else None
 
 
 @functools.cache
 def matches(value: str, pattern: str) -> bool:
+    """Return whether a version or an architecture matches a specifier or a glob."""
     if not is_specifier(pattern):
         return fnmatch.fnmatchcase(value.lower(), pattern.lower())
     from packaging.specifiers import SpecifierSet
@@ -60,7 +65,10 @@ def matches(value: str, pattern: str) -> bool:
 
 
 def version_fits(version: str, specifier: str) -> bool:
-    """Whether a package's version meets a specifier. A nightly counts as its release, unless a clause names one."""
+    """Return whether a package's version meets a specifier.
+
+    A nightly counts as its release, unless a clause names a nightly.
+    """
     from packaging.specifiers import SpecifierSet
     from packaging.version import InvalidVersion, Version
 
@@ -81,7 +89,7 @@ def version_fits(version: str, specifier: str) -> bool:
 
 
 def can_all_hold(patterns: Sequence[str]) -> bool:
-    """False only if no value at all matches every pattern."""
+    """Return whether some value may match every pattern. It is False only if none at all can."""
     exact = [pattern for pattern in patterns if not is_specifier(pattern) and not set("*?[") & set(pattern)]
     if exact:
         return all(matches(exact[0], pattern) for pattern in patterns)

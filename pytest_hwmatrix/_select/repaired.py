@@ -38,7 +38,8 @@ def lack_even_if_repaired(
 
 def _cards_of_this_run(name: str, inventory: Inventory) -> Sequence[Card | Device]:
     """List the devices that torch has counted, else the cards of the driver, lost ones too, else those on the bus."""
-    if counted := inventory.backend(name).faulty:
+    counted = inventory.backend(name).faulty
+    if counted:
         return counted
     on_bus = [card for card in inventory.cards_of(name) if not vendor_of(name).is_passed_through(card)]
     return [card for card in on_bus if card.source != "pci" or card.problem] or on_bus

@@ -18,24 +18,27 @@ from pytest_hwmatrix._state import CASE, SMOKE_RUN, Case, Context
 
 
 def run_smoke_test(context: Context, backend: str) -> SmokeRun:
+    """Run the smoke test on ranks of our own, or under torchrun on its ranks."""
     timeout = context.settings.probe_timeout
     if context.torchrun is None:
-        return smoke_test(context.inventory, backend, ranks=2 if _shares(context, backend) else None, timeout=timeout)
-    from pytest_hwmatrix._ranks.torchrun import torchrun_ranks
+        ranks = 2 if _shares(context, backend) else None
+        return smoke_test(context.inventory, backend, ranks=ranks, timeout=timeout)
+    from pytest_hwmatrix._ranks.torchrun import torchrun_ranks  # it imports torch
 
     return cluster_smoke_test(torchrun_ranks(context).exchange, context.inventory, backend, timeout)
 
 
 def _shares(context: Context, backend: str) -> bool:
-    """A runner whose tests may share its one card has the smoke test do so too."""
+    """Return whether the smoke test puts two ranks on one card. It does if the runner's tests may do so."""
     is_allowed = (context.matrix.ranks_per_device or 1) > 1
     return is_allowed and judge_smoke_test(context.inventory, backend, 2).shares_devices
 
 
 def check_contract(context: Context, terms: list[Term]) -> tuple[contract.Contract, list[SmokeRun]]:
-    """With the smoke tests that it asks for. Raises `InputError`."""
+    """Check a contract, and return it with the smoke tests that it asked for. Raises `InputError`."""
     contract.check_names(terms, context.known_backends)
-    breaches, runs = contract.breaches(terms, context.inventory), []
+    breaches = contract.breaches(terms, context.inventory)
+    runs = []
     if context.inventory.evidence == "real":
         breaches += contract.package_breaches(terms, context.settings.probe_timeout)
     if not breaches and any(term.subject == "smoke" for term in terms):
@@ -46,6 +49,7 @@ def check_contract(context: Context, terms: list[Term]) -> tuple[contract.Contra
 
 
 def smoke_items(context: Context, session: pytest.Session) -> Iterator[pytest.Item]:
+    """Yield a test for each backend, with a case that asks for all of its devices."""
     needs = Needs(world_size="all")
     for name in context.settings.backends or context.inventory.present():
         item = SmokeItem.from_parent(session, name=f"smoke[{name}]", nodeid=f"hwmatrix::smoke[{name}]", context=context)
@@ -58,6 +62,8 @@ def smoke_items(context: Context, session: pytest.Session) -> Iterator[pytest.It
 
 
 class SmokeItem(pytest.Item):
+    """One backend's smoke test, as a test of pytest's."""
+
     def __init__(self, *, context: Context, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._context = context

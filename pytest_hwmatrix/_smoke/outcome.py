@@ -14,6 +14,8 @@ PHASES = ("start-up", "rendezvous", "all-reduce", "broadcast", "all-gather", "se
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
+    """The speed of the all-reduce at one message size."""
+
     size_bytes: int
     seconds: float
     #: In GB/s, as nccl-tests defines them.
@@ -23,10 +25,12 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class SmokeRank:
+    """How far one rank of a smoke test got."""
+
     rank: int
     pid: int | None = None
     device: str
-    #: The last one that it entered.
+    #: The last phase that it entered.
     phase: str = PHASES[0]
     #: "waiting" is a rank that was blocked on its peers when the run was stopped.
     ending: Literal["passed", "wrong data", "raised", "died", "stuck", "waiting"] = "stuck"
@@ -49,6 +53,8 @@ class Route:
 
 @dataclass(frozen=True, kw_only=True)
 class SmokeRun:
+    """The result of one backend's smoke test."""
+
     backend: str
     collective: str | None
     status: Literal["passed", "failed", "not-run"]
@@ -70,15 +76,18 @@ class SmokeRun:
 
 
 def explain_failure(ranks: tuple[SmokeRank, ...], timeout: float) -> str | None:
-    """Names the ranks and the phase, leaving out ranks that only lost their peer. None if all passed."""
+    """Name the ranks that failed and their phase, or return None if all passed.
+
+    Ranks that only lost their peer are left out.
+    """
     failed = [rank for rank in ranks if rank.ending != "passed"]
-    causes = [rank for rank in failed if rank.problem and not tells_of_lost_peer(rank.problem)]
-    if causes:
-        return "; ".join(f"rank {rank.rank} ({rank.device}) {rank.problem} in {rank.phase}" for rank in causes)
     if not failed:
         return None
+    causes = [rank for rank in failed if rank.problem and not tells_of_lost_peer(rank.problem)]
+    if causes:
+        return "; ".join(map(_describe_problem, causes))
     if all(rank.problem for rank in failed):
-        return f"rank {failed[0].rank} ({failed[0].device}) {failed[0].problem} in {failed[0].phase}"
+        return _describe_problem(failed[0])
     suspects = [rank for rank in failed if rank.ending == "stuck"] or failed
     phase = min((rank.phase for rank in suspects), key=PHASES.index)
     stuck = [rank for rank in suspects if rank.phase == phase]
@@ -88,7 +97,12 @@ def explain_failure(ranks: tuple[SmokeRank, ...], timeout: float) -> str | None:
     return f"{who} did not finish {phase} within {timeout:g} s{waiting}"
 
 
+def _describe_problem(rank: SmokeRank) -> str:
+    return f"rank {rank.rank} ({rank.device}) {rank.problem} in {rank.phase}"
+
+
 def headline(run: SmokeRun) -> str:
+    """Say in one line how a smoke test went."""
     if not run.ranks:
         return printable(f"{run.backend}: {run.status.replace('-', ' ')}: {run.reason}")
     text = f"{run.backend}: {run.collective} on {count_of(run.world_size, 'rank')} {run.status}"
@@ -96,6 +110,7 @@ def headline(run: SmokeRun) -> str:
 
 
 def details(run: SmokeRun) -> list[str]:
+    """Return the lines under the headline: the notes, the transport, the timings, the warnings and the remedy."""
     lines = list(run.notes)
     if run.transport:
         lines.append(f"transport: {run.transport}")
@@ -117,7 +132,7 @@ def describe(run: SmokeRun) -> str:
 
 
 def smoke_breaches(runs: list[SmokeRun]) -> list[Breach]:
-    """For a contract's `smoke` term."""
+    """List the breaches of a contract's `smoke` term, one for each run that has not passed."""
     return [
         Breach(
             promised="smoke",
@@ -130,6 +145,6 @@ def smoke_breaches(runs: list[SmokeRun]) -> list[Breach]:
 
 
 def brief(run: SmokeRun) -> str:
-    """Without the timings."""
+    """Describe a run by its headline, notes and warnings, without its timings."""
     remarks = [*run.notes, *(f"warning: {warning}" for warning in run.warnings)]
     return "\n  ".join([headline(run), *map(printable, remarks)])

@@ -81,15 +81,17 @@ _PCIE_3_X16 = 12
 
 
 def read_routes(log: str) -> tuple[Route, ...]:
-    found = {(int(match[1]), int(match[2]), match[3]) for match in _ROUTE.finditer(log)}
-    return tuple(
-        Route(ranks=(one, other), kind="SHM" if detail.startswith("direct") else detail[:3], detail=detail)
-        for one, other, detail in sorted(found)
-    )
+    """Return the distinct routes that NCCL's log names, in the order of their ranks."""
+    distinct = {(int(sender), int(receiver), detail) for sender, receiver, detail in _ROUTE.findall(log)}
+    routes = []
+    for sender, receiver, detail in sorted(distinct):
+        kind = "SHM" if detail.startswith("direct") else detail[:3]
+        routes.append(Route(ranks=(sender, receiver), kind=kind, detail=detail))
+    return tuple(routes)
 
 
 def read_paths(log: str) -> set[str]:
-    """The paths inside the node, such as NVL or PIX. "via P2P" alone does not tell NVLink from PCIe."""
+    """Return the paths inside the node, such as NVL or PIX. "via P2P" alone does not tell NVLink from PCIe."""
     return set(_PATH.findall(log))
 
 
@@ -101,16 +103,22 @@ def describe_transport(routes: Sequence[Route], paths: set[str]) -> str:
 
 
 def first_warning(log: str) -> str | None:
-    """torch's exception is generic; the cause is in this line."""
+    """Return NCCL's first warning. It has the cause of a failure, whereas torch's exception is generic."""
     match = _WARNING.search(log)
-    return match and one_line(match["text"]) + (f" ({match['file']})" if match["file"] else "")
+    if match is None:
+        return None
+    text = one_line(match["text"])
+    return f"{text} ({match['file']})" if match["file"] else text
 
 
 def remedy_for(text: str) -> str | None:
+    """Return what to do about an error message of NCCL's or CUDA's, if it is one that we know."""
     return next((remedy for pattern, remedy in _REMEDIES if re.search(pattern, text, re.IGNORECASE)), None)
 
 
 class Expectation(NamedTuple):
+    """The bus bandwidth, in GB/s, that some devices' wiring should give."""
+
     wiring: str
     bandwidth: float
     #: The share of it below which something is wrong. Healthy bridged H100s reach 39% of their nominal speed.
@@ -118,38 +126,46 @@ class Expectation(NamedTuple):
 
 
 def message_sizes(backend: str, devices: Sequence[Device], *, real: bool) -> list[int]:
+    """List the sizes at which to time the all-reduce. None takes more than an eighth of a device's memory."""
     if backend == "cpu" or not real:
         return [_MIB // 32, _MIB, 8 * _MIB]
-    room = min((device.memory_bytes or 0 for device in devices), default=0) // 8 or 16 * _MIB
+    least_memory = min((device.memory_bytes or 0 for device in devices), default=0)
+    room = least_memory // 8 or 16 * _MIB
     return [size for size in (_MIB // 32, _MIB, 16 * _MIB, 256 * _MIB) if size <= room]
 
 
 def timings(ranks: Sequence[SmokeRank]) -> tuple[Timing, ...]:
-    """A collective is as slow as its slowest rank."""
-    found = []
+    """Combine the ranks' times for each size. A collective is as slow as its slowest rank."""
+    by_size = []
     for measured in zip(*(rank.seconds for rank in ranks), strict=False):
         size, seconds = max(measured)
         algorithm = size / seconds / 1e9
         bus = algorithm * 2 * (len(ranks) - 1) / len(ranks)
-        found.append(Timing(size_bytes=size, seconds=seconds, algorithm_bandwidth=algorithm, bus_bandwidth=bus))
-    return tuple(found)
+        by_size.append(Timing(size_bytes=size, seconds=seconds, algorithm_bandwidth=algorithm, bus_bandwidth=bus))
+    return tuple(by_size)
 
 
 def expectation(inventory: Inventory, devices: Sequence[Device]) -> Expectation | None:
+    """Return what the links between these devices should give, or None if any of them is not known well enough."""
     links = [inventory.link(*pair) for pair in itertools.combinations(devices, 2)]
     if not links or any(link is None or link.kind not in ("nvlink", "pcie") for link in links):
         return None
     counts = [link.count or 0 for link in links if link is not None and link.kind == "nvlink"]
     if len(counts) == len(links):
         speed = min(_NVLINK_SPEEDS.get(device.arch or "", 0) for device in devices) * min(counts)
-        return Expectation("NVLink", speed, 0.3) if speed else None
+        return Expectation("NVLink", speed, floor=0.3) if speed else None
     # One hop over PCIe sets the pace of the whole ring. Without peer access it goes through the host, slowly.
     slots = [(card.pcie_generation, card.pcie_width) for card in filter(None, map(inventory.card_of, devices))]
-    lanes = [2.0 ** (generation - 3) * width / 16 for generation, width in slots if generation and width]
-    return Expectation("PCIe", _PCIE_3_X16 * min(lanes), 0.1) if len(lanes) == len(devices) else None
+    speeds = [_pcie_speed(generation, width) for generation, width in slots if generation and width]
+    return Expectation("PCIe", min(speeds), floor=0.1) if len(speeds) == len(devices) else None
+
+
+def _pcie_speed(generation: int, width: int) -> float:
+    return _PCIE_3_X16 * 2.0 ** (generation - 3) * width / 16
 
 
 def bandwidth_warning(measured: Sequence[Timing], expected: Expectation | None) -> str | None:
+    """Return a warning if large messages are far slower than the wiring should make them."""
     large = [timing.bus_bandwidth for timing in measured if timing.size_bytes >= LARGE_MESSAGE]
     if expected is None or not large or max(large) >= expected.floor * expected.bandwidth:
         return None
@@ -162,18 +178,20 @@ def bandwidth_warning(measured: Sequence[Timing], expected: Expectation | None) 
 def transport_warnings(
     inventory: Inventory, devices: Sequence[Device], routes: Sequence[Route], paths: set[str]
 ) -> Iterator[str]:
-    def kind(one: int, other: int) -> str | None:
+    """Yield a warning wherever NCCL passes over a fast link."""
+
+    def link_kind(one: int, other: int) -> str | None:
         link = inventory.link(devices[one], devices[other]) if max(one, other) < len(devices) else None
         return link.kind if link else None
 
     detours = {
         (min(route.ranks), max(route.ranks), route.kind)
         for route in routes
-        if route.kind != "P2P" and kind(*route.ranks) in FAST_LINKS
+        if route.kind != "P2P" and link_kind(*route.ranks) in FAST_LINKS
     }
     for one, other, transport in sorted(detours):
-        wiring = FAST_LINKS[str(kind(one, other))]
+        wiring = FAST_LINKS[str(link_kind(one, other))]
         yield f"ranks {one} and {other} are joined by {wiring}, but NCCL sends their data via {transport}"
-    all_linked = all(kind(*pair) == "nvlink" for pair in itertools.combinations(range(len(devices)), 2))
+    all_linked = all(link_kind(*pair) == "nvlink" for pair in itertools.combinations(range(len(devices)), 2))
     if len(devices) > 1 and all_linked and paths and not detours and not paths & {"NVL", "NVB"}:
         yield f"every pair is joined by NVLink, but NCCL planned its rings over {listed(sorted(paths))}"

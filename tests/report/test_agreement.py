@@ -13,8 +13,9 @@ from pytest_hwmatrix._fleet.fleet import build_fleet
 from pytest_hwmatrix._fleet.html import fleet_html
 from pytest_hwmatrix._fleet.merge import Merged
 from pytest_hwmatrix._model.needs import Needs
+from pytest_hwmatrix._report.markdown import run_markdown
 from pytest_hwmatrix._report.recorder import Recorder
-from pytest_hwmatrix._report.summary import run_markdown, terminal_summary
+from pytest_hwmatrix._report.summary import terminal_summary
 from reports import report
 
 #: The outcome of each phase, and how pytest counts the reports.
@@ -107,7 +108,9 @@ def test_small_leaks_are_summed_and_only_vv_lists_every_idle_test():
     results = report("gpu", *rows, *((f"u{n}", *rows[0][1:]) for n in range(6)))["results"]
     brief, whole = ("\n".join(terminal_summary(results, "real", {}, verbosity)) for verbosity in (1, 2))
     assert re.search(r"MB  t2\n.* kB  7 tests, each less than 1 MB", brief)
-    assert ("and 4 more (-vv shows all)" in brief, "u5" in brief, "u5" in whole) == (True, False, True)
+    assert "and 4 more (-vv shows all)" in brief
+    assert "u5" not in brief
+    assert "u5" in whole
 
 
 def test_a_simulation_or_a_deselection_does_not_make_up_needs():
@@ -124,4 +127,4 @@ def test_a_simulation_or_a_deselection_does_not_make_up_needs():
         "allowed": False,
     }
     assert fleet["best_added_runner"]["unlocks"] == 1
-    assert [row[0] for row in backend_table(fleet)[1][:2]] == ["plain tests", "accelerator"]
+    assert [row[0] for row in backend_table(fleet).rows[:2]] == ["plain tests", "accelerator"]

@@ -7,7 +7,11 @@ function readAddress() {
   return Object.fromEntries(FIELDS.map((name) => [name, given.get(name) || ""]));
 }
 
+// Put a state into the address: as a new step in the history, or with `replace` in place of the last one.
 function writeAddress(state, { replace }) {
-  const hash = new URLSearchParams(FIELDS.filter((name) => state[name]).map((name) => [name, state[name]])).toString();
-  if (hash !== location.hash.slice(1)) history[replace ? "replaceState" : "pushState"](null, "", `#${hash}`);
+  const given = FIELDS.filter((name) => state[name]).map((name) => [name, state[name]]);
+  const hash = new URLSearchParams(given).toString();
+  if (hash === location.hash.slice(1)) return;
+  if (replace) history.replaceState(null, "", `#${hash}`);
+  else history.pushState(null, "", `#${hash}`);
 }

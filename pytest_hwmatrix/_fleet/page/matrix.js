@@ -2,15 +2,29 @@
 
 // Drawing more cells than this at once would be felt.
 const CELLS_PER_PAGE = 700;
+const FEWEST_ROWS = 20;
+const MOST_ROWS = 100;
 // With more columns than this, a cell has room only for its symbol.
 const WIDE = 8;
 const BADGES = {
-  divergent: "diverges", never: "never ran", gap: "gap", untouched: "device unused", also: "used another backend", shared: "only shared",
+  divergent: "diverges",
+  never: "never ran",
+  gap: "gap",
+  untouched: "device unused",
+  also: "used another backend",
+  shared: "only shared",
+};
+const ARROWS = {
+  ArrowUp: { down: -1, right: 0 },
+  ArrowDown: { down: 1, right: 0 },
+  ArrowLeft: { down: 0, right: -1 },
+  ArrowRight: { down: 0, right: 1 },
 };
 
 const byNumber = (one, other) => one.localeCompare(other, "en", { numeric: true });
 const byId = (id) => document.getElementById(id);
 
+// Make an element. Children that are strings become text, and empty ones are left out.
 function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children.filter(Boolean));
@@ -21,40 +35,56 @@ function groupBy(items, keyOf) {
   const groups = new Map();
   for (const item of items) {
     const key = keyOf(item);
-    (groups.get(key) || groups.set(key, []).get(key)).push(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
   }
   return groups;
 }
 
+// The table. Its items are tests or files, and those from `first` up to `end` are drawn.
 class Matrix {
   // `change` is called with the part of the state that a click changes.
-  constructor(results, change) {
-    Object.assign(this, { results, change, table: byId("matrix"), body: byId("matrix").tBodies[0] });
+  constructor(report, change) {
+    this.report = report;
+    this.change = change;
+    this.table = byId("matrix");
+    this.body = this.table.tBodies[0];
     byId("more").onclick = () => this.drawLater();
     byId("earlier").onclick = () => this.drawEarlier();
     this.body.addEventListener("keydown", (event) => this.move(event));
     this.body.addEventListener("focusin", (event) => this.makeTabStop(event.target));
   }
 
+  // Draw the table anew, from the page of rows that has the open test.
   show(tests, state) {
-    const field = state.columns === "runners" ? "runner" : "backend";
-    this.lanes = this.results.lanesFor(state);
-    this.columns = [...groupBy(this.lanes, (at) => this.results.lanes[at][field])];
-    if (field === "runner") this.columns.sort(([one], [other]) => byNumber(one, other));
+    this.laneNumbers = this.report.lanesFor(state);
+    this.columns = this.columnsBy(state.columns === "runners" ? "runner" : "backend");
     this.byFile = state.rows === "files";
     this.items = this.byFile ? [...groupBy(tests, (test) => test.file)] : tests;
-    this.pageSize = Math.min(100, Math.max(20, Math.floor(CELLS_PER_PAGE / (this.columns.length + 1))));
-    const open = Math.max(0, this.items.findIndex((test) => test.id === state.test));
-    this.first = this.end = open - (open % this.pageSize);
-    const headings = [this.byFile ? "file" : "test", ...this.columns.map(([name]) => name)];
-    this.table.tHead.replaceChildren(element("tr", {}, ...headings.map((name) => element("th", { scope: "col" }, name))));
+    const rowsThatFit = Math.floor(CELLS_PER_PAGE / (this.columns.length + 1));
+    this.pageSize = Math.min(MOST_ROWS, Math.max(FEWEST_ROWS, rowsThatFit));
+    const openPosition = Math.max(0, this.items.findIndex((test) => test.id === state.test));
+    this.first = openPosition - (openPosition % this.pageSize);
+    this.end = this.first;
+
+    const names = [this.byFile ? "file" : "test", ...this.columns.map((column) => column.name)];
+    const headings = names.map((name) => element("th", { scope: "col" }, name));
+    this.table.tHead.replaceChildren(element("tr", {}, ...headings));
     this.table.classList.toggle("wide", this.columns.length > WIDE);
     this.body.replaceChildren();
     this.drawLater();
     this.makeTabStop(this.body.querySelector("button"));
   }
 
-  // Marks the row of that test, and returns it if it is drawn.
+  // Group the lanes that are shown into columns, by "runner" or by "backend".
+  columnsBy(field) {
+    const groups = groupBy(this.laneNumbers, (number) => this.report.lanes[number][field]);
+    const columns = [...groups].map(([name, laneNumbers]) => ({ name, laneNumbers }));
+    if (field === "runner") columns.sort((one, other) => byNumber(one.name, other.name));
+    return columns;
+  }
+
+  // Mark the row of that test, and return it if it is drawn.
   mark(id) {
     const rows = [...this.body.rows];
     for (const row of rows) row.classList.toggle("open", row.dataset.test === id);
@@ -64,96 +94,130 @@ class Matrix {
   drawLater() {
     const start = this.end;
     this.end = Math.min(this.items.length, start + this.pageSize);
+    this.drawPagingButtons();
     this.body.append(...this.rows(start, this.end));
   }
 
   drawEarlier() {
     const end = this.first;
     this.first = Math.max(0, end - this.pageSize);
+    this.drawPagingButtons();
     this.body.prepend(...this.rows(this.first, end));
   }
 
-  rows(start, end) {
-    for (const [id, left] of [["earlier", this.first], ["more", this.items.length - this.end]]) {
-      Object.assign(byId(id), { hidden: !left, textContent: `Show ${id} (${left} left)` });
+  drawPagingButtons() {
+    const rowsLeft = { earlier: this.first, more: this.items.length - this.end };
+    for (const [id, left] of Object.entries(rowsLeft)) {
+      byId(id).hidden = !left;
+      byId(id).textContent = `Show ${id} (${left} left)`;
     }
+  }
+
+  rows(start, end) {
     return this.items.slice(start, end).map((item) => (this.byFile ? this.fileRow(...item) : this.testRow(item)));
   }
 
   testRow(test) {
-    const failures = this.results.of(test, this.lanes).filter(([result]) => result.look === "bad" && result.message);
-    const [worst, lane] = failures.find(([, each]) => each.evidence === "real") || failures[0] || [];
-    const message = worst
-      ? [lane.evidence !== "real" && lane.evidence, worst.where, worst.message].filter(Boolean).join(": ")
-      : test.remarks.never;
-    const cells = this.columns.map(([, lanes]) => {
-      const found = this.results.of(test, lanes).map(([result]) => result);
-      if (!found.length) return null;
-      const [{ symbol, outcome, look, label }] = found;
-      const alike = found.filter((result) => result.outcome === outcome).length;
-      const words = look === "bad" && alike < found.length ? `${label} ${alike}/${found.length}` : label;
-      return { look, title: words, children: [symbol, element("span", {}, ` ${words}`)] };
+    const row = this.row({
+      name: test.id,
+      badges: Object.keys(test.remarks).map((view) => BADGES[view]),
+      message: this.failureMessage(test) || test.remarks.never,
+      cells: this.columns.map((column) => this.testCell(test, column)),
+      onclick: () => this.change({ test: test.id }),
     });
-    const badges = Object.keys(test.remarks).map((view) => BADGES[view]);
-    const row = this.row(test.id, badges, message, cells, () => this.change({ test: test.id }));
     row.dataset.test = test.id;
     return row;
   }
 
+  // Return the message of a test's worst failure. One on real hardware comes before a simulated one.
+  failureMessage(test) {
+    const placed = this.report.resultsOf(test, this.laneNumbers);
+    const failures = placed.filter(({ result }) => result.look === "bad" && result.message);
+    if (!failures.length) return "";
+    const { result, lane } = failures.find((failure) => failure.lane.evidence === "real") || failures[0];
+    const evidence = lane.evidence === "real" ? "" : lane.evidence;
+    return [evidence, result.where, result.message].filter(Boolean).join(": ");
+  }
+
+  // Describe a test's cell: its worst result, and for a failure in how many of the lanes, unless in all.
+  testCell(test, column) {
+    const results = this.report.resultsOf(test, column.laneNumbers).map(({ result }) => result);
+    if (!results.length) return null;
+    const worst = results[0];
+    const alike = results.filter((result) => result.outcome === worst.outcome).length;
+    const failsInSome = worst.look === "bad" && alike < results.length;
+    const title = failsInSome ? `${worst.label} ${alike}/${results.length}` : worst.label;
+    return { look: worst.look, title, children: [worst.symbol, element("span", {}, ` ${title}`)] };
+  }
+
   fileRow(file, tests) {
-    const { results } = this.results;
-    const cells = this.columns.map(([, lanes]) => {
-      const outcomes = Object.keys(OUTCOMES);
-      const counts = new Array(outcomes.length + 1).fill(0);
-      for (const { row } of tests) {
-        counts[lanes.reduce((worst, at) => Math.min(worst, results[row[at]]?.rank ?? worst), outcomes.length)]++;
-      }
-      const present = outcomes.map((outcome, rank) => [outcome, counts[rank]]).filter(([, count]) => count);
-      return present.length && {
-        look: OUTCOMES[present[0][0]].look,
-        title: present.map(([outcome, count]) => `${count} ${outcome}`).join(", "),
-        children: [present.map(([outcome, count]) => `${OUTCOMES[outcome].symbol}${count}`).join(" ")],
-      };
+    const neverRan = tests.filter((test) => test.remarks.never).length;
+    return this.row({
+      name: file,
+      badges: neverRan ? [`${neverRan} never ran`] : [],
+      message: "",
+      cells: this.columns.map((column) => this.fileCell(tests, column)),
+      onclick: () => this.change({ file, rows: "tests" }),
     });
-    const never = tests.filter((test) => test.remarks.never).length;
-    return this.row(file, never ? [`${never} never ran`] : [], "", cells, () => this.change({ file, rows: "tests" }));
   }
 
-  row(name, badges, message, cells, onclick) {
-    const button = (properties, ...children) => element("button", { type: "button", tabIndex: -1, onclick, ...properties }, ...children);
-    const label = button(
-      {}, name, ...badges.map((badge) => element("span", { className: "badge" }, badge)),
-      message && element("span", { className: "message" }, message),
-    );
-    return element("tr", {}, element("th", { scope: "row" }, label), ...cells.map((cell, at) => {
-      if (!cell) return element("td");
-      const [column, [lane]] = this.columns[at];
-      const look = this.results.lanes[lane].evidence === "real" ? cell.look : `${cell.look} unreal`;
-      const inner = button({ className: look, title: `${column}: ${cell.title}` }, ...cell.children);
-      inner.dataset.column = column;
-      return element("td", {}, inner);
-    }));
+  // Describe a file's cell, which counts its tests by outcome.
+  fileCell(tests, column) {
+    const counts = this.report.countOutcomes(tests, column.laneNumbers);
+    if (!counts.length) return null;
+    return {
+      look: OUTCOMES[counts[0].outcome].look,
+      title: counts.map(({ outcome, count }) => `${count} ${outcome}`).join(", "),
+      children: [counts.map(({ outcome, count }) => `${OUTCOMES[outcome].symbol}${count}`).join(" ")],
+    };
   }
 
-  // The matrix is one stop for the Tab key.
+  // Make a row's element. Its name and each of its cells is a button.
+  row({ name, badges, message, cells, onclick }) {
+    const button = { type: "button", tabIndex: -1, onclick };
+    const badgeElements = badges.map((badge) => element("span", { className: "badge" }, badge));
+    const messageElement = message && element("span", { className: "message" }, message);
+    const heading = element("th", { scope: "row" }, element("button", button, name, ...badgeElements, messageElement));
+    const cellElements = cells.map((cell, position) => this.cellElement(cell, this.columns[position], button));
+    return element("tr", {}, heading, ...cellElements);
+  }
+
+  cellElement(cell, column, buttonProperties) {
+    if (!cell) return element("td");
+    const isReal = this.report.lanes[column.laneNumbers[0]].evidence === "real";
+    const button = element("button", buttonProperties, ...cell.children);
+    button.className = isReal ? cell.look : `${cell.look} unreal`;
+    button.title = `${column.name}: ${cell.title}`;
+    button.dataset.column = column.name;
+    return element("td", {}, button);
+  }
+
+  // Make this the only button that the Tab key stops at, so that one press leaves the matrix.
   makeTabStop(button) {
     if (this.tabStop) this.tabStop.tabIndex = -1;
     this.tabStop = button;
     if (button) button.tabIndex = 0;
   }
 
+  // Move the focus for an arrow key, and draw more rows if it leaves those that are drawn.
   move(event) {
-    const [down, right] = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] || [];
-    if (down === undefined || event.altKey || event.metaKey) return;
+    const arrow = ARROWS[event.key];
+    if (!arrow || event.altKey || event.metaKey) return;
     event.preventDefault();
     const cell = event.target.parentElement;
     let row = cell.parentElement;
-    if (down > 0 && !row.nextSibling) this.drawLater();
-    if (down < 0 && !row.previousSibling) this.drawEarlier();
-    if (down) row = down > 0 ? row.nextSibling : row.previousSibling;
-    // Past empty cells: onwards within a row, and to the left on entering one.
-    let at = cell.cellIndex + right;
-    while (row?.cells[at] && !row.cells[at].firstChild) at += right || -1;
-    row?.cells[at]?.firstChild.focus();
+    if (arrow.down > 0) {
+      if (!row.nextSibling) this.drawLater();
+      row = row.nextSibling;
+    } else if (arrow.down < 0) {
+      if (!row.previousSibling) this.drawEarlier();
+      row = row.previousSibling;
+    }
+    if (!row) return;
+    // Empty cells are passed over: onwards within a row, and to the left on entering one.
+    const step = arrow.right || -1;
+    let position = cell.cellIndex + arrow.right;
+    while (row.cells[position] && !row.cells[position].firstChild) position += step;
+    row.cells[position]?.firstChild.focus();
   }
 }

@@ -4,40 +4,63 @@
 const FEW_TESTS = 200;
 
 function runnerCard(runner) {
-  const counts = Object.keys(OUTCOMES).filter((outcome) => runner.counts[outcome]);
+  const outcomes = OUTCOME_NAMES.filter((outcome) => runner.counts[outcome]);
+  const counts = outcomes.map((outcome) => `${runner.counts[outcome]} ${outcome}`).join(", ");
+  const state = element("span", { className: runner.complete ? "faint" : "alarm" }, `(${runner.state})`);
   return element(
-    "article", { className: runner.evidence === "real" ? "" : "unreal" },
-    element("h2", {}, runner.name, " ", element("span", { className: runner.complete ? "faint" : "alarm" }, `(${runner.state})`)),
+    "article",
+    { className: runner.evidence === "real" ? "" : "unreal" },
+    element("h2", {}, runner.name, " ", state),
     element("p", {}, runner.hardware),
-    element("p", { className: "faint" }, counts.map((outcome) => `${runner.counts[outcome]} ${outcome}`).join(", ")),
+    element("p", { className: "faint" }, counts),
     ...runner.troubles.map((trouble) => element("p", { className: "alarm" }, trouble)),
   );
 }
 
+// Make the panel's paragraph for one result, which names all the lanes that have it.
+function resultParagraph(result, lanes) {
+  const byHardware = groupBy(lanes, (lane) => [lane.backend, lane.arch].filter(Boolean).join(" "));
+  const places = [...byHardware].map(([hardware, alike]) => {
+    const runners = alike.map((lane) => lane.runner);
+    return `${hardware} (${runners.join(", ")})`;
+  });
+  const where = result.where ? `, at ${result.where}` : "";
+  const heading = element("b", {}, `${result.symbol} ${result.label} on ${places.join(", ")}${where}`);
+  const message = result.message && element("span", { className: "message" }, result.message);
+  return element("p", {}, heading, message);
+}
+
+// The whole page. Every action changes its state, from which it is then drawn again.
 class Page {
   constructor(data) {
-    this.results = new Results(data);
-    this.matrix = new Matrix(this.results, (part) => this.change(part));
+    this.report = new Report(data);
+    this.matrix = new Matrix(this.report, (part) => this.change(part));
     this.controls = byId("controls").elements;
     this.drawHeading(data);
+    this.addChoices(data);
     this.listen();
     this.draw(readAddress(), { reveal: true });
   }
 
   drawHeading(data) {
     for (const id of ["headline", "origin", "advice"]) byId(id).textContent = data[id] || "";
-    byId("headline").classList.toggle("alarm", Boolean(this.results.tests[0]?.fails));
+    byId("headline").classList.toggle("alarm", Boolean(this.report.tests[0]?.fails));
     byId("warnings").append(...data.warnings.map((warning) => element("li", {}, warning)));
     byId("runners").append(...data.runners.map(runnerCard));
     byId("fleet").open = data.runners.length <= 4 && innerWidth > 700;
-    byId("glyphs").textContent = Object.values(OUTCOMES).map((each) => `${each.symbol} ${each.meaning}`).join("  ·  ");
+    const legend = Object.values(OUTCOMES).map((outcome) => `${outcome.symbol} ${outcome.meaning}`);
+    byId("glyphs").textContent = legend.join("  ·  ");
+  }
+
+  // Fill the filters with this report's backends, runners and outcomes.
+  addChoices(data) {
     const choices = {
       backend: data.lanes.map((lane) => lane.backend),
       runner: data.lanes.map((lane) => lane.runner).sort(byNumber),
-      outcome: Object.keys(OUTCOMES),
+      outcome: OUTCOME_NAMES,
     };
     for (const [name, values] of Object.entries(choices)) {
-      this.controls[name].append(...[...new Set(values)].map((value) => new Option(value, value)));
+      for (const value of new Set(values)) this.controls[name].append(new Option(value, value));
     }
   }
 
@@ -49,15 +72,18 @@ class Page {
       this.isTyping = false;
       this.draw(readAddress(), { reveal: true });
     });
-    addEventListener("keydown", (event) => event.key === "Escape" && this.state.test && this.close());
-    // Out from behind the panel and the header. Not for a mouse, whose click would then end on another row.
+    addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && this.state.test) this.close();
+    });
+    // This brings the focus out from behind the panel and the header. It leaves a mouse's focus alone, since the click
+    // would then end on another row.
     addEventListener("focusin", ({ target }) => {
       if (target.matches(":focus-visible")) (target.closest("tr") || target).scrollIntoView({ block: "nearest" });
     });
     addEventListener("resize", () => this.leaveRoomAtEdges());
   }
 
-  // A search is one step in the history, and not one for each letter.
+  // Change a part of the state. A search is one step in the history, and not one for each letter.
   change(part) {
     const replace = "q" in part && this.isTyping;
     this.isTyping = "q" in part;
@@ -65,37 +91,53 @@ class Page {
     writeAddress(this.state, { replace });
   }
 
+  // Close the panel, and give its focus back to the matrix.
   close() {
     const hadFocus = byId("detail").contains(document.activeElement);
     this.change({ test: "" });
     if (hadFocus) this.matrix.tabStop?.focus();
   }
 
+  // Draw a state, and keep what is valid of it. With `reveal`, the open test's row is brought into view.
   draw(wanted, { reveal }) {
-    const state = { ...wanted };
-    // A link may name what this report does not have.
-    for (const select of byId("controls").querySelectorAll("select")) {
-      if (![...select.options].some((option) => option.value === state[select.name])) state[select.name] = "";
-    }
-    const { tests } = this.results;
-    const isOverview = tests.length > FEW_TESTS && !tests[0].fails && !(state.q || state.show || state.file || state.test);
-    const view = { ...state, rows: state.rows || (isOverview ? "files" : "tests") };
+    const state = this.withValidChoices(wanted);
+    const view = { ...state, rows: state.rows || this.defaultRows(state) };
+    const revealsTest = reveal && state.test;
+    // Opening a test leaves the table as it is, unless that test's row has to be drawn first.
     const selection = JSON.stringify({ ...view, test: "" });
-    if (selection !== this.selection || (reveal && state.test && !this.matrix.mark(state.test))) {
+    if (selection !== this.selection || (revealsTest && !this.matrix.mark(state.test))) {
       this.selection = selection;
-      this.shown = this.results.select(view);
+      this.shown = selectTests(this.report, view);
       this.matrix.show(this.shown, view);
     }
-    const open = view.rows === "tests" ? this.shown.find((test) => test.id === state.test) : null;
-    this.state = { ...state, test: open?.id || "" };
-    const isMissing = reveal && state.test && !tests.some((test) => test.id === state.test);
+    const openTest = view.rows === "tests" ? this.shown.find((test) => test.id === state.test) : null;
+    this.state = { ...state, test: openTest?.id || "" };
+    const isMissing = revealsTest && !this.report.tests.some((test) => test.id === state.test);
     byId("missing").textContent = isMissing ? `This report has no test ${state.test}.` : "";
     // A reload draws other rows, so the place that the browser remembers would be wrong.
-    history.scrollRestoration = open ? "manual" : "auto";
+    history.scrollRestoration = openTest ? "manual" : "auto";
     this.drawControls(view);
-    this.drawPanel(open);
+    this.drawPanel(openTest);
     const row = this.matrix.mark(this.state.test);
     if (row && (reveal || row.contains(document.activeElement))) row.scrollIntoView({ block: "nearest" });
+  }
+
+  // Return the state without the choices that this report does not have, which a link may name.
+  withValidChoices(wanted) {
+    const state = { ...wanted };
+    for (const select of byId("controls").querySelectorAll("select")) {
+      const values = [...select.options].map((option) => option.value);
+      if (!values.includes(state[select.name])) state[select.name] = "";
+    }
+    return state;
+  }
+
+  // Choose between rows of tests and rows of files, for a state that does not say.
+  defaultRows(state) {
+    const { tests } = this.report;
+    const looksForTests = state.q || state.show || state.file || state.test;
+    // The tests that fail come first.
+    return tests.length <= FEW_TESTS || tests[0].fails || looksForTests ? "tests" : "files";
   }
 
   drawControls(view) {
@@ -103,34 +145,31 @@ class Page {
       if (control.name && control.value !== view[control.name]) control.value = view[control.name];
     }
     Object.assign(byId("file"), { hidden: !view.file, textContent: `${view.file} ✕`, title: "Show all files" });
-    byId("count").textContent = `${this.shown.length} of ${this.results.tests.length} tests`;
+    byId("count").textContent = `${this.shown.length} of ${this.report.tests.length} tests`;
   }
 
+  // Show all of a test's results and remarks, whatever the filters. Without a test, the panel is hidden.
   drawPanel(test) {
     const panel = byId("detail");
     panel.hidden = !test;
     if (test) {
-      const found = groupBy(this.results.of(test, this.results.lanesFor({})), ([result]) => result);
-      const paragraphs = [...found].map(([result, pairs]) => {
-        const byBackend = groupBy(pairs.map(([, lane]) => lane), (lane) => [lane.backend, lane.arch].filter(Boolean).join(" "));
-        const places = [...byBackend].map(([backend, lanes]) => `${backend} (${lanes.map((lane) => lane.runner).join(", ")})`);
-        const heading = `${result.symbol} ${result.label} on ${places.join(", ")}${result.where ? `, at ${result.where}` : ""}`;
-        return element("p", {}, element("b", {}, heading), result.message && element("span", { className: "message" }, result.message));
-      });
+      const placed = this.report.resultsOf(test, this.report.lanesFor({}));
+      const byResult = groupBy(placed, ({ result }) => result);
       panel.replaceChildren(
         element("button", { type: "button", onclick: () => this.close() }, "Close"),
         element("h2", {}, test.id),
-        ...paragraphs,
+        ...[...byResult].map(([result, alike]) => resultParagraph(result, alike.map(({ lane }) => lane))),
         ...Object.values(test.remarks).map((remark) => element("p", { className: "faint" }, remark)),
       );
     }
     this.leaveRoomAtEdges();
   }
 
+  // Keep scrolling from putting a row behind the table's header or the panel.
   leaveRoomAtEdges() {
-    const height = byId("detail").hidden ? 0 : byId("detail").offsetHeight;
-    const header = this.matrix.table.tHead.offsetHeight;
-    document.documentElement.style.scrollPaddingBlock = `${header + 8}px ${height + 8}px`;
+    const panelHeight = byId("detail").hidden ? 0 : byId("detail").offsetHeight;
+    const headerHeight = this.matrix.table.tHead.offsetHeight;
+    document.documentElement.style.scrollPaddingBlock = `${headerHeight + 8}px ${panelHeight + 8}px`;
   }
 }
 
