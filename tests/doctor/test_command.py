@@ -13,7 +13,8 @@ def alarms(run):
 def test_a_cpu_machine_is_healthy_and_its_output_can_be_pasted(project, machine):
     machine.package("torch_xla", "open('imported', 'w')", autoload=True)
     run = project.on(machine).hwmatrix("doctor", "--expect=cpu,smoke", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
-    assert (run.status, run.stderr) == (0, ""), run
+    assert run.status == 0, run
+    assert run.stderr == "", run
     assert "0 warning, 0 failed" in run.stdout
     assert "accelerate would train on cpu; transformers would train on cpu" in run.stdout
     assert "\x1b" not in run.stdout

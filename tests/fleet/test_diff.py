@@ -158,7 +158,9 @@ def test_markdown_fits_a_comment_and_names_stay_text(diff):
     diff([gpu(nasty, a="passed")], [gpu(nasty, a="passed", **failures)])
     markdown, page = Path("d.md").read_text(), Path("d.html").read_text(encoding="utf-8")
     assert len(markdown) < 65_536
-    assert ("And 494 more" in markdown, "<img" in markdown + page, "|@all" in markdown) == (True, False, False)
+    assert "And 494 more" in markdown
+    assert "<img" not in markdown + page
+    assert "|@all" not in markdown
     assert page.count("<article>") == 500
 
 
@@ -263,7 +265,8 @@ def test_what_a_narrower_run_left_out_is_not_removed(diff):
     [(gpu(), "collected no test"), (gpu(a="passed", fields={"evidence": "simulated"}), "not compared with simulated")],
 )
 def test_a_run_that_gives_nothing_to_compare_fails_and_says_why(diff, new, words):
-    assert (diff([gpu(a="passed")], [new]), words in diff.output) == ((1, {}), True)
+    assert diff([gpu(a="passed")], [new]) == (1, {})
+    assert words in diff.output
 
 
 def test_both_runs_and_the_packages_that_changed_are_named(diff):

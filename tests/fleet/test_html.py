@@ -81,9 +81,11 @@ def test_it_opens_on_the_failure_with_its_message_and_sorts_the_rest_naturally(p
     assert "8 x NVIDIA H100" in page.locator("#runners").inner_text()
     assert rows(page)[:12] == [FAILING, *(f"tests/test_0.py::test_{n}" for n in range(11))]
     first = page.locator("tbody tr").first.inner_text()
-    assert ("src/ops.py:41: wrong by 0.5" in first, "failed 1/2" in first) == (True, True)
+    assert "src/ops.py:41: wrong by 0.5" in first
+    assert "failed 1/2" in first
     legend = page.locator("#legend").inner_text()
-    assert ("x failed as expected" in legend, "No backend holds plain tests" in legend) == (True, True)
+    assert "x failed as expected" in legend
+    assert "No backend holds plain tests" in legend
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,8 @@ def test_search(page, query, found):
 
 def test_filters_and_columns(page):
     choose(page, show="divergent", columns="runners")
-    assert (rows(page), page.locator("thead th").all_inner_texts()) == ([FAILING], ["test", "a100", "gpu", NASTY])
+    assert rows(page) == [FAILING]
+    assert page.locator("thead th").all_inner_texts() == ["test", "a100", "gpu", NASTY]
     choose(page, show="", runner="a100", outcome="passed")
     assert len(rows(page)) == 3
     choose(page, backend="cpu")
@@ -115,7 +118,8 @@ def test_a_file_is_a_filter_of_its_own_and_an_exact_one(page):
     page.fill("[name=q]", "99")
     choose(page, rows="files")
     page.get_by_role("button", name="tests/test_1.py", exact=True).click()
-    assert (page.input_value("[name=q]"), rows(page)) == ("99", ["tests/test_1.py::test_199"])
+    assert page.input_value("[name=q]") == "99"
+    assert rows(page) == ["tests/test_1.py::test_199"]
     page.click("#file")
     assert len(rows(page)) > 1
 
@@ -224,7 +228,8 @@ def test_simulated_results_are_apart_and_labelled_and_what_never_ran_says_its_ne
     assert small_page.locator("#headline").inner_text().startswith("2 tests fail. 1 test fails only in a simulation.")
     assert "simulated: wrong" in small_page.locator("[data-test='t.py::test_b']").inner_text()
     never = small_page.locator("[data-test='t.py::test_big']")
-    assert ("needs 8 accelerator devices" in never.inner_text(), never.locator(".unreal").count()) == (True, 1)
+    assert "needs 8 accelerator devices" in never.inner_text()
+    assert never.locator(".unreal").count() == 1
 
 
 def test_backends_and_outcomes_are_whole_words_and_an_id_needs_no_path(small_page):

@@ -52,11 +52,9 @@ def never_ran(fleet):
 
 def test_a_test_that_fits_no_runner_and_the_runner_that_would_unlock_it(merge):
     status, fleet, output = merge(CPU, GPU)
-    assert (status, never_ran(fleet), fleet["never_ran"][0]["needs"]) == (
-        0,
-        ["t::big"],
-        "8 cuda devices joined by NVLink",
-    )
+    assert status == 0
+    assert never_ran(fleet) == ["t::big"]
+    assert fleet["never_ran"][0]["needs"] == "8 cuda devices joined by NVLink"
     assert "One more runner like a100x8 would unlock 1 test" in output
     assert merge(CPU, GPU, "--strict")[0] == 1
 
@@ -117,7 +115,10 @@ def test_the_worst_outcome_per_backend_is_kept_and_disagreement_is_shown(merge):
     each_device = report("npu", ("t::a", "npu", "failed", {"reason": "wrong"}), ("t::a", "npu", "passed"))
     status, fleet, output = merge(CPU, each_device)
     (divergence,) = fleet["divergent"]
-    assert (status, divergence["test"], divergence["passed"], divergence["failed"]) == (0, "t::a", ["cpu"], ["npu"])
+    assert status == 0
+    assert divergence["test"] == "t::a"
+    assert divergence["passed"] == ["cpu"]
+    assert divergence["failed"] == ["npu"]
     assert "t::a on npu, npu: wrong" in output
     assert merge(each_device, "--strict")[0] == 1
 
@@ -129,7 +130,9 @@ def test_shards_repeats_folders_and_commits(merge):
     ]
     assert merge(*shards)[0] == 0
     status, fleet, output = merge(".", "0.json", "--strict")
-    assert (status, never_ran(fleet), [runner["reports"] for runner in fleet["runners"]]) == (0, [], [2])
+    assert status == 0
+    assert never_ran(fleet) == []
+    assert [runner["reports"] for runner in fleet["runners"]] == [2]
     assert "different commits" in output
     assert "0.json repeats another report" in output
 
@@ -154,7 +157,8 @@ def test_a_report_with_only_the_promised_fields(merge):
     }
     bare = {"schema": 1, "evidence": "real", "runner": "r", "complete": True, "inventory": {}, "results": [result]}
     fleet = merge(bare, "--require-backends=npu")[1]
-    assert (fleet["never_ran"][0]["needs"], len(fleet["gaps"])) == ("npu", 1)
+    assert fleet["never_ran"][0]["needs"] == "npu"
+    assert len(fleet["gaps"]) == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
@@ -164,7 +168,8 @@ def test_an_allow_file_as_people_edit_it(merge, encoding):
     text = "# why\r\n\r\n  t::a[x #1]  # flaky \r\nt::b[*]\r\n\tt::c[*]\r\nt::gone # old\r\nt::d"
     Path("allow.txt").write_bytes(text.encode(encoding))
     status, fleet, output = merge(skipped, "--strict", "--allow=allow.txt")
-    assert (status, len(fleet["never_ran"])) == (0, 5)
+    assert status == 0
+    assert len(fleet["never_ran"]) == 5
     assert "line 6: t::gone" in output
     Path("allow.txt").write_text("t::c[1]")
     assert merge(skipped, "--strict", "--allow=allow.txt")[0] == 1
@@ -301,11 +306,9 @@ def test_allowances_for_unchecked_backends_stay_and_a_star_covers_a_skipped_modu
     Path("allow.txt").write_text("gap npu t::a\ngone.py::*\n")
     skipped = report("cpu", ("gone.py", None, "skipped", {"collector": True}))
     status, fleet, _ = merge(skipped, "--strict", "--allow=allow.txt", "--write-allow=allow.txt")
-    assert (status, fleet["unneeded_allowances"], Path("allow.txt").read_text()) == (
-        0,
-        [],
-        "gap npu t::a\ngone.py::*\n",
-    )
+    assert status == 0
+    assert fleet["unneeded_allowances"] == []
+    assert Path("allow.txt").read_text() == "gap npu t::a\ngone.py::*\n"
 
 
 def test_no_runner_is_advised_for_a_test_that_skips_itself(merge):
@@ -323,10 +326,8 @@ def test_a_plan_makes_no_claim_about_a_test_that_skips_itself(merge):
     real = report("cpu", ("t::plain", None, "skipped", own), ("t::big", "cuda", "skipped", EIGHT, own))
     rows = ("t::plain", None, "would-run"), ("t::big", "cuda", "would-run", EIGHT)
     _, fleet, output = merge(real, report("plan", *rows, machine="h100x8", evidence="planned", mode="plan"))
-    assert ([each["reason"] for each in fleet["never_ran"]], fleet["best_added_runner"]) == (
-        ["skipped: not today"] * 2,
-        None,
-    )
+    assert [each["reason"] for each in fleet["never_ran"]] == ["skipped: not today"] * 2
+    assert fleet["best_added_runner"] is None
     assert "t::plain: skipped: not today" in output
 
 
@@ -336,7 +337,8 @@ def test_tests_with_one_need_or_one_failure_are_one_entry(merge):
         row for n in range(40) for row in ((f"t::a{n}", None, "skipped", EIGHT), (f"t::b{n}", "cpu", "failed", failure))
     ]
     _, fleet, output = merge(report("cpu", *rows))
-    assert (len(fleet["never_ran"]), len(fleet["failures"])) == (40, 40)
+    assert len(fleet["never_ran"]) == 40
+    assert len(fleet["failures"]) == 40
     assert "Failures (40):\n  40 tests on cpu, cpu, at ops.py:3: wrong (t::b0, t::b1, t::b10 and 37 more)\n\n" in output
     assert output.count("needs 8 cuda devices") == 1
 
@@ -356,9 +358,11 @@ def test_a_result_belongs_to_its_runner_and_architecture(merge, names):
 def test_reports_of_different_days_get_a_warning_and_dates_are_shown(merge):
     today = GPU | {"created": "2026-03-02T10:00:00+00:00"}
     output = merge(CPU | {"created": "2026-03-01T09:00:00+00:00"}, today)[2]
-    assert ("cpu (2026-03-01 09:00)" in output, "`hwmatrix diff`" in output) == (True, True)
+    assert "cpu (2026-03-01 09:00)" in output
+    assert "`hwmatrix diff`" in output
     output = merge(CPU | {"created": "2026-03-02T08:00:00+00:00"}, today)[2]
-    assert ("2026-03-02 08:00 UTC" in output, "diff" in output) == (True, False)
+    assert "2026-03-02 08:00 UTC" in output
+    assert "diff" not in output
 
 
 def test_a_gap_has_its_reason(merge):
@@ -399,7 +403,9 @@ def test_no_name_becomes_a_command_for_a_ci_system(merge):
 def test_what_only_ever_ran_on_a_shared_card_is_listed_and_fails_nothing(merge):
     shared = [(test, "cuda", "passed", {"shared_device": True}) for test in "ab"]
     status, fleet, output = merge(report("one", *shared, machine="t4"), report("two", ("b", "cuda", "passed")))
-    assert (status, fleet["only_shared"], fleet["never_ran"]) == (0, [{"test": "a", "backend": "cuda"}], [])
+    assert status == 0
+    assert fleet["only_shared"] == [{"test": "a", "backend": "cuda"}]
+    assert fleet["never_ran"] == []
     assert "Ran only with ranks that share a device (1)" in output
 
 

@@ -42,7 +42,8 @@ def check_report(project, *others):
     validate(report, "run")
     assert [result["outcome"] for result in report["results"]] == OUTCOMES
     assert {result["backend"] for result in report["results"]} == {"cpu"}
-    assert (report["complete"], "test_running[cpu]" in report["incomplete_reason"]) == (False, True)
+    assert report["complete"] is False
+    assert "test_running[cpu]" in report["incomplete_reason"]
     assert project.survivors() == []
     assert sorted(path.name for path in (project.folder / "out").iterdir()) == ["run.json", *others]
 
@@ -104,7 +105,8 @@ def test_an_interruption_names_the_test_and_a_pass_needs_its_teardown(project):
     )
     project.write("test_it.py", source).pytest("--hw-report=run.json")
     report = project.read_json("run.json")
-    assert (report["results"][0]["outcome"], "test_it.py::test_it" in report["incomplete_reason"]) == ("not-run", True)
+    assert report["results"][0]["outcome"] == "not-run"
+    assert "test_it.py::test_it" in report["incomplete_reason"]
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,8 @@ def test_pytest_leaves_a_file_of_another_kind_alone(project):
     before = {path: path.read_bytes() for path in project.folder.iterdir()}
     assert project.pytest("--hw-report=package.json,benchmark.json,README.md,index.html", "--mistyped").status == 4
     run = project.pytest("--hw-report=README.md")
-    assert (run.status, "README.md is not a run report" in run.stderr) == (4, True), run
+    assert run.status == 4, run
+    assert "README.md is not a run report" in run.stderr, run
     assert project.pytest("--hw-plan=box.json", "--hw-report=box.json").status == 4
     assert project.pytest("--hw-report=run.json").status == 4
     assert {path: path.read_bytes() for path in before} == before
@@ -233,7 +234,8 @@ def test_the_next_run_removes_a_killed_runs_folders_but_no_live_ones(project, tm
         is_kept = any(tmp_path.glob("hwmatrix-simulated-*"))
         os.kill(waiting.pid, signal.SIGTERM)
     project.pytest("test_it.py")
-    assert (is_kept, [path.name for path in tmp_path.glob("hwmatrix-*")]) == (True, ["hwmatrix-mine"])
+    assert is_kept
+    assert [path.name for path in tmp_path.glob("hwmatrix-*")] == ["hwmatrix-mine"]
 
 
 SNAPSHOTS = """
@@ -261,7 +263,8 @@ def test_syrupy_keeps_the_snapshots_of_other_backends_and_processes(project):
     assert recorded.count("# name: ") == 10
     for arguments in ([], ["--snapshot-update"], ["--snapshot-update", "-n2"]):
         run = project.pytest(*arguments)
-        assert (run.status, project.read("__snapshots__/test_it.ambr")) == (0, recorded), run
+        assert run.status == 0, run
+        assert project.read("__snapshots__/test_it.ambr") == recorded, run
     project.write("test_it.py", SNAPSHOTS.replace("assert 2 == snapshot", "").replace('"apart"', '"changed"'))
     project.pytest("--snapshot-update")
     updated = project.read("__snapshots__/test_it.ambr")
@@ -276,11 +279,14 @@ def test_syrupy_keeps_the_snapshots_of_other_backends_and_processes(project):
 @pytest.mark.parametrize("command", ["merge run-1.json --allow=big.txt", "known big.txt run-1.json"])
 def test_a_list_past_a_limit_is_refused_and_kept(folder, capsys, command, line, times, limit):
     size = Path("big.txt").write_text(f"fail {line * times}", newline="\n")
-    assert (main(command.split()), limit in capsys.readouterr().err, Path("big.txt").stat().st_size) == (2, True, size)
+    assert main(command.split()) == 2
+    assert limit in capsys.readouterr().err
+    assert Path("big.txt").stat().st_size == size
 
 
 @pytest.mark.parametrize(("megabytes", "words"), [(129, "limit of 128 MiB"), (9, "tiny values")])
 def test_a_huge_journal_is_refused(folder, capsys, megabytes, words):
     shutil.copy(FORMATS / "killed-1/run.json", "killed.json")
     Path("killed.json.journal").write_bytes(b"[], " * (megabytes << 18))
-    assert (main(["merge", "killed.json"]), words in capsys.readouterr().err) == (2, True)
+    assert main(["merge", "killed.json"]) == 2
+    assert words in capsys.readouterr().err

@@ -73,4 +73,5 @@ def test_outcome(words, outcome):
 
 def test_only_the_last_try_has_a_duration_and_is_passed_on():
     result, told = recorded("setup call:rerun teardown setup sub call teardown")
-    assert (result["duration"], told) == (3.0, ["passed"])
+    assert result["duration"] == 3.0
+    assert told == ["passed"]

@@ -83,7 +83,9 @@ def test_it_covers_every_test(project, options):
     report = project.read_json("out/run.json")
     validate(report, "run")
     assert results(report) == RESULTS, run
-    assert (report["runner"], report["complete"], report["evidence"]) == ("a|<b>", True, "real")
+    assert report["runner"] == "a|<b>"
+    assert report["complete"] is True
+    assert report["evidence"] == "real"
     assert report["collective_settings"] == {"NCCL_P2P_DISABLE": "1"}
     assert "hush" not in json.dumps(report)
     assert run.cases["test_skipif"].properties == {"hw_skip_category": "other"}
@@ -95,7 +97,9 @@ def test_it_covers_every_test(project, options):
 def test_collect_only_lists_every_test(project):
     project.write("test_it.py", SUITE).pytest("--collect-only", "--hw-report=run.json")
     report = project.read_json("run.json")
-    assert (report["complete"], len(report["results"]), set(outcomes(report).values())) == (True, 13, {"not-run"})
+    assert report["complete"] is True
+    assert len(report["results"]) == 13
+    assert set(outcomes(report).values()) == {"not-run"}
 
 
 @needs("pytest_rerunfailures")
@@ -120,7 +124,8 @@ def test_a_run_that_is_cut_short_says_so(project, body, options, reason, expecte
         "--hw-report=run.json", *options
     )
     report = project.read_json("run.json")
-    assert (report["complete"], list(outcomes(report).values())) == (False, expected)
+    assert report["complete"] is False
+    assert list(outcomes(report).values()) == expected
     assert reason in report["incomplete_reason"]
     assert report["results"][0]["backend"] == (None if expected == ["error"] else "cpu")
 
@@ -135,7 +140,8 @@ def test_ctrl_c_still_gives_a_report(project):
     process.send_signal(signal.SIGINT)
     assert finish(process).status == 2
     report = project.read_json("run.json")
-    assert (report["complete"], outcomes(report)) == (False, {"test_a": "passed", "test_b": "not-run"})
+    assert report["complete"] is False
+    assert outcomes(report) == {"test_a": "passed", "test_b": "not-run"}
 
 
 @needs("torch")
@@ -143,17 +149,16 @@ def test_ctrl_c_still_gives_a_report(project):
 def test_a_gpu_runner_with_a_cpu_wheel_fails_its_contract(project, machine, options):
     project.on(machine.nvml(nvidia.pcie(2))).write("test_it.py", "def test_it(hw_device): open('ran', 'w')")
     run = project.pytest("--hw-expect=cuda>=2", "--hw-report=run.json", *options, CI="true")
-    assert (run.status, (project.folder / "ran").exists()) == (1, False), run
+    assert run.status == 1, run
+    assert not (project.folder / "ran").exists(), run
     assert (
         "promised cuda>=2; found 0 usable cuda devices. "
         "Likely cause: 2 NVIDIA GPUs are present, but this torch is a CPU build" in run.stdout
     )
     report = project.read_json("run.json")
-    assert (report["complete"], outcomes(report), len(report["contract"]["breaches"])) == (
-        False,
-        {"test_it[cpu]": "not-run", "test_it[cuda]": "not-run"},
-        1,
-    )
+    assert report["complete"] is False
+    assert outcomes(report) == {"test_it[cpu]": "not-run", "test_it[cuda]": "not-run"}
+    assert len(report["contract"]["breaches"]) == 1
 
 
 @needs("torch")
@@ -187,12 +192,10 @@ def test_a_plan_runs_nothing_and_probes_nothing(project, machine, options):
     )
     plan = project.read_json("plan.json")
     validate(plan, "run")
-    assert (run.status, run.row("cuda"), plan["evidence"], plan["runner"]) == (
-        0,
-        [1, 0, 1],
-        "planned",
-        "dgx1-v100x8",
-    ), run
+    assert run.status == 0, run
+    assert run.row("cuda") == [1, 0, 1], run
+    assert plan["evidence"] == "planned", run
+    assert plan["runner"] == "dgx1-v100x8", run
     assert outcomes(plan) == {"test_plain": "would-run", "test_four[cuda]": "would-run", "test_eight[cuda]": "skipped"}
     assert "constructed" in run.stdout
     assert not (project.folder / "ran").exists()

@@ -116,10 +116,12 @@ def test_a_new_file_gets_each_kind_and_nothing_that_no_entry_excuses(update):
             "plain": {"outcome": "failed", "backend": None},
         }
 
-    assert (update(None, report(), check=True), update.status) == (None, 1)
+    assert update(None, report(), check=True) is None
+    assert update.status == 1
     text = update(None, report())
     assert text.endswith('\n\n[cpu]\nfail   plain\n\n[cuda]\nfail   "a[*]"\nfail   b\ncrash  c\nflaky  d\n')
-    assert (update(text, report(), check=True), update.status) == (text, 0)
+    assert update(text, report(), check=True) == text
+    assert update.status == 0
 
 
 def test_an_update_keeps_comments_order_and_line_ends(update):
@@ -160,7 +162,8 @@ def test_simulated_reports_touch_only_simulated_sections(update):
 
 
 def test_a_bad_file_is_left_as_it_is(update):
-    assert (update("fial a\n", {"b": "failed"}), update.status) == ("fial a\n", 2)
+    assert update("fial a\n", {"b": "failed"}) == "fial a\n"
+    assert update.status == 2
 
 
 def test_an_entry_stays_while_the_reports_leave_some_of_its_tests_open(update):

@@ -50,7 +50,8 @@ def check(name, inventory, **seen):
 )
 def test_one_message_is_told_apart_by_its_errno_and_its_file(line, wanted, unwanted):
     run = failed_smoke(line)
-    assert (wanted in run.remedy, unwanted in run.remedy) == (True, False), run.remedy
+    assert wanted in run.remedy, run.remedy
+    assert unwanted not in run.remedy, run.remedy
     assert f"({line.partition(':')[0]})" in run.reason
 
 
@@ -73,20 +74,24 @@ def test_error_999_under_wsl_is_not_blamed_on_the_cards(tmp_path, monkeypatch):
     assert "Windows driver" in failed_smoke("include/alloc.h:1 NCCL WARN Cuda failure 999 'unknown error'").remedy
     without_nvml = dataclasses.replace(T4, sources={"nvml": Source(state="failed", detail="Unknown Error")})
     finding = check("software.driver-library", without_nvml, on_wsl=True)
-    assert (finding.status, "Windows driver" in finding.remedy) == ("warning", True)
+    assert finding.status == "warning"
+    assert "Windows driver" in finding.remedy
     assert check("software.driver-library", broken(without_nvml, "cuda")).status == "failed"
 
 
 def test_an_unknown_error_after_a_suspend_points_to_the_uvm_module():
     inventory = broken(T4, "cuda", "1 NVIDIA GPU is present, but CUDA does not start: CUDA unknown error - this may be")
     remedy = check("software.backends", inventory).remedy
-    assert ("modprobe nvidia_uvm" in remedy, "/dev/nvidia-uvm" in remedy, "reinstall" in remedy) == (True, True, False)
+    assert "modprobe nvidia_uvm" in remedy
+    assert "/dev/nvidia-uvm" in remedy
+    assert "reinstall" not in remedy
 
 
 def test_a_test_that_needs_a_busy_card_is_an_error_that_says_so():
     inventory = with_device(H100, "cuda", 0, problem="CUDA error: out of memory", busy=True)
     verdict = judge(Needs(min_gpus=8), "cuda", inventory)
-    assert (verdict.category, "cuda:0 is busy" in verdict.reason) == ("broken", True)
+    assert verdict.category == "broken"
+    assert "cuda:0 is busy" in verdict.reason
 
 
 @pytest.mark.parametrize(("version", "is_old"), [("2.7.1+cu126", True), ("2.8.0a0+git1", False), ("2.10.0", False)])

@@ -23,7 +23,9 @@ def smoke(project, *arguments, **variables):
 
 def test_three_ranks_on_the_cpu(project):
     found = smoke(project, "--ranks=3", MASTER_PORT="1", RANK="7")
-    assert (found["status"], found["collective"], found["transport"]) == ("passed", "gloo", None)
+    assert found["status"] == "passed"
+    assert found["collective"] == "gloo"
+    assert found["transport"] is None
     assert [(rank["rank"], rank["device"]) for rank in found["ranks"]] == [(0, "cpu"), (1, "cpu"), (2, "cpu")]
     assert len({rank["pid"] for rank in found["ranks"]}) == 3
     assert [timing["bus_bandwidth"] / timing["algorithm_bandwidth"] for timing in found["timings"]] == pytest.approx(
@@ -33,7 +35,8 @@ def test_three_ranks_on_the_cpu(project):
 
 def test_a_backend_that_can_not_run_it_is_a_failure_when_asked_for(project):
     found = smoke(project, "--backend", " CUDA")
-    assert (found["status"], found["reason"]) == ("not-run", "needs cuda; this torch is a CPU build")
+    assert found["status"] == "not-run"
+    assert found["reason"] == "needs cuda; this torch is a CPU build"
     assert [project.hwmatrix("smoke", *bad).status for bad in (["--backend=cdua"], ["--ranks=0"], ["--timeout=x"])] == [
         2
     ] * 3
@@ -63,23 +66,29 @@ def test_a_fault_names_the_rank_and_the_phase(faulty, operation, fault, reason):
 
 def test_a_send_that_raises_is_a_failure_and_is_not_left_out(faulty):
     found = smoke(faulty, STANDIN_FAULT="batch_isend_irecv lack")
-    assert (found["status"], found["notes"]) == ("failed", [])
+    assert found["status"] == "failed"
+    assert found["notes"] == []
     assert "raised NotImplementedError" in found["reason"]
 
 
 def test_one_gpu_proves_no_transport_unless_two_ranks_share_it(project, machine):
     found = smoke(project.on(machine.cuda(nvidia.pcie(1), nccl="2.30.7")), "--backend=cuda")
-    assert (found["collective"], found["world_size"], found["timings"]) == ("nccl", 1, [])
+    assert found["collective"] == "nccl"
+    assert found["world_size"] == 1
+    assert found["timings"] == []
     assert found["notes"][0].startswith("NCCL loads; one rank proves no transport")
     shared = smoke(project, "--backend=cuda", "--ranks=2")
-    assert (shared["status"], shared["world_size"], shared["timings"]) == ("passed", 2, [])
+    assert shared["status"] == "passed"
+    assert shared["world_size"] == 2
+    assert shared["timings"] == []
 
 
 def test_linked_cards_that_talk_over_shared_memory_get_a_warning(project, machine):
     gpus = nvidia.switched(2)
     log = "host:1:2 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct\n"
     found = smoke(project.on(machine.nvml(gpus).cuda(gpus, nccl_log=log)), "--backend=cuda")
-    assert (found["transport"], found["expected_bus_bandwidth"]) == ("SHM/direct/direct", 450)
+    assert found["transport"] == "SHM/direct/direct"
+    assert found["expected_bus_bandwidth"] == 450
     assert "ranks 0 and 1 are joined by NVLink, but NCCL sends their data via SHM" in found["warnings"]
 
 
@@ -98,7 +107,8 @@ def test_wrong_data_is_narrowed_to_a_pair_and_to_peer_to_peer(project, machine):
     found = smoke(
         project.on(machine.cuda(nvidia.pcie(3)).patch_torch("bad_collectives", "install", **fault)), "--backend=cuda"
     )
-    assert (found["failing_pairs"], found["cured_without_p2p"]) == ([["cuda:0", "cuda:2"]], True)
+    assert found["failing_pairs"] == [["cuda:0", "cuda:2"]]
+    assert found["cured_without_p2p"] is True
     assert "NCCL_P2P_DISABLE=1" in found["remedy"]
 
 
@@ -106,7 +116,8 @@ def test_items_ignore_selection_and_do_not_count_as_tests(project):
     run = project.write("test_it.py", "def test_it(): ...").pytest(
         "--hw-smoke", "--hw-backends=cpu,npu", "-k", "nothing", "-v"
     )
-    assert (run.status, run.outcomes) == (5, {"smoke[cpu]": "passed", "smoke[npu]": "skipped"}), run
+    assert run.status == 5, run
+    assert run.outcomes == {"smoke[cpu]": "passed", "smoke[npu]": "skipped"}, run
     assert "hwmatrix::smoke[cpu] PASSED" in run.stdout
     assert "smoke test, cpu: gloo on 2 ranks passed" in run.stdout
 
