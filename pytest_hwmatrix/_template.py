@@ -27,8 +27,13 @@ _PATH_LIMIT = 1 << 13
 
 
 class Template:
+    """The owner's handle on a template process."""
+
     def __init__(self, modules: Sequence[str], environment: Mapping[str, str], flags: Sequence[str] = ()) -> None:
-        """Returns at once, so that the imports overlap with the owner's own."""
+        """Start importing `modules` in a new process.
+
+        This returns at once, so that the imports overlap with the owner's own.
+        """
         # With this, a library that asks `torch.cuda.is_available()` on import leaves CUDA fit to be forked.
         environment = {**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         self._child = Child(f"{__name__}:serve", list(modules), environment, flags=flags)
@@ -37,6 +42,7 @@ class Template:
         self.failure: str | None = None
 
     def forker(self, timeout: float) -> Forker | None:
+        """Wait for the imports, and return a way to fork workers. If there is none, `failure` says why."""
         self.failure = self.failure or self._wait_until_ready(timeout)
         if self.failure is None:
             return Forker(self._fork, self._child.folder)
@@ -44,7 +50,7 @@ class Template:
         return None
 
     def _wait_until_ready(self, timeout: float) -> str | None:
-        """Returns why it can't fork, if it can't."""
+        """Wait for the template's first message. Return why it can't fork, if it can't."""
         deadline = time.monotonic() + timeout
         while True:
             for message in self._child.poll():
@@ -60,10 +66,11 @@ class Template:
             wait_for_any([self._child], deadline)
 
     def stop(self) -> None:
-        """Also ends every worker that was forked from it."""
+        """End the template, and every worker that was forked from it."""
         self._child.stop()
 
     def _fork(self, control: Socket, channel: Socket, folder: str) -> None:
+        """Have the template fork a supervisor for these sockets and this folder."""
         if sys.platform != "linux":
             raise OSError("only Linux has a template")
         connection = cast(socket.socket, self._child.channel.connection)
@@ -75,7 +82,10 @@ class Template:
 
 @contextlib.contextmanager
 def torch_template(timeout: float) -> Iterator[Forker | None]:
-    """For our own workers. It loads no vendor's package, so it suits all. None where they have to start afresh."""
+    """Keep a template for our own workers during the block. It loads no vendor's package, so it suits all.
+
+    This gives None where workers have to be new interpreters.
+    """
     if not CAN_FORK_WORKERS:
         yield None
         return
@@ -87,6 +97,7 @@ def torch_template(timeout: float) -> Iterator[Forker | None]:
 
 
 def serve(channel: Channel, modules: list[str]) -> None:
+    """Be the template: import the modules, and then fork a supervisor for each request."""
     if sys.platform != "linux":
         raise OSError("only Linux can fork a process that has imported torch")
     # Imports make little garbage, and forks that never scan the template's objects start faster and share more.
@@ -100,7 +111,7 @@ def serve(channel: Channel, modules: list[str]) -> None:
         return
     flush_output()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors then leave no zombies
-    template = os.getpid()
+    template_pid = os.getpid()
     while True:
         channel.connection.settimeout(None)
         folder, descriptors, _, _ = socket.recv_fds(cast(socket.socket, channel.connection), _PATH_LIMIT, 2)
@@ -110,19 +121,20 @@ def serve(channel: Channel, modules: list[str]) -> None:
             try:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 channel.connection.close()
-                control, far_channel = (Socket(fileno=descriptor) for descriptor in descriptors)
-                supervise(control, far_channel, os.fsdecode(folder), "fork", template)
+                control = Socket(fileno=descriptors[0])
+                workers_channel = Socket(fileno=descriptors[1])
+                supervise(control, workers_channel, os.fsdecode(folder), "fork", template_pid)
             except BaseException:
                 traceback.print_exc()
             finally:
-                os._exit(1)
+                os._exit(1)  # a fork must never return to the template's loop
         for descriptor in descriptors:
             os.close(descriptor)
         channel.send(forked=True)
 
 
 def _preload(modules: list[str]) -> str | None:
-    """Why this process can't be forked, if it can't."""
+    """Import the modules. Return why this process can't be forked after that, if it can't."""
     for module in modules:
         try:
             importlib.import_module(module)
@@ -132,9 +144,10 @@ def _preload(modules: list[str]) -> str | None:
             # A thread pool would not survive the fork, and a large operator would then hang in the rank.
             sys.modules["torch"].set_num_threads(1)
     if "torch" in sys.modules:
-        from pytest_hwmatrix._torch.devices import started_runtime
+        from pytest_hwmatrix._torch.devices import started_runtime  # it imports torch
 
-        if runtime := started_runtime():
+        runtime = started_runtime()
+        if runtime:
             return f"an import started the {runtime} runtime"
     if threading.active_count() > 1:
         return "an import started a thread"
@@ -144,14 +157,17 @@ def _preload(modules: list[str]) -> str | None:
 
 
 def _forks_are_bad() -> bool:
-    from pytest_hwmatrix._torch.devices import runtime_in_bad_fork
+    """Fork once, and say whether a device's runtime is unusable in that fork."""
+    from pytest_hwmatrix._torch.devices import runtime_in_bad_fork  # it imports torch
 
     if sys.platform != "linux":
         raise OSError("only Linux has a template")
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         status = 1
         try:
             status = int(runtime_in_bad_fork() is not None)
         finally:
             os._exit(status)
-    return os.waitpid(pid, 0)[1] != 0
+    _, wait_status = os.waitpid(pid, 0)
+    return wait_status != 0

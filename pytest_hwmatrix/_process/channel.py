@@ -20,6 +20,8 @@ _SEND_TIMEOUT = 60.0
 
 
 class Channel:
+    """One end of a connection that carries messages."""
+
     def __init__(self, connection: Socket) -> None:
         # A program that a test starts must not keep the channel open after its rank has died.
         keep_from_children(connection)
@@ -29,20 +31,23 @@ class Channel:
         self._ready: deque[Message] = deque()
 
     def send(self, **message: Any) -> None:
-        """Does nothing if the other side has gone: its exit status tells that story better."""
+        """Send the keyword arguments as one message.
+
+        This does nothing if the other side has gone, since its exit status explains that better.
+        """
         data = to_json(message).encode() + b"\n"
         with contextlib.suppress(OSError):
             self.connection.settimeout(_SEND_TIMEOUT)
             self.connection.sendall(data)
 
     def receive(self, timeout: float | None = None) -> Message | None:
-        """The next message; None once the other side has closed, or after `timeout` of silence."""
+        """Return the next message, or None once the other side has closed or has been silent for `timeout`."""
         while not self._ready and self._read(timeout):
             pass
         return self._ready.popleft() if self._ready else None
 
     def drain(self, timeout: float = 0) -> list[Message]:
-        """Every message that comes before the other side closes, or is silent for `timeout`."""
+        """Return every message that comes before the other side closes, or is silent for `timeout`."""
         while self._read(timeout):
             pass
         messages = list(self._ready)
@@ -56,6 +61,7 @@ class Channel:
         self.connection.close()
 
     def _read(self, timeout: float | None) -> bool:
+        """Queue the messages that the next chunk of data completes. Return whether a chunk has come."""
         if self.closed:
             return False
         try:

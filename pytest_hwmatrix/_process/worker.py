@@ -19,21 +19,29 @@ from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._process.channel import Channel, Socket
 from pytest_hwmatrix._system import DUMP_SIGNAL, O_BINARY, dump_stacks_on_signal, given_socket
 
-STDOUT, STDERR, STACKS = "stdout", "stderr", "stacks"
+#: The files in a worker's folder. The last two serve `answer_requests`.
+STDOUT = "stdout"
+STDERR = "stderr"
+STACKS = "stacks"
+REQUESTS = "requests"
+STALLED_STACKS = "stalled-stacks"
+
 _APPEND = os.O_WRONLY | os.O_APPEND | O_BINARY
+_POLL_SECONDS = 0.1
+_STALL_SECONDS = 1.5
+_VENDOR_PACKAGES = {spec.module.partition(".")[0] for spec in BACKENDS.values() if spec.module}
+
 _stacks_descriptor = 2
-REQUESTS, STALLED_STACKS = "requests", "stalled-stacks"
-_POLL = 0.1
-_STALL = 1.5
-_VENDORS = {spec.module.partition(".")[0] for spec in BACKENDS.values() if spec.module}
-_of_vendors: list[Callable[[], object]] = []
+_vendors_exit_handlers: list[Callable[[], object]] = []
 
 
 def main(channel: str, folder: str) -> NoReturn:
+    """Work, in a new interpreter. The arguments come from its command line."""
     work(given_socket(channel), folder)
 
 
 def work(connection: Socket, folder: str) -> NoReturn:
+    """Receive a job, take on its environment, call its target and exit."""
     status = 1
     try:
         _redirect_output(folder)
@@ -55,11 +63,17 @@ def work(connection: Socket, folder: str) -> NoReturn:
 
 
 def set_environment(wanted: Mapping[str, str]) -> None:
-    """Go's runtime reads the array with which the process started. The C library edits that until a name is added."""
-    found = dict(os.environ)
-    for name in found.keys() - wanted.keys():
+    """Make this process's environment the wanted one, adding new names last.
+
+    Go's runtime reads the array with which the process started. The C library edits that only until a name is added.
+    """
+    current = dict(os.environ)
+    for name in current.keys() - wanted.keys():
         del os.environ[name]
-    os.environ.update(sorted(wanted.items() - found.items(), key=lambda variable: variable[0] not in found))
+    changed = {name: value for name, value in wanted.items() if name in current and current[name] != value}
+    added = {name: value for name, value in wanted.items() if name not in current}
+    os.environ.update(changed)
+    os.environ.update(added)
 
 
 def leave(status: int) -> NoReturn:
@@ -69,6 +83,7 @@ def leave(status: int) -> NoReturn:
 
 
 def flush_output() -> None:
+    """Flush the standard streams, which a test may have closed or replaced."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
@@ -81,6 +96,7 @@ def arm_stack_dumps() -> None:
 
 
 def _redirect_output(folder: str) -> None:
+    """Send standard output, standard error and stack dumps to their files in the worker's folder."""
     global _stacks_descriptor
     for name, descriptor in ((STDOUT, 1), (STDERR, 2)):
         opened = os.open(os.path.join(folder, name), _APPEND)
@@ -96,10 +112,10 @@ def _redirect_output(folder: str) -> None:
 
 
 def answer_requests(folder: str, stacks: int) -> None:
-    """Where no signal can ask for the stacks, a thread looks for requests in a file.
+    """Start a thread that looks for requests for the stacks in a file, where no signal can ask for them.
 
-    It can't answer while another holds the GIL. So it keeps putting off faulthandler's timer, which needs no GIL,
-    and which writes to a file of its own once the thread has stalled.
+    It can't answer while another thread holds the GIL. So it keeps putting off faulthandler's timer, which needs no
+    GIL, and which writes to a file of its own once the thread has stalled.
     """
     requests = os.open(os.path.join(folder, REQUESTS), os.O_RDONLY | os.O_CREAT)
     stalled = os.open(os.path.join(folder, STALLED_STACKS), os.O_WRONLY | os.O_CREAT | os.O_APPEND | O_BINARY)
@@ -107,25 +123,33 @@ def answer_requests(folder: str, stacks: int) -> None:
 
 
 def _answer(requests: int, stacks: int, stalled: int) -> NoReturn:
-    """It calls only names that were bound on import, which a test's mocks can't replace."""
+    """Dump the stacks whenever the file of requests grows.
+
+    This calls only names that were bound on import, which a test's mocks can't replace.
+    """
     answered = 0
     while True:
-        dump_traceback_later(_STALL, file=stalled)
+        dump_traceback_later(_STALL_SECONDS, file=stalled)
         ftruncate(stalled, 0)
-        if (asked := fstat(requests).st_size) > answered:
+        asked = fstat(requests).st_size
+        if asked > answered:
             answered = asked
             dump_traceback(stacks, all_threads=True)
-        sleep(_POLL)
+        sleep(_POLL_SECONDS)
 
 
 @contextlib.contextmanager
 def noting_vendors_exit_handlers() -> Iterator[None]:
-    """Around a template's imports. Those handlers close what a fork has opened, so each fork needs them."""
+    """Note the atexit handlers that vendors' packages register during a template's imports.
+
+    Those handlers close what a fork has opened, so each fork needs them.
+    """
     real_register = atexit.register
 
     def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if str(getattr(function, "__module__", "")).partition(".")[0] in _VENDORS:
-            _of_vendors.append(functools.partial(function, *args, **kwargs))
+        module = str(getattr(function, "__module__", ""))
+        if module.partition(".")[0] in _VENDOR_PACKAGES:
+            _vendors_exit_handlers.append(functools.partial(function, *args, **kwargs))
         return real_register(function, *args, **kwargs)
 
     atexit.register = register
@@ -136,9 +160,9 @@ def noting_vendors_exit_handlers() -> Iterator[None]:
 
 
 def _forget_exit_handlers() -> None:
-    """A fork's others would clean up what belongs to its template."""
+    """Drop the inherited atexit handlers, except the vendors'. They would clean up the template's resources."""
     atexit._clear()
-    for handler in _of_vendors:
+    for handler in _vendors_exit_handlers:
         atexit.register(handler)
 
 

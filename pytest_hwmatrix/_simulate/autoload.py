@@ -8,24 +8,29 @@ from pytest_hwmatrix._model.simulation import Simulation, active_simulation, shi
 from pytest_hwmatrix._simulate.children import in_child, inheritance
 from pytest_hwmatrix._simulate.real_drivers import load_stubs
 
-#: By backend. torch's libraries unregister their kernels if they are collected.
+#: torch's libraries for each installed backend. They are kept, since they unregister their kernels if collected.
 _installed: dict[str, list[Any]] = {}
 
 
 @inheritance.in_own_environment()  # a test may import torch while it has cleared the environment
 def autoload() -> None:
-    if os.environ.get(SIMULATION_VARIABLE, "cpu") not in ("", "cpu"):
-        simulation = active_simulation()
-        if simulation.needs_shim:
-            load_stubs(shim_path())
-        install(simulation)
-    elif os.environ.get(SIMULATION_VARIABLE):
+    """Install the device that the environment names, if it names one."""
+    backend = os.environ.get(SIMULATION_VARIABLE)
+    if not backend:
+        return
+    if backend == "cpu":  # there is no device to install, but a child's process groups are still followed
         in_child.with_device(lambda flag: None)
+        return
+    simulation = active_simulation()
+    if simulation.needs_shim:
+        load_stubs(shim_path())
+    install(simulation)
 
 
 def install(simulation: Simulation) -> None:
-    """There is no way to undo it."""
-    from pytest_hwmatrix._simulate.device import inductor, libraries, substitutes
+    """Register the simulated device with torch. There is no way to undo it."""
+    # The modules of `device` import torch.
+    from pytest_hwmatrix._simulate.device import inductor, libraries, storages, substitutes
 
     if simulation.backend in _installed:  # importing torch may just have done it
         return
@@ -35,6 +40,6 @@ def install(simulation: Simulation) -> None:
         from pytest_hwmatrix._simulate.device.extension.install import register
     key, kept = register(simulation)
     _installed[simulation.backend] = [*kept, *substitutes.register(key)]
-    substitutes.patch_storages(simulation.device_type)
+    storages.patch_storages(simulation.device_type)
     libraries.steer_to(simulation)
     inductor.keep_from_device(simulation)

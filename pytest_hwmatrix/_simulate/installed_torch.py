@@ -1,4 +1,7 @@
-"""What the installed torch ships: its version, headers and operators. It isn't imported, so that a refusal is quick."""
+"""What the installed torch ships: its version, headers and operators.
+
+torch is not imported for this, so that a request that can't be served is rejected quickly.
+"""
 
 import functools
 import importlib.resources
@@ -12,7 +15,7 @@ from typing import Any, NamedTuple
 
 #: Dtypes by operator, where they differ from the CPU's. `python -m benchmarks.record_dtypes` writes it from `op_db`.
 DTYPES_FILE = Path(__file__).with_name("shim") / "dtypes.json"
-#: Beside the built shim, since the YAML would take seconds in every process.
+#: The operators' records are stored beside the built shim, since parsing the YAML would take seconds in every process.
 OPERATORS_FILE = "operators.json"
 
 
@@ -23,13 +26,13 @@ def torch_folder() -> Path:
 
 
 def torch_headers() -> Path:
-    """A wheel has them in the package, and conda in the environment."""
-    places = [torch_folder() / "include", *(Path(sys.base_prefix, name) for name in ("include", "Library/include"))]
+    """Return the folder of torch's C++ headers. A wheel has them in the package, and conda in the environment."""
+    places = [torch_folder() / "include", Path(sys.base_prefix, "include"), Path(sys.base_prefix, "Library/include")]
     return next((place for place in places if (place / "ATen").is_dir()), places[0])
 
 
 def torch_build() -> dict[str, object]:
-    """The names in `torch.version`."""
+    """Return the names in `torch.version`, with their values."""
     return runpy.run_path(str(torch_folder() / "version.py"))
 
 
@@ -47,9 +50,11 @@ def declared_bindings(of_class: str | None = None) -> frozenset[str]:
 
 
 class Record(NamedTuple):
+    """What torch's list of operators says about one of them."""
+
     #: The dispatch keys for which it has a kernel.
     kernels: list[str]
-    #: The generated wrapper refuses every CPU tensor. Otherwise the kernel checks, and takes scalars.
+    #: The generated wrapper rejects every CPU tensor. Otherwise the kernel checks, and takes scalars.
     is_strict: bool
     is_view: bool
     #: It needs a value from the device, and so waits for it.
@@ -57,36 +62,47 @@ class Record(NamedTuple):
 
 
 def torchs_operators() -> dict[str, Record]:
-    """From the list that torch's wheel ships."""
+    """Return the record of each operator in the list that torch's wheel ships."""
     listing = importlib.resources.files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml")
     return parse_operators(listing.read_text("utf-8"))
 
 
 def parse_operators(listing: str) -> dict[str, Record]:
+    """Return the record of each operator in the text of a `native_functions.yaml`."""
     import yaml
 
     entries = {entry["func"].partition("(")[0]: entry for entry in yaml.safe_load(listing)}
-    return {name: _record(entry, entries.get(entry.get("structured_delegate"), {})) for name, entry in entries.items()}
+    records = {}
+    for name, entry in entries.items():
+        delegate = entries.get(entry.get("structured_delegate"), {})
+        records[name] = _record(entry, delegate)
+    return records
 
 
 def _record(entry: dict[str, Any], delegate: dict[str, Any]) -> Record:
-    both = (delegate, entry)
-    kernels = {key.strip() for each in both for keys in each.get("dispatch", ()) for key in keys.split(",")}
-    if any("ufunc_inner_loop" in each for each in both):
-        kernels |= {"CPU", "CUDA"}
+    """Make an operator's record from its entry, and from that of the operator whose kernels it uses."""
+    kernels = set()
+    for source in (delegate, entry):
+        for keys in source.get("dispatch", ()):
+            kernels |= {key.strip() for key in keys.split(",")}
+        if "ufunc_inner_loop" in source:
+            kernels |= {"CPU", "CUDA"}
+    kernel_checks_devices = "structured_inherits" in entry or "structured_inherits" in delegate
     tags = entry.get("tags", [])  # a list, or a single one
     return Record(
         kernels=sorted(kernels),
-        is_strict=entry.get("device_check") != "NoCheck" and all("structured_inherits" not in each for each in both),
+        is_strict=entry.get("device_check") != "NoCheck" and not kernel_checks_devices,
         is_view="-> Tensor(a)" in entry["func"],
         waits="data_dependent_output" in tags or "dynamic_output_shape" in tags,
     )
 
 
 def stored_operators(shim: Path) -> dict[str, Record]:
-    return {name: Record(*fields) for name, fields in json.loads(shim.with_name(OPERATORS_FILE).read_bytes()).items()}
+    """Return the records that were stored when this shim was built."""
+    stored = json.loads(shim.with_name(OPERATORS_FILE).read_bytes())
+    return {name: Record(*fields) for name, fields in stored.items()}
 
 
 def read_dtypes(backend: str) -> dict[str, dict[str, list[str]]]:
-    """By operator: the dtypes that are "missing" there, and those that it has as "extra"."""
+    """Return, by operator, the dtypes that are "missing" on a backend, and those that it has as "extra"."""
     return dict(json.loads(DTYPES_FILE.read_bytes()).get(backend, {}))

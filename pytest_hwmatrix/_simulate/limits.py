@@ -66,6 +66,7 @@ _TORCHS_TYPES = (RuntimeError, TypeError, ValueError, BufferError, OSError, Impo
 
 
 def reason_for(needed: str) -> str:
+    """Return the words with which a limit is raised, and with which it skips a test."""
     return f"needs {needed}; the simulation lacks it"
 
 
@@ -74,7 +75,8 @@ class SimulationLimitError(NotImplementedError):
 
     def __init__(self, needed: str) -> None:
         # DataParallel and DataLoader raise a worker's exception anew, from the text of its traceback.
-        self.needed = [needed, *_OUR_MESSAGE.findall(needed)][-1]
+        quoted = _OUR_MESSAGE.findall(needed)
+        self.needed = quoted[-1] if quoted else needed
         LOG.add("limit", self.needed)
         super().__init__(reason_for(self.needed))
 
@@ -94,6 +96,8 @@ class MissingFunctionError(AttributeError):
 
 
 def lacking(needed: str) -> Callable[..., NoReturn]:
+    """Return a function that takes any arguments, and raises this limit."""
+
     def raise_limit(*args: Any, **kwargs: Any) -> NoReturn:
         raise SimulationLimitError(needed)
 
@@ -127,11 +131,11 @@ def limit_behind(error: BaseException, *, on_cpu: bool = False) -> str | None:
 def roots_of(error: BaseException, is_root: Callable[[BaseException], bool]) -> list[BaseException]:
     """Return the exceptions of one kind that account for `error`, and for each failure that it has cut short."""
     roots = []
-    for failure in exception_chain(error, lambda each: failures_replaced_by(each, what_led_to)):
-        found = root_causes(failure, is_root, what_led_to)
-        if not found:
+    for failure in exception_chain(error, lambda later: failures_replaced_by(later, what_led_to)):
+        failures_roots = root_causes(failure, is_root, what_led_to)
+        if not failures_roots:
             return []
-        roots += found
+        roots += failures_roots
     return roots
 
 
@@ -140,7 +144,7 @@ def limit_in(error: BaseException) -> Limit | None:
     needed = _own_limit(error)
     if needed is not None:
         return Limit(needed, is_own=True)
-    needed = _want_of_a_card(error)
+    needed = _missing_without_a_card(error)
     if needed is None:
         return None
     if needed in _FOUND_ON and LOG.backend not in _FOUND_ON[needed]:
@@ -160,23 +164,30 @@ def what_led_to(error: BaseException) -> list[BaseException]:
 
 
 def _own_limit(error: BaseException) -> str | None:
-    """The shim's limits come as torch's own errors, and TorchScript and workers pass ours on as text."""
+    """Return what is needed, if the simulation itself has raised this error.
+
+    The shim's limits come as torch's own errors, and TorchScript and workers pass ours on as text.
+    """
     if isinstance(error, SimulationLimitError | MissingFunctionError):
         return error.needed
     if not isinstance(error, RuntimeError) and type(error).__module__ != "torch.jit":
         return None
-    if not is_raised_by_torch(error) and not (type(error) is NotImplementedError and _has_lost_its_frames(error)):
+    may_be_the_shims = type(error) is NotImplementedError and _has_lost_its_frames(error)
+    if not is_raised_by_torch(error) and not may_be_the_shims:
         return None
     ours = _OUR_MESSAGE.match(_headline(error))
     return ours[1] if ours else None
 
 
 def _has_lost_its_frames(error: BaseException) -> bool:
-    """A pool's worker can't send the frames that tell who raised it, and `assertRaises` drops them."""
+    """Say whether the frames that tell who raised an error are gone.
+
+    A pool's worker can't send them, and `assertRaises` drops them.
+    """
     return error.__traceback__ is None or type(error.__cause__).__name__.endswith("RemoteTraceback")
 
 
-def _want_of_a_card(error: BaseException) -> str | None:
+def _missing_without_a_card(error: BaseException) -> str | None:
     """Return what torch or a library has missed, if that comes with a real card."""
     kind = type(error)
     modules = modules_passed_by(error)
@@ -192,10 +203,12 @@ def _want_of_a_card(error: BaseException) -> str | None:
         return MANAGEMENT_LIBRARY
     if isinstance(error, AttributeError) and modules[-1:] != ["ctypes"]:
         name = error.name or ""
-        is_binding = error.obj is sys.modules.get("torch._C", ...) and GPU_BINDING.match(name)
-        return f"torch._C.{name}" if is_binding and _is_real_binding(name, modules) else None
+        is_from_torch_c = "torch._C" in sys.modules and error.obj is sys.modules["torch._C"]
+        if is_from_torch_c and GPU_BINDING.match(name) and _is_real_binding(name, modules):
+            return f"torch._C.{name}"
+        return None
     if isinstance(error, (*_TORCHS_TYPES, AttributeError)) and is_raised_by_torch(error):
-        return _want_in_torchs_words(_headline(error), modules)
+        return _missing_in_torchs_words(_headline(error), modules)
     return None
 
 
@@ -207,14 +220,20 @@ def _was_searched_for(error: ModuleNotFoundError) -> bool:
     return is_importlibs or is_raised_by_torch(error) or _has_lost_its_frames(error)
 
 
-def _want_in_torchs_words(headline: str, modules: list[str]) -> str | None:
+def _missing_in_torchs_words(headline: str, modules: list[str]) -> str | None:
+    """Return what is missing, for the errors to which torch gives no type of their own."""
     missing = _MISSING_IMPORT.match(headline)
     if missing and _is_real_binding(missing[1], modules):
         return f"{missing[1]}, which only torch's GPU builds have"
     placeholder = _PLACEHOLDER.match(headline)
-    if placeholder and _is_for_the_simulated_device(placeholder[1] or placeholder[2], modules):
-        return f"{placeholder[1] or placeholder[2]}, which only torch's GPU builds have"
-    return next((needed for needed, words in _TORCHS_WORDS.items() if re.search(words, headline)), None)
+    if placeholder:
+        name = placeholder[1] or placeholder[2]
+        if _is_for_the_simulated_device(name, modules):
+            return f"{name}, which only torch's GPU builds have"
+    for needed, words in _TORCHS_WORDS.items():
+        if re.search(words, headline):
+            return needed
+    return None
 
 
 def _is_real_binding(name: str, modules: list[str]) -> bool:
@@ -252,8 +271,8 @@ def _is_a_mismatch(error: BaseException, context: BaseException) -> bool:
     """Say whether `pytest.raises`, `assertRaisesRegex` or the like has raised `error` on catching `context`."""
     frames = list(walk_tb(error.__traceback__))
     # `__exit__` raises it, or the helper that it calls.
-    for at in range(max(1, len(frames) - 2), len(frames)):
-        frame = frames[at][0]
+    for index in range(max(1, len(frames) - 2), len(frames)):
+        frame = frames[index][0]
         is_frameworks = str(frame.f_globals.get("__name__")).startswith(("_pytest.", "unittest."))
         if not is_frameworks or frame.f_code.co_name != "__exit__":
             continue
@@ -261,6 +280,6 @@ def _is_a_mismatch(error: BaseException, context: BaseException) -> bool:
         if caught is None:  # unittest drops the frames of what it has caught
             return True
         # One from before the `with` is only being handled around it.
-        with_frame, with_line = frames[at - 1]
+        with_frame, with_line = frames[index - 1]
         return caught.tb_frame is with_frame and caught.tb_lineno >= with_line
     return False

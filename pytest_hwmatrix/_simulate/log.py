@@ -41,11 +41,13 @@ class Log:
         self.shim: Shim | None = None
 
     def write_to(self, path: str | None) -> None:
+        """Send this process's entries, and the shim's, to that file from now on. None drops them."""
         self._path = path
         if self.shim is not None:
             self.shim.log_to(path or "")
 
     def share_with(self, shim: Shim) -> None:
+        """Have the shim write to the same file as this process's Python."""
         self.shim = shim
         self.write_to(self._path)
 

@@ -14,7 +14,8 @@ from pytest_hwmatrix._system import NAME as SYSTEM
 
 _DRIVER = "libcuda.so.1"
 STUBS = (_DRIVER, "libnvidia-ml.so.1") if SYSTEM == "linux" else ()
-#: By the field of `torch.version` that marks the build. These builds link to their runtimes, so no stub can come first.
+#: A variable and value that hide all cards, by the field of `torch.version` that marks the build.
+#: These builds link to their runtimes, so no stub can come first.
 _HIDING_MASKS = {
     "hip": ("ROCR_VISIBLE_DEVICES", "GPU-0000000000000000"),
     "xpu": ("ONEAPI_DEVICE_SELECTOR", "!*:*"),
@@ -22,9 +23,11 @@ _HIDING_MASKS = {
 
 
 def hiding_variables(shim: Path, build: Mapping[str, object]) -> dict[str, str]:
+    """Return the variables that hide the real cards from a new process with this build of torch."""
     variables = dict(mask for field, mask in _HIDING_MASKS.items() if build.get(field))
     if STUBS:
-        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(shim.parent), os.getenv("LD_LIBRARY_PATH")]))
+        folders = [str(shim.parent), os.getenv("LD_LIBRARY_PATH")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     return variables
 
 
@@ -33,13 +36,18 @@ def without_hiding_masks(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def load_stubs(shim: Path) -> None:
-    """For a process that started without them on its path. Raises `InputError`."""
+    """Load the stubs into a process that may have started without them on its path. Raises `InputError`."""
+    if not STUBS:
+        return
     for name in STUBS:
         ctypes.CDLL(str(shim.with_name(name)))
-    if STUBS and not hasattr(driver := ctypes.CDLL(_DRIVER), "hwmatrix_no_driver"):
-        from unittest import mock
+    driver = ctypes.CDLL(_DRIVER)
+    if hasattr(driver, "hwmatrix_no_driver"):
+        return
+    from unittest import mock
 
-        # Importing torch has loaded the real one. It reads the mask once, when it starts.
-        with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""}):
-            if driver.cuInit(0) == 0:
-                raise InputError("a plugin has already started the real CUDA. Leave it out with `-p no:NAME`.")
+    # Importing torch has loaded the real driver. It reads the mask once, when it starts.
+    with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""}):
+        has_found_cards = driver.cuInit(0) == 0
+    if has_found_cards:
+        raise InputError("a plugin has already started the real CUDA. Leave it out with `-p no:NAME`.")

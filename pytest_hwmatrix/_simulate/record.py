@@ -26,7 +26,7 @@ class Record:
     """The entries of one test, sorted by what they mean for its verdict."""
 
     def __init__(self, pid: int) -> None:
-        """`pid` is the process that runs the test."""
+        """Start an empty record. `pid` is the process that runs the test."""
         self._pid = pid
         self.deaths: list[Death] = []
         #: These leave the test its verdict. The dicts are ordered sets.
@@ -37,6 +37,7 @@ class Record:
         self._unseen_asserts: dict[int, str] = {}
 
     def add(self, kind: Kind, pid: int, content: Any) -> None:
+        """Take in one entry of the log, which process `pid` has written."""
         in_child = pid != self._pid
         if kind == "limit":
             self._met[Met(Limit(content, is_own=True), in_child)] = None
@@ -67,6 +68,7 @@ class Record:
         self._met.clear()
 
     def take_races(self) -> list[Finding]:
+        """Return a finding for each race since the last call."""
         findings = [
             Finding(race, f"{race} A card raises nothing here, so catching this is no use.") for race in self._races
         ]
@@ -74,6 +76,7 @@ class Record:
         return findings
 
     def take_unseen_asserts(self) -> list[Finding]:
+        """Return a finding for each child's device-side assert that it has not waited for, and forget them."""
         findings = []
         for cause in self._unseen_asserts.values():
             message = (

@@ -24,7 +24,9 @@ def failures_replaced_by(error: BaseException, links: Links) -> list[BaseExcepti
     cause_ids = set(map(id, causes))
     replaced = []
     for earlier in exception_chain(error):
-        if id(earlier) in cause_ids or earlier.__traceback__ is None or not _is_a_failure(earlier):
+        if id(earlier) in cause_ids or not _is_a_failure(earlier):
+            continue
+        if earlier.__traceback__ is None:
             continue
         handler = earlier.__traceback__.tb_frame  # a traceback starts at the frame that it has reached
         if handler in offsets and _still_stands(earlier, handler.f_code, offsets[handler]):
@@ -52,20 +54,25 @@ def _is_a_failure(error: BaseException) -> bool:
 def _still_stands(error: BaseException, code: CodeType, offset: int) -> bool:
     """Say whether the handler of `error`, had it gone on from this offset, might not have put an end to it."""
     instructions = list(get_instructions(code))
-    start = sum(each.offset <= offset for each in instructions) - 1
+    start = max(index for index, instruction in enumerate(instructions) if instruction.offset <= offset)
     if instructions[start].opname == "RAISE_VARARGS":  # the handler itself has chosen what takes its place
         return False
     if is_instance(error, *_FAILED_CHECKS):  # a handler may keep one, to report it later
         return True
     ahead = _reachable(instructions, start)
-    may_raise_again = any(each.opname == "RERAISE" or (each.opname, each.arg) == ("RAISE_VARARGS", 0) for each in ahead)
-    may_finish = any(each.opname == "POP_EXCEPT" for each in ahead)
+    may_raise_again = any(map(_raises_again, ahead))
+    may_finish = any(instruction.opname == "POP_EXCEPT" for instruction in ahead)
     return may_raise_again or not may_finish
+
+
+def _raises_again(instruction: Instruction) -> bool:
+    is_bare_raise = instruction.opname == "RAISE_VARARGS" and instruction.arg == 0
+    return is_bare_raise or instruction.opname == "RERAISE"
 
 
 def _reachable(instructions: list[Instruction], start: int) -> list[Instruction]:
     """Return the instructions that can run from this index on, if no call raises."""
-    index_at = {each.offset: index for index, each in enumerate(instructions)}
+    index_at = {instruction.offset: index for index, instruction in enumerate(instructions)}
     seen = set()
     waiting = [start]
     while waiting:

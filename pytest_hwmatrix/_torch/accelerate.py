@@ -13,20 +13,22 @@ from pytest_hwmatrix._model.errors import private_attribute
 from pytest_hwmatrix._process.environment import LAUNCHER_VARIABLES
 
 _STATES = [
-    private_attribute(each, "_shared_state", "accelerate") for each in (PartialState, AcceleratorState, GradientState)
+    private_attribute(state_class, "_shared_state", "accelerate")
+    for state_class in (PartialState, AcceleratorState, GradientState)
 ]
 
 
 @contextlib.contextmanager
 def new_accelerator(device: str, collective: str | None) -> Iterator[Any]:
-    """`collective` is None outside a distributed test."""
+    """Give an `Accelerator` on `device`, with fresh state. `collective` is None outside a distributed test."""
     restore_state()
     # `cpu=True` is also how accelerate is told to use gloo, which simulated devices need.
     over_gloo = device == "cpu" or collective == "gloo"
     try:
         with mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=device):
-            for name in () if collective else LAUNCHER_VARIABLES:
-                os.environ.pop(name, None)
+            if not collective:
+                for name in LAUNCHER_VARIABLES:
+                    os.environ.pop(name, None)
             os.environ.pop("ACCELERATE_USE_CPU", None)
             accelerator = accelerate.Accelerator(cpu=over_gloo)
         yield accelerator
@@ -35,11 +37,12 @@ def new_accelerator(device: str, collective: str | None) -> Iterator[Any]:
 
 
 def read_state() -> list[dict[str, Any]]:
+    """Return a copy of accelerate's global state."""
     return [dict(shared) for shared in _STATES]
 
 
 def restore_state(states: Sequence[dict[str, Any]] = ({}, {}, {})) -> None:
-    """By default, to that of a new process."""
+    """Put accelerate's global state back, by default to that of a new process."""
     for shared, state in zip(_STATES, states, strict=True):
         shared.clear()
         shared.update(state)

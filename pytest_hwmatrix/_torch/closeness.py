@@ -10,9 +10,19 @@ from pytest_hwmatrix._torch.private import default_tolerances
 
 
 class Limits(NamedTuple):
+    """The tolerances that a project has configured, and where. None stands for torch's default."""
+
     rtol: float | None
     atol: float | None
     source: str
+
+
+class _Leaf(NamedTuple):
+    """Two values to compare, and the subscripts that lead to them in their containers."""
+
+    path: str
+    actual: Any
+    expected: Any
 
 
 def assert_close(
@@ -22,47 +32,67 @@ def assert_close(
     expected: Any,
     **options: Any,
 ) -> None:
-    """Containers are walked, so that each tensor gets the tolerance of its own dtype."""
+    """Assert that two values are close. Containers are walked, so that each tensor gets its own dtype's tolerance.
+
+    `backend_of` takes a device type, and `limits_for` takes a backend and the name of a dtype.
+    """
     __tracebackhide__ = True
-    for path, one, other in _leaves(actual, expected, ""):
-        tensors = [value for value in (one, other) if isinstance(value, torch.Tensor)]
-        backend = backend_of(next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu"))
+    has_own_tolerance = options.get("rtol") is not None or options.get("atol") is not None
+    for leaf in _leaves(actual, expected, ""):
+        tensors = [value for value in (leaf.actual, leaf.expected) if isinstance(value, torch.Tensor)]
+        device_type = next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu")
+        backend = backend_of(device_type)
         # With check_dtype=False the less precise side decides, as it does in torch.
         dtype = max((tensor.dtype for tensor in tensors), key=default_tolerances, default=None)
-        name = str(dtype).removeprefix("torch.") if dtype else type(one).__name__
-        settings, source = {"check_device": False, **options}, "torch's defaults"
-        if options.get("rtol") is not None or options.get("atol") is not None:
+        type_name = str(dtype).removeprefix("torch.") if dtype else type(leaf.actual).__name__
+
+        settings = {"check_device": False, **options}
+        source = "torch's defaults"
+        if has_own_tolerance:
             source = "the arguments of this call"
-        elif dtype is not None and (limits := _configured(limits_for(backend, name), dtype)):
-            settings |= {"rtol": limits.rtol, "atol": limits.atol}
-            source = limits.source
+        elif dtype is not None:
+            limits = limits_for(backend, type_name)
+            if limits is not None:
+                settings |= _tolerances(limits, dtype)
+                source = limits.source
         if settings.get("rtol") is not None:
             source += f" (rtol={settings['rtol']:g}, atol={settings.get('atol') or 0:g})"
-        context = f"On backend {backend}, in {name}{path and f', at {path}'}, with the tolerance from {source}."
+
+        place = f", at {leaf.path}" if leaf.path else ""
+        context = f"On backend {backend}, in {type_name}{place}, with the tolerance from {source}."
         settings["msg"] = functools.partial(_message, options.get("msg"), context)
-        torch.testing.assert_close(one, other, **settings)
+        torch.testing.assert_close(leaf.actual, leaf.expected, **settings)
 
 
-def _configured(limits: Limits | None, dtype: Any) -> Limits | None:
-    if limits is None:
-        return None
+def _tolerances(limits: Limits, dtype: Any) -> dict[str, float]:
+    """Return both tolerances, with torch's default for one that the project has left out."""
     rtol, atol = default_tolerances(dtype)
-    return Limits(
-        rtol if limits.rtol is None else limits.rtol, atol if limits.atol is None else limits.atol, limits.source
-    )
+    return {
+        "rtol": rtol if limits.rtol is None else limits.rtol,
+        "atol": atol if limits.atol is None else limits.atol,
+    }
 
 
-def _leaves(actual: Any, expected: Any, path: str) -> list[tuple[str, Any, Any]]:
-    """Containers that don't match are left whole, for torch to describe."""
-    keys: Any = None
+def _leaves(actual: Any, expected: Any, path: str) -> list[_Leaf]:
+    """Pair up the values in two containers. Containers that don't match are left whole, for torch to describe."""
+    keys: Any
     if isinstance(actual, Mapping) and isinstance(expected, Mapping) and actual.keys() == expected.keys():
         keys = actual.keys()
-    elif all(isinstance(side, Sequence) and not isinstance(side, str | bytes) for side in (actual, expected)):
-        keys = range(len(actual)) if len(actual) == len(expected) else None
-    if keys is None:
-        return [(path, actual, expected)]
-    return [leaf for key in keys for leaf in _leaves(actual[key], expected[key], f"{path}[{key!r}]")]
+    elif _is_sequence(actual) and _is_sequence(expected) and len(actual) == len(expected):
+        keys = range(len(actual))
+    else:
+        return [_Leaf(path, actual, expected)]
+    leaves = []
+    for key in keys:
+        leaves += _leaves(actual[key], expected[key], f"{path}[{key!r}]")
+    return leaves
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
 def _message(own: str | Callable[[str], str] | None, context: str, generated: str) -> str:
-    return f"{own(generated) if callable(own) else own or generated}\n\n{context}"
+    """Return a failure's message: the caller's own `msg` or else torch's, followed by our context."""
+    message = own(generated) if callable(own) else own or generated
+    return f"{message}\n\n{context}"

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -17,25 +18,37 @@ _INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "pureli
 
 
 def is_installed(path: str) -> bool:
+    """Say whether a file is Python's, a library's or ours, and so not the project's own."""
     return path.startswith((*_INSTALLED, _TORCH))
 
 
 def _frames() -> Iterator[tuple[FrameType, int]]:
+    """Yield this thread's frames and then the main thread's, innermost first, each with its line."""
     yield from traceback.walk_stack(sys._getframe(1))
     # A thread of torch's own works for the main one.
     yield from traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
 
 
-def caller() -> tuple[str, int, list[str]]:
-    """The path and line, or else a library's; and the functions of `torch.distributed` on the way, innermost first."""
+class Caller(NamedTuple):
+    """Where a call has come from."""
+
+    path: str
+    line: int
+    #: The functions of `torch.distributed` on the way, innermost first.
+    passed: list[str]
+
+
+def caller() -> Caller:
+    """Return the innermost line of the project's own code on the stack, or else that of a library."""
     passed: list[str] = []
     in_library = None
     for frame, line in _frames():
         path = frame.f_code.co_filename
         if not is_installed(path):
-            return path, line, passed
+            return Caller(path, line, passed)
         if path.endswith("distributed_c10d.py"):
             passed.append(frame.f_code.co_name)
         elif in_library is None and not path.startswith((_OURS, _TORCH)):
             in_library = (path, line)
-    return *(in_library or ("", 0)), passed
+    path, line = in_library or ("", 0)
+    return Caller(path, line, passed)

@@ -16,15 +16,17 @@ from pytest_hwmatrix._model.errors import private_attribute
 from pytest_hwmatrix._model.inventory import is_older
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+#: No program is likely to send with this tag.
 _UNUSED_TAG = (1 << 31) - 7
 
 
 def _private(path: str, owner: Any = torch) -> Any:
+    """Return a private attribute of torch's, or raise an error that names it and torch's release."""
     return private_attribute(owner, path, "torch")
 
 
 def collectives_issued() -> dict[str, int | None]:
-    """How many operations this rank has issued on each of its groups, where the library counts them."""
+    """Return how many operations this rank has issued on each group, or None where the library has no count."""
     counts: dict[str, int | None] = {}
     for group, name in _private("distributed.distributed_c10d._world.pg_names").items():
         counts[name] = None
@@ -34,22 +36,29 @@ def collectives_issued() -> dict[str, int | None]:
 
 
 def never_compiled(function: Function) -> Function:
-    """Dynamo would trace a kernel of ours, and all that it calls, if compiled code reached it."""
+    """Keep Dynamo from tracing a kernel of ours, and all that it calls, when compiled code reaches it."""
     frames = _private("_C._dynamo.eval_frame")
     skip = _private("_FrameAction.SKIP", frames)
-    _private("set_code_exec_strategy", frames)(function.__code__, _private("_FrameExecStrategy", frames)(skip, skip))
+    strategy = _private("_FrameExecStrategy", frames)(skip, skip)
+    _private("set_code_exec_strategy", frames)(function.__code__, strategy)
     return function
 
 
 def defaults_of(operator: Any) -> dict[str, Any]:
-    """Every argument's, in their order. A kernel in Python is not given the last ones if they have these values."""
-    return {each.name: each.default_value for each in _private("_schema.arguments", operator)}
+    """Return the default of each of an operator's arguments, in their order.
+
+    A kernel in Python is not given the last arguments if they have these values.
+    """
+    return {argument.name: argument.default_value for argument in _private("_schema.arguments", operator)}
 
 
 def intercept_collectives(
     names: Iterable[str], intercept: Callable[[str, dict[str, Any], Callable[[], Any]], Any]
 ) -> Any:
-    """`intercept` gets the operator's name, its arguments, and a way to run it. Keep the result alive."""
+    """Send each call of the named c10d operators through `intercept`, for as long as the result is kept alive.
+
+    `intercept` gets the operator's name, its arguments, and a way to run it.
+    """
     library = torch.library.Library("c10d", "IMPL")
     # Every call passes this key, just before its device's kernel.
     below = _private("_C._dispatch_keyset_full_after")(torch.DispatchKey.BackendSelect)
@@ -60,57 +69,63 @@ def intercept_collectives(
         return intercept(name, arguments, functools.partial(operator.redispatch, keys & below, *args))
 
     never_compiled(kernel)
-    for name in filter(functools.partial(hasattr, torch.ops.c10d), names):  # some are newer than this torch
+    for name in names:
+        if not hasattr(torch.ops.c10d, name):  # it is newer than this torch
+            continue
         operator = getattr(torch.ops.c10d, name).default
-        kernel_of_one = functools.partial(kernel, name, operator, defaults_of(operator))
-        library.impl(name, kernel_of_one, "BackendSelect", with_keyset=True)
+        operators_kernel = functools.partial(kernel, name, operator, defaults_of(operator))
+        library.impl(name, operators_kernel, "BackendSelect", with_keyset=True)
     return library
 
 
 def before_new_group(listen: Callable[[str, list[int], str], None]) -> None:
-    """`listen` gets the name, members and libraries of each subgroup that this rank is told of, member or not."""
+    """Call `listen` with the name, members and libraries of each subgroup that this rank is told of.
 
-    def if_subgroup(given: dict[str, Any]) -> None:
-        if given["global_ranks_in_group"]:
-            listen(given["group_name"], list(given["global_ranks_in_group"]), str(given["backend"]))
+    That includes those of which it is no member.
+    """
+
+    def if_subgroup(arguments: dict[str, Any]) -> None:
+        if arguments["global_ranks_in_group"]:
+            listen(arguments["group_name"], list(arguments["global_ranks_in_group"]), str(arguments["backend"]))
 
     _before_any_group(if_subgroup)
 
 
 def before_default_group(listen: Callable[[Any, int, int], None]) -> None:
-    """`listen` gets its store, this process's rank, and its size."""
+    """Call `listen` with the default group's store, this process's rank and the size, before the group is made."""
 
-    def if_default(given: dict[str, Any]) -> None:
-        if not given["global_ranks_in_group"]:
-            listen(given["store"], given["group_rank"], given["group_size"])
+    def if_default(arguments: dict[str, Any]) -> None:
+        if not arguments["global_ranks_in_group"]:
+            listen(arguments["store"], arguments["group_rank"], arguments["group_size"])
 
     _before_any_group(if_default)
 
 
 def _before_any_group(listen: Callable[[dict[str, Any]], None]) -> None:
-    stock = _private("distributed.distributed_c10d._new_process_group_helper")
-    signature = inspect.signature(stock)
+    """Call `listen` with the arguments of torch's helper that makes every group, unless the group is fake."""
+    original = _private("distributed.distributed_c10d._new_process_group_helper")
+    signature = inspect.signature(original)
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def make(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        given = signature.bind(*args, **kwargs).arguments
-        if given["backend"] != "fake":
-            listen(given)
-        return stock(*args, **kwargs)
+        arguments = signature.bind(*args, **kwargs).arguments
+        if arguments["backend"] != "fake":
+            listen(arguments)
+        return original(*args, **kwargs)
 
     torch.distributed.distributed_c10d._new_process_group_helper = make
 
 
 def around_batches(listen: Callable[[bool], None]) -> None:
-    """`listen` is told when NCCL's group of calls opens and closes, as in `batch_isend_irecv`."""
+    """Tell `listen` when NCCL's group of calls opens (True) and closes (False), as in `batch_isend_irecv`."""
     for name, is_open in (("_start_coalescing", True), ("_end_coalescing", False)):
-        stock = _private(f"distributed.ProcessGroup.{name}")
+        original = _private(f"distributed.ProcessGroup.{name}")
 
-        def call(group: Any, device: Any, stock: Any = stock, is_open: bool = is_open) -> Any:
+        def call(group: Any, device: Any, original: Any = original, is_open: bool = is_open) -> Any:
             __tracebackhide__ = True
             listen(False)
-            result = stock(group, device)
+            result = original(group, device)
             listen(is_open)
             return result
 
@@ -118,15 +133,19 @@ def around_batches(listen: Callable[[bool], None]) -> None:
 
 
 def binds_every_group(library: str) -> bool:
-    """Whether this name stands for torch's newer backend over NCCL, which binds each of its groups to a device."""
-    c10d, choice = torch.distributed.distributed_c10d, os.environ.get("TORCH_DIST_USE_NCCL2")
-    is_default = hasattr(c10d, "_nccl2_device")
-    is_chosen = choice != "0" if is_default else choice == "1" and hasattr(c10d, "_create_nccl2_process_group")
-    return is_chosen if library == "nccl" else library != "nccl-legacy"
+    """Say whether this name stands for torch's newer backend over NCCL, which binds each of its groups to a device."""
+    if library != "nccl":
+        return library != "nccl-legacy"
+    c10d = torch.distributed.distributed_c10d
+    choice = os.environ.get("TORCH_DIST_USE_NCCL2")
+    is_the_default = hasattr(c10d, "_nccl2_device")
+    if is_the_default:
+        return choice != "0"
+    return choice == "1" and hasattr(c10d, "_create_nccl2_process_group")
 
 
 def has_pair_communicators(group: Any, library: str) -> bool:
-    """Whether a send or receive outside a batch goes through a communicator that only its two ranks have.
+    """Say whether a send or receive outside a batch goes through a communicator that only its two ranks have.
 
     It does in the older backend unless the group is bound to a device (`pointToPoint` in ProcessGroupNCCL.cpp), and in
     the lazy one. The newer one has a single communicator.
@@ -136,12 +155,18 @@ def has_pair_communicators(group: Any, library: str) -> bool:
 
 @functools.cache
 def _library_among(libraries: str, device_type: str) -> str | None:
-    return dict(entry.split(":") for entry in libraries.split(",") if entry).get(device_type)
+    """Look a device type up in a text such as "cpu:gloo,cuda:nccl"."""
+    by_device_type = dict(entry.split(":") for entry in libraries.split(",") if entry)
+    return by_device_type.get(device_type)
 
 
 def library_for(group: Any, device_type: str) -> str | None:
-    """None for the fake and meta tensors with which a compiler traces."""
-    return _library_among(members_and_libraries(group)[1], device_type)
+    """Return the library that a group uses for a device type.
+
+    There is none for the fake and meta tensors with which a compiler traces.
+    """
+    _, libraries = members_and_libraries(group)
+    return _library_among(libraries, device_type)
 
 
 def default_group() -> Any:
@@ -149,10 +174,9 @@ def default_group() -> Any:
 
 
 def members_and_libraries(group: Any) -> tuple[list[int], str]:
-    """Both are empty for a group that was made behind the back of `torch.distributed`."""
-    ranks, libraries = (
-        _private(f"distributed.distributed_c10d._world.{name}") for name in ("pg_group_ranks", "pg_backend_config")
-    )
+    """Return a group's ranks and libraries. Both are empty if it was not made through `torch.distributed`."""
+    ranks = _private("distributed.distributed_c10d._world.pg_group_ranks")
+    libraries = _private("distributed.distributed_c10d._world.pg_backend_config")
     return list(ranks.get(group, ())), libraries.get(group, "")
 
 
@@ -161,17 +185,25 @@ def _backends_of(group: Any) -> list[Any]:
 
 
 def can_tell_reductions() -> bool:
-    """Before 2.10, the dispatcher hands Python a reduction as an object with nothing to read."""
+    """Say whether `reduction_of` works.
+
+    Before 2.10, the dispatcher hands Python a reduction as an object with nothing to read.
+    """
     return not is_older(str(torch.__version__), "2.10")
 
 
 def reduction_of(boxed: Any) -> str:
-    return str(torch.distributed.ReduceOp.RedOpType(_private("op", boxed)()).name)
+    """Return the name, such as "SUM", of a reduction that the dispatcher has handed to a kernel."""
+    number = _private("op", boxed)()
+    return str(torch.distributed.ReduceOp.RedOpType(number).name)
 
 
 @contextlib.contextmanager
 def group_timeout(group: Any, collective: str, seconds: float) -> Iterator[None]:
-    """Other libraries keep the timeout with which their group was made."""
+    """Give a group of gloo's or NCCL's another timeout during the block.
+
+    Other libraries keep the timeout with which their group was made.
+    """
     if collective != "gloo" and not is_nccl(collective):
         yield
         return
@@ -192,7 +224,7 @@ def group_timeout(group: Any, collective: str, seconds: float) -> Iterator[None]
 
 
 def set_global_precision(precision: str) -> None:
-    """`torch.backends.fp32_precision`, which refuses to be set after `disable_global_flags`."""
+    """Set `torch.backends.fp32_precision`, whose own setter raises after `disable_global_flags`."""
     _private("_C._set_fp32_precision_setter")("generic", "all", precision)
 
 
@@ -201,49 +233,61 @@ def abort_groups() -> None:
     if not torch.distributed.is_initialized():
         return
     for group in list(_private("distributed.distributed_c10d._world.pg_names")):
-        libraries = _backends_of(group)
-        # gloo has no abort, but one receive that times out closes all of a group's connections.
-        for gloo in (each for each in libraries if type(each).__name__ == "ProcessGroupGloo" and group.size() > 1):
-            with contextlib.suppress(RuntimeError):
-                nothing = gloo.recv([torch.empty(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG)
-                nothing.wait(datetime.timedelta(milliseconds=1))
+        for library in _backends_of(group):
+            if type(library).__name__ == "ProcessGroupGloo" and group.size() > 1:
+                _close_connections(library, group)
     _private("distributed.distributed_c10d._abort_process_group")()
 
 
+def _close_connections(gloo: Any, group: Any) -> None:
+    """Close all of a group's connections, by a receive that times out. gloo has no abort."""
+    neighbour = (group.rank() + 1) % group.size()
+    with contextlib.suppress(RuntimeError):
+        receiving = gloo.recv([torch.empty(1, device="cpu")], neighbour, _UNUSED_TAG)
+        receiving.wait(datetime.timedelta(milliseconds=1))
+
+
 def is_in_bad_fork(device_module: Any) -> bool:
-    """Only torch's own modules are sure to have this; a vendor's copy of `torch.cuda` mostly does."""
-    return bool(getattr(device_module, "_is_in_bad_fork", bool)())
+    """Say whether a fork has made this runtime unusable.
+
+    Only torch's own modules are sure to tell; a vendor's copy of `torch.cuda` mostly does.
+    """
+    ask = getattr(device_module, "_is_in_bad_fork", None)
+    return ask is not None and bool(ask())
 
 
 def has_context(device_type: str, index: int) -> bool:
-    """False only for a device that this process is known not to have touched."""
+    """Say whether this process may have touched a device. Only CUDA can tell that it has not."""
     return device_type != "cuda" or bool(_private("_C._cuda_hasPrimaryContext")(index))
 
 
 def free_library_workspaces() -> bool:
-    """cuBLAS keeps its workspace after the first matrix product, which would look like a leak.
+    """Free the workspace that cuBLAS keeps after the first matrix product, which would look like a leak.
 
-    False if it has to stay: a captured graph holds its address, and would go on writing there.
+    Return False if it has to stay: a captured graph holds its address, and would go on writing there.
     """
     if not torch.cuda.is_initialized():
         return True
     graph = _private("_C._CUDAGraph")
-    if any(issubclass(type(each), graph) for each in gc.get_objects()):
+    if any(issubclass(type(instance), graph) for instance in gc.get_objects()):
         return False
     _private("_C._cuda_clearCublasWorkspaces")()
     return True
 
 
 def explicit_default_device() -> Any:
-    """What `set_default_device` was given. `get_default_device` would allocate on it, and never says None."""
-    return getattr(getattr(_private("_GLOBAL_DEVICE_CONTEXT"), "device_context", None), "device", None)
+    """Return what `set_default_device` was given. `get_default_device` would allocate on it, and never says None."""
+    context = getattr(_private("_GLOBAL_DEVICE_CONTEXT"), "device_context", None)
+    return getattr(context, "device", None)
 
 
 def default_tolerances(*dtypes: Any) -> tuple[float, float]:
+    """Return the `rtol` and `atol` that `torch.testing.assert_close` uses for these dtypes."""
     rtol, atol = _private("testing._comparison.default_tolerances")(*dtypes)
     return rtol, atol
 
 
 def extension_slot_owner() -> str | None:
+    """Return the name of the backend that has taken torch's one slot for an extension, if any has."""
     name = str(_private("_C._get_privateuse1_backend_name")())
     return None if name == "privateuseone" else name

@@ -35,6 +35,7 @@ class AfterTorch:
         self._is_searching = False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        """Find torch through the other finders, and have its loader call our function after the import."""
         if name != "torch" or self._is_searching:
             return None
         self._is_searching = True
@@ -61,10 +62,10 @@ def start() -> None:
         return  # the project's own `sitecustomize` has called ours in turn
     sys.meta_path.insert(0, AfterTorch(autoload))
     if _LOG_FOLDER and _has_the_plugin():
-        from pytest_hwmatrix._simulate.children import in_child
+        from pytest_hwmatrix._simulate.children import in_child  # only now is the package known to be there
 
         in_child.start()
-    _make_way_for_siblings()
+    _forget_shadowed_modules()
     _run_hidden_sitecustomize()
 
 
@@ -92,12 +93,12 @@ def has_the_runs_torch(folder: str) -> bool:
 
 def _has_the_plugin() -> bool:
     """Say whether the run's release of the plugin can be imported. In the run's own environment, see to it."""
-    if sys.implementation.cache_tag != _fact(PYTHON_FILE):
+    if sys.implementation.cache_tag != _read_run_file(PYTHON_FILE):
         return False
-    package = _fact(PACKAGE_FILE)
+    package = _read_run_file(PACKAGE_FILE)
     spec = importlib.util.find_spec("pytest_hwmatrix")
     if spec is None or spec.origin is None:
-        if sys.prefix != _fact(PREFIX_FILE):
+        if sys.prefix != _read_run_file(PREFIX_FILE):
             return False
         sys.path.append(os.path.dirname(package))  # the run has it on a PYTHONPATH that this child was not given
     elif not _is_same_code(package, os.path.dirname(spec.origin)):
@@ -106,6 +107,7 @@ def _has_the_plugin() -> bool:
 
 
 def _is_same_code(package: str, other: str) -> bool:
+    """Say whether the folder `other` has each Python file of `package`, with the same bytes."""
     if os.path.realpath(package) == os.path.realpath(other):
         return True
     for folder, _, names in os.walk(package):
@@ -125,7 +127,7 @@ def _log_unsimulated(environment: str) -> None:
         log.write(line.encode())
 
 
-def _make_way_for_siblings() -> None:
+def _forget_shadowed_modules() -> None:
     """Forget each standard module that we have imported, if the program has one of that name beside it."""
     loaded = list(sys.modules)
     if "sitecustomize" not in loaded:
@@ -138,11 +140,13 @@ def _make_way_for_siblings() -> None:
     for name in set(ours).intersection(getattr(sys, "stdlib_module_names", ())):
         sibling = importlib.machinery.PathFinder.find_spec(name, [folder])
         own_file = getattr(sys.modules[name], "__file__", None)  # a built-in module has none, and can't be hidden
-        if sibling is None or not sibling.has_location or own_file in (None, sibling.origin):
+        if sibling is None or not sibling.has_location:
             continue
-        for each in ours:
-            if each.partition(".")[0] == name:
-                del sys.modules[each]
+        if own_file in (None, sibling.origin):
+            continue
+        for module_name in ours:
+            if module_name.partition(".")[0] == name:
+                del sys.modules[module_name]
 
 
 def _programs_folder() -> "str | None":
@@ -169,7 +173,8 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-def _fact(name: str) -> str:
+def _read_run_file(name: str) -> str:
+    """Return the text of a file in the run's folder, or "" if it is gone."""
     return os.fsdecode(_read(os.path.join(_FOLDER, name)) or b"")
 
 

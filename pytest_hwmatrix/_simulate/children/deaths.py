@@ -29,6 +29,8 @@ class Causes(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Causes":
+        """Return the causes of an exception in this process."""
+
         def is_root(cause: BaseException) -> bool:
             return bool(children_named_by(cause)) or limit_in(cause) is not None
 
@@ -56,8 +58,9 @@ class Death(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, job: str | None) -> "Death":
+        """Describe the exception that this process is dying of. `job` is the process group that it has joined."""
         frames = list(walk_tb(error.__traceback__))
-        scripts = [each.f_code.co_filename for each, _ in frames if each.f_globals.get("__name__") in SCRIPT_NAMES]
+        scripts = [frame.f_code.co_filename for frame, _ in frames if frame.f_globals.get("__name__") in SCRIPT_NAMES]
         return cls(
             pids=[getpid(), *_shells_that_fail_too()],
             causes=Causes.of(error),
@@ -71,12 +74,15 @@ class Death(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Death":
+        """Rebuild a death from the log, in which each named tuple has become a list."""
         death = cls(*fields)
-        limits, children = fields[1]
-        causes = Causes([Limit(*each) for each in limits], [Child(*each) for each in children])
-        return death._replace(causes=causes)
+        stored_limits, stored_children = fields[1]
+        limits = [Limit(*limit) for limit in stored_limits]
+        children = [Child(*child) for child in stored_children]
+        return death._replace(causes=Causes(limits, children))
 
     def place(self, root: Path) -> str | None:
+        """Return the last line of the project's own code in the traceback, or else the script's last line."""
         lines = [line for path, line in self.frames if path == self.script]
         in_script = place_in_script(self.script, lines[-1]) if self.script and lines else None
         return last_own_place(self.frames, root) or in_script
@@ -97,13 +103,14 @@ def ending_of(causes: Causes, deaths: Sequence[Death], *, on_cpu: bool) -> Endin
     launched = _deaths_among(causes.children, deaths)
     further_down = [death for death in deaths if death not in launched]
     # A rank that has lost a peer only follows another's failure.
-    first = [death for death in launched if death is None or not death.has_lost_a_peer]
-    for death in first or launched:
-        if death is None:
+    first_to_fail = [death for death in launched if death is None or not death.has_lost_a_peer]
+    for death in first_to_fail or launched:
+        if death is None:  # it has failed without an exception, so nothing more is known
             endings.append(Ending())
             continue
         ending = ending_of(death.causes, further_down, on_cpu=on_cpu)
-        endings.append(Ending(culprit=death) if ending == Ending() else ending)
+        is_its_own_failure = ending.limit is None and ending.culprit is None
+        endings.append(Ending(culprit=death) if is_its_own_failure else ending)
     if endings and all(ending.limit is not None for ending in endings):
         return endings[0]
     return next((ending for ending in endings if ending.culprit is not None), Ending())
@@ -113,11 +120,12 @@ def children_named_by(error: BaseException) -> list[Child]:
     """Return the children whose failure a launcher reports with this exception. Any other exception has none."""
     if is_instance(error, "subprocess.CalledProcessError"):
         return [Child(pid) for pid in pids_of(error)]
-    launchers: Any = error
+    launch_error: Any = error
     if is_instance(error, "torch.multiprocessing.spawn.ProcessRaisedException"):
-        return [Child(launchers.error_pid)]
+        return [Child(launch_error.error_pid)]
     if is_instance(error, "torch.distributed.elastic.multiprocessing.errors.ChildFailedError"):
-        return [Child(each.pid, each.exitcode == -SIGTERM) for each in launchers.failures.values()]
+        failures = launch_error.failures.values()
+        return [Child(failure.pid, was_stopped=failure.exitcode == -SIGTERM) for failure in failures]
     return []
 
 
@@ -127,21 +135,30 @@ def _deaths_among(children: Sequence[Child], deaths: Sequence[Death]) -> list[De
     named = [death for death in deaths if not pids.isdisjoint(death.pids)]
     # A launcher may name only the rank that it saw fail first.
     jobs = {death.job for death in named if death.job is not None}
-    found: list[Death | None] = [death for death in deaths if death in named or death.job in jobs]
+    their_deaths: list[Death | None] = [death for death in deaths if death in named or death.job in jobs]
     for child in children:
         if not child.was_stopped and not any(child.pid in death.pids for death in named):
-            found.append(None)
-    return found
+            their_deaths.append(None)
+    return their_deaths
 
 
 def place_in_script(path: str, line: int) -> str | None:
-    """Name a line of a script that is installed or temporary, in the same way on every machine."""
+    """Name a line of a script that is installed or temporary, in the same way on every machine.
+
+    An installed script is named from its package on, and any other by its file's name alone.
+    """
+    if not os.path.isfile(path):
+        return None
     parts = PurePath(path).parts
-    start = max((at + 1 for at, part in enumerate(parts) if part in ("site-packages", "dist-packages")), default=-1)
-    return f"{'/'.join(parts[start:])}:{line}" if os.path.isfile(path) else None
+    start = len(parts) - 1
+    for index, part in enumerate(parts):
+        if part in ("site-packages", "dist-packages"):
+            start = index + 1
+    return f"{'/'.join(parts[start:])}:{line}"
 
 
 def _shells_that_fail_too() -> list[int]:
+    """Return the ids of the shells directly above this process that must fail when it does."""
     pids = []
     with contextlib.suppress(ProcessError):  # an ancestor may have ended, or be another user's
         for parent in Process().parents():

@@ -32,7 +32,7 @@ class _ThisProcess:
     report_use: Callable[[mmap.mmap], None] | None = None
     #: The name of the process group that it has joined last.
     job: str | None = None
-    #: Told how it ends: True if that is by an exception.
+    #: Leaves that group. Its argument is True if the process ends by an exception.
     leave_job: Callable[[bool], None] | None = None
     has_ended = False
     #: `sys.path` before the program added to it. A fork of the process that runs the tests has none.
@@ -43,14 +43,20 @@ this = _ThisProcess()
 
 
 def start() -> None:
-    """Become a child, if a test has started this process. Importing torch calls it again, for want of a `site`."""
-    if this.folder is None and this.own_folder is None and os.environ.get(FOLLOWED_VARIABLE):
-        this.first_path = list(sys.path)
-        inheritance.pass_on()
-        _follow_forks()
-        _become_child(os.environ[FOLLOWED_VARIABLE])
-        if "--multiprocessing-fork" in sys.orig_argv:
-            follow_multiprocessing()
+    """Become a child, if a test has started this process.
+
+    Importing torch calls this again, for an interpreter that has run no `sitecustomize` of ours.
+    """
+    has_a_place = this.folder is not None or this.own_folder is not None
+    folder = os.environ.get(FOLLOWED_VARIABLE)
+    if has_a_place or not folder:
+        return
+    this.first_path = list(sys.path)
+    inheritance.pass_on()
+    _follow_forks()
+    _become_child(folder)
+    if "--multiprocessing-fork" in sys.orig_argv:
+        _follow_multiprocessing()
 
 
 @contextlib.contextmanager
@@ -60,15 +66,15 @@ def following_children(folder: str) -> Iterator[None]:
 
     earlier = this.own_folder
     this.own_folder = folder
-    _direct_the_log()
+    _choose_log_file()
     _follow_forks()
-    follow_multiprocessing()
+    _follow_multiprocessing()
     try:
         with mock.patch.dict(os.environ, {FOLLOWED_VARIABLE: folder}), inheritance.passing_on():
             yield
     finally:
         this.own_folder = earlier
-        _direct_the_log()
+        _choose_log_file()
 
 
 def stop_being_a_child() -> None:
@@ -82,45 +88,50 @@ def with_device(report_use: Callable[[mmap.mmap], None]) -> None:
     """Follow the device and the process groups, now that torch is imported."""
     import torch
 
-    from pytest_hwmatrix._torch.private import before_default_group
+    from pytest_hwmatrix._torch.private import before_default_group  # it imports torch
 
     is_new = this.report_use is None
     this.report_use = report_use
     start()
-    follow_multiprocessing()
+    _follow_multiprocessing()
     if is_new and torch.distributed.is_available():
         before_default_group(_join)
     _follow_device()
 
 
 def _join(store: Any, rank: int, size: int) -> None:
-    if this.folder is None or size == 1 or not os.path.isdir(this.folder):
+    """Start to note this child's collectives, as it joins a default process group."""
+    if this.folder is None or size == 1:
         return
-    from pytest_hwmatrix._simulate.children import group_member as as_rank
+    if not os.path.isdir(this.folder):  # a child may outlive the run
+        return
+    from pytest_hwmatrix._simulate.children import group_member  # it imports torch
 
     if this.leave_job is not None:
         this.leave_job(False)
-    this.job, this.leave_job = as_rank.join(this.folder, store, rank, size)
+    this.job, this.leave_job = group_member.join(this.folder, store, rank, size)
     LOG.add("job", [this.job, size])
 
 
 def _become_child(folder: str) -> None:
+    """Note things in `folder` from now on, and forget what a fork has inherited of its parent's place."""
     this.folder = folder
     this.own_folder = None
     this.job = None
     this.leave_job = None
     this.has_ended = False
-    _direct_the_log()
+    _choose_log_file()
     _watch_the_end()
     _follow_device()
 
 
-def _direct_the_log() -> None:
+def _choose_log_file() -> None:
     folder = this.own_folder or this.folder
     LOG.write_to(None if folder is None else os.path.join(folder, LOG_FILE))
 
 
 def _follow_device() -> None:
+    """Have the device set the test's flag at each use, once there is both a device and a test."""
     if this.report_use is not None and this.folder is not None and os.path.isdir(this.folder):
         with FileIO(os.path.join(this.folder, USE_FILE), "r+") as file:
             this.report_use(mmap.mmap(file.fileno(), 0))
@@ -128,12 +139,14 @@ def _follow_device() -> None:
 
 @functools.cache
 def _follow_forks() -> None:
+    """Make each fork of this process a child of the same test."""
+
     def in_fork() -> None:
         folder = this.own_folder or this.folder
         if folder is not None:
             _become_child(folder)
             if "multiprocessing.process" in sys.modules:
-                follow_multiprocessing()
+                _follow_multiprocessing()
 
     call_in_each_fork(in_fork)
 
@@ -161,8 +174,8 @@ def _uncaught_exception() -> BaseException | None:
 
 
 @functools.cache
-def follow_multiprocessing() -> None:
-    """Follow its processes too, which pass neither `sys.excepthook` nor `atexit`."""
+def _follow_multiprocessing() -> None:
+    """Note how multiprocessing's processes end, since they pass neither `sys.excepthook` nor `atexit`."""
     from multiprocessing.process import BaseProcess
 
     bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
@@ -175,7 +188,7 @@ def follow_multiprocessing() -> None:
         try:
             process.run()
         except BaseException as error:
-            _note_end(_behind_spawns_exit(error))
+            _note_end(_fatal_exception(error))
             raise
         _note_end(None)
 
@@ -188,17 +201,19 @@ def follow_multiprocessing() -> None:
     BaseProcess.start = inheritance.in_own_environment()(BaseProcess.start)  # type: ignore[method-assign]
 
 
-def _behind_spawns_exit(error: BaseException) -> BaseException | None:
+def _fatal_exception(error: BaseException) -> BaseException | None:
     """Return the exception that a process dies of. `torch.multiprocessing.spawn` exits while it handles that."""
     if not isinstance(error, SystemExit):
         return error
     with _own_imports():
         from pytest_hwmatrix._model.errors import modules_passed_by
 
-    return error.__context__ if modules_passed_by(error)[-1] == "torch.multiprocessing.spawn" else None
+    exiting_module = modules_passed_by(error)[-1]
+    return error.__context__ if exiting_module == "torch.multiprocessing.spawn" else None
 
 
 def _note_end(error: BaseException | None) -> None:
+    """Leave the process group, and log the exception that this child dies of, if any. Only the first call counts."""
     if this.folder is None or this.has_ended:
         return
     this.has_ended = True
@@ -212,4 +227,8 @@ def _note_end(error: BaseException | None) -> None:
 
 
 def _own_imports() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which a script's own files can't shadow our imports.
+
+    What is needed only at a child's end is imported then, so that every child starts faster.
+    """
     return contextlib.nullcontext() if this.first_path is None else siblings.set_aside(this.first_path)

@@ -16,17 +16,16 @@ from pytest_hwmatrix._simulate.children import launchers
 from pytest_hwmatrix._simulate.log import LOG
 
 __tracebackhide__ = True
+#: The simulation's variables, which every new process is to have.
 _variables: dict[str, str] = {}
 
 
 def pass_on() -> None:
     """From now on, give each new process the simulation that this one has at the moment."""
     _variables.clear()
-    _variables.update(
-        (name, value)
-        for name, value in environ.items()
-        if name.startswith("HWMATRIX_SIMULATED") or name == "USE_HUB_KERNELS"
-    )
+    for name, value in environ.items():
+        if name.startswith("HWMATRIX_SIMULATED") or name == "USE_HUB_KERNELS":
+            _variables[name] = value
     LOG.backend = _variables.get("HWMATRIX_SIMULATED_DEVICES")  # importing its name would slow every start
     _wrap_process_starts()
 
@@ -47,7 +46,8 @@ def passing_on() -> Iterator[None]:
 
 def missing_from(environment: Mapping[str, str]) -> dict[str, str]:
     """Return the variables to set, so that a process with this environment is simulated."""
-    if FOLDER_VARIABLE not in _variables or environment.get(FOLLOWED_VARIABLE) == "":  # one of our own workers
+    is_our_own_worker = environment.get(FOLLOWED_VARIABLE) == ""
+    if FOLDER_VARIABLE not in _variables or is_our_own_worker:
         return {}
     missing = {name: value for name, value in _variables.items() if name not in environment}
     folders = {
@@ -125,6 +125,8 @@ class _OsFunction:
 
 
 def _with_completed_environment(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that is called like `os.execve`, so that its process gets the simulation."""
+
     @functools.wraps(original)
     def start(path: Any, argv: Any, env: Any, **options: Any) -> Any:
         return original(path, argv, _completed(env), **options)

@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 __tracebackhide__ = True
+#: The attribute in which a `CalledProcessError` keeps its children's ids.
 _PIDS = "hwmatrix_pids"
 _SHELLS = ("sh", "bash", "dash", "zsh")
 #: After these, a shell's exit status is still that of the command that failed.
 _HARMLESS_OPERATORS = ("&&", "<", ">", ">>", ">&")
-#: With these it need not be.
+#: With one of these as a command, it need not be.
 _SHELL_WORDS = ("!", ".", "eval", "source", "trap")
 _PUNCTUATION = "();<>|&\n"
 
@@ -71,17 +72,18 @@ def passes_failure_on(command: Sequence[str]) -> bool:
     operators = [word for word in words if word and not word.strip(_PUNCTUATION)]
     if any(operator not in _HARMLESS_OPERATORS for operator in operators):
         return False
-    commands = [word for before, word in zip(["&&", *words], words, strict=False) if before == "&&"]
+    commands = [word for index, word in enumerate(words) if index == 0 or words[index - 1] == "&&"]
     return not any(word in _SHELL_WORDS for word in commands)
 
 
 def note_start(process: "subprocess.Popen[Any]") -> None:
+    """Remember a child that this thread has just started."""
     _started.pop(process.pid, None)  # ids are reused, and the order matters
     _started[process.pid] = _Started(process.args, get_ident())
 
 
 def forget_children(is_running: Callable[[int], bool]) -> None:
-    """Forget those that have ended, since they belong to a test that has."""
+    """Forget the children that have ended, since they belong to a test that is over."""
     for pid in list(_started):
         if not is_running(pid):
             _started.pop(pid, None)
@@ -106,10 +108,11 @@ def watch_failures() -> None:
 
 def _pids_for(error: subprocess.CalledProcessError, *, has_waited: bool) -> list[int]:
     """Return the child that this thread has just started and waited for, or else all that the error may be about."""
-    alike = {pid: child for pid, child in _started.copy().items() if child.command == error.cmd}
+    same_command = {pid: child for pid, child in _started.copy().items() if child.command == error.cmd}
     if has_waited:
-        return [pid for pid, child in alike.items() if child.thread == get_ident()][-1:]
-    return [pid for pid, child in alike.items() if child.status is not None and child.status == error.returncode]
+        from_this_thread = [pid for pid, child in same_command.items() if child.thread == get_ident()]
+        return from_this_thread[-1:]
+    return [pid for pid, child in same_command.items() if child.status is not None and child.status == error.returncode]
 
 
 def _get_status(process: Any) -> Any:
@@ -117,6 +120,7 @@ def _get_status(process: Any) -> Any:
 
 
 def _set_status(process: Any, status: Any) -> None:
+    """Set a `Popen`'s `returncode`. Remember it if the child has failed, and forget the child if it has not."""
     vars(process)["returncode"] = status
     pid = vars(process).get("pid", 0)
     child = _started.get(pid)

@@ -14,7 +14,8 @@ def set_aside(first_path: Sequence[str]) -> Iterator[None]:
     siblings = {}
     for name in sys.stdlib_module_names.intersection(sys.modules):
         spec = PathFinder.find_spec(name, added)
-        if spec is not None and spec.has_location and spec.origin == getattr(sys.modules[name], "__file__", None):
+        loaded_from = getattr(sys.modules[name], "__file__", None)
+        if spec is not None and spec.has_location and spec.origin == loaded_from:
             siblings[name] = sys.modules.pop(name)
     sys.path = [*first_path, *added]
     try:

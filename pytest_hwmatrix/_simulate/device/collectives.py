@@ -34,13 +34,12 @@ class Collective(NamedTuple):
 
     @classmethod
     def of(cls, operator: Any, *args: Any) -> "Collective":
+        """Describe the call for which a kernel has been given these arguments."""
         defaults = defaults_of(operator)
-        given = defaults | dict(zip(defaults, args, strict=False))
-        name, group = (
-            torch_internals.schema_of(operator).name.partition("::")[2],
-            dist.ProcessGroup.unbox(given["process_group"]),
-        )
-        return cls(name, operator, given, group, _tensors_in(args))
+        arguments = defaults | dict(zip(defaults, args, strict=False))
+        name = torch_internals.schema_of(operator).name.partition("::")[2]
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        return cls(name, operator, arguments, group, _tensors_in(args))
 
     @property
     def device(self) -> Any:
@@ -48,19 +47,26 @@ class Collective(NamedTuple):
 
     @property
     def outputs(self) -> list[Any]:
-        return _tensors_in(next(iter(self.arguments.values())))
+        return _tensors_in(_output_argument(self.arguments))
 
     def returning(self, work: Any) -> Any:
-        """What its operator returns."""
+        """Return what the operator would: nothing, the work, or its outputs and the work."""
         count = len(torch_internals.schema_of(self.operator).returns)
-        return {0: None, 1: work.boxed(), 2: (next(iter(self.arguments.values())), work.boxed())}[count]
+        if count == 0:
+            return None
+        if count == 1:
+            return work.boxed()
+        return _output_argument(self.arguments), work.boxed()
 
 
 def run(call: Collective) -> Any:
-    return call.returning(over_gloo(call) or torch_internals.finished_work(call.outputs))
+    """Run a collective over gloo, as the kernel of its operator."""
+    work = over_gloo(call) or torch_internals.finished_work(call.outputs)
+    return call.returning(work)
 
 
 def register(key: str, kernel: Callable[[Collective], Any] = run) -> list[Any]:
+    """Make `kernel` that of every collective for a dispatch key. Return the libraries to keep alive."""
     if not dist.is_available():
         return []
 
@@ -69,7 +75,7 @@ def register(key: str, kernel: Callable[[Collective], Any] = run) -> list[Any]:
 
     c10d = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about overriding torch's kernels, which would refuse our tensors
+        warnings.simplefilter("ignore")  # about overriding torch's kernels, which would reject our tensors
         for operator in torch_internals.operators_with_kernels("c10d", "CPU"):
             if "process_group" in defaults_of(operator):
                 c10d.impl(operator, functools.partial(unpack, operator), key, allow_override=True)
@@ -77,7 +83,10 @@ def register(key: str, kernel: Callable[[Collective], Any] = run) -> list[Any]:
 
 
 def over_gloo(call: Collective) -> Any:
-    """Returns the work of a send or a receive, since waiting for that would deadlock an exchange. Others are done."""
+    """Run a collective to its end, and return None.
+
+    A send or a receive is only started, and its work is returned, since waiting for it would deadlock an exchange.
+    """
     with torch.no_grad():
         host = {key: _aliases(value, call) for key, value in call.arguments.items()}
         host["process_group"] = torch_internals.gloo_for_host(call.group, call.device).boxed()
@@ -88,6 +97,11 @@ def over_gloo(call: Collective) -> Any:
         return torch_internals.unboxed_work(call.operator(**host))
 
 
+def _output_argument(arguments: dict[str, Any]) -> Any:
+    """Return the argument that a c10d operator writes to, which is always its first."""
+    return next(iter(arguments.values()))
+
+
 def _tensors_in(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors_in(item)]
@@ -95,6 +109,7 @@ def _tensors_in(value: Any) -> list[Any]:
 
 
 def _aliases(value: Any, call: Collective) -> Any:
+    """Return an argument with each device tensor replaced by a CPU alias that gloo accepts."""
     if isinstance(value, list | tuple):
         return [_aliases(item, call) for item in value]
     if not isinstance(value, torch.Tensor) or value.is_cpu:
@@ -110,11 +125,12 @@ def _aliases(value: Any, call: Collective) -> Any:
 
 
 def _complete(name: str, operator: Any, host: dict[str, Any], group: Any) -> None:
-    """With what accelerators' libraries can do, and gloo can't or does otherwise."""
-    outputs = _tensors_in(next(iter(host.values())))
+    """Run a collective on its `host` arguments and wait for it, adding what gloo lacks or does differently."""
+    outputs = _tensors_in(_output_argument(host))
     is_output_here = name != "reduce_" or host["root_rank"] == group.rank()
     if not is_output_here:  # gloo would use the tensor for partial sums
-        host["tensors"] = outputs = [tensor.clone() for tensor in outputs]
+        outputs = [tensor.clone() for tensor in outputs]
+        host["tensors"] = outputs
     reduction = reduction_of(host["reduce_op"]) if "reduce_op" in host else None
     if reduction == "PREMUL_SUM":  # torch does not let Python see its factor
         raise SimulationLimitError("ReduceOp.PREMUL_SUM")
@@ -129,17 +145,21 @@ def _complete(name: str, operator: Any, host: dict[str, Any], group: Any) -> Non
         work = result[-1] if isinstance(result, tuple) else result
         if work is not None:
             torch_internals.unboxed_work(work).wait()
-    for tensor in outputs if reduction == "AVG" else ():
-        tensor.div_(group.size(), rounding_mode=None if tensor.is_floating_point() or tensor.is_complex() else "trunc")
+    if reduction == "AVG":
+        for tensor in outputs:
+            has_fractions = tensor.is_floating_point() or tensor.is_complex()
+            tensor.div_(group.size(), rounding_mode=None if has_fractions else "trunc")
 
 
 def _gather_uneven(gloo: Any, outputs: list[Any], own: Any) -> None:
+    """Gather tensors of different shapes on all ranks, with a broadcast from each."""
     outputs[gloo.rank()].copy_(own.view_as(outputs[gloo.rank()]))
     for root, tensor in enumerate(outputs):
         gloo.broadcast(tensor, root).wait()
 
 
 def _exchange(gloo: Any, outputs: list[Any], inputs: list[Any]) -> None:
+    """Do an all-to-all between lists of tensors, through one flat tensor each way."""
     sizes = [tensor.numel() for tensor in outputs]
     sent = torch.cat([tensor.reshape(-1) for tensor in inputs])
     received = sent.new_empty(sum(sizes))

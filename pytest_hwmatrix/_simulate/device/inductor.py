@@ -15,15 +15,19 @@ _INDUCTOR = "Inductor"
 
 
 def keep_from_device(simulation: Simulation) -> None:
-    """With the shim, `torch.compile` does without Inductor. Any other way to it is a limit."""
+    """Wrap Inductor's entries, once it is imported.
+
+    With the shim, `torch.compile` does without Inductor. Any other way to it is a limit.
+    """
 
     def is_on_device(graph: Any, inputs: list[Any]) -> bool:
         values = list(inputs)
         for node in graph.graph.nodes:
             values += [node.meta.get("example_value"), node.meta.get("val")]
-        return any(isinstance(each, torch.Tensor) and each.device.type == simulation.device_type for each in values)
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        return any(tensor.device.type == simulation.device_type for tensor in tensors)
 
-    def refuse(original: Any, graph: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
+    def raise_limit(original: Any, graph: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
         if is_on_device(graph, inputs):
             raise SimulationLimitError(_INDUCTOR)
         return original(graph, inputs, *args, **options)
@@ -33,9 +37,8 @@ def keep_from_device(simulation: Simulation) -> None:
             return _without_inductor(graph, inputs)
         return original(graph, inputs, *args, **options)
 
-    wrap = functools.partial(
-        torch_internals.wrap_inductor, whole=bypass if simulation.needs_shim else refuse, inner=refuse
-    )
+    whole = bypass if simulation.needs_shim else raise_limit
+    wrap = functools.partial(torch_internals.wrap_inductor, whole=whole, inner=raise_limit)
     wrapt.register_post_import_hook(wrap, "torch._inductor.compile_fx")
 
 

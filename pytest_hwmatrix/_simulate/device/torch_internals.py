@@ -5,7 +5,7 @@ import functools
 import importlib
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ def _private(path: str, owner: Any = torch) -> Any:
     return private_attribute(owner, path, "torch")
 
 
+#: In the order of `c10::ScalarType`.
 _SCALAR_TYPES = (
     *("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"),
     *("complex32", "complex64", "complex128", "bool", "qint8", "quint8", "qint32", "bfloat16"),
@@ -31,20 +32,22 @@ _DeviceLabel = ctypes.c_int32 * 2
 
 
 def register_python_backend(name: str, module: Any) -> None:
-    _private("_C._construct_storage_from_data_pointer")
+    """Give torch's slot for an extension this name, and this module as `torch.<name>`."""
+    _private("_C._construct_storage_from_data_pointer")  # checked once here, since every operator calls it
     _private("utils.backend_registration._setup_privateuseone_for_python_backend")(name, backend_module=module)
 
 
 def relabel(host: Any, index: int) -> Any:
-    """A tensor on the extension device that shares, and keeps alive, the memory of `host`."""
+    """Return a tensor on the extension device that shares, and keeps alive, the memory of `host`."""
     capsule = torch.utils.dlpack.to_dlpack(host)
     # In a DLTensor, the device's type and index follow the data pointer.
-    _DeviceLabel.from_address(_capsule_pointer(capsule, b"dltensor") + 8)[:] = [_EXTENSION_DEVICE, index]
+    label = _DeviceLabel.from_address(_capsule_pointer(capsule, b"dltensor") + 8)
+    label[:] = [_EXTENSION_DEVICE, index]
     return torch._C._from_dlpack(capsule)
 
 
 def borrow_on_host(storage: Any) -> Any:
-    """A CPU storage over the same bytes. It is valid only while `storage` lives."""
+    """Return a CPU storage over the same bytes. It is valid only while `storage` lives."""
     return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
 
 
@@ -54,17 +57,17 @@ def copy_lazy_flags(source: Any, target: Any) -> None:
 
 
 def is_virtual_zero(tensor: Any) -> bool:
-    """Such a tensor has no memory at all."""
+    """Say whether a tensor is one of autograd's zeros, which have no memory at all."""
     return bool(tensor._is_zerotensor())
 
 
 def run_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """For kernels that only edit metadata, and so can take device tensors as they are."""
+    """Run an operator's CPU kernel on device tensors as they are. That suits kernels that only edit metadata."""
     return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
 def run_composite(operator: Any, *args: Any) -> Any:
-    """torch's own kernel in C++, past any that is registered for the device."""
+    """Run torch's own C++ kernel of a composite operator, past any that is registered for the device."""
     return _private("_op_dk", operator)(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
 
 
@@ -87,7 +90,7 @@ def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Calla
 
 
 def wrap_convolution_format(choose: Callable[..., Any]) -> None:
-    """`choose` gets torch's own function first."""
+    """Have `choose` pick a convolution's memory format. It gets torch's own function as its first argument."""
     name = "_conv_determine_backend_memory_format"
     replace(torch._C, {name: functools.partial(choose, _private(name, torch._C))})
 
@@ -97,6 +100,7 @@ def suggested_format(tensor: Any) -> Any:
 
 
 def attention_order() -> list[int]:
+    """Return the numbers of the attention backends, in the order in which torch tries them."""
     return list(_private("_C._get_sdp_priority_order")())
 
 
@@ -105,7 +109,7 @@ def schema_of(operator: Any) -> Any:
 
 
 def operators_with_kernels(namespace: str, *keys: str) -> Iterator[Any]:
-    """The operators that have a kernel for "CPU" and for any of `keys`."""
+    """Yield the operators that have a kernel for "CPU" and for any of `keys`."""
     has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key")
     for name in names_with_kernel(namespace, "CPU"):
         if any(has_kernel(f"{namespace}::{name}", key) for key in keys):
@@ -113,21 +117,25 @@ def operators_with_kernels(namespace: str, *keys: str) -> Iterator[Any]:
 
 
 def without_autocast() -> Any:
+    """Return a context in which operators pass by the extension device's autocast kernels."""
     return _private("_C._ExcludeDispatchKeyGuard")(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1))
 
 
 def wrap_backward(wrap: Callable[[Any], Any]) -> None:
-    """Covers `backward` and `grad`, on every thread."""
+    """Wrap the call into autograd's engine. That covers `backward` and `grad`, on every thread."""
     torch.autograd._engine_run_backward = wrap(_private("autograd._engine_run_backward"))
 
 
 def remember_factories() -> None:
-    """`set_default_device` lists the factories on first use, and must list the real ones, not wrappers."""
+    """Have `set_default_device` list torch's factories now.
+
+    It does so on first use, and must list the real ones, not wrappers.
+    """
     _private("_device_constructors", importlib.import_module("torch.utils._device"))()
 
 
 def allow_on_lazy_parameters(method: Any) -> None:
-    """They know the methods that they permit by identity."""
+    """Let a replaced tensor method be called on lazy parameters, which know their methods by identity."""
     _private("nn.parameter.UninitializedTensorMixin._allowed_methods").append(method)
 
 
@@ -139,33 +147,44 @@ def override_accelerator_hooks(hooks: dict[str, Any]) -> None:
 
 
 def before_device_synchronizes(prepare: Callable[[], None]) -> None:
-    stock = _private("_C._accelerator_synchronizeDevice")
+    original = _private("_C._accelerator_synchronizeDevice")
 
     def synchronize(index: int) -> None:
         __tracebackhide__ = True
         prepare()
-        stock(index)
+        original(index)
 
     override_accelerator_hooks({"synchronizeDevice": synchronize})
 
 
 def unboxed_work(work: Any) -> Any:
-    """`work` is the handle that a c10d operator returns."""
+    """Return the `Work` behind the handle that a c10d operator returns."""
     return _private("_C._distributed_c10d.Work.unbox")(work)
 
 
 def names_with_kernel(namespace: str, key: str) -> list[str]:
+    """Return the names of a namespace's operators that have a kernel for this dispatch key."""
     prefix = f"{namespace}::"
     registered = _private("_C._dispatch_get_registrations_for_dispatch_key")(key)
     return [name.removeprefix(prefix) for name in registered if name.startswith(prefix)]
 
 
-def accelerator_kernels() -> Iterator[tuple[str, str, str]]:
-    """(operator, dispatch key, where it was registered) for the kernels that a GPU's tensors would reach."""
+class Kernel(NamedTuple):
+    """One entry in the dispatcher's table."""
+
+    operator: str
+    key: str
+    #: Where it was registered.
+    place: str
+
+
+def accelerator_kernels() -> Iterator[Kernel]:
+    """Yield the kernels that a GPU's tensors would reach."""
     for operator in _private("_C._dispatch_get_all_op_names")():
-        if not operator.startswith("_native::"):  # only torch's overrides of other operators call these
-            for key, place in _GPU_KERNEL.findall(_private("_C._dispatch_dump")(operator)):
-                yield operator, key, place
+        if operator.startswith("_native::"):  # only torch's overrides of other operators call these
+            continue
+        for key, place in _GPU_KERNEL.findall(_private("_C._dispatch_dump")(operator)):
+            yield Kernel(operator, key, place)
 
 
 def is_defined_in_python(operator: str) -> bool:
@@ -173,7 +192,7 @@ def is_defined_in_python(operator: str) -> bool:
 
 
 def dtype_bits(names: Iterable[str]) -> int:
-    """A bit for each, at its number in `c10::ScalarType`."""
+    """Return a mask with a bit for each of these dtypes, at its number in `c10::ScalarType`."""
     return sum(1 << _SCALAR_TYPES.index(name) for name in names)
 
 
@@ -182,29 +201,34 @@ def address_of(generator: Any) -> int:
 
 
 def without_modes() -> Any:
+    """Return a context in which no `TorchDispatchMode` sees our operators."""
     return _private("_C._DisableTorchDispatch")()
 
 
 def swap_memory(storage: Any, other: Any) -> None:
-    """By way of an empty one, since torch swaps only storages of one size, or with one that has none."""
+    """Give `storage` the memory of `other`.
+
+    That goes by way of an empty one, since torch swaps only storages of one size, or with one that has none.
+    """
     swap = _private("_swap_data_ptr_", storage)
     swap(storage.new())
     swap(other)
 
 
 def provide_bindings(bindings: dict[str, Any]) -> None:
-    """What a GPU build has in `torch._C`."""
+    """Add to `torch._C` what a GPU build has there."""
     vars(torch._C).update(bindings)
 
 
 def replace(module: Any, members: dict[str, Any]) -> None:
+    """Replace members of one of torch's modules, each of which must exist."""
     for name, member in members.items():
         _private(name, module)
         setattr(module, name, member)
 
 
 def accelerator_call(name: str, *arguments: Any) -> Any:
-    """Below `torch.accelerator`, which would ask `torch.cuda` in turn."""
+    """Call the binding below a function of `torch.accelerator`, which itself would ask `torch.cuda` in turn."""
     return _private(f"_C._accelerator_{name}")(*arguments)
 
 
@@ -212,25 +236,34 @@ def accelerator_call(name: str, *arguments: Any) -> Any:
 
 
 def provide_nccl(backend_class: type) -> None:
+    """Have `torch.distributed` take NCCL as available, with this class as its backend."""
     c10d = torch.distributed.distributed_c10d
     # Splitting a communicator only saves time, and takes methods that gloo lacks.
     replace(c10d, {"_NCCL_AVAILABLE": True, "_get_split_source": lambda *arguments: None})
     replace(c10d, {"default_pg_nccl_timeout": c10d.default_pg_timeout / 3})
     provided = vars(_private("_C._distributed_c10d"))
-    provided["_hash_tensors"] = lambda tensors: hash(tuple(tuple(each.flatten().tolist()) for each in tensors))
-    newer = ("ProcessGroupNCCL2", "ProcessGroupNCCLLazy") if hasattr(c10d, "_create_nccl2_process_group") else ()
+    provided["_hash_tensors"] = _hash_tensors
+    class_names = ["ProcessGroupNCCL"]
+    if hasattr(c10d, "_create_nccl2_process_group"):
+        class_names += ["ProcessGroupNCCL2", "ProcessGroupNCCLLazy"]
     for module in (c10d, torch.distributed, _private("_C._distributed_c10d")):
-        vars(module).update(dict.fromkeys(("ProcessGroupNCCL", *newer), backend_class))
+        vars(module).update(dict.fromkeys(class_names, backend_class))
+
+
+def _hash_tensors(tensors: list[Any]) -> int:
+    return hash(tuple(tuple(tensor.flatten().tolist()) for tensor in tensors))
 
 
 def new_gloo(store: Any, rank: int, size: int, options: Any) -> Any:
+    """Make a gloo backend from the options that were meant for NCCL."""
     gloo = torch.distributed.ProcessGroupGloo(store, rank, size, timeout=options._timeout)
-    gloo.options.global_ranks_in_group, gloo.options.group_name = options.global_ranks_in_group, options.group_name
+    gloo.options.global_ranks_in_group = options.global_ranks_in_group
+    gloo.options.group_name = options.group_name
     return gloo
 
 
 def gloo_for_host(group: Any, device: Any) -> Any:
-    """A group that takes CPU tensors, over the connections that `group` has for that device."""
+    """Return a group that takes CPU tensors, over the connections that `group` has for that device."""
     if device.type not in [each.type for each in _private("_device_types", group)]:
         return group
     stand_in = torch.distributed.ProcessGroup(torch.distributed.HashStore(), group.rank(), group.size())
@@ -242,13 +275,14 @@ def gloo_for_host(group: Any, device: Any) -> Any:
 def provide_batches(
     serves: Callable[[Any, Any], bool], start: Callable[[Any], None], end: Callable[[Any], Any]
 ) -> None:
-    """For the groups and devices that `serves` is true of."""
-    group_class, card = torch.distributed.ProcessGroup, torch.device("cuda")
+    """Call `start` and `end` around a batch of collectives, for the groups and devices that `serves` is true of."""
+    group_class = torch.distributed.ProcessGroup
+    card = torch.device("cuda")
     for name, ours in (("_start_coalescing", start), ("_end_coalescing", end)):
-        stock = _private(name, group_class)
+        original = _private(name, group_class)
 
-        def choose(group: Any, device: Any, ours: Any = ours, stock: Any = stock) -> Any:
-            return ours(group) if serves(group, device) else stock(group, device)
+        def choose(group: Any, device: Any, ours: Any = ours, original: Any = original) -> Any:
+            return ours(group) if serves(group, device) else original(group, device)
 
         setattr(group_class, name, choose)
 
@@ -260,7 +294,7 @@ def provide_batches(
 
 
 def replace_split_group(split: Callable[..., Any]) -> None:
-    """`split` gets torch's own function first."""
+    """Replace `split_group` with `split`, which gets torch's own function as its first argument."""
     distributed = torch.distributed
     ours = functools.partial(split, distributed.distributed_c10d.split_group)
     for module in (distributed, distributed.distributed_c10d, distributed.device_mesh):
@@ -268,13 +302,17 @@ def replace_split_group(split: Callable[..., Any]) -> None:
 
 
 def finished_work(result: list[Any], devices: list[Any] | None = None) -> Any:
-    """Waiting for it makes the waiter's streams wait for those that are current now, on `devices`."""
+    """Return a `Work` that has already finished with this result.
+
+    Waiting for it makes the waiter's streams wait for those that are current now, on `devices`.
+    """
     future = torch.futures.Future(devices=devices)
     future.set_result(result)
     return _private("_C._distributed_c10d._create_work_from_future")(future)
 
 
 def boxed_sum() -> Any:
+    """Return `ReduceOp.SUM` as a c10d operator takes it."""
     return torch.classes.c10d.ReduceOp()
 
 
@@ -283,24 +321,25 @@ def is_dense(tensor: Any) -> bool:
 
 
 def is_contiguous_somehow(tensor: Any) -> bool:
+    """Say whether a tensor is contiguous in any memory format."""
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
     return any(tensor.is_contiguous(memory_format=each) for each in formats)
 
 
 def on_host(tensor: Any) -> Any:
-    """A CPU tensor over the same bytes. It is valid only while `tensor` lives."""
+    """Return a CPU tensor over the same bytes. It is valid only while `tensor` lives."""
     if not tensor.numel():
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
     if not tensor.untyped_storage().nbytes():
         raise RuntimeError("an illegal memory access was encountered: the tensor's storage has been freed")
-    host = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
-        borrow_on_host(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
+    host = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    host.set_(borrow_on_host(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride())
     if tensor.is_conj() or tensor.is_neg():
         copy_lazy_flags(tensor, host)
     return host
 
 
 def aten_operator(name: str, namespace: str = "aten") -> Any:
+    """Return the overload with a name such as "add.Tensor"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
