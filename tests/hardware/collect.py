@@ -9,7 +9,7 @@ HERE = Path(__file__).parent
 
 
 def _recorders(out):
-    """The card's answers. In `recordings/`, a test compares the simulation with them."""
+    """Return the commands that record a card's answers. In `recordings/`, a test compares the simulation with them."""
     import torch
 
     if not (torch.version.cuda and torch.cuda.device_count()):
@@ -22,7 +22,8 @@ def _recorders(out):
 
 
 def main(folder="hardware-report"):
-    if missing := [name for name in ("torch", "pytest_hwmatrix") if importlib.util.find_spec(name) is None]:
+    missing = [name for name in ("torch", "pytest_hwmatrix") if importlib.util.find_spec(name) is None]
+    if missing:
         sys.exit(
             f"This needs torch and the plugin in {sys.executable}, which lacks {' and '.join(missing)}. "
             "Run `pip install . tox` where your torch is, or set PYTHON_WITH_TORCH to that interpreter."

@@ -15,10 +15,13 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from outcomes import raised
+
 DTYPES = ("float32", "float16", "bfloat16", "float64", "complex64", "int64", "int32", "uint8", "bool")
 
 
 def work(shard, shards, log):
+    """Probe this shard's operators that the log does not have yet, and append a line of JSON for each outcome."""
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.utils import _pytree as tree
@@ -27,6 +30,8 @@ def work(shard, shards, log):
     warnings.simplefilter("ignore")
 
     class Culprit(TorchDispatchMode):
+        """Notes the first of torch's own operators that raises."""
+
         name = None
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -40,6 +45,8 @@ def work(shard, shards, log):
         return [leaf for leaf in tree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
     def signature(call):
+        """Return a text that tells one call of an operator from another, in the same way on every machine."""
+
         def word(leaf):
             if isinstance(leaf, torch.Tensor):
                 return f"{str(leaf.dtype)[6:]}{list(leaf.shape)}{'' if leaf.is_cuda else '@cpu'}"
@@ -58,9 +65,10 @@ def work(shard, shards, log):
             torch.cuda.synchronize()
             return {"gives": result}
         except BaseException as error:
-            return {"raises": type(error).__name__, "message": str(error).strip().partition("\n")[0][:140]}
+            return raised(error)
 
     def changed(call, change):
+        """Return a copy of a call in which `change(position, tensor)` has replaced each tensor."""
         leaves, spec = tree.tree_flatten(call)
         return tree.tree_unflatten(
             [change(n, x.detach().clone()) if isinstance(x, torch.Tensor) else x for n, x in enumerate(leaves)], spec
@@ -76,6 +84,7 @@ def work(shard, shards, log):
         return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x.mT.contiguous().mT
 
     def under(switch, op, call, backward):
+        """Return the outcome of a call while `switch` is on, with the operator that raised, if one did."""
         args, kwargs = changed(
             call, lambda n, x: x.requires_grad_() if backward and n == 0 and x.is_floating_point() else x
         )
@@ -95,6 +104,7 @@ def work(shard, shards, log):
         return found | {"in": culprit.name} if "raises" in found else found
 
     def calls_of(op, dtype, most):
+        """Return at most `most` of an operator's sample calls, by signature."""
         try:
             samples = list(itertools.islice(op.sample_inputs("cuda", dtype), 48))
         except BaseException:
@@ -107,14 +117,12 @@ def work(shard, shards, log):
         # The largest first, and then those with the most tensors.
         order = sorted(calls, key=lambda key: (-max([t.ndim for t in tensors(calls[key])] or [0]), key))
         busiest = sorted(calls, key=lambda key: (-len(tensors(calls[key])), key))
-        return {
-            key: calls[key]
-            for key in itertools.islice(
-                dict.fromkeys(itertools.chain(*zip(order, busiest, order[::-1], strict=False))), most
-            )
-        }
+        in_turns = itertools.chain(*zip(order, busiest, order[::-1], strict=False))
+        chosen = list(dict.fromkeys(in_turns))[:most]
+        return {key: calls[key] for key in chosen}
 
     def probes(op):
+        """Yield the kind, the key and the function of each probe of an operator."""
         for name in DTYPES:
             for key, call in calls_of(op, getattr(torch, name), 1).items():
                 yield "dtype", key, lambda: outcome(lambda: run(op, call))
@@ -134,7 +142,9 @@ def work(shard, shards, log):
             )
         for key, call in calls.items():
             places = [n for n, x in enumerate(tree.tree_leaves(call)) if isinstance(x, torch.Tensor) and x.is_cuda]
-            for place in places[:5] if len(places) > 1 else ():
+            if len(places) < 2:
+                continue
+            for place in places[:5]:
                 yield (
                     "mixed",
                     f"{key} with {place} on the host",
@@ -161,9 +171,12 @@ def main(path, workers="1", every="1"):
         log = folder / str(number)
         log.touch()
         command = [sys.executable, __file__, "--work", str(number * int(every)), str(int(workers) * int(every)), log]
-        size = -1
-        while size < (size := log.stat().st_size) and subprocess.run(command).returncode:
-            pass
+        # A worker whose context has died is started again, for as long as each gets further than the last.
+        while True:
+            size_before = log.stat().st_size
+            has_finished = subprocess.run(command).returncode == 0
+            if has_finished or log.stat().st_size == size_before:
+                break
         return [json.loads(line) for line in log.read_text().splitlines()]
 
     table = {}
@@ -176,4 +189,7 @@ def main(path, workers="1", every="1"):
 
 
 if __name__ == "__main__":
-    work(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]) if sys.argv[1] == "--work" else main(*sys.argv[1:])
+    if sys.argv[1] == "--work":
+        work(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    else:
+        main(*sys.argv[1:])

@@ -34,4 +34,5 @@ class TestTwoRanksOnOneCard(cuda_cases.OnTwoCards):
     def test_parallel_training_and_the_smoke_test(self, new_cards):
         cards = new_cards().write("test_it.py", inner_suite("on_one_card"))
         run = cards.pytest("--hw-ranks-per-device=4", "--hw-smoke", "--hw-backends=cuda")
-        assert (run.status, "with ranks that share a device" in run.stdout) == (0, True), run
+        assert run.status == 0, run
+        assert "with ranks that share a device" in run.stdout, run

@@ -30,7 +30,8 @@ def test_a_dtype_that_is_listed_multiplies_matrices(hw_device, hw_dtype):
 @pytest.mark.requires_backend("cuda", "rocm")
 def test_the_inventory_agrees_with_torch_and_a_bare_cuda_is_the_tests_device(hw_device, hw_inventory):
     found, properties = device_of(hw_inventory, hw_device), torch.cuda.get_device_properties(hw_device)
-    assert (found.name, found.memory_bytes) == (properties.name, properties.total_memory)
+    assert found.name == properties.name
+    assert found.memory_bytes == properties.total_memory
     assert str(torch.ones(1, device="cuda").device) == hw_device
 
 

@@ -119,7 +119,8 @@ def test_mistakes_fail_as_on_hardware(hw_devices):
 def test_a_bare_storage_can_be_made_and_resized(hw_device):
     tensor = torch.ones(2, device=hw_device)
     assert str(torch.UntypedStorage(4, device=hw_device).device) == hw_device
-    assert (tensor.untyped_storage().resize_(64).nbytes(), tensor.tolist()) == (64, [1, 1])
+    assert tensor.untyped_storage().resize_(64).nbytes() == 64
+    assert tensor.tolist() == [1, 1]
 
 
 def test_the_device_has_a_generator_of_its_own(hw_device):
@@ -158,7 +159,5 @@ def test_isolated(hw_device):
 def test_distributed(hw_rank):
     model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).to(hw_rank.device))
     model(torch.full((1,), 2.0 * hw_rank.rank, device=hw_rank.device)).sum().backward()
-    assert (hw_rank.collective, model.module.weight.grad.item()) == (
-        "nccl" if model.module.weight.is_cuda else "gloo",
-        1,
-    )
+    assert hw_rank.collective == ("nccl" if model.module.weight.is_cuda else "gloo")
+    assert model.module.weight.grad.item() == 1

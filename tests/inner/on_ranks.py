@@ -58,7 +58,8 @@ def test_point_to_point(hw_rank):
 @nccl
 def test_what_nccl_refuses(hw_rank):
     ones = torch.ones(2, 2, device=hw_rank.device)
-    assert (dist.get_backend(), dist.is_nccl_available()) == ("nccl", True)
+    assert dist.get_backend() == "nccl"
+    assert dist.is_nccl_available()
     if dist.group.WORLD.bound_device_id is None:  # from torch 2.16 on, every group is bound
         dist.all_reduce(ones.to(1 - ones.device.index))
     bound = dist.new_group(device_id=ones.device)
@@ -144,7 +145,8 @@ def test_a_distributed_checkpoint(hw_rank, same_model):
 
 def test_an_accelerator_of_its_own(hw_rank, same_model):
     accelerator = pytest.importorskip("accelerate").Accelerator()
-    assert (accelerator.device, accelerator.num_processes) == (torch.device(hw_rank.device), 2)
+    assert accelerator.device == torch.device(hw_rank.device)
+    assert accelerator.num_processes == 2
     model = step(accelerator.prepare(same_model), torch.full((1, 4), 1.0 + hw_rank.rank, device=hw_rank.device))
     one, other = accelerator.gather(model.module[0].weight.detach()[None])
     assert torch.equal(one, other)

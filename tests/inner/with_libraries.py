@@ -53,7 +53,8 @@ def test_pipeline(saved, device):
 def test_torch_device():
     from transformers.testing_utils import backend_device_count, torch_device
 
-    assert (torch_device, backend_device_count(torch_device)) == (KIND, 1)
+    assert torch_device == KIND
+    assert backend_device_count(torch_device) == 1
 
 
 def test_kernels_from_the_hub_are_a_limit():

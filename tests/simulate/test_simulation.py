@@ -8,13 +8,15 @@ ON_DEVICE = inner_suite("on_device")
 
 def test_ordinary_code_on_every_index(project):
     run = project.write("test_it.py", ON_DEVICE).pytest("--hw-simulate=npu:2", "--hw-each-device", "-W", "error")
-    assert (run.status, run.row("npu (simulated)")) == (0, [34, 0, 0, 0, 0]), run
+    assert run.status == 0, run
+    assert run.row("npu (simulated)") == [34, 0, 0, 0, 0], run
 
 
 def test_ranks(project):
     project.write("test_it.py", inner_suite("on_ranks"))
     run = project.pytest("--hw-simulate=npu:2", "-k", "npu")
-    assert (run.status, run.row("npu (simulated)")[0] >= 9) == (0, True), run
+    assert run.status == 0, run
+    assert run.row("npu (simulated)")[0] >= 9, run
 
 
 @pytest.mark.parametrize(
@@ -25,7 +27,8 @@ def test_every_name(project, name):
     run = project.write("test_it.py", ON_DEVICE).pytest(
         f"--hw-simulate={name}:2", "-k", "transformer or mistakes or api", *options
     )
-    assert (run.status, run.row(f"{name} (simulated)")) == (0, [3, 0, 0, 0, 0]), run
+    assert run.status == 0, run
+    assert run.row(f"{name} (simulated)") == [3, 0, 0, 0, 0], run
 
 
 @needs("transformers", "accelerate")
@@ -58,7 +61,8 @@ def test_it_is_never_evidence(project, machine):
     assert all("simulated" in project.read(f"run.{kind}") for kind in ("json", "md", "html"))
     assert project.hwmatrix("merge", "run.json", "--strict").status == 1
     promised = project.pytest("--hw-simulate=npu", "--hw-expect=npu")
-    assert (promised.status, promised.cases) == (1, {})
+    assert promised.status == 1
+    assert promised.cases == {}
     assert not (machine.folder / "cache").exists()
 
 
