@@ -10,7 +10,7 @@ from harness import needs
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.words import format_size, parse_size
 from pytest_hwmatrix._settings import Settings, resolve
-from pytest_hwmatrix._simulate.activate import parse_simulation
+from pytest_hwmatrix._simulate.request import parse_simulation
 from pytest_hwmatrix._vendors.lookup import vendor_of
 from pytest_hwmatrix._vendors.nvidia import cuda_visible
 
