@@ -151,6 +151,8 @@ class Server:
         # A fork of this process could not adopt the server's orphans.
         if not (is_plain_python and is_like_the_server and os.getpid() == self._owner):
             return _real_fork_exec(*arguments)
+        if _shadows_a_module(Path(folder, rest[0])):
+            return _real_fork_exec(*arguments)
         descriptors = {number: number if given == -1 else given for number, given in enumerate((stdin, stdout, stderr))}
         descriptors |= {number: number for number in kept if number != errors}
         umask = os.umask(0)
@@ -163,6 +165,11 @@ class Server:
         with self._lock, _adopting_orphans():
             self._connection.sendmsg([marshal.dumps(tuple(request))], [rights])
             return int(self._connection.recv(32))
+
+
+def _shadows_a_module(script):
+    """Tell whether a file beside the script is named like a standard module, which a fork may have loaded already."""
+    return script.is_file() and any(sibling.stem in sys.stdlib_module_names for sibling in script.parent.glob("*.py"))
 
 
 def _fixed_variables(environment):
