@@ -10,8 +10,13 @@ from typing import Any, NamedTuple
 
 from pytest_hwmatrix._model.errors import InputError
 
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
+
 
 class Settings(NamedTuple):
+    """A run's options, each named as in `OPTIONS`, which says what it means."""
+
     backends: tuple[str, ...] = ()
     each_device: bool = False
     only: str | None = None
@@ -40,31 +45,41 @@ class Settings(NamedTuple):
 
     @property
     def runner_name(self) -> str:
+        """This runner's name in reports: the one given, or else the planned machine's, or else the host's."""
         import socket
 
-        planned = self.plan and os.path.splitext(os.path.basename(self.plan))[0]
-        return self.runner or planned or socket.gethostname()
+        planned_machine = os.path.splitext(os.path.basename(self.plan or ""))[0]
+        return self.runner or planned_machine or socket.gethostname()
 
     @property
     def needs_inventory(self) -> bool:
-        """Whether or not any test uses the plugin."""
+        """Whether the options call for the inventory even if no test uses the plugin."""
         covers_all_tests = self.report or self.only or self.default_backend or self.device_param or self.known
         return bool(self.expect or self.smoke or self.plan or self.simulate or covers_all_tests)
 
 
 def _lines(value: Any) -> tuple[str, ...]:
+    """Return the lines of a value, or of a list of values, stripped and without the blank ones."""
     entries = value if isinstance(value, list) else [value]
-    return tuple(line.strip() for entry in entries for line in str(entry).splitlines() if line.strip())
+    lines: list[str] = []
+    for entry in entries:
+        lines += map(str.strip, str(entry).splitlines())
+    return tuple(filter(None, lines))
 
 
 def output_paths(value: Any) -> tuple[str, ...]:
-    """A comma after a format's extension ends a path. Any other belongs to it."""
+    """Split a value into the paths of reports.
+
+    A comma after a format's extension ends a path. Any other belongs to it.
+    """
     return _lines([re.sub(r"(?i)(\.json|\.md|\.html) *,", "\\1\n", line) for line in _lines(value)])
 
 
-def _without_notes(value: Any) -> Any:
-    """An ini file keeps a comment that follows a value."""
-    return re.sub(r"(?m)(?<=\s)#(?: .*)?$", "", value) if isinstance(value, str) else value
+def _without_comments(value: Any) -> Any:
+    """Drop the comments that follow a value, which the parser of an ini file keeps."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"(?m)(?<=\s)#(?: .*)?$", "", value)
 
 
 def _text(value: Any) -> str:
@@ -72,27 +87,37 @@ def _text(value: Any) -> str:
 
 
 def _words(value: Any) -> tuple[str, ...]:
+    """Split a value at commas and spaces, and drop repeats."""
     return tuple(dict.fromkeys(_text(value).replace(",", " ").split()))
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    return _words(_text(value).lower())
+    return _words(_lower_case_text(value))
+
+
+def _lower_case_text(value: Any) -> str:
+    return _text(value).lower()
 
 
 def _switch(value: Any) -> bool:
-    return _one_of("1", "true", "yes", "on", "0", "false", "no", "off")(value) in ("1", "true", "yes", "on")
+    parse = _one_of(*_ON, *_OFF)
+    return parse(value) in _ON
 
 
 def _one_of(*choices: str) -> Callable[[Any], str]:
+    """Make a parser that accepts only these words, in upper or lower case."""
+
     def parse(value: Any) -> str:
-        if _text(value).lower() not in choices:
+        word = _lower_case_text(value)
+        if word not in choices:
             raise InputError(f"should be one of {', '.join(choices)}")
-        return _text(value).lower()
+        return word
 
     return parse
 
 
 def seconds(value: Any) -> float:
+    """Parse a timeout."""
     try:
         if 0 < float(value) <= 10**6:
             return float(value)
@@ -102,13 +127,16 @@ def seconds(value: Any) -> float:
 
 
 def positive_count(value: Any) -> int:
+    """Parse a whole number of 1 or more."""
     text = _text(value)
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
+    if not re.fullmatch("[0-9]{1,9}", text) or int(text) == 0:
         raise InputError("should be a whole number, 1 or more")
     return int(text)
 
 
 class Option(NamedTuple):
+    """One option, from which its flag, its variable and its ini setting are all derived."""
+
     name: str
     parse: Callable[[Any], Any]
     #: None for a switch.
@@ -132,6 +160,7 @@ class Option(NamedTuple):
 
 
 def _choice(name: str, choices: str, meaning: str) -> Option:
+    """Make an option that takes one of a few words, which `choices` separates by bars."""
     return Option(name, _one_of(*choices.split("|")), choices, meaning)
 
 
@@ -156,7 +185,7 @@ OPTIONS = (
     Option("lock_dir", _text, "DIR", "where device leases are kept"),
     Option("lock_timeout", seconds, "SECONDS", "how long a test waits for its devices (default: 1800)"),
     _choice("start_method", "auto|spawn", "spawn starts every rank afresh; auto forks where that is safe"),
-    Option("default_backend", lambda value: _text(value).lower(), "B", "run the unmarked tests on B"),
+    Option("default_backend", _lower_case_text, "B", "run the unmarked tests on B"),
     Option("device_param", _words, "NAME", "a parameter of the suite's own that names a case's device", repeats=True),
     _choice("on_untouched", "report|fail", "what a pass gets that never used its accelerator (default: report)"),
     Option("known", _text, "FILE", "the list of known failures"),
@@ -165,39 +194,60 @@ OPTIONS = (
     Option("extra_backends", _names, "LIST", "backend names beyond the built-in table", ini_only=True),
 )
 
+#: The options whose value is a path.
 _PATHS = ("cache_dir", "lock_dir", "known")
+
+
+class _GivenValue(NamedTuple):
+    """An option's value as the user gave it."""
+
+    #: The flag, variable or ini setting that it came from.
+    label: str
+    raw: Any
+    #: The folder that a relative path starts from. It is empty for the working directory.
+    folder: str = ""
 
 
 def resolve(
     flags: Mapping[str, Any], environment: Mapping[str, str], ini: Mapping[str, Any], ini_folder: str = ""
 ) -> Settings:
-    """`flags` and `ini` are keyed by ini name. Paths are made absolute, as tests may change directory."""
+    """Make the settings from flags, variables and the ini file, in that order of precedence.
+
+    `flags` and `ini` are keyed by ini name. Raises `InputError` for a bad value.
+    """
     values = {}
     for option in OPTIONS:
-        sources = (
-            (option.flag, flags.get(option.ini), ""),
-            (option.variable, None if option.ini_only else environment.get(option.variable) or None, ""),
-            (option.ini, None if ini.get(option.ini) in ("", []) else _without_notes(ini.get(option.ini)), ini_folder),
-        )
-        for label, raw, base in sources:
-            if raw is None:
-                continue
-            try:
-                value = option.parse(raw)
-            except InputError as error:
-                raise InputError(f"{label} {error}; got {raw!r}.") from None
-            if option.name in _PATHS and value:
-                value = os.path.abspath(os.path.join(base, os.path.expanduser(value)))
-            if value != "":
-                values[option.name] = value
-            break
+        if flags.get(option.ini) is not None:
+            given = _GivenValue(option.flag, flags[option.ini])
+        elif not option.ini_only and environment.get(option.variable):
+            given = _GivenValue(option.variable, environment[option.variable])
+        elif ini.get(option.ini) not in (None, "", []):
+            given = _GivenValue(option.ini, _without_comments(ini[option.ini]), ini_folder)
+        else:
+            continue
+        value = _parse(option, given)
+        if value != "":
+            values[option.name] = value
     return Settings(**values)
 
 
+def _parse(option: Option, given: _GivenValue) -> Any:
+    """Parse an option's value. A path is made absolute, since tests may change directory."""
+    try:
+        value = option.parse(given.raw)
+    except InputError as error:
+        raise InputError(f"{given.label} {error}; got {given.raw!r}.") from None
+    if option.name in _PATHS and value:
+        return os.path.abspath(os.path.join(given.folder, os.path.expanduser(value)))
+    return value
+
+
 def report_paths(flags: Mapping[str, Any], environment: Mapping[str, str], ini: Any) -> tuple[str, ...]:
-    """The one setting that is wanted even if the others are bad."""
-    return output_paths(flags.get("hw_report") or environment.get("HWMATRIX_REPORT") or _without_notes(ini) or [])
+    """Resolve only the paths of reports, which are wanted even if other settings are bad."""
+    raw = flags.get("hw_report") or environment.get("HWMATRIX_REPORT") or _without_comments(ini)
+    return output_paths(raw or [])
 
 
 def from_environment() -> Settings:
+    """Make the settings from the HWMATRIX_* variables alone."""
     return resolve({}, os.environ, {})

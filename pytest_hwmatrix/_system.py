@@ -29,13 +29,16 @@ LOOPBACK_INTERFACE = {"win32": None, "darwin": "lo0"}.get(NAME, "lo")
 #: Without it, Windows turns each "\n" that is written into "\r\n".
 O_BINARY: int = getattr(os, "O_BINARY", 0)
 O_NOCTTY: int = getattr(os, "O_NOCTTY", 0)
-#: Opens neither a link nor a pipe that someone has put in a file's place.
+#: These flags open neither a link nor a pipe that someone has put in a file's place.
 O_SAFE_READ: int = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 _PAUSES_WHILE_IN_USE = (0.001, 0.004, 0.015, 0.03, 0.05, 0.1)
 
 
 def retry_while_in_use(change: Callable[[], object]) -> None:
-    """Windows refuses to remove or replace a file that is open, be it for a moment in a virus scanner."""
+    """Call a function that changes a file, and retry for a moment while that is denied.
+
+    Windows won't remove or replace a file that is open, even if only briefly in a virus scanner.
+    """
     for pause in _PAUSES_WHILE_IN_USE:
         with contextlib.suppress(PermissionError):
             change()
@@ -45,15 +48,18 @@ def retry_while_in_use(change: Callable[[], object]) -> None:
 
 
 def remove_file(path: "os.PathLike[str]") -> None:
+    """Remove a file, if it exists."""
     with contextlib.suppress(FileNotFoundError):
         retry_while_in_use(lambda: os.unlink(path))
 
 
 def shared_temporary_folder() -> str:
-    """One for all users of the host. On Windows, each has their own."""
+    """Return a temporary folder that all users of the host share. On Windows, each has their own."""
     import tempfile
 
-    return "/tmp" if sys.platform != "win32" and os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    if sys.platform != "win32" and os.access("/tmp", os.W_OK):
+        return "/tmp"
+    return tempfile.gettempdir()
 
 
 def let_everyone_read(descriptor: int) -> None:
@@ -62,9 +68,10 @@ def let_everyone_read(descriptor: int) -> None:
 
 
 def path_for_narrow_open(path: str) -> str | bytes:
-    """For C++ that hands a path to `open`, which Windows reads in its code page and not as UTF-8.
+    """Return a form of the path that works in C++ code which hands it to `open`.
 
-    The file's folder must exist, and its own name must be ASCII.
+    Windows reads such a path in its code page, and not as UTF-8. The file's folder must exist, and its own name must be
+    ASCII.
     """
     if sys.platform != "win32" or path.isascii():
         return path
@@ -80,24 +87,28 @@ def path_for_narrow_open(path: str) -> str | bytes:
 
 # Sockets
 
-#: Then a process that exits resets its connections, and that discards what its peers have not yet read.
+#: Over TCP, a process that exits resets its connections, and that discards what its peers have not yet read.
 SOCKETS_ARE_TCP = NAME == "win32" or not hasattr(_socket, "socketpair")
 _CONNECT_TIMEOUT = 60.0
 
 
 def socket_pair() -> tuple[_socket.socket, _socket.socket]:
-    """Not by `socket.socketpair`, whose own TCP pair goes through names that tests mock."""
+    """Return two sockets that are connected to each other.
+
+    `socket.socketpair` won't do, since its own TCP pair goes through names that tests mock.
+    """
     if sys.platform != "win32" and not SOCKETS_ARE_TCP:
         return _socket.socketpair()
     with contextlib.closing(_socket.socket()) as listener:
         listener.settimeout(_CONNECT_TIMEOUT)
         listener.bind(("127.0.0.1", 0))
         listener.listen()
-        one = _socket.socket()
-        one.connect(listener.getsockname())
+        client = _socket.socket()
+        client.connect(listener.getsockname())
         handle, address = listener._accept()  # type: ignore[attr-defined]
-    pair = one, _socket.socket(fileno=handle)
-    if address != one.getsockname():
+    server = _socket.socket(fileno=handle)
+    pair = (client, server)
+    if address != client.getsockname():
         for end in pair:
             end.close()
         raise ConnectionError(f"another process has connected to our port, from {address}")
@@ -107,6 +118,7 @@ def socket_pair() -> tuple[_socket.socket, _socket.socket]:
 
 
 def keep_from_children(connection: _socket.socket) -> None:
+    """Keep the processes that this one starts from inheriting a socket."""
     if sys.platform == "win32":
         os.set_handle_inheritable(connection.fileno(), False)
     else:
@@ -122,7 +134,10 @@ def start_python(
     environment: Mapping[str, str] | None,
     **streams: Any,
 ) -> "Popen[bytes]":
-    """Out of reach of the terminal's Ctrl-C. It gets the connections by calling `given_socket`, in their order."""
+    """Start an interpreter that the terminal's Ctrl-C does not reach.
+
+    It gets the connections by calling `given_socket`, in their order.
+    """
     import subprocess
 
     if sys.platform != "win32":
@@ -136,18 +151,22 @@ def start_python(
         )
     # A venv's python.exe only starts the real one, whose pid we need. multiprocessing goes round it in the same way.
     real_python = sys._base_executable  # type: ignore[attr-defined, unused-ignore]  # seen for win32 alone
-    venv = {} if real_python == sys.executable else {"__PYVENV_LAUNCHER__": sys.executable}
+    variables = dict(os.environ if environment is None else environment)
+    if real_python != sys.executable:
+        variables["__PYVENV_LAUNCHER__"] = sys.executable
     process = subprocess.Popen(
         [real_python, *arguments],
-        env={**(os.environ if environment is None else environment), **venv},
+        env=variables,
         stdin=subprocess.PIPE,
         creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
         **streams,
     )
     assert process.stdin is not None
     try:
-        with process.stdin:  # an inherited handle need not work as a socket
-            process.stdin.writelines(each.share(process.pid).hex().encode() + b"\n" for each in connections)
+        # An inherited handle need not work as a socket, so each is shared through stdin.
+        with process.stdin:
+            shares = (connection.share(process.pid) for connection in connections)
+            process.stdin.writelines(share.hex().encode() + b"\n" for share in shares)
     except OSError:
         if process.poll() is None:  # otherwise, its exit status tells the story
             raise
@@ -155,7 +174,7 @@ def start_python(
 
 
 def given_socket(descriptor: str) -> _socket.socket:
-    """The next of the connections that `start_python` was given. `descriptor` is its number in the parent."""
+    """Return the next of the connections that `start_python` was given. `descriptor` is its number in the parent."""
     if sys.platform == "win32":
         return _socket.socket(fileno=bytes.fromhex(sys.stdin.readline()))
     return _socket.socket(fileno=int(descriptor))
@@ -168,19 +187,20 @@ def leave_parent() -> None:
 
 
 def wait_until_left(process: "Popen[bytes]", in_each_fork: Callable[[], None]) -> None:
-    """For the parent of a process that calls `leave_parent`."""
+    """Wait until a child has called `leave_parent`, and have every later fork of this process call `in_each_fork`."""
     if sys.platform != "win32":
         process.wait()
         os.register_at_fork(after_in_child=in_each_fork)
 
 
 def call_in_each_fork(function: Callable[[], None]) -> None:
+    """Have every later fork of this process call the function."""
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=function)
 
 
 def has_lost_parent(parent: int) -> bool:
-    """Windows goes on naming a dead parent."""
+    """Whether this process's parent has died. This is never so on Windows, which goes on naming a dead parent."""
     return sys.platform != "win32" and os.getppid() != parent
 
 
@@ -198,23 +218,29 @@ def pid_namespace() -> str:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores on which this process may run."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 # Signals
 
-#: 0 where there is none. Trainers claim SIGUSR1 and SIGUSR2 for schedulers, so a real-time signal is preferred.
+#: The signal that makes a process print its stacks, or 0 where there is none.
+#: Trainers claim SIGUSR1 and SIGUSR2 for schedulers, so a real-time signal is preferred.
 DUMP_SIGNAL: int = 0
 if sys.platform != "win32" and hasattr(faulthandler, "register"):
     DUMP_SIGNAL = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 
 
 def dump_stacks_on_signal(descriptor: int) -> None:
+    """Have `DUMP_SIGNAL` write the stacks of all threads to this descriptor."""
     if sys.platform != "win32" and DUMP_SIGNAL:
         faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
 
 
 def signal_main_thread(ident: int, number: int) -> None:
+    """Deliver a signal to the main thread, whose id is `ident`."""
     if sys.platform == "win32":
         import _thread
 
@@ -242,14 +268,15 @@ class Descendants:
             import win32job
 
             # The job ends its processes when this one ends, even if it is killed.
-            self._job, kind = win32job.CreateJobObject(None, ""), win32job.JobObjectExtendedLimitInformation
+            self._job = win32job.CreateJobObject(None, "")
+            kind = win32job.JobObjectExtendedLimitInformation
             limits = win32job.QueryInformationJobObject(self._job, kind)
             limits["BasicLimitInformation"]["LimitFlags"] |= win32job.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
             win32job.SetInformationJobObject(self._job, kind, limits)
             win32job.AssignProcessToJobObject(self._job, win32api.GetCurrentProcess())
 
     def kill(self, worker: int) -> None:
-        """The worker, and any that `sweep` would not find after its death."""
+        """Kill the worker, and any process that `sweep` would not find after the worker's death."""
         if sys.platform == "linux":
             with contextlib.suppress(ProcessLookupError):
                 os.kill(worker, signal.SIGKILL)
@@ -267,6 +294,7 @@ class Descendants:
             time.sleep(0.005)
 
     def _any_left(self) -> bool:
+        """Reap the descendants that have ended, and return whether any is still running."""
         if sys.platform == "win32":
             return bool(self._pids())
         try:
@@ -280,9 +308,8 @@ class Descendants:
         if sys.platform == "win32":
             import win32job
 
-            return set(win32job.QueryInformationJobObject(self._job, win32job.JobObjectBasicProcessIdList)) - {
-                os.getpid()
-            }
+            members = win32job.QueryInformationJobObject(self._job, win32job.JobObjectBasicProcessIdList)
+            return set(members) - {os.getpid()}
         import psutil
 
         return {process.pid for process in psutil.Process().children(recursive=True)}
@@ -296,39 +323,46 @@ class Descendants:
 
 
 class ChildrenSince:
-    """Whether this process has started another since this was made, told without touching that one."""
+    """Tells whether this process has started another since this was made, without touching that other process."""
 
     def __init__(self) -> None:
-        self._earlier = self._read()
+        self._earlier_faults = _page_faults_of_ended_children()
+        self._earlier_children = _living_children()
 
     def were_started(self) -> bool:
-        (work, living), (earlier_work, earlier_living) = self._read(), self._earlier
-        return work != earlier_work or not living <= earlier_living
+        """Whether a child has ended since, or a new one is running."""
+        if _page_faults_of_ended_children() != self._earlier_faults:
+            return True
+        return not _living_children() <= self._earlier_children
 
-    @staticmethod
-    def _read() -> tuple[int, set[str]]:
-        """The page faults of the children that have ended, which Windows does not keep, and the ids of the others."""
-        work = 0
-        if sys.platform != "win32":
-            import resource
 
-            work = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-        if sys.platform == "linux":  # psutil reads the status of every process on the machine, so it comes last
-            try:
-                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            except ChildProcessError:
-                return work, set()
-            with (
-                contextlib.suppress(OSError),
-                open(f"/proc/self/task/{os.getpid()}/children", encoding="ascii") as listing,
-            ):
-                return work, set(listing.read().split())
-        import psutil
+def _page_faults_of_ended_children() -> int:
+    """Return a number that grows whenever a child has ended. Windows does not keep it."""
+    faults = 0
+    if sys.platform != "win32":
+        import resource
 
-        return work, {str(child.pid) for child in psutil.Process().children()}
+        faults = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+    return faults
+
+
+def _living_children() -> set[str]:
+    """Return the process ids of the children that have not been reaped."""
+    # psutil reads the status of every process on the machine, so the cheaper ways come first.
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return set()
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{os.getpid()}/children", encoding="ascii") as listing:
+            return set(listing.read().split())
+    import psutil
+
+    return {str(child.pid) for child in psutil.Process().children()}
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent dies. Only Linux can."""
     if sys.platform == "linux":
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
