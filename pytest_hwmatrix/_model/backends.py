@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 
-#: Names the backend in every process of a simulated run. One that is not built into torch has none of its quirks then.
+#: The variable that names the simulated backend in every process of a simulated run.
+#: Unless that backend is built into torch, it has none of its vendor's habits then.
 SIMULATION_VARIABLE = "HWMATRIX_SIMULATED_DEVICES"
-#: The mask of such a backend.
+#: The variable that hides devices of a simulated backend that is not built into torch.
 SIMULATED_MASK = "HWMATRIX_SIMULATED_MASK"
 
 
@@ -17,13 +18,18 @@ class BackendSpec(NamedTuple):
     """One row of the table of backends. A backend's habits are methods of its `Vendor`."""
 
     name: str
+    #: What messages call one of its cards, such as "NVIDIA GPU".
     hardware: str
+    #: Its own backend of torch.distributed.
     collective: str | None
     #: What to install, in the words of a skip reason.
     package: str
     #: The vendor's import name; None for backends that are compiled into torch.
     module: str | None = None
+    #: The `Card.vendor` of its cards.
     vendor: str | None = None
+    #: The device type that torch gives it, where that is not its name.
+    device_type: str | None = None
     #: Variables that hide devices. Only the first that is set counts, beside those of `outer_masks`.
     masks: tuple[str, ...] = ()
     #: Those of the masks that a lower layer applies first. The others index what these leave.
@@ -32,15 +38,18 @@ class BackendSpec(NamedTuple):
     nodes: tuple[str, ...] = ()
     #: Its masks list devices, which a process then numbers from 0 in that order. So they can give ranks their cards.
     masks_ranks: bool = False
-    #: The vendor's id, which its bridges and network cards have too, and then those of devices or of classes.
+    #: The vendor's PCI id, followed by the ids of its devices or classes. The vendor's id alone would also match its
+    #: bridges and network cards.
     pci_ids: str = ""
-    #: What the variables start with that could change a probe's answer, and the kernel modules that could.
+    #: The prefixes of the variables that could change a probe's answer.
     prefixes: tuple[str, ...] = ()
+    #: The kernel modules whose versions could change a probe's answer.
     kernel_modules: tuple[str, ...] = ()
-    #: Of a backend that is compiled into torch: the name of that build, and the versions that its machines have.
+    #: The name of the build of torch that it is compiled into, if any.
     build: str | None = None
+    #: The keys of `Inventory.versions` that its machines have, beside torch's own.
     versions: tuple[str, ...] = ()
-    #: The library that lists its cards, read by `_probe/read_<manager>.py`.
+    #: The management library that lists its cards, read by `_probe/read_<manager>.py`.
     manager: str | None = None
     #: That library's Python package. Without one, it is asked wherever there are `nodes`.
     manager_package: str | None = None
@@ -56,7 +65,8 @@ class BackendSpec(NamedTuple):
 
     @property
     def device_string(self) -> str:
-        return "cuda" if self.name == "rocm" else self.name
+        """The string by which torch knows its devices, without an index."""
+        return self.device_type or self.name
 
 
 BACKENDS: dict[str, BackendSpec] = {
@@ -87,6 +97,7 @@ BACKENDS: dict[str, BackendSpec] = {
             "nccl",
             "a ROCm build of torch",
             vendor="amd",
+            device_type="cuda",
             masks=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
             outer_masks=("ROCR_VISIBLE_DEVICES",),
             masks_ranks=True,
@@ -219,36 +230,37 @@ MASK_VARIABLES = tuple(dict.fromkeys(mask for spec in BACKENDS.values() for mask
 
 #: The backend that `requires_nvlink` and NVML speak of.
 NVIDIA = "cuda"
-#: In place of a backend, in the id and the row of the one skipped case of a test for which none is left.
+#: A test for which no backend is left gets one skipped case. This is the backend in that case's id and row.
 NO_BACKEND = "accelerator"
 
 
 def spec_of(name: str) -> BackendSpec:
-    """The table's row, or a neutral one for a backend beyond the table or a simulated one."""
+    """Return a backend's row of the table, or a neutral one if it is simulated or beyond the table."""
     if name in BACKENDS and BACKENDS[name].module is None:
         return BACKENDS[name]
     if os.environ.get(SIMULATION_VARIABLE) == name:
-        return _simulated(name)
+        return _simulated_spec(name)
     return BACKENDS.get(name) or BackendSpec(name, f"{name} device", None, f"the package for {name}")
 
 
 @functools.cache
-def _simulated(name: str) -> BackendSpec:
+def _simulated_spec(name: str) -> BackendSpec:
     hardware = f"simulated {name} device"
     return BackendSpec(name, hardware, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,), masks_ranks=True)
 
 
 def normalise(name: str) -> str:
+    """Return a name that a user has typed, as the table spells it."""
     return name.strip().lower()
 
 
 def meant_by(name: str) -> str:
-    """The backend that people call so by mistake, or else the name itself."""
+    """Return the backend that people call so by mistake, or else the name itself."""
     return next((spec.name for spec in BACKENDS.values() if name in spec.misnomers), name)
 
 
 def check_name(name: str, known: Collection[str]) -> None:
-    """Refuse a name that is neither in the table nor among `known`."""
+    """Raise `InputError` for a name that is neither in the table nor among `known`."""
     if name in BACKENDS or name in known:
         return
     choices = list(dict.fromkeys([*BACKENDS, *known]))
@@ -259,5 +271,8 @@ def check_name(name: str, known: Collection[str]) -> None:
 
 
 def is_nccl(library: str | None) -> bool:
-    """From 2.14 on, torch has several backends over NCCL, and "nccl" stands for one of them."""
+    """Whether a collective library is NCCL.
+
+    From 2.14 on, torch has several backends over NCCL, and "nccl" stands for one of them.
+    """
     return library in ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")

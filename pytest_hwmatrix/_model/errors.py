@@ -9,7 +9,7 @@ from traceback import walk_tb  # bound now, since a test may mock it
 from typing import Any
 
 _OURS = Path(__file__).parents[1]
-#: Gives the exceptions to which one leads on.
+#: A function that lists the exceptions which are chained directly to the given one.
 Links = Callable[[BaseException], list[BaseException]]
 
 
@@ -30,14 +30,18 @@ class IncompatibleError(InputError):
 
 
 def private_attribute(owner: Any, path: str, package: str) -> Any:
-    """`owner.path`, where `path` may have dots, and `package` is the distribution that may drop it."""
-    found = owner
+    """Return `owner.path`, where `path` may have dots.
+
+    Raises `IncompatibleError` if it is gone. `package` is the distribution that it belongs to.
+    """
+    attribute = owner
     try:
         for name in path.split("."):
-            found = getattr(found, name)
+            attribute = getattr(attribute, name)
     except AttributeError:
-        raise IncompatibleError(f"{getattr(owner, '__name__', type(owner).__name__)}.{path}", package) from None
-    return found
+        owner_name = getattr(owner, "__name__", type(owner).__name__)
+        raise IncompatibleError(f"{owner_name}.{path}", package) from None
+    return attribute
 
 
 def is_instance(error: BaseException, *classes: str) -> bool:
@@ -46,8 +50,11 @@ def is_instance(error: BaseException, *classes: str) -> bool:
 
 
 def members_of(error: BaseException) -> tuple[BaseException, ...]:
-    """Of an exception group, which Python 3.10 has only as a backport. Empty for any other exception."""
-    return tuple(getattr(error, "exceptions", ())) if type(error).__name__.endswith("ExceptionGroup") else ()
+    """Return the members of an exception group, and nothing for any other exception."""
+    # Python 3.10 has the class only as a backport, so it is recognised by its name.
+    if not type(error).__name__.endswith("ExceptionGroup"):
+        return ()
+    return tuple(getattr(error, "exceptions", ()))
 
 
 def direct_causes(error: BaseException) -> list[BaseException]:
@@ -71,11 +78,11 @@ def exception_chain(error: BaseException, links: Links = _all_links) -> Iterator
     waiting = [error]
     seen = set()
     while waiting:
-        each = waiting.pop()
-        if id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            waiting.extend(reversed(links(each)))
+        current = waiting.pop()
+        if id(current) not in seen:
+            seen.add(id(current))
+            yield current
+            waiting.extend(reversed(links(current)))
 
 
 def root_causes(
@@ -86,16 +93,22 @@ def root_causes(
     There are none if some part of it, such as one member of a group, does not lead to such an exception.
     """
 
-    def links_above_roots(each: BaseException) -> list[BaseException]:
-        return [] if is_root(each) else links(each)
+    def causes_of(effect: BaseException) -> list[BaseException]:
+        return [] if is_root(effect) else links(effect)
 
-    chain = list(exception_chain(error, links_above_roots))
-    effects: dict[int, list[BaseException]] = {id(each): [] for each in chain}
-    for each in chain:
-        for cause in links_above_roots(each):
-            effects[id(cause)].append(each)
+    chain = list(exception_chain(error, causes_of))
+    effects: dict[int, list[BaseException]] = {id(exception): [] for exception in chain}
+    for effect in chain:
+        for cause in causes_of(effect):
+            effects[id(cause)].append(effect)
+
+    def effects_of(cause: BaseException) -> list[BaseException]:
+        return effects[id(cause)]
+
     roots = list(filter(is_root, chain))
-    explained = {id(each) for root in roots for each in exception_chain(root, lambda cause: effects[id(cause)])}
+    explained: set[int] = set()
+    for root in roots:
+        explained.update(map(id, exception_chain(root, effects_of)))
     return roots if len(explained) == len(chain) else []
 
 
@@ -108,7 +121,7 @@ def message_of(error: BaseException) -> str:
 
 
 def did_you_mean(name: str, choices: "list[str]") -> str:
-    """A suggestion to append to an error about a misspelt name."""
+    """Return a suggestion to append to an error about a misspelt name."""
     import difflib
 
     nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
@@ -116,33 +129,45 @@ def did_you_mean(name: str, choices: "list[str]") -> str:
 
 
 def last_own_place(frames: Iterable[tuple[str, int]], root: Path) -> str | None:
-    """`frames` are (path, line), outermost first."""
-    places = [f"{own}:{line}" for path, line in frames if (own := _within_project(path, root))]
-    return places[-1] if places else None
+    """Return "file:line" of the innermost frame in the user's project. `frames` are (path, line), outermost first."""
+    place = None
+    for path, line in frames:
+        relative_path = _within_project(path, root)
+        if relative_path:
+            place = f"{relative_path}:{line}"
+    return place
 
 
 def modules_passed_by(error: BaseException) -> list[str]:
-    """Of each frame in its traceback, outermost first."""
+    """List the module of each frame in an exception's traceback, outermost first."""
     return [str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__)]
 
 
 def is_raised_by_torch(error: BaseException) -> bool:
-    """By torch's Python, or by compiled code. No `raise` or `assert` of anybody else has worded it."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None:
+    """Whether torch's Python or compiled code has raised it, so that nobody else's `raise` or `assert` worded it."""
+    innermost = error.__traceback__
+    if innermost is None:
         return False
-    is_statement = opcode.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return not is_statement or modules_passed_by(error)[-1].partition(".")[0] == "torch"
+    while innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    instruction = innermost.tb_frame.f_code.co_code[innermost.tb_lasti]
+    if opcode.opname[instruction] != "RAISE_VARARGS":
+        return True
+    package = modules_passed_by(error)[-1].partition(".")[0]
+    return package == "torch"
 
 
 @functools.cache
 def _within_project(path: str, root: Path) -> str | None:
-    """A virtual environment often lies within the root too."""
-    file = Path(os.path.normpath(root / path))
-    if not file.is_relative_to(root) or file.is_relative_to(_OURS) or not path or path.startswith("<"):
+    """Return a frame's path relative to the root, if it is one of the project's own files."""
+    if not path or path.startswith("<"):
         return None
-    inner = file.relative_to(root)
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(inner.parts)
-    return inner.as_posix() if not is_installed and os.path.isfile(file) else None
+    file = Path(os.path.normpath(root / path))
+    if not file.is_relative_to(root) or file.is_relative_to(_OURS):
+        return None
+    relative_path = file.relative_to(root)
+    # A virtual environment often lies within the root too.
+    is_installed = "site-packages" in relative_path.parts or "dist-packages" in relative_path.parts
+    if is_installed or not os.path.isfile(file):
+        return None
+    return relative_path.as_posix()

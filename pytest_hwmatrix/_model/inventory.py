@@ -15,11 +15,11 @@ Evidence = Literal["real", "simulated", "planned"]
 Status = Literal["available", "absent", "broken"]
 #: The kinds of link that are faster than PCIe, with their names.
 FAST_LINKS = {"nvlink": "NVLink", "xgmi": "XGMI", "hccs": "HCCS", "sio": "SIO"}
-# Before it, torch can't abort NCCL's groups together, or gives each pair of ranks a communicator of its own.
+# An older torch can't abort NCCL's groups together, or gives each pair of ranks a communicator of its own.
 OLDEST_TORCH = "2.8"
 # 2.10 can't swap two storages' memory, which resizing one, and so FSDP, needs. 2.11 has not been tried.
 OLDEST_TO_SIMULATE = "2.12"
-# The first whose storages can refuse a read, which is how an unfinished copy to the host shows.
+# This is the first torch whose storages can reject a read, which is how an unfinished copy to the host shows.
 OLDEST_FOR_THE_SHIM = "2.13"
 
 
@@ -47,12 +47,16 @@ class Device:
 
     @property
     def trouble(self) -> str:
+        """The word for a device that has a `problem`."""
         return "busy" if self.busy else "faulty"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
+    """One backend on one machine: whether it works, and on which devices."""
+
     status: Status
+    #: Why it is absent or broken.
     reason: str | None = None
     device_string: str
     #: The devices that computed a checked value.
@@ -70,8 +74,9 @@ class Backend:
 
     @property
     def trouble(self) -> str:
-        """The word for the status "broken"."""
-        return "busy" if self.faulty and all(device.busy for device in self.faulty) else "broken"
+        """The word for a backend whose status is "broken"."""
+        is_only_busy = self.faulty and all(device.busy for device in self.faulty)
+        return "busy" if is_only_busy else "broken"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +131,8 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
+    """A machine's backends, cards and software, as they were probed, simulated or described."""
+
     schema: int = SCHEMA
     evidence: Evidence = "real"
     #: Says so when the inventory was written, not measured.
@@ -148,17 +155,18 @@ class Inventory:
     import_breakers: Mapping[str, str] = empty_mapping()
 
     def backend(self, name: str) -> Backend:
-        """Never raises: a backend that was not found is absent."""
+        """Return the backend of this name. One that was not found is absent."""
         return self.backends.get(name) or Backend(
             status="absent", reason=f"no installed package registers {name} with torch", device_string=name
         )
 
     def present(self) -> list[str]:
-        """The names of the backends that are available or broken, in the table's order."""
+        """List the backends that are available or broken, in the table's order."""
         names = dict.fromkeys([*BACKENDS, *sorted(self.backends)])
         return [name for name in names if name in self.backends and self.backends[name].status != "absent"]
 
     def device_string(self, name: str, index: int) -> str:
+        """Return the string by which torch knows a device of this backend, such as "cuda:1"."""
         prefix = self.backend(name).device_string
         return f"{prefix}:{index}" if spec_of(name).indexed else prefix
 
@@ -168,6 +176,7 @@ class Inventory:
         return self.cards[device.card]
 
     def cards_of(self, name: str) -> list[Card]:
+        """List the cards of this backend's vendor, whether or not torch can use them."""
         return [card for card in self.cards if card.vendor == spec_of(name).vendor]
 
     def is_exclusive(self, name: str) -> bool:
@@ -176,6 +185,7 @@ class Inventory:
         return spec_of(name).exclusive or any(card.compute_mode == "exclusive" for card in cards)
 
     def link(self, one: Device, other: Device) -> Link | None:
+        """Return the link between the cards of two devices, if it is known."""
         if one.card is None or other.card is None:
             return None
         return self._links_by_pair.get(frozenset((one.card, other.card)))
@@ -186,7 +196,7 @@ class Inventory:
 
 
 def known_to_driver(cards: Iterable[Card]) -> list[Card]:
-    """Without those that only the bus shows."""
+    """Leave out the cards that only the PCI bus shows."""
     return [card for card in cards if card.source != "pci"]
 
 
@@ -195,7 +205,9 @@ def lacks_package(inventory: Inventory, name: str) -> bool:
     if inventory.torch_build is None or name == "cpu":
         return False
     build = spec_of(name).build
-    return inventory.torch_build != build if build else inventory.backend(name).loader is None
+    if build:
+        return inventory.torch_build != build
+    return inventory.backend(name).loader is None
 
 
 def why_unusable(faulty: Iterable[Device]) -> str:
@@ -211,6 +223,8 @@ def describe_fault(inventory: Inventory, backend: str, device: Device) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
+    """One process of a distributed test, with its place in the group and its device."""
+
     rank: int
     #: The rank's number on its machine. It is not a device index: use `device`.
     local_rank: int
@@ -223,12 +237,20 @@ class Rank:
 
 
 def is_older(version: str, than: str) -> bool:
-    """By major and minor, so that a release's previews count as that release. An unknown version is not older."""
-    found, oldest = ([int(part) for part in re.findall(r"[0-9]{1,9}", text)[:2]] for text in (version, than))
-    return bool(found) and found < oldest
+    """Whether a version is older than another. An unknown version is not.
+
+    Only the major and minor count, so that a release's previews count as that release.
+    """
+    release = _major_and_minor(version)
+    return bool(release) and release < _major_and_minor(than)
+
+
+def _major_and_minor(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"[0-9]{1,9}", version)[:2]]
 
 
 def age_warning(inventory: Inventory) -> str | None:
+    """Return a warning if the machine's torch is older than we support."""
     version = inventory.versions.get("torch") or ""
     if not is_older(version, OLDEST_TORCH):
         return None

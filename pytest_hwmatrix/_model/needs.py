@@ -37,13 +37,16 @@ _ALIASES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
+    """The hardware and software that one case requires. Reports store this, so its pairs are plain tuples."""
+
     #: None unless `requires_backend` or `requires_arch` names some.
     backends: tuple[str, ...] | None = None
     accelerator: bool = False
     min_gpus: int = 0
     max_gpus: int | None = None
-    #: The least size of the linked group, or 0 for no such requirement.
+    #: How many devices must all be joined by NVLink, or 0 for no such requirement.
     nvlink: int = 0
+    #: How many devices must all have peer access to each other, or 0 for no such requirement.
     p2p: int = 0
     memory_bytes: int = 0
     #: (backend, specifier or glob)
@@ -52,12 +55,12 @@ class Needs:
     dtypes: tuple[tuple[str, bool], ...] = ()
     #: (component, specifier)
     versions: tuple[tuple[str, str], ...] = ()
-    #: As PEP 508 writes them.
+    #: Requirements, as PEP 508 writes them.
     packages: tuple[str, ...] = ()
     #: (backend, reason)
     skips: tuple[tuple[str, str], ...] = ()
     world_size: WorldSize | None = None
-    #: In place of the backend's own library.
+    #: The collective library to use in place of the backend's own.
     collective: str | None = None
 
     @property
@@ -78,21 +81,43 @@ class Needs:
         """Whether the backend's name alone leaves it in the running. `skip_backend` is judged apart."""
         if self.backends is not None and backend not in self.backends:
             return False
-        return backend == NVIDIA if self.nvlink else backend != "cpu" or not self.rules_out_cpu
+        if self.nvlink:
+            return backend == NVIDIA
+        return backend != "cpu" or not self.rules_out_cpu
 
     def skip_reason(self, backend: str) -> str | None:
+        """Return why `skip_backend` excludes this backend, if it does."""
         return next((reason for name, reason in self.skips if name == backend), None)
 
 
 def describe_devices(needs: Needs, backend: str | None = None) -> str:
-    """The kind and number of devices, as in "2 cuda devices joined by NVLink"."""
-    named = needs.backends or ((NVIDIA,) if needs.nvlink else ())
-    names = backend or listed((name for name in named if needs.allows(name)), "or")
+    """Describe the kind and number of devices, as in "2 cuda devices joined by NVLink"."""
+    names = backend or _describe_backends(needs)
     if needs.device_count == 1 or names == "cpu":
-        return names or ("an accelerator" if needs.rules_out_cpu else "any backend")
-    noun = f"{names} device" if names else "accelerator device" if needs.rules_out_cpu else "device"
-    wiring = " joined by NVLink" if needs.nvlink else " with peer access" if needs.p2p else ""
-    return count_of(needs.device_count, noun) + wiring
+        if names:
+            return names
+        return "an accelerator" if needs.rules_out_cpu else "any backend"
+    if names:
+        noun = f"{names} device"
+    elif needs.rules_out_cpu:
+        noun = "accelerator device"
+    else:
+        noun = "device"
+    devices = count_of(needs.device_count, noun)
+    if needs.nvlink:
+        return f"{devices} joined by NVLink"
+    if needs.p2p:
+        return f"{devices} with peer access"
+    return devices
+
+
+def _describe_backends(needs: Needs) -> str:
+    """Name the backends to which a test is limited, as in "cuda or rocm". This is empty if it is not limited."""
+    backends = needs.backends or ()
+    if not backends and needs.nvlink:
+        backends = (NVIDIA,)
+    allowed = [name for name in backends if needs.allows(name)]
+    return listed(allowed, "or")
 
 
 def describe_dtype(dtype: str, native: bool) -> str:
@@ -100,7 +125,7 @@ def describe_dtype(dtype: str, native: bool) -> str:
 
 
 def describe(needs: Needs) -> str:
-    """Everything, for a reader who has to find or buy the machine."""
+    """Describe all that a test needs, for a reader who has to find or buy the machine."""
     parts = [describe_devices(needs)]
     if needs.max_gpus is not None:
         parts.append(f"at most {count_of(needs.max_gpus, 'accelerator device')}")
@@ -118,7 +143,7 @@ def describe(needs: Needs) -> str:
 
 
 def dtype_name(dtype: object) -> str:
-    """The canonical name of a string or `torch.dtype`, without importing torch."""
+    """Return the canonical name of a string or `torch.dtype`, without importing torch."""
     if not isinstance(dtype, str) and type(dtype).__module__ != "torch":
         raise InputError(f"{dtype!r} is not a dtype; give a name such as 'bfloat16', or a torch.dtype.")
     name = str(dtype).strip().lower().removeprefix("torch.")

@@ -10,12 +10,15 @@ from pytest_hwmatrix._model.codec import decode
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._model.variables import FOLDER_VARIABLE, SHIM_VARIABLE
 
+#: The `torch.backends` entry point that registers the simulated device.
 LOADER = "pytest_hwmatrix._simulate.autoload:autoload"
-#: In the folder that `FOLDER_VARIABLE` names.
+#: The simulated machine's inventory, in the folder that `FOLDER_VARIABLE` names.
 MACHINE_FILE = "machine.json"
 
 
 class Simulation(NamedTuple):
+    """The backend that a run simulates, and the machine that it pretends to be."""
+
     backend: str
     machine: Inventory
 
@@ -29,11 +32,12 @@ class Simulation(NamedTuple):
 
     @property
     def needs_shim(self) -> bool:
+        """Whether the backend is one that is compiled into torch, so that only the C++ shim can supply it."""
         return self.backend in BUILT_IN and self.backend != "cpu"
 
 
 def active_simulation() -> Simulation:
-    """Where `SIMULATION_VARIABLE` is set."""
+    """Read this process's simulation. `SIMULATION_VARIABLE` must be set."""
     machine = json.loads(Path(os.environ[FOLDER_VARIABLE], MACHINE_FILE).read_bytes())
     return Simulation(os.environ[SIMULATION_VARIABLE], decode(Inventory, machine))
 

@@ -21,7 +21,9 @@ class Term(NamedTuple):
     #: A backend, "nvlink", "memory", "package" or "smoke".
     subject: str
     comparison: str = ">="
+    #: A number of devices, or of bytes for "memory".
     amount: int = 1
+    #: The name and specifier of a "package".
     requirement: str = ""
 
     @property
@@ -32,16 +34,19 @@ class Term(NamedTuple):
 def parse_terms(text: str) -> list[Term]:
     """Split a contract into its terms. Raises `InputError`."""
     # The comma in "package:triton>=3,<4" does not end a term.
-    terms = [_parse_term(written.strip()) for written in re.split(r",(?!\s*[<>=!~])", text) if written.strip()]
+    pieces = re.split(r",(?!\s*[<>=!~])", text)
+    terms = [_parse_term(piece.strip()) for piece in pieces if piece.strip()]
     if not terms:
         raise InputError(f"--hw-expect has no terms. {_FORMS}")
     return terms
 
 
 def _parse_term(written: str) -> Term:
-    if package := re.fullmatch(r"(?i)package\s*:(.*)", written):
+    package = re.fullmatch(r"(?i)package\s*:(.*)", written)
+    if package:
         return Term(written, "package", requirement=package[1].strip())
-    match = _TERM.fullmatch(re.sub(r"\s*(>=|==)\s*", r"\1", written.lower()))
+    without_spaces = re.sub(r"\s*(>=|==)\s*", r"\1", written.lower())
+    match = _TERM.fullmatch(without_spaces)
     term = _term_of(written, *match.groups()) if match else None
     if term is None:
         raise InputError(f"--hw-expect has no term {written!r}. {_FORMS}")
@@ -49,6 +54,7 @@ def _parse_term(written: str) -> Term:
 
 
 def _term_of(written: str, subject: str, comparison: str | None, amount: str | None) -> Term | None:
+    """Make a term of its parts. Return None if the subject does not take this comparison or amount."""
     if subject == "package":
         return None
     if subject == "memory":
@@ -58,7 +64,7 @@ def _term_of(written: str, subject: str, comparison: str | None, amount: str | N
     if subject == "smoke" or not re.fullmatch("[0-9]{1,6}", amount):
         return None
     count = int(amount)
-    if (comparison, count) == (">=", 0):
+    if comparison == ">=" and count == 0:
         raise InputError(f"--hw-expect: {written!r} holds on every machine. Drop it, or ask for {subject}>=1 or more.")
     if subject == "nvlink" and (comparison != ">=" or count < 2):
         return None
@@ -67,5 +73,7 @@ def _term_of(written: str, subject: str, comparison: str | None, amount: str | N
 
 def expected_backends(terms: list[Term]) -> list[str]:
     """List the backends that the terms promise. Some test has to run on each."""
-    named = [term.subject for term in terms if term.names_backend and term.amount]
-    return list(dict.fromkeys(named + [NVIDIA for term in terms if term.subject == "nvlink"]))
+    backends = [term.subject for term in terms if term.names_backend and term.amount]
+    if any(term.subject == "nvlink" for term in terms):
+        backends.append(NVIDIA)
+    return list(dict.fromkeys(backends))

@@ -8,5 +8,5 @@ RUN_VARIABLE = "HWMATRIX_SIMULATED_RUN"
 #: The folder in which a test's children note what they do. It is empty in our own workers.
 #: `_simulate/children/bootstrap.py` has this name too.
 FOLLOWED_VARIABLE = "HWMATRIX_SIMULATED_CHILDREN"
-#: For transformers' USE_HUB_KERNELS. It means no, and tells ours from a user's.
+#: Our value for transformers' USE_HUB_KERNELS. It means no, and can be told apart from a value that a user has set.
 NO_HUB_KERNELS = "NO (simulated)"

@@ -1,1 +1,5 @@
-"""Detection: readers in child processes, raw readings to an inventory, and the cache."""
+"""Detects the hardware.
+
+`gather.py` runs the readers in child processes, `assemble.py` makes a survey of their readings, and `detect.py` caches
+that and gives a run its inventory.
+"""

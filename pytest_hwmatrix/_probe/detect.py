@@ -1,37 +1,37 @@
-"""The inventory of this machine, from a new probe or from the cache. Trouble there costs a probe and nothing else."""
+"""Finds the inventory of this machine, by a new probe or in the cache.
+
+Trouble with the cache costs a probe and nothing else.
+"""
 
 import contextlib
 import dataclasses
 import hashlib
 import json
 import os
-import socket
-import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_hwmatrix._model.backends import BACKENDS, NVIDIA, SIMULATION_VARIABLE
+from pytest_hwmatrix._model.backends import NVIDIA, SIMULATION_VARIABLE
 from pytest_hwmatrix._model.codec import decode, encode
 from pytest_hwmatrix._model.files import locked, remove_abandoned, write_atomically
 from pytest_hwmatrix._model.inventory import SCHEMA, Card, Inventory
+from pytest_hwmatrix._model.simulation import active_simulation
 from pytest_hwmatrix._probe import host
-from pytest_hwmatrix._probe.host import vendor_modules
+from pytest_hwmatrix._probe.fingerprint import fingerprint, this_boot
+from pytest_hwmatrix._probe.probe import probe_in_turn
 from pytest_hwmatrix._probe.survey import Survey, inventory_for
+from pytest_hwmatrix._probe.topology import nvlink_pairs, with_lost_links
+from pytest_hwmatrix._process.child import NoAnswerError, ask
+from pytest_hwmatrix._process.environment import quiet_environment
 from pytest_hwmatrix._settings import Settings
 
-# Beyond the deadline, the time that the process whose turn it is may need to stop its children.
+#: How many seconds past its deadline a process that is probing may need to stop its children.
 CLEAN_UP_ALLOWANCE = 15.0
-_STATE_TIMEOUT = 20.0
+_NVML_STATE_TIMEOUT = 20.0
+#: How many seconds a cached inventory lasts.
 EXPIRY = 3600.0
-_VARIABLE_PREFIXES = (
-    *(prefix for spec in BACKENDS.values() for prefix in (*spec.prefixes, *spec.masks)),
-    *("TORCH_", "PYTORCH_", "LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_", "HWMATRIX_SYSTEM_ROOT"),
-)
-_VARIABLE_SUFFIX = "_VISIBLE_DEVICES"
-_KERNEL_MODULES = [name for spec in BACKENDS.values() for name in spec.kernel_modules]
-_INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
 class CacheEntry(NamedTuple):
@@ -41,6 +41,7 @@ class CacheEntry(NamedTuple):
     environment: Mapping[str, str]
 
     def discard(self) -> None:
+        """Remove the file, so that the next run probes again."""
         with contextlib.suppress(OSError):
             os.unlink(self.path)
 
@@ -56,75 +57,86 @@ class Detected(NamedTuple):
 
 
 def detect(settings: Settings, *, refresh: bool = False) -> Inventory:
+    """Return the inventory of this machine."""
     return look_up(settings, refresh=refresh).inventory
 
 
 def look_up(settings: Settings, *, refresh: bool = False, say: Callable[[str], None] | None = None) -> Detected:
-    """Detect the machine. A caller that can `say` why nothing happens waits for cards as long as a test would."""
+    """Return the inventory of this machine, and where it is from.
+
+    A caller that can `say` why nothing happens waits for cards as long as a test would.
+    """
     remove_abandoned()
     if os.environ.get(SIMULATION_VARIABLE):
-        from pytest_hwmatrix._model.simulation import active_simulation
-
         return Detected(active_simulation().machine)
     folder = cache_folder(settings)
-    cards, links = _nvml_state(settings.probe_timeout)
+    nvml_state = _read_nvml_state(settings.probe_timeout)
 
     def probe() -> Survey:
-        from pytest_hwmatrix._probe.assemble import nvlink_pairs, with_lost_links
-        from pytest_hwmatrix._probe.probe import probe_in_turn
-
-        survey = probe_in_turn(settings, cards, say)
+        survey = probe_in_turn(settings, nvml_state.cards, say)
         if folder is None:
             return survey
-        remove_expired(folder)
-        seen = links_since_boot(folder, this_boot(), nvlink_pairs(survey.inventory))
+        _remove_expired(folder)
+        seen = _links_since_boot(folder, nvlink_pairs(survey.inventory))
         return dataclasses.replace(survey, inventory=with_lost_links(survey.inventory, seen))
+
+    def is_worth_keeping(survey: Survey) -> bool:
+        return _is_cacheable(inventory_for(survey, settings, os.environ))
 
     cache = None
     if folder is None:
         survey = probe()
     else:
-        path = folder / f"inventory-{fingerprint(settings.extra_backends, (cards, links))}.json"
+        path = folder / f"inventory-{fingerprint(settings.extra_backends, nvml_state)}.json"
         survey, is_cached = read_or_probe(
             path,
             probe,
             timeout=settings.probe_timeout + CLEAN_UP_ALLOWANCE,
             refresh=refresh or settings.refresh,
-            keep=lambda survey: is_cacheable(inventory_for(survey, settings, os.environ)),
+            keep=is_worth_keeping,
         )
         if is_cached:
             cache = CacheEntry(str(path), dict(os.environ))
     return Detected(inventory_for(survey, settings, os.environ), cache, tuple(survey.if_meant))
 
 
-def _nvml_state(timeout: float) -> tuple[tuple[Card, ...], object]:
-    """(the cards' modes, the state of their links), which are part of the cache's key."""
-    if NVIDIA not in host.device_nodes():
-        return (), None
-    from pytest_hwmatrix._process.child import NoAnswerError, ask
-    from pytest_hwmatrix._process.environment import quiet_environment
+class _NvmlState(NamedTuple):
+    """What can change at any time, and only NVML shows. It is part of the cache's key."""
 
+    #: These have only their UUIDs and modes.
+    cards: tuple[Card, ...] = ()
+    #: The state of their links, which is only compared and never read.
+    links: object = None
+
+
+def _read_nvml_state(timeout: float) -> _NvmlState:
+    if NVIDIA not in host.device_nodes():
+        return _NvmlState()
     target = "pytest_hwmatrix._probe.read_nvml:changeable_state"
     try:
-        answer = ask(target, None, quiet_environment(), min(timeout, _STATE_TIMEOUT))
+        answer = ask(target, None, quiet_environment(), min(timeout, _NVML_STATE_TIMEOUT))
     except NoAnswerError:  # the probe says what is wrong with NVML
-        return (), None
-    return tuple(decode(Card, card) for card in answer["cards"]), answer["links"]
+        return _NvmlState()
+    cards = tuple(decode(Card, card) for card in answer["cards"])
+    return _NvmlState(cards, answer["links"])
 
 
-def is_cacheable(inventory: Inventory) -> bool:
-    """Faults are never cached: they may pass, and someone may be repairing them right now."""
-    return not (
-        inventory.evidence != "real"
-        or any(backend.status == "broken" or backend.faulty for backend in inventory.backends.values())
+def _is_cacheable(inventory: Inventory) -> bool:
+    """Whether an inventory is real and free of faults. A fault may pass, and someone may be repairing it right now."""
+    has_fault = (
+        any(backend.status == "broken" or backend.faulty for backend in inventory.backends.values())
         or any(source.state in ("failed", "mismatch") for source in inventory.sources.values())
         or any(card.problem for card in inventory.cards)
         or any(link.problem for link in inventory.links)
     )
+    return inventory.evidence == "real" and not has_fault
 
 
 def cache_folder(settings: Settings) -> Path | None:
-    """None for a user without a home folder, as in a container that runs under an arbitrary id."""
+    """Return the folder of the cache.
+
+    There is none for a user without a home folder, as in a container that runs under an arbitrary id.
+    """
     if settings.cache_dir:
         return Path(settings.cache_dir)
     import platformdirs
@@ -136,6 +148,13 @@ def cache_folder(settings: Settings) -> Path | None:
     return folder if folder.is_absolute() else None
 
 
+class FoundSurvey(NamedTuple):
+    """A survey, and whether an earlier run has made it."""
+
+    survey: Survey
+    is_cached: bool
+
+
 def read_or_probe(
     path: Path,
     probe: Callable[[], Survey],
@@ -143,114 +162,62 @@ def read_or_probe(
     timeout: float,
     refresh: bool = False,
     keep: Callable[[Survey], bool] = lambda _: True,
-) -> tuple[Survey, bool]:
-    """Return a survey, and whether it is from an earlier run. Only one that the caller would `keep` is read.
+) -> FoundSurvey:
+    """Read the survey at `path`, or else probe and store one. Only one that the caller would `keep` is read or stored.
 
     One process probes at a time, and those that have waited for it read its answer.
     """
-    if not refresh and (survey := read_cached(path)) and keep(survey):
-        return survey, True
+
+    def read() -> Survey | None:
+        stored = None if refresh else _read_cached(path)
+        return stored if stored is not None and keep(stored) else None
+
+    survey = read()
+    if survey is not None:
+        return FoundSurvey(survey, is_cached=True)
     with locked(path.parent / "probe.lock", timeout):
-        if not refresh and (survey := read_cached(path)) and keep(survey):
-            return survey, False
+        survey = read()
+        if survey is not None:  # another process has probed just now
+            return FoundSurvey(survey, is_cached=False)
         survey = probe()
         with contextlib.suppress(OSError):
             if keep(survey):
                 write_atomically(path, json.dumps(encode(survey)))
             else:
                 path.unlink(missing_ok=True)  # or an older, healthy answer would outlive this one
-        return survey, False
+        return FoundSurvey(survey, is_cached=False)
 
 
-def read_cached(path: Path) -> Survey | None:
+def _read_cached(path: Path) -> Survey | None:
+    """Read a stored survey, unless it has expired, is damaged or has another schema."""
     try:
-        if not -1 < time.time() - path.stat().st_mtime < EXPIRY:
+        age = time.time() - path.stat().st_mtime
+        if not -1 < age < EXPIRY:
             return None
         survey = decode(Survey, json.loads(path.read_bytes()))
     except (OSError, ValueError, RecursionError):
         return None
-    return survey if survey.inventory.schema == SCHEMA and "cpu" in survey.inventory.backends else None
+    is_usable = survey.inventory.schema == SCHEMA and "cpu" in survey.inventory.backends
+    return survey if is_usable else None
 
 
-def remove_expired(folder: Path) -> None:
-    for path in folder.glob(f"inventory-{'[0-9a-f]' * 32}.json"):  # the folder may hold the user's recordings too
+def _remove_expired(folder: Path) -> None:
+    # The pattern is exact, since the folder may hold the user's recordings too.
+    for path in folder.glob(f"inventory-{'[0-9a-f]' * 32}.json"):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > EXPIRY:
                 path.unlink()
 
 
-def links_since_boot(folder: Path, boot: str, now: set[str]) -> set[str]:
-    """Adds those that are up `now`, and returns all."""
-    path, seen = folder / f"links-{hashlib.sha256(boot.encode()).hexdigest()[:32]}.txt", set()
+def _links_since_boot(folder: Path, up_now: set[str]) -> set[str]:
+    """Record the links that are up now, and return all that have been up since this machine started."""
+    boot = hashlib.sha256(this_boot().encode()).hexdigest()[:32]
+    path = folder / f"links-{boot}.txt"
+    recorded: set[str] = set()
     with contextlib.suppress(OSError, UnicodeError):
-        seen = set(path.read_text(encoding="utf-8").splitlines())
-    if not now <= seen:
+        recorded = set(path.read_text(encoding="utf-8").splitlines())
+    links = recorded | up_now
+    if links != recorded:
         with contextlib.suppress(OSError):
-            write_atomically(path, "\n".join(sorted(seen | now)))
-    return seen | now
-
-
-def fingerprint(extra_backends: Iterable[str], nvml_state: object = ()) -> str:
-    root = host.system_root()
-    variables = sorted(
-        item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES) or _VARIABLE_SUFFIX in item[0]
-    )
-    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    parts = (
-        this_boot(),
-        # Containers and scheduler jobs on one host may each be given other cards.
-        host.read_text(root / "proc/self/cgroup"),
-        (sys.executable, sys.version),
-        _packages(extra_backends),
-        variables,
-        nvml_state,
-        host.read_text(root / "proc/driver/nvidia/version"),
-        [host.read_text(root / "sys/module" / name / "version") for name in _KERNEL_MODULES],
-        _stamp(str(root / "etc/ld.so.cache")),
-        [_stamp(os.path.join(folder, "libnvidia-ml.so.1")) for folder in libraries if folder],
-        host.device_nodes(),
-        host.is_container(),
-        _listing(str(root / "sys/bus/pci/devices")),
-    )
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-
-
-def this_boot() -> str:
-    boot = host.read_text(host.system_root() / "proc/sys/kernel/random/boot_id") or _boot_time()
-    return f"{socket.gethostname()} {boot}"
-
-
-def _boot_time() -> int:
-    import psutil
-
-    return int(psutil.boot_time()) // 60  # it wavers by a second on Windows
-
-
-def _packages(extra_backends: Iterable[str]) -> list[object]:
-    """Only folders that hold packages count, so that pytest and the command share one entry."""
-    modules = {"torch", "pynvml", "amdsmi", "sitecustomize"}
-    modules |= {module.split(".")[0] for module in vendor_modules(extra_backends).values()}
-    found: list[object] = []
-    for folder in dict.fromkeys(os.path.abspath(entry) for entry in sys.path):
-        for name in _listing(folder):
-            if name.endswith(_INSTALL_MARKS):
-                found.append((folder, name, _stamp(os.path.join(folder, name))))
-            elif name.removesuffix(".py") in modules:
-                source = name if name.endswith(".py") else os.path.join(name, "__init__.py")
-                found.append((folder, name, _stamp(os.path.join(folder, source))))
-    return found
-
-
-def _listing(folder: str) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return []
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size
+            write_atomically(path, "\n".join(sorted(links)))
+    return links

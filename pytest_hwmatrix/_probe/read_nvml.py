@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -12,12 +12,16 @@ from pytest_hwmatrix._model.inventory import Card, Source
 from pytest_hwmatrix._probe.readings import ManagedCard, ManagementReading, Pair, Port
 from pytest_hwmatrix._process.channel import Channel
 
-# Our own integers: the bindings' NVML_P2P_CAPS_INDEX_READ is a tuple, and older ones lack several names.
-_INVALID_ARGUMENT, _NOT_SUPPORTED, _GPU_IS_LOST = 2, 3, 15
+# We spell out NVML's numbers, since the bindings' NVML_P2P_CAPS_INDEX_READ is a tuple, and older ones lack names.
+_INVALID_ARGUMENT = 2
+_NOT_SUPPORTED = 3
+_GPU_IS_LOST = 15
 _INIT_STATES: dict[int, Any] = {12: "missing", 9: "no-driver", 18: "mismatch"}
 _P2P_INDEX_NVLINK = 2
 _MAX_PORTS = 36
-_UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
+_UNCORRECTED = 1
+_SINCE_DRIVER_LOAD = 0
+_FABRIC_COMPLETED = 3
 _REMOTE_KINDS = {0: "gpu", 1: "cpu", 2: "switch"}
 _PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
@@ -25,25 +29,38 @@ _FABRIC_STATES = {1: "not started", 2: "in progress"}
 
 
 def main(channel: Channel, _: None) -> None:
+    """Send the reading to the parent."""
     channel.send(event="done", reading=encode(read()))
 
 
 def changeable_state(channel: Channel, _: None) -> None:
-    """What can change at any time, and only NVML shows: the cards' modes and links. Quicker than `main`."""
-    cards, links = [], []
-    if _fact(lambda: pynvml.nvmlInit() or True):
-        indices = range(_fact(pynvml.nvmlDeviceGetCount) or 0)
-        found = (_fact(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices)
-        handles = [handle for handle in found if handle is not None]
-        cards = [_modes_of(handle) for handle in handles]
-        ports = [_fact(lambda handle: list(_live_ports(handle)), handle) for handle in handles]
-        linked = [handle for handle, live in zip(handles, ports, strict=True) if live]
-        pairs = itertools.combinations(linked, 2)
-        links = [ports, [_fact(pynvml.nvmlDeviceGetP2PStatus, *pair, _P2P_INDEX_NVLINK) for pair in pairs]]
-    channel.send(cards=encode(cards), links=links)
+    """Send what can change at any time, and only NVML shows: the cards' modes and links. It is quicker than `main`."""
+    try:
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        channel.send(cards=[], links=[])
+        return
+    count = _fact(pynvml.nvmlDeviceGetCount) or 0
+    handles = [_fact(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    handles = [handle for handle in handles if handle is not None]
+    cards = [_modes_of(handle) for handle in handles]
+    live_ports = [_fact(_list_live_ports, handle) for handle in handles]
+    linked = [handle for handle, ports in zip(handles, live_ports, strict=True) if ports]
+    statuses = [_nvlink_status(first, second) for first, second in itertools.combinations(linked, 2)]
+    channel.send(cards=encode(cards), links=[live_ports, statuses])
+
+
+def _list_live_ports(handle: Any) -> list[int]:
+    return list(_live_ports(handle))
+
+
+def _nvlink_status(first: Any, second: Any) -> Any:
+    """Return NVML's status of peer access over NVLink between the cards that have these handles."""
+    return _fact(pynvml.nvmlDeviceGetP2PStatus, first, second, _P2P_INDEX_NVLINK)
 
 
 def _modes_of(handle: Any) -> Card:
+    """Read only a card's UUID and modes."""
     mig = _fact(pynvml.nvmlDeviceGetMigMode, handle)
     return Card(
         vendor="nvidia",
@@ -55,31 +72,32 @@ def _modes_of(handle: Any) -> Card:
 
 
 def read() -> ManagementReading:
+    """Read the driver, the cards and their links, or else why NVML does not work."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        return ManagementReading(source=Source(state=_INIT_STATES.get(error.value, "failed"), detail=str(error)))
-    found = [_read_card(index) for index in range(count)]
-    handles = [(index, handle) for index, (handle, _) in enumerate(found) if handle is not None]
+        state = _INIT_STATES.get(error.value, "failed")
+        return ManagementReading(source=Source(state=state, detail=str(error)))
+    cards = [_read_card(index) for index in range(count)]
+    handles = {index: card.handle for index, card in enumerate(cards) if card.handle is not None}
+    pairs = []
+    for first, second in itertools.combinations(handles, 2):
+        status = _nvlink_status(handles[first], handles[second])
+        ancestor = _fact(pynvml.nvmlDeviceGetTopologyCommonAncestor, handles[first], handles[second])
+        pairs.append(Pair(cards=(first, second), nvlink_status=status, path=_PATHS.get(ancestor)))
     cuda = _fact(pynvml.nvmlSystemGetCudaDriverVersion)
     return ManagementReading(
         source=Source(state="ok"),
         driver=_fact(pynvml.nvmlSystemGetDriverVersion),
         driver_cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-        cards=tuple(card for _, card in found),
-        pairs=tuple(
-            Pair(
-                cards=(i, j),
-                nvlink_status=_fact(pynvml.nvmlDeviceGetP2PStatus, one, other, _P2P_INDEX_NVLINK),
-                path=_PATHS.get(_fact(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)),
-            )
-            for (i, one), (j, other) in itertools.combinations(handles, 2)
-        ),
+        cards=tuple(card.reading for card in cards),
+        pairs=tuple(pairs),
     )
 
 
 def _fact(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the answer to a query, or None if NVML can't give one."""
     try:
         return query(*arguments)
     except (pynvml.NVMLError, UnicodeDecodeError):
@@ -87,25 +105,34 @@ def _fact(query: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _address(info: Any) -> str | None:
-    """In the form of sysfs. A switch may answer with all ones."""
+    """Return a PCI address in the form of sysfs, if there is one. A switch may answer with all ones."""
     if info is None or info.domain == 0xFFFFFFFF:
         return None
     return f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.0"
 
 
-def _read_card(index: int) -> tuple[Any, ManagedCard]:
+class _CardWithHandle(NamedTuple):
+    """A card's reading, and NVML's handle for further queries, which is None if the card is lost."""
+
+    reading: ManagedCard
+    handle: Any
+
+
+def _read_card(index: int) -> _CardWithHandle:
+    """Read all facts of the card that NVML numbers so. A card that is lost gets a `problem`."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     except pynvml.NVMLError as error:
-        return None, ManagedCard(card=Card(vendor="nvidia", source="nvml", problem=f"NVML says: {error}"))
-    lost = []
+        unreachable = Card(vendor="nvidia", source="nvml", problem=f"NVML says: {error}")
+        return _CardWithHandle(ManagedCard(card=unreachable), handle=None)
+    signs_of_loss = []
 
     def fact(query: Callable[..., Any], *arguments: Any, unsupported: Any = None) -> Any:
         try:
             return query(handle, *arguments)
         except pynvml.NVMLError as error:
             if error.value == _GPU_IS_LOST:
-                lost.append(f"NVML says: {error}")
+                signs_of_loss.append(f"NVML says: {error}")
             return unsupported if error.value == _NOT_SUPPORTED else None
         except UnicodeDecodeError:  # seen for names under WSL
             return None
@@ -130,13 +157,14 @@ def _read_card(index: int) -> tuple[Any, ManagedCard]:
         pcie_width=fact(pynvml.nvmlDeviceGetCurrPcieLinkWidth),
         pcie_max_width=fact(pynvml.nvmlDeviceGetMaxPcieLinkWidth),
         uncorrected_errors=fact(pynvml.nvmlDeviceGetTotalEccErrors, _UNCORRECTED, _SINCE_DRIVER_LOAD),
-        problem=lost[0] if lost else None,
+        problem=signs_of_loss[0] if signs_of_loss else None,
     )
-    return (None if lost else handle), ManagedCard(card=card, ports=ports)
+    return _CardWithHandle(ManagedCard(card=card, ports=ports), handle=None if signs_of_loss else handle)
 
 
 def _live_ports(handle: Any) -> Iterator[int]:
-    for port in range(max(_MAX_PORTS, pynvml.NVML_NVLINK_MAX_LINKS)):  # they can have gaps
+    """Yield the numbers of a card's NVLink ports that are up."""
+    for port in range(max(_MAX_PORTS, pynvml.NVML_NVLINK_MAX_LINKS)):  # their numbers can have gaps
         try:
             if pynvml.nvmlDeviceGetNvLinkState(handle, port):
                 yield port
@@ -155,11 +183,12 @@ def _read_ports(handle: Any) -> tuple[Port, ...]:
 
 
 def _read_fabric(handle: Any) -> str | None:
+    """Return the state of a card's switch fabric, as `Card.fabric` words it. Most cards have none."""
     if not hasattr(pynvml, "nvmlDeviceGetGpuFabricInfoV"):
         return None
     info = pynvml.c_nvmlGpuFabricInfoV_t()
     pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
     state = info.state & 0xFF  # one byte in C, four in the bindings
-    if state == 3:
+    if state == _FABRIC_COMPLETED:
         return "ready" if info.status == 0 else f"failed with status {info.status}"
     return _FABRIC_STATES.get(state)

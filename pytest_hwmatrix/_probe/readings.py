@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pytest_hwmatrix._model.backends import NVIDIA, spec_of
+from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.inventory import Card, Device, Source
+from pytest_hwmatrix._vendors.lookup import vendor_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,17 +19,22 @@ class Port:
 
 @dataclass(frozen=True, kw_only=True)
 class ManagedCard:
+    """A card as a management library lists it."""
+
     card: Card
+    #: None if they could not be read.
     ports: tuple[Port, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pair:
+    """What a management library said about the link between two of its cards."""
+
     cards: tuple[int, int]
     #: NVML's peer status for NVLink, where 0 is success.
     nvlink_status: int | None = None
     path: str | None = None
-    #: For libraries that name the link outright.
+    #: The `Link.kind`, from a library that names it outright.
     kind: str | None = None
 
 
@@ -45,9 +51,12 @@ class ManagementReading:
 
 @dataclass
 class BackendReading:
+    """What torch said about one backend. It is filled in as the child's messages arrive."""
+
     loader: str | None = None
     #: None if counting never finished.
     count: int | None = None
+    #: Whether torch has a module for the device, such as `torch.npu`.
     registered: bool = True
     #: What the runtime raised in place of a count.
     error: str | None = None
@@ -63,11 +72,13 @@ class BackendReading:
 
 @dataclass
 class Readings:
+    """All that a probe has read from the kernel, the management libraries and torch."""
+
     platform: str = "linux"
     masks: Mapping[str, str] = field(default_factory=dict)
     pci_cards: tuple[Card, ...] = ()
     has_pci_bus: bool = True
-    #: The addresses of those that are part of a processor.
+    #: The addresses of the cards that are part of a processor.
     own_graphics: frozenset[str] = frozenset()
     #: By backend: how many of its nodes under /dev are this process's.
     nodes: Mapping[str, int] = field(default_factory=dict)
@@ -97,10 +108,20 @@ class Readings:
             return None
         return spec_of(self.built_in or "cpu").build or "CPU"
 
+    def count_given(self, backend: str) -> int:
+        """Count the backend's devices on which the bus and /dev agree. A node may outlive its card."""
+        vendor = vendor_of(backend)
+        count_by_nodes = vendor.cards_behind(self.nodes.get(backend, 0)) or 0
+        on_bus = [card for card in self.pci_cards if card.vendor == spec_of(backend).vendor]
+        count_by_bus = sum(not vendor.is_passed_through(card) for card in on_bus)
+        return vendor.devices_on(min(count_by_nodes, count_by_bus)) or 0
+
     def all_versions(self) -> dict[str, str | None]:
         """Return torch's versions and the driver's, under the keys of `Inventory.versions`."""
         nvml = self.management.get("nvml")
-        manager = self.management.get(spec_of(self.built_in or NVIDIA).manager or "nvml")
+        # A build of torch without a management library of its own may still run beside NVIDIA's driver.
+        manager_name = spec_of(self.built_in or "cpu").manager or "nvml"
+        manager = self.management.get(manager_name)
         return {
             **dict.fromkeys(("torch", "cuda", "hip", "nccl")),
             **self.versions,

@@ -34,7 +34,9 @@ def with_faults(inventory: Inventory, backend: str, faults: Mapping[int, str]) -
     """Make the inventory that a new probe would give, now that these devices have these problems."""
     before = inventory.backend(backend)
     good = tuple(device for device in before.devices if device.index not in faults)
-    failed = [dataclasses.replace(each, problem=faults[each.index]) for each in before.devices if each.index in faults]
+    failed = [
+        dataclasses.replace(device, problem=faults[device.index]) for device in before.devices if device.index in faults
+    ]
     after = dataclasses.replace(before, devices=good, faulty=(*before.faulty, *failed))
     if not good:
         after = dataclasses.replace(after, status="broken", reason=why_unusable(after.faulty))
@@ -44,6 +46,7 @@ def with_faults(inventory: Inventory, backend: str, faults: Mapping[int, str]) -
 def _faults_in_one_child(
     inventory: Inventory, backend: str, indices: Sequence[int], environment: Mapping[str, str], timeout: float
 ) -> dict[int, str]:
+    """Check devices that one process can use together. If that dies on one, another child checks the rest."""
     cached = inventory.backend(backend)
     count = len(cached.devices) + len(cached.unused)
     job = {
@@ -54,7 +57,7 @@ def _faults_in_one_child(
     }
     every_index = [device.index for device in cached.devices]
     faults: dict[int, str] = {}
-    #: The devices that are to blame if the child dies or hangs now.
+    # These devices are to blame if the child dies or hangs now.
     suspects = every_index
     child = Child("pytest_hwmatrix._probe.read_torch:check_again", job, environment)
     try:

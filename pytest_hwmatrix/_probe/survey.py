@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from pytest_hwmatrix._model.codec import FrozenDict, empty_mapping
 from pytest_hwmatrix._model.inventory import Backend, Inventory
+from pytest_hwmatrix._model.terms import expected_backends, parse_terms
 from pytest_hwmatrix._settings import Settings
 
 # tox hides CI, and passes it on under the last of these names.
@@ -20,7 +21,7 @@ _SLURM_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 class Survey:
     """What a probe has found. It holds for every run on this machine, and is what the cache keeps."""
 
-    #: In this, hardware that was never set up is absent.
+    #: In this inventory, hardware that was never set up is absent.
     inventory: Inventory
     #: The backends that have such hardware, as they are where it was meant to be used.
     if_meant: Mapping[str, Backend] = empty_mapping()
@@ -35,7 +36,8 @@ def inventory_for(survey: Survey, settings: Settings, environment: Mapping[str, 
     if not meant:
         return survey.inventory
     broken = [name for name in meant if survey.if_meant[name].status == "broken"]
-    others = [name for name in settings.backends or survey.inventory.present() if name not in broken]
+    candidates = settings.backends or survey.inventory.present()
+    others = [name for name in candidates if name not in broken]
     way_out = f"or pass --hw-backends={','.join(others or ['cpu'])} to run without it"
     for name in meant:
         backends[name] = survey.if_meant[name]
@@ -45,6 +47,7 @@ def inventory_for(survey: Survey, settings: Settings, environment: Mapping[str, 
 
 
 def _is_meant(backend: str, survey: Survey, settings: Settings, environment: Mapping[str, str]) -> bool:
+    """Whether this run was meant to use a backend's hardware: in CI, or where a scheduler or container gives it."""
     if _is_left_out(backend, settings):
         return False
     is_ci = any(environment.get(name, "").lower() not in ("", "false") for name in _CI_VARIABLES)
@@ -58,8 +61,6 @@ def _is_left_out(backend: str, settings: Settings) -> bool:
         return True
     if settings.expect is None:
         return False
-    from pytest_hwmatrix._model.terms import expected_backends, parse_terms
-
     terms = parse_terms(settings.expect)
     promised = expected_backends(terms)
     if backend in promised:

@@ -1,1 +1,1 @@
-"""Requirements and an inventory to cases and verdicts. Pure functions."""
+"""Turns a test's requirements and an inventory into cases and verdicts, mostly by pure functions."""

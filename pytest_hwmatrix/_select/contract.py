@@ -1,4 +1,4 @@
-"""A runner's promise, and how it was broken."""
+"""Checks a machine against a runner's contract, and explains each breach."""
 
 import operator
 import os
@@ -12,12 +12,16 @@ from pytest_hwmatrix._model.masks import describe_masks, masks_in_force
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.terms import Term, expected_backends, parse_terms
 from pytest_hwmatrix._model.words import are_present, count_of
+from pytest_hwmatrix._process.child import NoAnswerError, ask
+from pytest_hwmatrix._select.packages import check_requirement, lack_of
 from pytest_hwmatrix._select.verdict import judge
 
 _COMPARISONS = {">=": operator.ge, "==": operator.eq}
 
 
 class Breach(NamedTuple):
+    """One promise of a contract that the machine does not keep."""
+
     promised: str
     found: str
     cause: str
@@ -27,8 +31,10 @@ class Breach(NamedTuple):
 
 
 class Contract(NamedTuple):
+    """A run's contract as the user wrote it, and how it was broken."""
+
     terms: str
-    #: Some test has to run on each.
+    #: The backends that it promises. Some test has to run on each.
     backends: tuple[str, ...]
     breaches: tuple[Breach, ...]
 
@@ -41,13 +47,12 @@ def parse_contract(text: str) -> list[Term]:
     terms = parse_terms(text)
     for position, term in enumerate(terms):
         if term.subject == "package":
-            from pytest_hwmatrix._select.packages import check_requirement
-
             terms[position] = term._replace(requirement=check_requirement(term.requirement))
     return terms
 
 
 def check_names(terms: list[Term], known: Collection[str]) -> None:
+    """Raise `InputError` for a term that names a backend which is neither in the table nor `known`."""
     for term in terms:
         if term.names_backend:
             try:
@@ -57,12 +62,13 @@ def check_names(terms: list[Term], known: Collection[str]) -> None:
 
 
 def backends_meant(terms: list[Term], inventory: Inventory) -> list[str]:
-    """Those that `memory` and `smoke` speak of: the ones named, or else the machine's accelerators."""
-    return expected_backends(terms) or [name for name in inventory.present() if name != "cpu"] or ["cpu"]
+    """List the backends that `memory` and `smoke` speak of: the ones named, or else the machine's accelerators."""
+    accelerators = [name for name in inventory.present() if name != "cpu"]
+    return expected_backends(terms) or accelerators or ["cpu"]
 
 
 def breaches(terms: list[Term], inventory: Inventory) -> list[Breach]:
-    """Of every term but `smoke` and packages, which take a process to judge."""
+    """List the breaches of every term but `smoke` and packages, which take a process to judge."""
     if inventory.evidence != "real":
         option = "--hw-simulate" if inventory.evidence == "simulated" else "--hw-plan"
         cause = f"{option} is on, and only real hardware meets a contract. Drop one of the two options."
@@ -72,27 +78,31 @@ def breaches(terms: list[Term], inventory: Inventory) -> list[Breach]:
 
 
 def package_breaches(terms: list[Term], timeout: float) -> Iterator[Breach]:
-    """Each is imported in a child, which a half-built one may crash or hang."""
+    """Yield a breach for each promised package that is missing, has another version or does not import."""
     for term in terms:
         if term.subject != "package":
             continue
-        from pytest_hwmatrix._process.child import NoAnswerError, ask
-        from pytest_hwmatrix._select import packages
-
-        if (lack := packages.lack_of(term.requirement)) is not None:
+        lack = lack_of(term.requirement)
+        if lack is not None:
             found = lack.found.removeprefix("found ") if lack.category == "insufficient" else f"that {lack.found}"
             yield Breach(term.text, found, "the job's install step, or its image, has changed.")
             continue
-        try:
-            error = ask(f"{packages.__name__}:answer_about_import", term.requirement, os.environ, timeout)["error"]
-            trouble = error and f"raises {error}"
-        except NoAnswerError as how:
-            trouble = str(how)
-        if trouble:
-            yield Breach(term.text, f"that its import {trouble}", "it was built for another torch. Reinstall it.")
+        failure = _import_failure(term.requirement, timeout)
+        if failure:
+            yield Breach(term.text, f"that its import {failure}", "it was built for another torch. Reinstall it.")
+
+
+def _import_failure(requirement: str, timeout: float) -> str | None:
+    """Say how a package's import fails, if it does. It runs in a child, since a half-built one may crash or hang."""
+    try:
+        answer = ask("pytest_hwmatrix._select.packages:answer_about_import", requirement, os.environ, timeout)
+    except NoAnswerError as error:
+        return str(error)
+    return f"raises {answer['error']}" if answer["error"] else None
 
 
 def _breaches_of(term: Term, terms: list[Term], inventory: Inventory) -> Iterator[Breach]:
+    """Yield the breaches of one of the `terms`."""
     if term.names_backend:
         backend = inventory.backend(term.subject)
         count = len(backend.devices)
@@ -100,17 +110,20 @@ def _breaches_of(term: Term, terms: list[Term], inventory: Inventory) -> Iterato
             found = count_of(count, f"usable {term.subject} device")
             yield Breach(promised=term.text, found=found, cause=_why_that_count(term, inventory))
     elif term.subject == "nvlink":
-        yield from _unmet(term, Needs(nvlink=term.amount), NVIDIA, inventory, "a missing or loose bridge")
+        yield from _breaches_of_needs(term, Needs(nvlink=term.amount), NVIDIA, inventory, "a missing or loose bridge")
     elif term.subject == "memory":
         accelerators = [name for name in backends_meant(terms, inventory) if name != "cpu"]
         if not accelerators:
             yield Breach(promised=term.text, found="no accelerator", cause="the job is on the wrong runner.")
         for name in accelerators:
             needs = Needs(memory_bytes=term.amount, min_gpus=len(inventory.backend(name).devices))
-            yield from _unmet(term, needs, name, inventory, "other cards than planned, or MIG slices")
+            yield from _breaches_of_needs(term, needs, name, inventory, "other cards than planned, or MIG slices")
 
 
-def _unmet(term: Term, needs: Needs, backend: str, inventory: Inventory, suspicion: str) -> Iterator[Breach]:
+def _breaches_of_needs(
+    term: Term, needs: Needs, backend: str, inventory: Inventory, suspicion: str
+) -> Iterator[Breach]:
+    """Yield a breach if a test with these needs could not run. `suspicion` is the likely cause of a shortage."""
     verdict = judge(needs, backend, inventory)
     finding = (verdict.reason or "").partition("; ")[2]
     if verdict.category == "insufficient":
@@ -121,8 +134,11 @@ def _unmet(term: Term, needs: Needs, backend: str, inventory: Inventory, suspici
 
 
 def _why_that_count(term: Term, inventory: Inventory) -> str:
-    name, backend = term.subject, inventory.backend(term.subject)
-    cards, masks = inventory.cards_of(name), masks_in_force(name, inventory.masks)
+    """Give the likeliest reason why a backend has another number of devices than the term promises."""
+    name = term.subject
+    backend = inventory.backend(name)
+    cards = inventory.cards_of(name)
+    masks = masks_in_force(name, inventory.masks)
     if backend.status != "available":
         return f"{backend.reason}."
     if len(backend.devices) > term.amount:

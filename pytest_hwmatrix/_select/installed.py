@@ -16,17 +16,15 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.utils import canonicalize_name
-
 #: Wheels ship these by mistake, and they seldom import.
 _STRAY_MODULES = ("test", "tests", "docs", "example", "examples", "benchmarks", "scripts", "setup", "conftest")
 _MODULE_SUFFIXES = (".py", ".pyc", ".so", ".pyd")
 
 
 class Installed(NamedTuple):
-    """What meets a name."""
+    """The distributions or the module that are installed under a name."""
 
-    #: By distribution. It is empty for a module that has no metadata.
+    #: The version of each distribution. It is empty for a module that has no metadata.
     versions: dict[str, str]
     #: The module whose import shows that it works, if there is one.
     module: str | None
@@ -49,20 +47,21 @@ def find_installed(name: str) -> Installed | None:
 
 def installed_packages() -> dict[str, str]:
     """Return each distribution's version. Of two with one name, the first on the path is the one that is imported."""
-    found: dict[str, str] = {}
+    versions: dict[str, str] = {}
     for distribution in map(_Distribution, importlib.metadata.distributions()):
         for name, version in distribution.versions.items():
-            found.setdefault(name, version)
-    found.pop("hwmatrix-simulated-device", None)
-    return dict(sorted(found.items()))
+            versions.setdefault(name, version)
+    versions.pop("hwmatrix-simulated-device", None)
+    return dict(sorted(versions.items()))
 
 
 def _from_distributions(module: str) -> Installed | None:
-    # Not by `packages_distributions`, which parses every README, and knows neither submodules nor editable installs.
+    """Find the distributions that provide a module."""
+    # `packages_distributions` won't do. It parses every README, and knows neither submodules nor editable installs.
     distributions = list(map(_Distribution, importlib.metadata.distributions()))
-    providers = [each for each in distributions if each.lists(module) and each.versions]
+    providers = [candidate for candidate in distributions if candidate.lists(module) and candidate.versions]
     if not providers:
-        providers = [each for each in distributions if each.links_to(module) and each.versions]
+        providers = [candidate for candidate in distributions if candidate.links_to(module) and candidate.versions]
     if not providers:
         return None
     # Those in one folder have written over each other's files. Those in a later folder are hidden.
@@ -75,8 +74,9 @@ def _from_distributions(module: str) -> Installed | None:
 
 
 def _from_python(module: str) -> Installed | None:
-    top = module.partition(".")[0]
-    if top not in sys.stdlib_module_names or importlib.util.find_spec(top) is None:
+    """Find a module of the standard library."""
+    top_level = module.partition(".")[0]
+    if top_level not in sys.stdlib_module_names or importlib.util.find_spec(top_level) is None:
         return None
     folders = [os.path.dirname(os.__file__)]
     return Installed({}, module if has_code(module, folders) else None, folders)
@@ -107,16 +107,21 @@ class _Distribution:
     @functools.cached_property
     def versions(self) -> dict[str, str]:
         """Its version by its name. This is empty for the remains of one that was uninstalled."""
+        from packaging.utils import canonicalize_name  # slow to import, and most suites require no package
+
         # An old egg-info is a single file.
         text = self._read("METADATA") or self._read("PKG-INFO") or self._read("") or ""
-        # Only the heading: parsing every package's README would take a second.
+        # Only the heading is read, since parsing every package's README would take a second.
         heading = text.partition("\n\n")[0]
-        fields = dict(reversed(re.findall(r"(?m)^(Name|Version): *(\S+)", heading)))
-        return {canonicalize_name(fields["Name"]): fields["Version"]} if len(fields) == 2 else {}
+        name = re.search(r"(?m)^Name: *(\S+)", heading)
+        version = re.search(r"(?m)^Version: *(\S+)", heading)
+        if name is None or version is None:
+            return {}
+        return {canonicalize_name(name[1]): version[1]}
 
     @functools.cached_property
     def folders(self) -> list[str]:
-        """Those that it adds to the path, and then its own."""
+        """The folders that it adds to the path, and then the one that it is installed in."""
         return [*_folders_added_by(self._pth_files), self.root]
 
     def lists(self, module: str) -> bool:
@@ -126,8 +131,8 @@ class _Distribution:
             parts = tuple(module.split("."))
             if any(file.parts[: len(parts)] == parts for file in self._files):
                 return True
-        top = module.partition(".")[0]
-        return top in self._top_level and not self._listed_modules and has_code(module, self.folders)
+        top_level = module.partition(".")[0]
+        return top_level in self._top_level and not self._listed_modules and has_code(module, self.folders)
 
     def links_to(self, module: str) -> bool:
         """Whether it is an editable install that leads to the module, by a folder on the path or by an import hook."""
@@ -179,11 +184,13 @@ class _Distribution:
 
     @functools.cached_property
     def _files(self) -> list["_ModuleFile"]:
+        """The files of its RECORD that may be imported."""
         prefixes = [Path(folder).as_posix() + "/" for folder in self.folders]
         files = []
         for row in csv.reader(self._record.splitlines()):
             if row and row[0].endswith(_MODULE_SUFFIXES) and "__pycache__" not in row[0]:
                 path = prefixes[-1] + row[0]
+                # A file belongs to the innermost of the folders that are on the path.
                 prefix = max(filter(path.startswith, prefixes), key=len)
                 *folders, name = path.removeprefix(prefix).split("/")
                 stem, _, suffix = name.partition(".")
@@ -207,7 +214,7 @@ class _Distribution:
 class _ModuleFile(NamedTuple):
     """A line of a RECORD that may be imported."""
 
-    #: Of its dotted name.
+    #: The parts of its dotted name.
     parts: tuple[str, ...]
     suffix: str
 
@@ -218,6 +225,7 @@ def _is_public(module: str) -> bool:
 
 
 def _folders_added_by(pth_files: Iterable[Path]) -> list[str]:
+    """List the existing folders that these .pth files add to the path."""
     folders = []
     for file in pth_files:
         with contextlib.suppress(OSError):  # Python ignores one that it can't read
@@ -229,7 +237,7 @@ def _folders_added_by(pth_files: Iterable[Path]) -> list[str]:
 
 
 def has_code(module: str, folders: Sequence[str], *, ask_hooks: bool = True) -> bool:
-    """Whether it is there and is more than a folder. Python takes any folder for a namespace."""
+    """Whether a module is in these folders and is more than a folder itself. Python takes any for a namespace."""
     spec = locate(module, folders, ask_hooks=ask_hooks)
     return spec is not None and spec.origin is not None
 
@@ -242,7 +250,9 @@ def locate(module: str, folders: Sequence[str], *, ask_hooks: bool = True) -> Mo
         if package is not None and package.submodule_search_locations is None:
             return None
         # An import hook may know a module whose namespace is in no folder.
-        folders = list(package.submodule_search_locations or []) if package else []
+        folders = []
+        if package is not None:
+            folders = list(package.submodule_search_locations or [])
     portions: list[str] = []
     for finder in filter(None, map(pkgutil.get_importer, folders)):
         spec = finder.find_spec(module)
@@ -250,8 +260,10 @@ def locate(module: str, folders: Sequence[str], *, ask_hooks: bool = True) -> Mo
             return spec
         if spec is not None:
             portions += spec.submodule_search_locations or []
-    if ask_hooks and (spec := _ask_import_hooks(module, folders if parent else None)) is not None:
-        return spec
+    if ask_hooks:
+        spec = _ask_import_hooks(module, folders if parent else None)
+        if spec is not None:
+            return spec
     if not portions:
         return None
     namespace = ModuleSpec(module, None)
@@ -264,7 +276,7 @@ def _ask_import_hooks(module: str, parents_folders: Sequence[str] | None) -> Mod
     for finder in sys.meta_path:
         if finder is PathFinder or not hasattr(finder, "find_spec"):
             continue
-        # A finder that meets a namespace looks its parent up in `sys.modules`.
+        # A finder that finds a namespace looks its parent up in `sys.modules`.
         with contextlib.suppress(KeyError):
             spec = finder.find_spec(module, parents_folders)
             if spec is not None:

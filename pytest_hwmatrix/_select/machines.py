@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 
 from pytest_hwmatrix._model import needs
-from pytest_hwmatrix._model.backends import BACKENDS, spec_of
+from pytest_hwmatrix._model.backends import BACKENDS, BackendSpec, spec_of
 from pytest_hwmatrix._model.codec import FrozenDict, decode
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 from pytest_hwmatrix._model.files import parse_document, read_bytes
 from pytest_hwmatrix._model.inventory import SCHEMA, Backend, Card, Device, Inventory, Link
-from pytest_hwmatrix._vendors.base import Machine
+from pytest_hwmatrix._vendors.base import Machine, Vendor
 from pytest_hwmatrix._vendors.lookup import vendor_of
 
 _GIB = 1 << 30
@@ -21,6 +21,7 @@ _RECORDING = "an inventory from `hwmatrix show --json`"
 
 @functools.cache
 def shipped_machines() -> dict[str, Inventory]:
+    """Return the inventory of each machine that ships with the package, by its name."""
     return {
         name: build_machine(backend, machine)
         for backend in BACKENDS
@@ -29,7 +30,10 @@ def shipped_machines() -> dict[str, Inventory]:
 
 
 def load_machine(name_or_path: str, folder: Path) -> Inventory:
-    """As evidence, the result is always `planned`."""
+    """Return the inventory of a shipped machine, or of a recording whose path may be relative to `folder`.
+
+    Its evidence is always "planned".
+    """
     path = folder / os.path.expanduser(name_or_path)
     if name_or_path.lower() in shipped_machines() and not os.path.isfile(path):
         return shipped_machines()[name_or_path.lower()]
@@ -50,55 +54,86 @@ def load_machine(name_or_path: str, folder: Path) -> Inventory:
 
 
 def _dtypes(backend: str, machine: Machine) -> FrozenDict[str]:
-    """What is not known for certain is left out, and so is unknown."""
+    """Say how well a described machine supports each dtype. What is not certain is left out, and so is unknown."""
 
-    def level(name: str) -> str:
+    def level_of_support(dtype: str) -> str:
         # Every described accelerator's runtime says that it has bfloat16. The host could be any processor.
-        return vendor_of(backend).support(name, machine.arch, lambda: (name == "bfloat16" and backend != "cpu") or None)
+        runtime_says_native = True if dtype == "bfloat16" and backend != "cpu" else None
+        return vendor_of(backend).support(dtype, machine.arch, lambda: runtime_says_native)
 
-    known = [name for name in needs.DTYPES if name not in needs.FLOAT8 or name in machine.float8]
-    return FrozenDict({name: level(name) for name in known} | dict.fromkeys(machine.lacks, needs.UNSUPPORTED))
+    known = [dtype for dtype in needs.DTYPES if dtype not in needs.FLOAT8 or dtype in machine.float8]
+    support = {dtype: level_of_support(dtype) for dtype in known}
+    support.update(dict.fromkeys(machine.lacks, needs.UNSUPPORTED))
+    return FrozenDict(support)
 
 
 def build_machine(backend: str, machine: Machine) -> Inventory:
-    spec, vendor = spec_of(backend), vendor_of(backend)
-    memory = int(machine.memory_gib * _GIB)
-    pairs = list(itertools.combinations(range(machine.cards), 2))
-    backends = {
-        name: Backend(
-            status="absent", reason=f"this machine has no {other.hardware}", device_string=other.device_string
-        )
-        for name, other in BACKENDS.items()
-    }
-    host = Device(index=0, name="CPU", dtypes=_dtypes("cpu", Machine("", float8=needs.FLOAT8)))
-    backends["cpu"] = Backend(status="available", device_string="cpu", devices=(host,), collective="gloo")
+    """Make the inventory of a described machine, whose cards are this backend's."""
+    spec = spec_of(backend)
+    vendor = vendor_of(backend)
+    backends = {name: _absent_backend(other) for name, other in BACKENDS.items()}
+    backends["cpu"] = _host_backend()
     if machine.cards:
-        computes_in = _dtypes(backend, machine)
-        device = Device(index=0, name=machine.model, memory_bytes=memory, arch=machine.arch, dtypes=computes_in)
-        backends[spec.name] = Backend(
-            status="available",
-            device_string=spec.device_string,
-            devices=tuple(
-                dataclasses.replace(device, index=index, card=index if spec.vendor else None)
-                for index in range(machine.cards)
-            ),
-            collective=spec.collective,
-            peers=tuple(pair for pair in pairs if machine.peer_access or machine.links(*pair)),
-        )
-    card = Card(vendor=spec.vendor or "", name=machine.model, memory_bytes=memory, arch=machine.arch)
+        backends[backend] = _accelerator_backend(backend, machine)
+    cards: tuple[Card, ...] = ()
+    if spec.vendor:
+        card = Card(vendor=spec.vendor, name=machine.model, memory_bytes=_memory_bytes(machine), arch=machine.arch)
+        cards = (card,) * machine.cards
     return Inventory(
         evidence="planned",
         description=f"{machine.summary} (constructed from published facts, not recorded)",
         platform=spec.platform,
         backends=FrozenDict(backends),
-        cards=(card,) * machine.cards if spec.vendor else (),
-        links=tuple(_link(vendor.link_kinds, machine, pair) for pair in pairs),
+        cards=cards,
+        links=tuple(_link(vendor, machine, pair) for pair in _pairs(machine)),
         versions=FrozenDict({"torch": "2.13.0", **vendor.versions}),
         torch_build=spec.build or "CPU",
     )
 
 
-def _link(kinds: tuple[str, str], machine: Machine, pair: tuple[int, int]) -> Link:
+def _absent_backend(spec: BackendSpec) -> Backend:
+    return Backend(status="absent", reason=f"this machine has no {spec.hardware}", device_string=spec.device_string)
+
+
+def _host_backend() -> Backend:
+    dtypes = _dtypes("cpu", Machine("", float8=needs.FLOAT8))
+    device = Device(index=0, name="CPU", dtypes=dtypes)
+    return Backend(status="available", device_string="cpu", devices=(device,), collective="gloo")
+
+
+def _accelerator_backend(backend: str, machine: Machine) -> Backend:
+    """Make the backend of a described machine's cards, with one device on each."""
+    spec = spec_of(backend)
+    dtypes = _dtypes(backend, machine)
+    devices = [
+        Device(
+            index=index,
+            name=machine.model,
+            memory_bytes=_memory_bytes(machine),
+            arch=machine.arch,
+            dtypes=dtypes,
+            card=index if spec.vendor else None,
+        )
+        for index in range(machine.cards)
+    ]
+    return Backend(
+        status="available",
+        device_string=spec.device_string,
+        devices=tuple(devices),
+        collective=spec.collective,
+        peers=tuple(pair for pair in _pairs(machine) if machine.peer_access or machine.links(*pair)),
+    )
+
+
+def _memory_bytes(machine: Machine) -> int:
+    return int(machine.memory_gib * _GIB)
+
+
+def _pairs(machine: Machine) -> list[tuple[int, int]]:
+    return list(itertools.combinations(range(machine.cards), 2))
+
+
+def _link(vendor: Vendor, machine: Machine, pair: tuple[int, int]) -> Link:
     count = machine.links(*pair)
-    fast, slow = kinds
-    return Link(cards=pair, kind=fast if count else slow, count=count or None, switched=machine.switched)
+    kind = vendor.fast_link_kind if count else vendor.slow_link_kind
+    return Link(cards=pair, kind=kind, count=count or None, switched=machine.switched)

@@ -1,23 +1,30 @@
-"""Markers to requirements. Arguments are checked by binding them to the signatures of `_MarkerReader`."""
+"""Reads a test's markers into its requirements.
+
+A marker's arguments are checked by binding them to the method of `_MarkerReader` that has its name.
+"""
 
 import dataclasses
 import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from pytest_hwmatrix._model.backends import BACKENDS, check_name, normalise
 from pytest_hwmatrix._model.errors import InputError, did_you_mean
 from pytest_hwmatrix._model.needs import Needs, WorldSize, dtype_name
 from pytest_hwmatrix._model.words import parse_size
 from pytest_hwmatrix._names import MARKERS
+from pytest_hwmatrix._select.packages import check_requirement
 from pytest_hwmatrix._select.patterns import can_all_hold, check_arch, check_specifier, is_specifier
 
 DEFAULT_TIMEOUT = 120.0
+#: The components that `requires_versions` knows.
 VERSIONED = ("torch", *dict.fromkeys(name for spec in BACKENDS.values() for name in spec.versions))
 
 
 class Mark(Protocol):
+    """The parts of a `pytest.Mark` that are read here, so that this module needs no pytest."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -26,16 +33,23 @@ class Mark(Protocol):
     def kwargs(self) -> Mapping[str, Any]: ...
 
 
+class BackendXfail(NamedTuple):
+    """What one `xfail_backend` marker says."""
+
+    backends: tuple[str, ...]
+    #: The keyword arguments for pytest's own `xfail`.
+    arguments: dict[str, Any]
+
+
 @dataclass(kw_only=True)
 class Marked:
     """All that a test's markers say. `needs` leaves out the world size and dtype, which differ by case."""
 
     needs: Needs = dataclasses.field(default_factory=Needs)
-    #: (backends, arguments for pytest's xfail)
-    xfails: list[tuple[tuple[str, ...], dict[str, Any]]] = dataclasses.field(default_factory=list)
+    xfails: list[BackendXfail] = dataclasses.field(default_factory=list)
     dtypes: tuple[str, ...] = ()
     world_sizes: tuple[WorldSize, ...] = ()
-    #: A list, even of one, puts the world size into the id.
+    #: Whether the marker gave a list. A list, even of one, puts the world size into the id.
     world_sizes_listed: bool = False
     timeout: float | None = None
     fresh: bool = False
@@ -46,57 +60,69 @@ class Marked:
 
 
 def read_markers(marks: Iterable[Mark], known_backends: Collection[str] = ()) -> Marked:
-    """`marks` are closest first, as pytest lists them. Raises `InputError` for one that could never hold."""
+    """Combine a test's markers, which come closest first, as pytest lists them.
+
+    Raises `InputError` for a bad argument, and for markers that could never hold.
+    """
     reader = _MarkerReader(known_backends)
     for mark in marks:
-        read = getattr(reader, mark.name)
         try:
-            try:
-                inspect.signature(read).bind(*mark.args, **mark.kwargs)
-            except TypeError as error:
-                raise InputError(f"{error}.") from None
-            read(*mark.args, **mark.kwargs)
+            _read_mark(reader, mark)
         except InputError as error:
-            raise InputError(f"{mark.name}: {error} The form is {MARKERS[mark.name][0]}.") from None
+            form = MARKERS[mark.name][0]
+            raise InputError(f"{mark.name}: {error} The form is {form}.") from None
     _check_possible(reader.marked)
     return reader.marked
 
 
+def _read_mark(reader: "_MarkerReader", mark: Mark) -> None:
+    method = getattr(reader, mark.name)
+    try:
+        inspect.signature(method).bind(*mark.args, **mark.kwargs)
+    except TypeError as error:
+        raise InputError(f"{error}.") from None
+    method(*mark.args, **mark.kwargs)
+
+
 class _MarkerReader:
+    """Collects a test's markers in `marked`. Each public method has the name and the signature of one marker."""
+
     def __init__(self, known_backends: Collection[str]) -> None:
         self.marked = Marked()
         self._known = known_backends
 
     def requires_backend(self, *backends: object) -> None:
-        self._restrict(self._names(backends))
+        self._restrict(self._backend_names(backends))
 
     def requires_accelerator(self) -> None:
-        self._set(accelerator=True)
+        self._update_needs(accelerator=True)
 
     def min_gpus(self, count: object) -> None:
-        self._set(min_gpus=max(self._needs.min_gpus, _whole(count, least=1)))
+        self._update_needs(min_gpus=max(self._needs.min_gpus, _whole_number(count, least=1)))
 
     def max_gpus(self, count: object) -> None:
-        limit, earlier = _whole(count, least=0), self._needs.max_gpus
-        self._set(max_gpus=limit if earlier is None else min(limit, earlier))
+        limit = _whole_number(count, least=0)
+        if self._needs.max_gpus is not None:
+            limit = min(limit, self._needs.max_gpus)
+        self._update_needs(max_gpus=limit)
 
     def requires_nvlink(self, count: object = 2) -> None:
-        self._set(nvlink=max(2, self._needs.nvlink, _whole(count, least=1)))
+        self._update_needs(nvlink=max(2, self._needs.nvlink, _whole_number(count, least=1)))
 
     def requires_p2p(self, count: object = 2) -> None:
-        self._set(p2p=max(2, self._needs.p2p, _whole(count, least=1)))
+        self._update_needs(p2p=max(2, self._needs.p2p, _whole_number(count, least=1)))
 
     def min_gpu_memory(self, size: object) -> None:
-        self._set(memory_bytes=max(1, self._needs.memory_bytes, parse_size(size)))
+        self._update_needs(memory_bytes=max(1, self._needs.memory_bytes, parse_size(size)))
 
     def requires_arch(self, **patterns: object) -> None:
-        self._restrict(self._names(list(patterns)))
+        self._restrict(self._backend_names(list(patterns)))
         pairs = [(normalise(name), _arch_pattern(normalise(name), text)) for name, text in patterns.items()]
-        self._set(arch=(*self._needs.arch, *pairs))
+        self._update_needs(arch=(*self._needs.arch, *pairs))
 
     def requires_dtype(self, dtype: object, *more: object, native: object = False) -> None:
-        pairs = [(dtype_name(each), _flag("native", native)) for each in (dtype, *more)]
-        self._set(dtypes=(*self._needs.dtypes, *pairs))
+        pairs = [(dtype_name(name), _flag("native", native)) for name in (dtype, *more)]
+        self._update_needs(dtypes=(*self._needs.dtypes, *pairs))
 
     def requires_versions(self, **specifiers: object) -> None:
         if not specifiers:
@@ -109,31 +135,31 @@ class _MarkerReader:
                     "For a package, use requires_package."
                 )
         pairs = [(name, check_specifier(specifier)) for name, specifier in specifiers.items()]
-        self._set(versions=(*self._needs.versions, *pairs))
+        self._update_needs(versions=(*self._needs.versions, *pairs))
 
     def requires_package(self, package: object, *more: object) -> None:
-        from pytest_hwmatrix._select.packages import check_requirement
-
-        self._set(packages=(*self._needs.packages, *map(check_requirement, (package, *more))))
+        self._update_needs(packages=(*self._needs.packages, *map(check_requirement, (package, *more))))
 
     def skip_backend(self, *backends: object, reason: object = None) -> None:
-        why = _reason(reason) or "it is marked skip_backend"
-        self._set(skips=(*self._needs.skips, *((name, why) for name in self._names(backends))))
+        text = _reason(reason) or "it is marked skip_backend"
+        pairs = [(name, text) for name in self._backend_names(backends)]
+        self._update_needs(skips=(*self._needs.skips, *pairs))
 
     def xfail_backend(
         self, *backends: object, reason: object = None, strict: object = None, raises: object = None
     ) -> None:
-        names = self._names(backends)
+        names = self._backend_names(backends)
         arguments: dict[str, Any] = {"reason": _reason(reason) or f"expected to fail on {', '.join(names)}"}
         if strict is not None:  # otherwise the project's own default applies
             arguments["strict"] = _flag("strict", strict)
         if raises is not None:
             arguments["raises"] = _exceptions(raises)
-        self.marked.xfails.append((names, arguments))
+        self.marked.xfails.append(BackendXfail(names, arguments))
 
     def hw_dtypes(self, dtype: object, *more: object) -> None:
         names = tuple(dict.fromkeys(map(dtype_name, (dtype, *more))))
-        self.marked.dtypes = tuple(name for name in self.marked.dtypes or names if name in names)
+        earlier = self.marked.dtypes or names
+        self.marked.dtypes = tuple(name for name in earlier if name in names)
         if not self.marked.dtypes:
             raise InputError("repeated markers intersect, and these have no dtype in common.")
 
@@ -147,19 +173,22 @@ class _MarkerReader:
         collective: object = None,
         check_collectives: object = True,
     ) -> None:
-        listed = isinstance(world_size, list | tuple)
-        given = world_size if isinstance(world_size, list | tuple) else [world_size]
-        sizes: list[WorldSize] = ["all" if size == "all" else _whole(size, least=1) for size in given]
-        if not sizes:
-            raise InputError("the list of world sizes is empty.")
-        seconds, renew = _seconds(timeout), _flag("fresh", fresh)
-        joins, checks = _flag("init_group", init_group), _flag("check_collectives", check_collectives)
-        library = _library(collective)
-        if not self.marked.world_sizes:  # the closest marker wins
-            self.marked.init_group, self.marked.check_collectives = joins, checks
-            self._set(collective=library)
-            self.marked.world_sizes, self.marked.world_sizes_listed = tuple(dict.fromkeys(sizes)), listed
-            self.marked.timeout, self.marked.fresh = seconds, renew
+        """Check the arguments of every such marker, and take those of the closest."""
+        world_sizes = _world_sizes(world_size)
+        timeout = _seconds(timeout)
+        fresh = _flag("fresh", fresh)
+        init_group = _flag("init_group", init_group)
+        check_collectives = _flag("check_collectives", check_collectives)
+        collective = _library(collective)
+        if self.marked.world_sizes:
+            return
+        self.marked.world_sizes = world_sizes
+        self.marked.world_sizes_listed = isinstance(world_size, list | tuple)
+        self.marked.timeout = timeout
+        self.marked.fresh = fresh
+        self.marked.init_group = init_group
+        self.marked.check_collectives = check_collectives
+        self._update_needs(collective=collective)
 
     def hw_isolated(self, *, timeout: object = DEFAULT_TIMEOUT) -> None:
         seconds = _seconds(timeout)
@@ -173,10 +202,11 @@ class _MarkerReader:
     def _needs(self) -> Needs:
         return self.marked.needs
 
-    def _set(self, **changes: Any) -> None:
+    def _update_needs(self, **changes: Any) -> None:
         self.marked.needs = dataclasses.replace(self._needs, **changes)
 
-    def _names(self, given: Sequence[object]) -> tuple[str, ...]:
+    def _backend_names(self, given: Sequence[object]) -> tuple[str, ...]:
+        """Check a marker's backend names, and return them normalised and without repeats."""
         if not given or not all(isinstance(name, str) for name in given):
             raise InputError(f"it takes one or more backend names, each a string; got {tuple(given)!r}.")
         names = tuple(dict.fromkeys(normalise(str(name)) for name in given))
@@ -185,6 +215,7 @@ class _MarkerReader:
         return names
 
     def _restrict(self, names: tuple[str, ...]) -> None:
+        """Limit the test to those of its backends that are among these."""
         earlier = self._needs.backends or names
         common = tuple(name for name in earlier if name in names)
         if not common:
@@ -192,10 +223,19 @@ class _MarkerReader:
                 f"no backend is both {' or '.join(earlier)} and {' or '.join(names)}. "
                 "Repeated markers intersect; to allow either, name both in one marker."
             )
-        self._set(backends=common)
+        self._update_needs(backends=common)
 
 
-def _whole(value: object, *, least: int) -> int:
+def _world_sizes(value: object) -> tuple[WorldSize, ...]:
+    """Check one world size or a list of them, and return them without repeats."""
+    given = value if isinstance(value, list | tuple) else [value]
+    if not given:
+        raise InputError("the list of world sizes is empty.")
+    sizes: list[WorldSize] = ["all" if size == "all" else _whole_number(size, least=1) for size in given]
+    return tuple(dict.fromkeys(sizes))
+
+
+def _whole_number(value: object, *, least: int) -> int:
     if type(value) is not int or value < least:
         raise InputError(f"{value!r} is not a whole number of {least} or more.")
     return value
@@ -214,9 +254,11 @@ def _flag(name: str, value: object) -> bool:
 
 
 def _library(value: object) -> str | None:
-    if value is not None and not (isinstance(value, str) and normalise(value).isidentifier()):
+    if value is None:
+        return None
+    if not isinstance(value, str) or not normalise(value).isidentifier():
         raise InputError(f'collective={value!r} is not the name of one library, such as "gloo".')
-    return value and normalise(value)
+    return normalise(value)
 
 
 def _reason(value: object) -> str | None:
@@ -226,9 +268,11 @@ def _reason(value: object) -> str | None:
 
 
 def _exceptions(value: object) -> object:
-    kinds = value if isinstance(value, tuple) else (value,)
-    classes = all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds)
-    if not classes and not callable(getattr(value, "matches", None)):  # pytest.RaisesExc and RaisesGroup
+    """Check the `raises` of `xfail_backend`."""
+    entries = value if isinstance(value, tuple) else (value,)
+    are_classes = all(isinstance(entry, type) and issubclass(entry, BaseException) for entry in entries)
+    is_matcher = callable(getattr(value, "matches", None))  # pytest.RaisesExc and RaisesGroup
+    if not are_classes and not is_matcher:
         raise InputError(f"raises={value!r} is not an exception class or a tuple of them.")
     return value
 
@@ -242,20 +286,21 @@ def _arch_pattern(backend: str, pattern: object) -> str:
 
 
 def _check_possible(marked: Marked) -> None:
+    """Raise `InputError` if the markers contradict each other, so that no machine could run the test."""
     needs = marked.needs
     if needs.backends and not any(map(needs.allows, needs.backends)):
         demand = "requires_nvlink needs cuda" if needs.nvlink else "its other markers need an accelerator"
-        _refuse(f"it is limited to {' or '.join(needs.backends)}, but {demand}")
-    ranks = max((size for size in marked.world_sizes if isinstance(size, int)), default=1)
-    least = max(needs.device_count, ranks)
-    if needs.max_gpus is not None and needs.max_gpus < least and not needs.allows("cpu"):
-        _refuse(f"it needs {least} or more accelerator devices, but max_gpus allows {needs.max_gpus}")
+        _raise_impossible(f"it is limited to {' or '.join(needs.backends)}, but {demand}")
+    most_ranks = max((size for size in marked.world_sizes if isinstance(size, int)), default=1)
+    least_devices = max(needs.device_count, most_ranks)
+    if needs.max_gpus is not None and needs.max_gpus < least_devices and not needs.allows("cpu"):
+        _raise_impossible(f"it needs {least_devices} or more accelerator devices, but max_gpus allows {needs.max_gpus}")
     for pairs in (needs.versions, needs.arch):
         for name in dict(pairs):
             patterns = [pattern for other, pattern in pairs if other == name]
             if not can_all_hold(patterns):
-                _refuse(f"nothing matches {name} {' and '.join(patterns)}")
+                _raise_impossible(f"nothing matches {name} {' and '.join(patterns)}")
 
 
-def _refuse(why: str) -> NoReturn:
+def _raise_impossible(why: str) -> NoReturn:
     raise InputError(f"no machine could run this test: {why}. Remove or relax one of the markers.")

@@ -1,39 +1,31 @@
-"""Which cases a test gets, whether each runs, and on which devices. Pure functions of needs and an inventory."""
+"""Decides which cases a test gets, and whether each runs. `placement.py` chooses the devices."""
 
-import contextlib
 import dataclasses
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from pytest_hwmatrix._model.backends import NO_BACKEND, NVIDIA, is_nccl, spec_of
-from pytest_hwmatrix._model.inventory import Backend, Device, Inventory, describe_fault, is_older
-from pytest_hwmatrix._model.needs import (
-    EMULATED,
-    NATIVE,
-    SUPPORTED,
-    UNSUPPORTED,
-    Needs,
-    WorldSize,
-    describe_devices,
-    describe_dtype,
-)
-from pytest_hwmatrix._model.words import count_of, format_size, listed
+from pytest_hwmatrix._model.backends import NO_BACKEND, spec_of
+from pytest_hwmatrix._model.inventory import Backend, Inventory
+from pytest_hwmatrix._model.needs import Needs, WorldSize, describe_devices
+from pytest_hwmatrix._model.words import count_of, listed
 from pytest_hwmatrix._process.environment import Torchrun
 from pytest_hwmatrix._select.markers import Marked
-from pytest_hwmatrix._select.patterns import matches, release_of
+from pytest_hwmatrix._select.packages import lack_of
+from pytest_hwmatrix._select.placement import Placer, UnmetNeedError
 from pytest_hwmatrix._select.repaired import lack_even_if_repaired
-from pytest_hwmatrix._select.wiring import Wiring, linked_group
 from pytest_hwmatrix._vendors.lookup import vendor_of
 
-CPU_RANKS_FOR_ALL = 2
+# A test that runs once takes the backend whose verdict comes first here.
+_BEST_FIRST = (None, "broken", "insufficient", "absent", "excluded")
 
 
 class Verdict(NamedTuple):
+    """Whether a case runs, and either on which devices or why not."""
+
     backend: str | None
     #: Empty when the test can't run. A distributed test has an entry for each rank.
     devices: tuple[int, ...] = ()
-    #: Why not. Broken hardware is an error unless the user asks for a skip.
+    #: Why it can't run. Broken hardware is an error unless the user asks for a skip.
     category: Literal["absent", "insufficient", "excluded", "broken"] | None = None
     reason: str | None = None
 
@@ -42,17 +34,8 @@ class Verdict(NamedTuple):
 
     @property
     def shares_devices(self) -> bool:
+        """Whether two ranks are on one accelerator."""
         return self.backend != "cpu" and len(set(self.devices)) < len(self.devices)
-
-
-class _Unmet(Exception):
-    """Its text is the reason: "needs X; what was found"."""
-
-
-class _Condition(NamedTuple):
-    wanted: str
-    #: What a device has in place of that, or None if it has it.
-    shortfall: Callable[[Device], str | None]
 
 
 def judge(
@@ -64,237 +47,69 @@ def judge(
     only: int | None = None,
     ranks_per_device: int | None = None,
 ) -> Verdict:
-    """`slot` spreads parallel workers over the devices. `only` limits the choice to one device.
+    """Decide whether a case with these needs runs on the backend of this name, and on which devices.
 
-    `ranks_per_device` is None where the user could not raise it.
+    `slot` spreads parallel workers over the devices. `only` limits the choice to one device. `ranks_per_device` is None
+    where the user could not raise it.
     """
-    backend = inventory.backend(name)
-    wanted = describe_devices(needs, name)
     if not needs.allows(name):
         return Verdict(name, (), "excluded", f"needs {describe_devices(needs)}; this case is for {name}")
-    if (reason := needs.skip_reason(name)) is not None:
-        return Verdict(name, (), "excluded", f"needs a backend other than {name}; {reason}")
+    skip_reason = needs.skip_reason(name)
+    if skip_reason is not None:
+        return Verdict(name, (), "excluded", f"needs a backend other than {name}; {skip_reason}")
+
+    backend = inventory.backend(name)
+    wanted = describe_devices(needs, name)
     if backend.status == "absent":
-        present = inventory.present()
-        hint = "" if needs.nvlink or present == ["cpu"] else vendor_of(name).hint_if_absent(needs.allows, present)
-        return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{hint}")
+        return Verdict(name, (), "absent", f"needs {wanted}; {backend.reason}{_hint_if_absent(needs, name, inventory)}")
     if backend.status == "broken":
-        if lack := lack_even_if_repaired(needs, name, inventory, only, ranks_per_device or 1):
+        lack = lack_even_if_repaired(needs, name, inventory, only, ranks_per_device or 1)
+        if lack:
             return Verdict(name, (), "insufficient", lack)
         return Verdict(name, (), "broken", f"needs {wanted}; {name} is {backend.trouble}: {backend.reason}")
-    if only is not None and all(device.index != only for device in (*backend.devices, *backend.faulty)):
+    if only is not None and only not in _indices_of(backend):
         found = count_of(len(backend.devices), f"{name} device")
         return Verdict(name, (), "insufficient", f"needs {backend.device_string}:{only}; found {found}")
-    usable = [device for device in backend.devices if only in (None, device.index)]
-    # First without sharing, which must not hide a faulty card.
-    for sharing in dict.fromkeys((None, ranks_per_device)):
+
+    placer = Placer(inventory, name, only=only, slot=slot)
+    # The first try is without sharing, since sharing must not hide a faulty card.
+    sharing_limits = [None] if ranks_per_device is None else [None, ranks_per_device]
+    for sharing_limit in sharing_limits:
         try:
-            chosen = _place(needs, name, inventory, usable, Wiring(inventory, name), slot, sharing)
-            return Verdict(name, tuple(device.index for device in chosen))
-        except _Unmet as unmet:
-            if fault := _fault_in_the_way(needs, name, inventory, only, sharing):
-                return Verdict(name, (), "broken", f"needs {wanted}; {fault}")
+            devices = placer.place(needs, sharing_limit)
+        except UnmetNeedError as unmet:
             reason = str(unmet)
+        else:
+            return Verdict(name, tuple(device.index for device in devices))
+        fault = _fault_in_the_way(needs, name, inventory, only, sharing_limit)
+        if fault:
+            return Verdict(name, (), "broken", f"needs {wanted}; {fault}")
     return Verdict(name, (), "insufficient", reason)
 
 
-def _place(
-    needs: Needs,
-    name: str,
-    inventory: Inventory,
-    usable: Sequence[Device],
-    wiring: Wiring,
-    slot: int,
-    ranks_per_device: int | None,
-) -> list[Device]:
-    _check_installation(needs, name, inventory)
-    try:
-        return _choose(needs, name, usable, wiring, slot)
-    except _Unmet as lack:
-        if ranks_per_device is None or not (ranks := _sharing_devices(needs, name, usable, wiring, slot)):
-            raise
-        if obstacle := _why_not_shared(needs, name, inventory, ranks, wiring):
-            raise _Unmet(f"{lack}, and ranks can't share one: {obstacle}" if ranks_per_device > 1 else lack) from None
-        if (load := max(map(ranks.count, ranks))) > ranks_per_device:
-            raise _Unmet(f"{lack} (--hw-ranks-per-device={load} lets ranks share)") from None
-        return ranks
+def _indices_of(backend: Backend) -> list[int]:
+    """List the indices of a backend's devices, the faulty ones included."""
+    return sorted(device.index for device in (*backend.devices, *backend.faulty))
 
 
-def _sharing_devices(needs: Needs, name: str, usable: Sequence[Device], wiring: Wiring, slot: int) -> list[Device]:
-    """Each rank's, on as many devices as fit. Empty if the test lacks something else than their number."""
-    size, fewest = needs.world_size, dataclasses.replace(needs, world_size=None).device_count
-    if not isinstance(size, int) or name == "cpu":
-        return []
-    for count in range(min(size - 1, len(usable)), fewest - 1, -1):
-        memory = needs.memory_bytes * math.ceil(size / count)
-        with contextlib.suppress(_Unmet):
-            chosen = _choose(
-                dataclasses.replace(needs, world_size=count, memory_bytes=memory), name, usable, wiring, slot
-            )
-            return [chosen[rank * count // size] for rank in range(size)]
-    return []
-
-
-def _why_not_shared(needs: Needs, name: str, inventory: Inventory, devices: list[Device], wiring: Wiring) -> str | None:
-    library = needs.collective or inventory.backend(name).collective
-    if spec_of(name).exclusive:
-        return f"a device of {name} belongs to one process"
-    if inventory.is_exclusive(name):
-        return "the card is in exclusive compute mode"
-    if library == "gloo":
-        return None
-    if name != NVIDIA or not is_nccl(library):
-        return f'that takes NCCL on {NVIDIA}, or collective="gloo"'
-    if any(map(wiring.is_slice, devices)):
-        return "NCCL needs a whole GPU, and this is a MIG slice"
-    # Processes take turns on the card while NCCL's kernels spin.
-    if old := next((each.arch for each in devices if each.arch and not matches(each.arch, ">=6.0")), None):
-        return f"that takes the compute preemption of capability 6.0, and the card has {old}"
-    return None
-
-
-def _check_installation(needs: Needs, name: str, inventory: Inventory) -> None:
-    backend = inventory.backend(name)
-    for component, specifier in needs.versions:
-        found = inventory.versions.get(component)
-        if found is None or release_of(found) is None:
-            build = f" (this torch is a {inventory.torch_build} build)" if inventory.torch_build else ""
-            raise _Unmet(f"needs {component}{specifier}; the {component} version is unknown{build}")
-        if not matches(found, specifier):
-            raise _Unmet(f"needs {component}{specifier}; found {component} {found}")
-    if needs.max_gpus is not None and name != "cpu" and len(backend.devices) > needs.max_gpus:
-        raise _Unmet(f"needs at most {count_of(needs.max_gpus, f'{name} device')}; found {len(backend.devices)}")
-    if needs.collective not in (None, backend.collective):
-        _check_other_library(str(needs.collective), name, inventory)
-    elif needs.world_size is not None and backend.collective is None:
-        raise _Unmet(f"needs a collective library; {why_no_collective(name, inventory)}")
-
-
-def _check_other_library(library: str, name: str, inventory: Inventory) -> None:
-    if library in (inventory.backend("cpu").collective, *inventory.host_collectives):
-        return
-    has_nccl_by_other_names = not is_older(inventory.versions.get("torch") or "", "2.14")
-    if is_nccl(library) and inventory.backend(name).collective == "nccl" and has_nccl_by_other_names:
-        return
-    is_anothers = any(other.collective == library for other in inventory.backends.values())
-    found = f"it does not work on {name}" if is_anothers else "this installation of torch lacks it"
-    raise _Unmet(f"needs the collective library {library}; {found}")
-
-
-def why_no_collective(name: str, inventory: Inventory) -> str:
-    if inventory.versions.get("torch") is None and inventory.evidence == "real":
-        return "torch is not installed, so install it first"
-    library = spec_of(name).collective
-    return f"this installation of torch has no {library}" if library else f"{name} has none"
-
-
-def _choose(needs: Needs, name: str, usable: Sequence[Device], wiring: Wiring, slot: int) -> list[Device]:
-    everything = CPU_RANKS_FOR_ALL if name == "cpu" else len(usable)
-    size = max(needs.device_count, everything if needs.world_size == "all" else 1)
-    distinct = 1 if name == "cpu" else size
-    wanted = describe_devices(dataclasses.replace(needs, min_gpus=size) if size > 1 else needs, name)
-    if len(usable) < distinct:
-        raise _Unmet(f"needs {wanted}; found {len(usable)}")
-    _check_topology(size if needs.world_size == "all" else needs.world_size, name, usable[0])
-    # A worker starts from its own device. Teams of ranks start from their own block of devices.
-    start = slot * (1 if needs.world_size is None else distinct) % len(usable)
-    fitting = [*usable[start:], *usable[:start]]
-    for condition in _conditions(needs, name, distinct, wiring):
-        shortfalls = [condition.shortfall(device) for device in fitting]
-        fitting = [device for device, shortfall in zip(fitting, shortfalls, strict=True) if shortfall is None]
-        if len(fitting) < distinct:
-            where = f" on each of {size} devices" if distinct > 1 else ""
-            others = f" on all but {len(fitting)}" if fitting else ""
-            found = listed(sorted(set(filter(None, shortfalls))))
-            raise _Unmet(f"needs {condition.wanted}{where}; {found}{others}")
-    if name == "cpu":
-        return fitting * size
-    if not needs.nvlink and not needs.p2p:
-        group: list[Device] | None = fitting[:size]
-    else:
-        group = linked_group(fitting, size, wiring.test_for(needs))
-    if group is None:
-        raise _Unmet(f"needs {wanted}; {wiring.describe(needs, fitting)}")
-    return group if needs.world_size is None else sorted(group, key=lambda device: device.index)
-
-
-def _check_topology(world_size: int | None, name: str, device: Device) -> None:
-    sizes = vendor_of(name).world_sizes(device.arch)
-    if world_size is not None and sizes is not None and world_size not in sizes:
-        found = f"{device.arch} has topologies only for {listed(map(str, sizes))}"
-        raise _Unmet(f"needs {count_of(world_size, 'rank')} on {name}; {found}")
-
-
-def _conditions(needs: Needs, name: str, count: int, wiring: Wiring) -> Iterator[_Condition]:
-    if needs.memory_bytes:
-        yield _Condition(
-            f"{format_size(needs.memory_bytes)} of device memory",
-            lambda device: _memory_shortfall(device, needs.memory_bytes),
-        )
-    for backend, pattern in needs.arch:
-        if backend == name:
-            yield _arch_condition(name, pattern)
-    for dtype, native in needs.dtypes:
-        yield _dtype_condition(name, dtype, native)
-    if needs.world_size is not None and count > 1:
-        yield _Condition("a whole GPU", lambda device: "found MIG slices" if wiring.is_slice(device) else None)
-
-
-def _memory_shortfall(device: Device, wanted: int) -> str | None:
-    if device.memory_bytes is None:
-        return "the amount of memory is unknown"
-    return None if device.memory_bytes >= wanted else f"found {format_size(device.memory_bytes)}"
-
-
-def _arch_condition(name: str, pattern: str) -> _Condition:
-    def shortfall(device: Device) -> str | None:
-        if device.arch is None:
-            return "the architecture is unknown"
-        return None if matches(device.arch, pattern) else f"found {device.arch}"
-
-    return _Condition(f"{name} architecture {pattern}", shortfall)
-
-
-def _dtype_condition(name: str, dtype: str, native: bool) -> _Condition:
-    findings = {
-        NATIVE: None,
-        EMULATED: f"{name} only emulates it" if native else None,
-        SUPPORTED: f"whether {name} has it in hardware is unknown" if native else None,
-        UNSUPPORTED: f"{name} does not compute in it",
-    }
-    return _Condition(
-        describe_dtype(dtype, native),
-        lambda device: findings.get(device.dtypes.get(dtype, ""), f"whether {name} computes in it is unknown"),
-    )
+def _hint_if_absent(needs: Needs, name: str, inventory: Inventory) -> str:
+    """Return what to add to the reason of a skip, if the test may have meant an accelerator that is present."""
+    present = inventory.present()
+    if needs.nvlink or present == ["cpu"]:
+        return ""
+    return vendor_of(name).hint_if_absent(needs.allows, present)
 
 
 def _fault_in_the_way(
-    needs: Needs, name: str, inventory: Inventory, only: int | None, sharing: int | None
+    needs: Needs, name: str, inventory: Inventory, only: int | None, ranks_per_device: int | None
 ) -> str | None:
-    """The fault without which the test would have run, if there is one."""
-    backend = inventory.backend(name)
-    wiring = Wiring(inventory, name, as_if_repaired=True)
-    repaired = [*backend.devices, *(_as_if_repaired(device, backend) for device in backend.faulty)]
+    """Describe the fault without which the case would have run, if there is one."""
+    placer = Placer(inventory, name, only=only, as_if_repaired=True)
     try:
-        usable = [device for device in repaired if only in (None, device.index)]
-        chosen = _place(needs, name, inventory, usable, wiring, 0, sharing)
-    except _Unmet:
+        devices = placer.place(needs, ranks_per_device)
+    except UnmetNeedError:
         return None
-    for device in chosen:
-        if device.problem:
-            return describe_fault(inventory, name, device)
-    return wiring.fault_among(list({device.index: device for device in chosen}.values()))
-
-
-def _as_if_repaired(device: Device, backend: Backend) -> Device:
-    """What a faulty device could not tell is taken from a healthy one beside it."""
-    sibling = next((good for good in backend.devices if good.name == device.name), backend.devices[0])
-    return dataclasses.replace(
-        device,
-        memory_bytes=device.memory_bytes or sibling.memory_bytes,
-        arch=device.arch or sibling.arch,
-        dtypes=device.dtypes or sibling.dtypes,
-    )
+    return placer.fault_among(devices)
 
 
 class Variant(NamedTuple):
@@ -308,62 +123,82 @@ class Variant(NamedTuple):
 
 
 def needs_of(marked: Marked, variant: Variant | None) -> Needs:
-    """A test that runs once, or whose marker a hook added after its variants were made, has a single world size."""
-    dtypes = marked.needs.dtypes + (((variant.dtype, False),) if variant and variant.dtype else ())
-    world_size = variant.world_size if variant and variant.world_size else next(iter(marked.world_sizes), None)
+    """Return the needs of one case: those of its markers, with its variant's world size and dtype."""
+    # A test that runs once, or whose marker a hook added after its variants were made, has a single world size.
+    world_size = marked.world_sizes[0] if marked.world_sizes else None
+    dtypes = marked.needs.dtypes
+    if variant is not None:
+        world_size = variant.world_size or world_size
+        if variant.dtype:
+            dtypes = (*dtypes, (variant.dtype, False))
     return dataclasses.replace(marked.needs, world_size=world_size, dtypes=dtypes)
 
 
 def place_label(variant: Variant) -> str:
-    """The part of the id that names the hardware."""
-    return (variant.backend or NO_BACKEND) + ("" if variant.device is None else f":{variant.device}")
+    """Return the part of a case's id that names the hardware, such as "cuda" or "cuda:1"."""
+    backend = variant.backend or NO_BACKEND
+    return backend if variant.device is None else f"{backend}:{variant.device}"
 
 
 def variant_id(marked: Marked, variant: Variant) -> str:
-    ranks = f"ws{variant.world_size}" if marked.world_sizes_listed or variant.world_size == "all" else None
-    return "-".join(filter(None, (place_label(variant), ranks, variant.dtype)))
+    """Return what a variant adds to its test's id, such as "cuda-ws2-float16"."""
+    parts = [place_label(variant)]
+    if marked.world_sizes_listed or variant.world_size == "all":
+        parts.append(f"ws{variant.world_size}")
+    if variant.dtype:
+        parts.append(variant.dtype)
+    return "-".join(parts)
 
 
 def _preference(verdict: Verdict) -> float:
-    """Lowest first. The CPU comes after the next worse accelerator: better an error about that than a pass here."""
-    position = (None, "broken", "insufficient", "absent", "excluded").index(verdict.category)
+    """Rank a verdict for a test that runs once. The lowest is taken.
+
+    The CPU comes after the accelerators of the next worse category: an error about one is better than a pass here.
+    """
+    position = _BEST_FIRST.index(verdict.category)
     return position + 1.5 if verdict.backend == "cpu" else position
 
 
 class Matrix(NamedTuple):
+    """A machine, with the options that decide which cases a test gets on it."""
+
     inventory: Inventory
-    #: `--hw-backends`; empty for whatever the machine has.
+    #: The backends of `--hw-backends`. If it is empty, the matrix is whatever the machine has.
     listed: tuple[str, ...] = ()
     each_device: bool = False
     ranks_per_device: int | None = None
-    #: `--hw-on-broken=skip`. A test that runs once then prefers the CPU to a broken accelerator.
+    #: Set by `--hw-on-broken=skip`. A test that runs once then prefers the CPU to a broken accelerator.
     skips_broken: bool = False
 
     def variants(self, marked: Marked) -> list[Variant]:
-        names = list(filter(marked.needs.allows, marked.needs.backends or self.listed or self.inventory.present()))
-        backends: list[str | None] = [*names] or [None]
+        """List a test's variants. If no backend is left for it, they have none, so that it still shows as skipped."""
+        candidates = marked.needs.backends or self.listed or self.inventory.present()
+        backends: list[str | None] = [name for name in candidates if marked.needs.allows(name)]
         return [
             Variant(backend, device, world_size, dtype)
-            for backend in backends
+            for backend in backends or (None,)
             for device in self._devices(marked, backend)
             for world_size in marked.world_sizes or (None,)
             for dtype in marked.dtypes or (None,)
         ]
 
     def judge(self, needs: Needs, variant: Variant | None, slot: int = 0) -> Verdict:
-        """`variant` is None for a test that runs once."""
+        """Judge a case by its hardware, and then by its packages. `variant` is None for a test that runs once."""
         verdict = self._judge_once(needs, slot) if variant is None else self._judge_variant(needs, variant, slot)
         has_its_hardware = verdict.devices or verdict.category == "broken"
-        if needs.packages and has_its_hardware and self.inventory.evidence != "planned":
-            from pytest_hwmatrix._select.packages import lack_of
-
+        # A plan is for another machine, whose packages are unknown.
+        if has_its_hardware and self.inventory.evidence != "planned":
             for package in needs.packages:
-                if (lack := lack_of(package)) is not None:
+                lack = lack_of(package)
+                if lack is not None:
                     return Verdict(verdict.backend, (), lack.category, f"needs {package}; {lack.found}")
         return verdict
 
     def judge_under_torchrun(self, needs: Needs, variant: Variant | None, job: Torchrun) -> Verdict:
-        """The ranks exist already, and this machine needs a device for each of its own."""
+        """Judge a case in a process that torchrun has started.
+
+        The ranks exist already, and this machine needs a device for each of its own.
+        """
         if needs.world_size is None:
             return self.judge(needs, variant, job.local_rank)
         verdict = self.judge(dataclasses.replace(needs, world_size=job.local_world_size), variant)
@@ -376,47 +211,57 @@ class Matrix(NamedTuple):
         if variant.backend is None:
             return self._no_backend(needs)
         if self.listed and variant.backend not in self.listed:
-            return Verdict(variant.backend, (), "excluded", self._left_out(describe_devices(needs, variant.backend)))
+            return Verdict(
+                variant.backend, (), "excluded", self._describe_left_out(describe_devices(needs, variant.backend))
+            )
         only = None if needs.multi_device else variant.device  # a pytest.param may ask for more than the test
         return judge(
             needs, variant.backend, self.inventory, slot=slot, only=only, ranks_per_device=self.ranks_per_device
         )
 
     def _judge_once(self, needs: Needs, slot: int = 0) -> Verdict:
+        """Judge a test that runs once, on the backend that suits it best."""
         backend = self._backend_for(dataclasses.replace(needs, skips=()))
         verdict = self._judge_variant(needs, Variant(backend), slot)
         others = [name for name in needs.backends or () if name != backend and needs.allows(name)]
         if verdict.category == "absent" and backend is not None and others:
+            # The test would run on any of these, so each one's absence is explained.
             reasons = dict.fromkeys(str(self.inventory.backend(name).reason) for name in (backend, *others))
             return verdict._replace(reason=f"needs {describe_devices(needs)}; {'; '.join(reasons)}")
         return verdict
 
     def _backend_for(self, needs: Needs) -> str | None:
+        """Choose the backend of a test that runs once."""
         present = [name for name in self.inventory.present() if not self.listed or name in self.listed]
-        named = list(filter(needs.allows, needs.backends or present))
-        accelerators = [name for name in named if name != "cpu"]
-        if self.skips_broken and "cpu" in named:
-            accelerators = [name for name in accelerators if self.inventory.backend(name).status != "broken"]
-        cpu_may_run = "cpu" in named if needs.backends else needs.allows("cpu") and not accelerators
-        verdicts = [
-            self._judge_variant(needs, Variant(name))
-            for name in ([*accelerators, "cpu"] if cpu_may_run else accelerators)
-        ]
-        best = min(verdicts, key=_preference, default=None)
-        return best and best.backend
+        allowed = list(filter(needs.allows, needs.backends or present))
+        candidates = [name for name in allowed if name != "cpu"]
+        if self.skips_broken and "cpu" in allowed:
+            candidates = [name for name in candidates if self.inventory.backend(name).status != "broken"]
+        # The CPU competes with accelerators only if the test names it.
+        if needs.backends:
+            if "cpu" in allowed:
+                candidates.append("cpu")
+        elif not candidates and needs.allows("cpu"):
+            candidates.append("cpu")
+        if not candidates:
+            return None
+        verdicts = [self._judge_variant(needs, Variant(name)) for name in candidates]
+        return min(verdicts, key=_preference).backend
 
-    def _devices(self, marked: Marked, name: str | None) -> list[int | None]:
-        single = not marked.needs.multi_device and not marked.world_sizes
-        if name is None or not (self.each_device and single and spec_of(name).indexed):
+    def _devices(self, marked: Marked, name: str | None) -> Sequence[int | None]:
+        """List the devices that each get a case of a test, or just None if one case serves the whole backend."""
+        if name is None or not self.each_device or not spec_of(name).indexed:
             return [None]
-        backend = self.inventory.backend(name)
-        return [*sorted(device.index for device in (*backend.devices, *backend.faulty))] or [None]
+        if marked.needs.multi_device or marked.world_sizes:
+            return [None]
+        return _indices_of(self.inventory.backend(name)) or [None]
 
     def _no_backend(self, needs: Needs) -> Verdict:
+        """Give the verdict of a test for which no backend is left."""
         wanted = describe_devices(needs)
         present = [name for name in self.inventory.present() if name != "cpu"]
         if self.listed and any(map(needs.allows, present)):
-            return Verdict(None, (), "excluded", self._left_out(wanted))
+            return Verdict(None, (), "excluded", self._describe_left_out(wanted))
         # A card that torch can't use is the likeliest surprise, so its reason comes before "none".
         unusable = [
             str(backend.reason)
@@ -426,5 +271,5 @@ class Matrix(NamedTuple):
         found = f"found only {listed(present)}" if present else "no accelerator was found"
         return Verdict(None, (), "absent", f"needs {wanted}; {'; '.join(unusable) or found}")
 
-    def _left_out(self, wanted: str) -> str:
+    def _describe_left_out(self, wanted: str) -> str:
         return f"needs {wanted}; --hw-backends allows only {listed(self.listed)}"

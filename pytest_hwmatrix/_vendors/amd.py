@@ -4,19 +4,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pytest_hwmatrix._model.inventory import Card, Device
-from pytest_hwmatrix._vendors.base import ALL_BUT_FLOAT8, FP8, Machine, MaskedDevice, Vendor
+from pytest_hwmatrix._vendors.base import FP8, Machine, MaskedDevice, TorchCuda
 
 _FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
+# These are the prefixes of the architectures that have each dtype in hardware.
 _NATIVE_ON = {
     "bfloat16": ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"),
     **dict.fromkeys(FP8, ("gfx95", "gfx12")),
     **dict.fromkeys(_FNUZ, ("gfx94",)),
 }
-# HIP does not call all of these integrated.
+# These are the architectures of the GPUs inside Ryzen processors. HIP does not call all of them integrated.
 _IN_RYZENS = ("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103", "gfx115")
 
 
-class Amd(Vendor):
+class Amd(TorchCuda):
     """AMD's GPUs, as a ROCm build of torch shows them."""
 
     backend = "rocm"
@@ -32,12 +33,11 @@ class Amd(Vendor):
         )
     }
     versions = {"hip": "7.0", "nccl": "2.26.6"}
-    link_kinds = ("xgmi", "unknown")
-    always_has = ALL_BUT_FLOAT8
+    fast_link_kind = "xgmi"
     kernel_advice = "Install a ROCm build of torch that lists this architecture."
     fault_advice = "Look for amdgpu's errors in `dmesg`, check the card's power and seating, and reboot."
     display_drivers = ("radeon",)
-    # "XX", for a card without a serial number.
+    # This spells "XX", which HIP gives for a card without a serial number.
     placeholder_uuid = "58580000-0000-0000-0000-000000000000"
 
     def is_built_into(self, torch: Any) -> bool:
@@ -66,7 +66,7 @@ class Amd(Vendor):
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
         def arch() -> str:
-            # Its major and minor only mimic CUDA's.
+            # The major and minor of its properties only mimic CUDA's.
             return str(torch.cuda.get_device_properties(index).gcnArchName).split(":")[0]
 
         def is_integrated() -> bool:
@@ -82,9 +82,11 @@ class Amd(Vendor):
         return arch in (entry.partition(":")[0] for entry in torch_archs)
 
     def why_unused(self, device: Device, torch_archs: Sequence[str]) -> str | None:
-        if device.kind == "integrated" and torch_archs and not self.has_kernels(str(device.arch), torch_archs):
-            return f"it is the processor's own GPU, and this torch has no kernels for {device.arch}"
-        return None
+        if device.kind != "integrated" or not torch_archs:
+            return None
+        if self.has_kernels(str(device.arch), torch_archs):
+            return None
+        return f"it is the processor's own GPU, and this torch has no kernels for {device.arch}"
 
     def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
         return f"AMD architectures are names, so {pattern!r} can't match; give a glob." if is_specifier else None

@@ -4,17 +4,28 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_hwmatrix._model.backends import BUILT_IN, spec_of
+from pytest_hwmatrix._model.backends import BUILT_IN, NVIDIA, spec_of
 from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source
 from pytest_hwmatrix._model.masks import MANY, by_index, entries_of, masks_in_force
 from pytest_hwmatrix._model.needs import DTYPES, EMULATED, FLOAT8, NATIVE, SUPPORTED
 
+#: The float8 types of the OCP standard, which are those that NVIDIA's cards have.
 FP8 = ("float8_e4m3fn", "float8_e5m2")
+#: The dtypes of double precision, which many accelerators lack.
 WIDE = ("float64", "complex128")
 ALL_BUT_FLOAT8 = tuple(name for name in DTYPES if name not in FLOAT8)
 
 #: A device as a mask names it: by the driver's number, or by a name such as a UUID.
 MaskedDevice = int | str
+
+
+class MissingSetup(NamedTuple):
+    """Something that was never installed or allowed, and without which torch can't use the cards."""
+
+    #: This follows "the cards are present, but".
+    finding: str
+    #: What to do, as the start of a sentence.
+    remedy: str
 
 
 class Machine(NamedTuple):
@@ -42,8 +53,10 @@ class Vendor:
     machines: Mapping[str, Machine] = {}
     #: The software on those machines.
     versions: Mapping[str, str] = {}
-    #: The kind of link between two of their cards: (with fast links, without).
-    link_kinds = ("unknown", "unknown")
+    #: The `Link.kind` between two of their cards that fast links join.
+    fast_link_kind = "unknown"
+    #: The `Link.kind` between any other two.
+    slow_link_kind = "unknown"
     #: The dtypes that some of its devices only emulate.
     may_emulate: tuple[str, ...] = ("bfloat16", *FLOAT8)
     #: The dtypes that all of its devices compute in.
@@ -56,7 +69,7 @@ class Vendor:
     fault_advice = "Look for the driver's errors in `dmesg`, check the card's power and seating, and reboot."
     #: What its runtime gives for the UUID of a card that has none, beside all zeros.
     placeholder_uuid: str | None = None
-    #: These are set in the probe only.
+    #: Variables that are set in the probe only.
     probe_variables: Mapping[str, str] = {}
     #: Kernel drivers that can drive a screen with its cards, but through which torch can't compute.
     display_drivers: tuple[str, ...] = ()
@@ -99,13 +112,20 @@ class Vendor:
         """Say how its management library has failed, where that is a sign of its hardware."""
         return None
 
-    def lack_of_driver(self, source: Source, versions: Mapping[str, str | None]) -> tuple[str, str] | None:
+    def lack_of_driver(self, source: Source, versions: Mapping[str, str | None]) -> MissingSetup | None:
         """Return what the installed driver lacks for this torch, and the remedy, if it lacks anything."""
         return None
 
     def why_none_starts(self, cards: Sequence[Card], source: Source) -> str | None:
         """Say why torch counts none of the cards. The answer follows "the cards are present, but"."""
         return None
+
+    def with_lost_cards(self, cards: Sequence[Card], given: int) -> list[Card]:
+        """Return the machine's cards, with a problem on those that its management library should list and does not.
+
+        `given` is how many of its cards have a node under /dev.
+        """
+        return list(cards)
 
     # Masks
 
@@ -126,10 +146,11 @@ class Vendor:
         for entry in entries_of(value):
             if self.is_device_name(entry):
                 yield entry
-            elif (index := by_index(entry, len(offered))) is not None:
-                yield offered[index]
-            else:
+                continue
+            index = by_index(entry, len(offered))
+            if index is None:
                 return
+            yield offered[index]
 
     def is_device_name(self, entry: str) -> bool:
         """Whether an entry of a mask is a name, and no position."""
@@ -147,29 +168,42 @@ class Vendor:
         """Return what selects a device whatever the order of the cards, if anything does."""
         return None
 
+    def can_mask_ranks(self) -> bool:
+        """Whether a mask can give ranks their cards. It must list devices, which a process then numbers from 0."""
+        return bool(self._spec.masks)
+
     def mask_for_ranks(
         self, inventory: Inventory, indices: Sequence[int], environment: Mapping[str, str]
     ) -> dict[str, str]:
         """Return the mask that leaves ranks just these devices, or nothing. An inherited mask is only narrowed."""
-        if not self._spec.masks_ranks:
+        if not self.can_mask_ranks():
             return {}
+        inherited_masks = masks_in_force(self.backend, environment)
+        variable = next(iter(inherited_masks), self._spec.masks[0])
         devices = {device.index: device for device in inventory.backend(self.backend).devices}
         names = [self.name_in_masks(inventory, devices[index]) for index in indices]
-        in_force = masks_in_force(self.backend, environment)
-        variable = next(iter(in_force), self._spec.masks[0])
         if None not in names:
             return {variable: ",".join(map(str, names))}
-        if not in_force:
+        if not inherited_masks:
             return {variable: ",".join(map(str, indices))}
-        entries = self.left_by_masks({variable: in_force[variable]}, MANY)
-        if max(indices) >= len(entries):
+        inherited_entries = self.left_by_masks({variable: inherited_masks[variable]}, MANY)
+        if max(indices) >= len(inherited_entries):
             return {}
-        return {variable: ",".join(str(entries[index]) for index in indices)}
+        return {variable: ",".join(str(inherited_entries[index]) for index in indices)}
 
     # The probe
 
     def is_built_into(self, torch: Any) -> bool:
+        """Whether this backend is the accelerator that is compiled into this torch."""
         return False
+
+    def compiled_archs(self, torch: Any) -> list[str]:
+        """List the architectures that its build of torch has kernels for, if torch tells them."""
+        return []
+
+    def nccl_version(self, torch: Any) -> str | None:
+        """Return the version of the NCCL in its build of torch, if that has one."""
+        return None
 
     def takes_extension_slot(self) -> bool:
         """Whether its package takes torch's one slot for a device that is not built in."""
@@ -233,7 +267,9 @@ class Vendor:
         """Whether an architecture has one of `may_emulate` in hardware. None if the architecture does not tell."""
         if not self.native_from or arch is None:
             return None
-        return dtype in self.native_from and tuple(map(int, arch.split("."))) >= self.native_from[dtype]
+        if dtype not in self.native_from:
+            return False
+        return tuple(map(int, arch.split("."))) >= self.native_from[dtype]
 
     def runtime_says_native(self, api: Any, dtype: str) -> bool | None:
         """Ask `torch.<device>`, which is `api`, whether it has a dtype in hardware."""
@@ -252,6 +288,13 @@ class Vendor:
         return ""
 
     # Processes and their devices
+
+    def is_fork_safe(self) -> bool:
+        """Whether a rank may fork from a process that has imported its package.
+
+        It may not if the package reads its rank or device from the environment on import.
+        """
+        return True
 
     def binding(self, inventory: Inventory, index: int, *, is_rank: bool) -> dict[str, str]:
         """Return the variables that give a process this device, where `set_device` can't."""
@@ -305,6 +348,13 @@ class Vendor:
 
     # Process groups
 
+    def why_ranks_cannot_share(self, library: str | None, devices: Sequence[Device], *, has_slices: bool) -> str | None:
+        """Say what keeps two ranks of a collective library other than gloo from sharing one of these devices.
+
+        `has_slices` is whether any of them is only a part of a card.
+        """
+        return f'that takes NCCL on {NVIDIA}, or collective="gloo"'
+
     def world_sizes(self, arch: str | None) -> tuple[int, ...] | None:
         """Return the only numbers of ranks that can run on one machine. None if any can."""
         return None
@@ -339,3 +389,15 @@ class Vendor:
     def early_start_code(self, errors: Iterable[str]) -> str | None:
         """Return the code in these errors that says that its collective library was started too early, if any."""
         return None
+
+
+class TorchCuda(Vendor):
+    """A vendor whose GPUs have a build of torch that drives them through `torch.cuda`."""
+
+    always_has = ALL_BUT_FLOAT8
+
+    def compiled_archs(self, torch: Any) -> list[str]:
+        return list(torch.cuda.get_arch_list())
+
+    def nccl_version(self, torch: Any) -> str | None:
+        return ".".join(map(str, torch.cuda.nccl.version()[:3]))

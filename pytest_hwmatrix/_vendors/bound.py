@@ -25,15 +25,23 @@ class Bound(Vendor):
     def count_named(self, mask: str) -> int | None:
         return None
 
+    def can_mask_ranks(self) -> bool:
+        return False
+
+    def is_fork_safe(self) -> bool:
+        return False
+
     def mask_names(self, masks: Mapping[str, str], count: int, system_root: Path) -> tuple[str, ...]:
         return tuple(map(str, self.left_by_masks(masks, count)[:count]))
 
     def binding(self, inventory: Inventory, index: int, *, is_rank: bool) -> dict[str, str]:
         backend = inventory.backend(self.backend)
         names = {device.index: device.mask_name or str(device.index) for device in (*backend.devices, *backend.faulty)}
-        return self._binding_to(names[index], [names[each] for each in sorted(names)])
+        all_names = [name for _, name in sorted(names.items())]
+        return self._binding_to(names[index], all_names)
 
     def _binding_to(self, name: str, all_names: Sequence[str]) -> dict[str, str]:
+        """Return the variables that give a process the device of this name, out of `all_names`."""
         return {self.binding_variable: name}
 
 
@@ -76,7 +84,9 @@ class Gaudi(OneDevicePerProcess):
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
         # Its properties are one string of key=value pairs, in which `device_type` is an enum's number.
         def memory() -> int:
-            return int(re.findall(r"dramSize\s*=\s*(\w+)", str(torch.hpu.get_device_properties(index)))[0], 0)
+            properties = str(torch.hpu.get_device_properties(index))
+            size = re.findall(r"dramSize\s*=\s*(\w+)", properties)[0]
+            return int(size, 0)
 
         return {"memory_bytes": memory, "arch": lambda: str(torch.hpu.get_device_name(index))}
 
@@ -84,11 +94,14 @@ class Gaudi(OneDevicePerProcess):
         return False  # torch has a device type of its own for it
 
     def mask_names(self, masks: Mapping[str, str], count: int, system_root: Path) -> tuple[str, ...]:
-        modules = [] if masks_in_force(self.backend, masks) else _gaudi_modules(system_root)
-        return tuple(modules[:count]) or super().mask_names(masks, count, system_root)
+        if not masks_in_force(self.backend, masks):
+            modules = _gaudi_modules(system_root)[:count]
+            if modules:
+                return tuple(modules)
+        return super().mask_names(masks, count, system_root)
 
     def _binding_to(self, name: str, all_names: Sequence[str]) -> dict[str, str]:
-        # Unless every module is listed too, `set_device` refuses all indices but 0.
+        # Unless every module is listed too, `set_device` rejects all indices but 0.
         return {self.binding_variable: name, "HABANA_VISIBLE_MODULES": ",".join(all_names)}
 
 
@@ -97,9 +110,10 @@ def _gaudi_modules(system_root: Path) -> list[str]:
     nodes = (system_root / "dev/accel").glob("accel[0-9]*")
     try:
         files = [system_root / "sys/class/accel" / node.name / "device/module_id" for node in nodes]
-        return [str(module) for module in sorted(int(file.read_bytes()) for file in files if file.exists())]
+        modules = [int(file.read_bytes()) for file in files if file.exists()]
     except (OSError, ValueError):  # a card that is being reset does not answer
         return []
+    return [str(module) for module in sorted(modules)]
 
 
 class Google(OneDevicePerProcess):
@@ -125,16 +139,23 @@ class Google(OneDevicePerProcess):
         return timeout  # it has had to wait for its turn
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
-        return {"arch": lambda: re.findall(r"^TPU\s*(.*)", torch.tpu.get_device_properties(index).name)[0].strip()}
+        def generation() -> str:
+            name = torch.tpu.get_device_properties(index).name
+            return str(re.findall(r"^TPU\s*(.*)", name)[0].strip())
+
+        return {"arch": generation}
 
     def devices_to_lease(self, indices: Collection[int], every_index: Sequence[int]) -> Collection[int]:
         return every_index
 
     def api_name(self) -> str:
-        return "accelerator"  # `torch.tpu` refuses callers from outside torch
+        return "accelerator"  # `torch.tpu` rejects callers from outside torch
 
     def world_sizes(self, arch: str | None) -> tuple[int, ...] | None:
-        return next((sizes for archs, sizes in _WORLD_SIZES.items() if (arch or "").startswith(archs)), None)
+        for generations, sizes in _WORLD_SIZES.items():
+            if arch is not None and arch.startswith(generations):
+                return sizes
+        return None
 
     def launch_variables(self, ask_package: Callable[[], dict[str, str]]) -> dict[str, str]:
         return ask_package()
@@ -167,7 +188,7 @@ class Neuron(Bound):
         return list(every_index)  # the runtime takes every core that it can see
 
     def before_group(self, set_device: Callable[[], None]) -> None:
-        """Do nothing. The group picks the device, and refuses to start after anything else has."""
+        """Do nothing. The group picks the device, and fails to start if anything else has picked one."""
 
     def index_in_group(self, index: int, current_index: Callable[[], int]) -> int:
         return current_index()  # its releases differ in how they number it

@@ -18,11 +18,13 @@ def vendor_of(backend: str) -> Vendor:
 @functools.cache
 def real_vendor_of(backend: str) -> Vendor:
     """Return the habits of a backend of the table, even while it is simulated."""
-    kind = next((kind for kind in _subclasses(Vendor) if kind.backend == backend), Vendor)
-    return kind(backend)
+    for subclass in _subclasses(Vendor):
+        if subclass.backend == backend:
+            return subclass(backend)
+    return Vendor(backend)
 
 
 def _subclasses(parent: type[Vendor]) -> Iterator[type[Vendor]]:
-    for kind in parent.__subclasses__():
-        yield kind
-        yield from _subclasses(kind)
+    for subclass in parent.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

@@ -1,18 +1,22 @@
 """NVIDIA's GPUs: their masks, their drivers and kernels, and the machines that ship with the package."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pytest_hwmatrix._model.backends import is_nccl
 from pytest_hwmatrix._model.inventory import Card, Device, Inventory, Source, is_older, known_to_driver
 from pytest_hwmatrix._model.masks import by_index
-from pytest_hwmatrix._vendors.base import ALL_BUT_FLOAT8, FP8, Machine, Vendor
+from pytest_hwmatrix._vendors.base import FP8, Machine, MissingSetup, TorchCuda
 
 _CAPABILITIES = "NVIDIA architectures are capabilities such as 8.0"
 _SEE_YOURS = "`hwmatrix show` prints a card's."
-# As nvcc names them: sm_89, 90a, 120. A bare 10 or 12 is a major version.
+# This matches a capability as nvcc names it: sm_89, 90a, 120. A bare 10 or 12 is a major version.
 _WITHOUT_ITS_DOT = re.compile(r"(?i)(?<![\w.])(?:sm_?|compute_)?([3-9]|1[0-9])([0-9])[af]?(?![\w.])")
-# By CUDA's major version. Within one, a newer runtime runs on any driver from these on.
+# A glob can match a capability if it has only digits and wildcards, among them a dot or a star.
+_CAPABILITY_GLOB = re.compile(r"[0-9.*?\[\]!-]*[.*][0-9.*?\[\]!-]*")
+#: The oldest driver for each major version of CUDA. Every runtime of that major version runs on it.
 FIRST_DRIVER = {"11": "450.80.02", "12": "525", "13": "580"}
 # Jetson parts run only code that was built for exactly them.
 _NEEDS_OWN_KERNELS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
@@ -42,6 +46,7 @@ def cuda_visible(mask: str | None, uuids: Sequence[str | None]) -> list[int | No
 
 
 def _by_uuid(entry: str, uuids: Sequence[str | None]) -> int | None:
+    """Return the position of the only card whose UUID starts with this entry of a mask."""
     if not entry.startswith("GPU-"):
         return None
     matches = [position for position, uuid in enumerate(uuids) if uuid and uuid.startswith(entry)]
@@ -69,8 +74,8 @@ def _kernel_runs_on(card: tuple[int, ...], built: str) -> bool:
         return False
     kind, major, minor, suffix = match.groups()
     target = (int(major), int(minor))
-    is_jetsons = kind == "sm" and (card in _NEEDS_OWN_KERNELS or target in _NEEDS_OWN_KERNELS)
-    if suffix == "a" or is_jetsons:
+    involves_jetson = kind == "sm" and (card in _NEEDS_OWN_KERNELS or target in _NEEDS_OWN_KERNELS)
+    if suffix == "a" or involves_jetson:
         return target == card
     if kind == "compute" and not suffix:  # PTX is compiled on the spot
         return target <= card
@@ -111,14 +116,14 @@ _MACHINES = {
 }
 
 
-class Nvidia(Vendor):
+class Nvidia(TorchCuda):
     """NVIDIA's GPUs, as a CUDA build of torch and NVML show them."""
 
     backend = "cuda"
     machines = {name: machine._replace(float8=FP8) for name, machine in _MACHINES.items()}
     versions = {"cuda": "12.6", "nccl": "2.29.3", "driver": "580.65.06", "driver_cuda": "13.0"}
-    link_kinds = ("nvlink", "pcie")
-    always_has = ALL_BUT_FLOAT8
+    fast_link_kind = "nvlink"
+    slow_link_kind = "pcie"
     native_from = {"bfloat16": (8, 0), **dict.fromkeys(FP8, (8, 9))}
     kernel_advice = "Install a torch that covers the card: CUDA 12.6 wheels have 5.0 to 9.0, CUDA 13 has 7.5 and up."
     fault_advice = "Look for Xid errors in `dmesg`, check the card's power and seating, and reboot."
@@ -129,7 +134,7 @@ class Nvidia(Vendor):
         return bool(torch.version.cuda and not torch.version.hip)
 
     def arch_mistake(self, pattern: str, is_specifier: bool) -> str | None:
-        if is_specifier or re.fullmatch(r"[0-9.*?\[\]!-]*[.*][0-9.*?\[\]!-]*", pattern):
+        if is_specifier or _CAPABILITY_GLOB.fullmatch(pattern):
             return None
         return self.arch_misspelling(pattern) or f"{_CAPABILITIES}, so {pattern!r} can't match. {_SEE_YOURS}"
 
@@ -141,9 +146,28 @@ class Nvidia(Vendor):
         return len(cuda_visible(masks.get("CUDA_VISIBLE_DEVICES"), uuids))
 
     def name_in_masks(self, inventory: Inventory, device: Device) -> str | None:
-        # A MIG slice has its card's address, but a UUID of its own.
         card = inventory.card_of(device)
-        return card.uuid if card and card.uuid == device.uuid and not card.mig else None
+        # A MIG slice has its card's address, but a UUID of its own.
+        if card is None or card.mig or card.uuid != device.uuid:
+            return None
+        return card.uuid
+
+    def with_lost_cards(self, cards: Sequence[Card], given: int) -> list[Card]:
+        """Give a problem to as many of the cards that only the bus shows as NVML lists too few."""
+        marked = list(cards)
+        listed_count = sum(card.source == "nvml" for card in cards)
+        if not listed_count:
+            return marked
+        only_on_bus = [
+            position
+            for position, card in enumerate(cards)
+            if card.vendor == self._spec.vendor and card.source == "pci" and not self.is_passed_through(card)
+        ]
+        lost_count = max(0, given - listed_count)
+        problem = "it is on the PCI bus and has a node under /dev, but the driver does not list it"
+        for position in only_on_bus[:lost_count]:
+            marked[position] = dataclasses.replace(cards[position], problem=problem)
+        return marked
 
     def uncounted(
         self, devices: Sequence[Device], cards: Mapping[int, Card], masks: Mapping[str, str], given: int
@@ -152,15 +176,18 @@ class Nvidia(Vendor):
         listed = {position: card for position, card in cards.items() if card.source == "nvml" or card.problem}
         if any(card.mig for card in listed.values()):
             return []  # a process sees slices then, not cards
-        missing = self.count_visible(masks, [card.uuid for card in listed.values()]) - len(devices)
+        expected_count = self.count_visible(masks, [card.uuid for card in listed.values()])
+        missing_count = max(0, expected_count - len(devices))
         taken = {device.card for device in devices}
+        # A card that looks healthy may merely be masked, or be that of a device whose card is unknown.
+        may_be_innocent = "CUDA_VISIBLE_DEVICES" in masks or None in taken
         suspects = [position for position in listed if position not in taken]
+        # Those with a known problem come first.
         suspects.sort(key=lambda position: listed[position].problem is None)
         dropped = []
-        for offset, position in enumerate(suspects[: max(0, missing)]):
+        for offset, position in enumerate(suspects[:missing_count]):
             card = listed[position]
-            # A healthy-looking suspect may merely be masked, unless there is no mask and every device is accounted for.
-            if card.problem is None and ("CUDA_VISIBLE_DEVICES" in masks or None in taken):
+            if card.problem is None and may_be_innocent:
                 continue
             dropped.append(
                 Device(
@@ -179,12 +206,24 @@ class Nvidia(Vendor):
         card = tuple(map(int, arch.split(".")))
         return any(_kernel_runs_on(card, built) for built in torch_archs)
 
-    def lack_of_driver(self, source: Source, versions: Mapping[str, str | None]) -> tuple[str, str] | None:
+    def lack_of_driver(self, source: Source, versions: Mapping[str, str | None]) -> MissingSetup | None:
         if source.state == "missing":
-            return "the driver's library is missing", "Install it, or start the container with `--gpus all`"
+            remedy = "Install it, or start the container with `--gpus all`"
+            return MissingSetup("the driver's library is missing", remedy)
         if driver_fits_cuda(versions) is False:
-            found = f"driver {versions['driver']} is too old for this torch's CUDA {versions['cuda']}"
-            return found, "Upgrade the driver, or install a torch for an older CUDA"
+            finding = f"driver {versions['driver']} is too old for this torch's CUDA {versions['cuda']}"
+            return MissingSetup(finding, "Upgrade the driver, or install a torch for an older CUDA")
+        return None
+
+    def why_ranks_cannot_share(self, library: str | None, devices: Sequence[Device], *, has_slices: bool) -> str | None:
+        if not is_nccl(library):
+            return super().why_ranks_cannot_share(library, devices, has_slices=has_slices)
+        if has_slices:
+            return "NCCL needs a whole GPU, and this is a MIG slice"
+        for device in devices:
+            # The processes have to take turns on the card while NCCL's kernels spin.
+            if device.arch and is_older(device.arch, "6.0"):
+                return f"that takes the compute preemption of capability 6.0, and the card has {device.arch}"
         return None
 
     def manager_failure(self, source: Source) -> str | None:
@@ -193,7 +232,8 @@ class Nvidia(Vendor):
     def why_none_starts(self, cards: Sequence[Card], source: Source) -> str:
         if known_to_driver(cards):
             return "CUDA does not start"
-        return f"{self.manager_failure(source) or 'the driver lists none'}, and CUDA does not start"
+        finding = self.manager_failure(source) or "the driver lists none"
+        return f"{finding}, and CUDA does not start"
 
     def hint_if_absent(self, also_allowed: Callable[[str], bool], present: Sequence[str]) -> str:
         # ROCm answers as `torch.cuda`, so its users expect `cuda` to cover it.

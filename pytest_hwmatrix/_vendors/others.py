@@ -43,7 +43,7 @@ class Host(Vendor):
 
     def runtime_says_native(self, api: Any, dtype: str) -> bool | None:
         suffix = {"float16": "fp16", "bfloat16": "bf16"}[dtype]
-        return any(on is True and suffix in flag for flag, on in api.get_capabilities().items())
+        return any(value is True and suffix in flag for flag, value in api.get_capabilities().items())
 
 
 class Intel(Vendor):
@@ -69,7 +69,7 @@ class Intel(Vendor):
         return None  # each tile of a card may be a device
 
     def apply_mask(self, variable: str, value: str, offered: Sequence[MaskedDevice]) -> Sequence[MaskedDevice]:
-        if ":" in value:  # a language of its own, as in level_zero:*
+        if ":" in value:  # the selector has a syntax of its own, as in level_zero:*
             return offered
         if variable not in self._spec.outer_masks:
             return super().apply_mask(variable, value, offered)
@@ -85,6 +85,9 @@ class Intel(Vendor):
 
     def is_device_name(self, entry: str) -> bool:
         return bool(_TILE.fullmatch(entry)) or super().is_device_name(entry)
+
+    def can_mask_ranks(self) -> bool:
+        return False
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
         return {"arch": lambda: str(torch.xpu.get_device_properties(index).architecture)}
@@ -104,21 +107,30 @@ class Apple(Vendor):
         return bool(torch.backends.mps.is_built())
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
+        def chip() -> str:
+            return str(torch.backends.mps.get_name())
+
         return {
-            **dict.fromkeys(("name", "arch"), lambda: str(torch.backends.mps.get_name())),
+            "name": chip,
+            "arch": chip,
             "memory_bytes": lambda: int(torch.mps.recommended_max_memory()),
             "kind": lambda: "virtual" if _is_virtual_machine() else None,
         }
 
     def is_native(self, dtype: str, arch: str | None) -> bool | None:
         chip = re.match(r"Apple M([0-9]+)", arch or "")
-        return int(chip[1]) >= 2 if chip and dtype == "bfloat16" else None
+        if chip is None or dtype != "bfloat16":
+            return None
+        return int(chip[1]) >= 2
 
     def why_unused(self, device: Device, torch_archs: Sequence[str]) -> str | None:
         # This is so on GitHub's hosted Macs. Some virtual machines do have a GPU that works.
         if device.kind == "virtual" and device.busy:
             return "this virtual machine advertises an Apple GPU, but gives it no memory"
         return None
+
+    def is_fork_safe(self) -> bool:
+        return False
 
     def memory_query(self) -> str:
         return "current_allocated_memory"
@@ -136,9 +148,10 @@ class Ascend(Vendor):
 
     backend = "npu"
     machines = {"ascend910bx8": _910B}
-    link_kinds = ("hccs", "pcie")
+    fast_link_kind = "hccs"
+    slow_link_kind = "pcie"
     fault_advice = "Run `npu-smi info`, read the logs under ~/ascend/log, and reset the card or reboot."
-    # With the task queue on, an operator that refuses a dtype can stop the queue for good.
+    # With the task queue on, an operator that rejects a dtype can stop the queue for good.
     probe_variables = {"TASK_QUEUE_ENABLE": "0"}
 
     def apply_mask(self, variable: str, value: str, offered: Sequence[MaskedDevice]) -> Sequence[MaskedDevice]:
@@ -148,7 +161,7 @@ class Ascend(Vendor):
         return left if numbers == sorted(numbers) else []
 
     def facts(self, torch: Any, index: int) -> Mapping[str, Callable[[], Any]]:
-        # Its major and minor exist, but are None. The name is the chip's model.
+        # The major and minor of its properties exist, but are None. The name is the chip's model.
         return {"arch": lambda: str(torch.npu.get_device_properties(index).name)}
 
     def needs_check_after_test(self, *, has_failed: bool) -> bool:

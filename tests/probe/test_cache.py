@@ -8,7 +8,7 @@ import pytest
 from harness import posix_only
 from inventories import real
 from pytest_hwmatrix._probe import detect
-from pytest_hwmatrix._probe.detect import fingerprint
+from pytest_hwmatrix._probe.fingerprint import fingerprint
 from pytest_hwmatrix._probe.survey import Survey
 
 
@@ -31,7 +31,9 @@ def probes(tmp_path):
 
 
 def test_it_is_used_until_refreshed_or_expired(probes, tmp_path):
-    assert (probes(), probes(), probes(refresh=True)) == (1, 1, 2)
+    assert probes() == 1
+    assert probes() == 1
+    assert probes(refresh=True) == 2
     os.utime(tmp_path / "inventory.json", (0, time.time() - detect.EXPIRY - 1))
     assert probes() == 3
 
@@ -39,7 +41,8 @@ def test_it_is_used_until_refreshed_or_expired(probes, tmp_path):
 @pytest.mark.parametrize("damage", [b"", b'{"schema": 1, "backe', b"[]", b'{"backends": {}}', b"[" * 100_000], ids=len)
 def test_a_damaged_file_costs_a_probe(probes, tmp_path, damage):
     (tmp_path / "inventory.json").write_bytes(damage)
-    assert (probes(), probes()) == (1, 1)
+    assert probes() == 1
+    assert probes() == 1
 
 
 def test_an_unwritable_folder_costs_a_probe(probes, tmp_path):
@@ -65,7 +68,9 @@ def test_concurrent_callers_share_one_probe(probes):
 
 
 def test_a_fault_removes_the_older_healthy_answer(probes):
-    assert (probes(), probes(refresh=True, keep=lambda _: False), probes()) == (1, 2, 3)
+    assert probes() == 1
+    assert probes(refresh=True, keep=lambda _: False) == 2
+    assert probes() == 3
 
 
 def _write(path, text):
@@ -102,4 +107,5 @@ def test_a_user_without_a_home_folder_has_no_cache(project):
     project.write("test_it.py", "def test_it(hw_device): ...")
     del project.environment["HWMATRIX_CACHE_DIR"], project.environment["HOME"]
     run = project.pytest("-p", "nobody")
-    assert (run.outcomes, (project.folder / "~").exists()) == ({"test_it[cpu]": "passed"}, False), run
+    assert run.outcomes == {"test_it[cpu]": "passed"}, run
+    assert not (project.folder / "~").exists(), run
