@@ -55,7 +55,8 @@ def test_workers_use_every_card_in_the_mask_and_never_collide(project, machine, 
         for kind, worker, cards, start, end in map(str.split, project.read("log").splitlines())
     ]
     homes = {(worker, *cards) for kind, worker, cards, _, _ in log if kind == "single"}
-    assert (len(homes), {card for _, card in homes}) == (3, set(mask.split(",")))
+    assert len(homes) == 3
+    assert {card for _, card in homes} == set(mask.split(","))
     for one, other in itertools.combinations(log, 2):
         if one[2] & other[2] and (options or "alone" in (one[0], other[0])):
             assert one[4] <= other[3] or other[4] <= one[3], (one, other)

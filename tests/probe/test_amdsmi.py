@@ -32,7 +32,8 @@ def physical(project, machine, release, rocm):
         amd.install(machine, release, rocm, gpus, **options)
         machine.without_torch()
         run = project.on(machine).hwmatrix("show", "--json")
-        assert (run.status, run.stderr) == (0, ""), run
+        assert run.status == 0, run
+        assert run.stderr == "", run
         return run.json
 
     return show
@@ -75,13 +76,16 @@ def test_placeholders_and_refusals_are_unknown(physical):
 )
 def test_a_machine_without_cards_is_cached(physical, machine, init, state):
     inventory = physical(init=init)
-    assert (inventory["sources"]["amdsmi"]["state"], inventory["cards"], is_cached(machine)) == (state, [], True)
+    assert inventory["sources"]["amdsmi"]["state"] == state
+    assert inventory["cards"] == []
+    assert is_cached(machine)
 
 
 def test_the_package_without_its_library_is_missing_and_cached(physical, machine, tmp_path):
     if ctypes.util.find_library("amd_smi"):
         pytest.skip("this machine has the real library")
-    assert (physical(rocm=tmp_path)["sources"]["amdsmi"]["state"], is_cached(machine)) == ("missing", True)
+    assert physical(rocm=tmp_path)["sources"]["amdsmi"]["state"] == "missing"
+    assert is_cached(machine)
 
 
 def test_a_library_of_another_release_is_a_mismatch(physical, release, tmp_path):
@@ -92,7 +96,8 @@ def test_a_library_of_another_release_is_a_mismatch(physical, release, tmp_path)
 
 def test_when_amdsmi_does_not_start_the_bus_still_shows_the_cards(physical, machine):
     inventory = physical(amd.in_hives(1, 1), init=amd.NO_PERMISSION)
-    assert (inventory["sources"]["amdsmi"]["state"], is_cached(machine)) == ("failed", False)
+    assert inventory["sources"]["amdsmi"]["state"] == "failed"
+    assert not is_cached(machine)
     assert "AMDSMI_STATUS_NO_PERM" in inventory["sources"]["amdsmi"]["detail"]
     assert [card["source"] for card in inventory["cards"]] == ["pci", "pci"]
 
@@ -113,9 +118,11 @@ def test_the_drivers_version(project, machine, release, rocm, said, driver):
 def test_a_rocm_build_is_not_cuda_and_its_links_come_from_amdsmi(project, machine, release, rocm):
     machine.cuda(nvidia.pcie(2, name="MI300X", arch="9.0")[::-1], hip=release)
     run = project.on(amd.install(machine, release, rocm, amd.in_hives(1, 1))).hwmatrix("show", "--json")
-    assert (run.status, run.stderr) == (0, ""), run
+    assert run.status == 0, run
+    assert run.stderr == "", run
     found = {name: backend for name, backend in run.json["backends"].items() if backend["status"] != "absent"}
     assert {name: backend["status"] for name, backend in found.items()} == {"cpu": "available", "rocm": "available"}
-    assert (found["rocm"]["device_string"], run.json["versions"]["driver"]) == ("cuda", "6.12.12")
+    assert found["rocm"]["device_string"] == "cuda"
+    assert run.json["versions"]["driver"] == "6.12.12"
     assert [(device["arch"], device["card"]) for device in found["rocm"]["devices"]] == [("gfx942", 1), ("gfx942", 0)]
     assert links_of(run.json) == {(0, 1): "xgmi"}

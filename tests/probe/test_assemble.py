@@ -34,27 +34,29 @@ def cuda(listed=4, counted=(), mask=None, state="ok", error=None, lost=(), mig=F
 @pytest.mark.parametrize("mask", ["", "-1", "NoDevFiles"])
 def test_cards_that_a_mask_hides_are_absent(mask):
     found = cuda(mask=mask)
-    assert (found.status, found.reason) == (
-        "absent",
-        f'4 NVIDIA GPUs are present, but masked by CUDA_VISIBLE_DEVICES="{mask}"',
-    )
+    assert found.status == "absent"
+    assert found.reason == f'4 NVIDIA GPUs are present, but masked by CUDA_VISIBLE_DEVICES="{mask}"'
 
 
 @pytest.mark.parametrize("mask", ["4,5", "0,0", "all", "GPU-ff"])
 def test_a_mask_that_names_no_card_is_a_fault(mask):
     found = cuda(mask=mask)
-    assert (found.status, "selects none of them" in found.reason) == ("broken", True)
+    assert found.status == "broken"
+    assert "selects none of them" in found.reason
 
 
 @pytest.mark.parametrize("mask", ["2,3", "GPU-2,GPU-3a"])
 def test_only_visible_cards_count(mask):
     found = cuda(counted=(2, 3), mask=mask)
-    assert ([device.card for device in found.devices], found.faulty) == ([2, 3], ())
+    assert [device.card for device in found.devices] == [2, 3]
+    assert found.faulty == ()
 
 
 def test_a_mig_slice_is_one_device_and_no_card_is_missed():
     found = cuda(counted=("slice",), mask="MIG-1234", mig=True)
-    assert (found.status, len(found.devices), found.faulty) == ("available", 1, ())
+    assert found.status == "available"
+    assert len(found.devices) == 1
+    assert found.faulty == ()
 
 
 def test_cards_without_a_working_runtime_are_broken():
@@ -73,7 +75,8 @@ def test_without_cards_the_state_of_nvml_decides(state, status):
 @pytest.mark.parametrize("lost", [(), (2,)])
 def test_a_card_that_torch_does_not_count_is_faulty(lost):
     found = cuda(counted=(0, 1, 3), lost=lost)
-    assert (found.status, [device.card for device in found.faulty]) == ("available", [2])
+    assert found.status == "available"
+    assert [device.card for device in found.faulty] == [2]
 
 
 def on_bus(vendor, count=2, driver="vendor"):
@@ -265,7 +268,8 @@ def test_a_card_of_a_virtual_machine_is_not_lost():
 @pytest.mark.parametrize(("nodes", "faulty"), [(2, 1), (1, 0)])
 def test_a_card_that_has_a_node_and_that_the_driver_does_not_list_is_faulty(nodes, faulty):
     found = inventory_of(NVIDIA | nvml(1) | counts("cuda", 1) | {"nodes": {"cuda": nodes}}).backend("cuda")
-    assert (len(found.devices), len(found.faulty)) == (1, faulty)
+    assert len(found.devices) == 1
+    assert len(found.faulty) == faulty
 
 
 @pytest.mark.parametrize(("manager", "is_container"), [("wsl", False), ("lxc", True)])

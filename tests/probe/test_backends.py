@@ -12,7 +12,8 @@ pytestmark = needs("torch")
 
 def show(project, machine, **variables):
     run = project.on(machine).hwmatrix("show", "--json", **variables)
-    assert (run.status, run.stderr) == (0, ""), run
+    assert run.status == 0, run
+    assert run.stderr == "", run
     return run.json
 
 
@@ -22,7 +23,8 @@ def statuses(inventory):
 
 def test_a_plain_machine_has_only_the_cpu(project, machine):
     inventory = show(project, machine)
-    assert (inventory["schema"], inventory["evidence"]) == (1, "real")
+    assert inventory["schema"] == 1
+    assert inventory["evidence"] == "real"
     assert list(inventory["backends"]) == list(BACKENDS)
     assert statuses(inventory) == {"cpu": "available"}
     assert inventory["backends"]["npu"]["reason"] == "torch-npu is not installed"
@@ -49,7 +51,8 @@ def test_each_vendor_is_read_through_its_own_api(project, machine, backend, name
     # The npu stand-in also makes torch.cuda look available.
     assert statuses(inventory) == {"cpu": "available", backend: "available"}
     found = inventory["backends"][backend]
-    assert (found["device_string"], found["collective"]) == (backend, collective)
+    assert found["device_string"] == backend
+    assert found["collective"] == collective
     assert [
         (each["index"], each["name"], each["memory_bytes"], each["arch"], each["uuid"]) for each in found["devices"]
     ] == [(index, name, memory, arch, None) for index in (0, 1)]
@@ -58,7 +61,9 @@ def test_each_vendor_is_read_through_its_own_api(project, machine, backend, name
 
 def test_xpu(project, machine):
     (device,) = show(project, machine.patch_torch("other_builds", "xpu"))["backends"]["xpu"]["devices"]
-    assert (device["arch"], device["uuid"], device["dtypes"]["bfloat16"]) == ("13136", "8680-1", "emulated")
+    assert device["arch"] == "13136"
+    assert device["uuid"] == "8680-1"
+    assert device["dtypes"]["bfloat16"] == "emulated"
 
 
 def test_a_backend_that_refuses_to_allocate_is_broken(project, machine):
@@ -69,7 +74,8 @@ def test_a_backend_that_refuses_to_allocate_is_broken(project, machine):
 
 def test_bad_cards_leave_the_good_ones_available_and_are_not_cached(project, machine):
     npu = show(project, machine.vendor("npu", count=3, faults={0: "abort", 1: "wrong"}))["backends"]["npu"]
-    assert (npu["status"], [device["index"] for device in npu["devices"]]) == ("available", [2])
+    assert npu["status"] == "available"
+    assert [device["index"] for device in npu["devices"]] == [2]
     assert "SIGABRT" in npu["faulty"][0]["problem"]
     assert "came out as 64.0, not " in npu["faulty"][1]["problem"]
     assert not list((machine.folder / "cache").glob("*.json"))

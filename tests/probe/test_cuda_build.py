@@ -38,7 +38,8 @@ def machine(new_machine):
 
 def show(project, **variables):
     run = project.hwmatrix("show", "--json", **variables)
-    assert (run.status, run.stderr) == (0, ""), run
+    assert run.status == 0, run
+    assert run.stderr == "", run
     return run.json
 
 
@@ -54,7 +55,9 @@ def is_cached(machine):
 def test_without_cards_cuda_is_absent(project, machine, masks):
     inventory = show(project.on(machine), **masks)
     cuda = inventory["backends"]["cuda"]
-    assert (cuda["status"], cuda["reason"], cuda["collective"]) == ("absent", "no NVIDIA GPU was found", "nccl")
+    assert cuda["status"] == "absent"
+    assert cuda["reason"] == "no NVIDIA GPU was found"
+    assert cuda["collective"] == "nccl"
     assert inventory["backends"]["rocm"]["reason"] == "this torch is a CUDA build"
     assert inventory["versions"]["cuda"] == torch_build()["cuda"]
     assert inventory["versions"]["nccl"].startswith("2.")
@@ -67,21 +70,26 @@ def test_the_builds_architectures_are_known_without_a_card(project, machine):
 
 def test_without_cards_the_doctor_finds_nothing_wrong(project, machine):
     run = project.on(machine).hwmatrix("doctor", "--json")
-    assert (run.status, run.stderr, alarms(run)) == (0, "", {}), run
+    assert run.status == 0, run
+    assert run.stderr == "", run
+    assert alarms(run) == {}, run
 
 
 def test_the_smoke_test_runs_on_the_cpu_and_not_on_cuda(project, machine):
     (on_cpu,) = project.on(machine).hwmatrix("smoke", "--json").json["runs"]
-    assert (on_cpu["status"], on_cpu["collective"]) == ("passed", "gloo")
+    assert on_cpu["status"] == "passed"
+    assert on_cpu["collective"] == "gloo"
     on_cuda = project.hwmatrix("smoke", "--backend=cuda")
-    assert (on_cuda.status, on_cuda.stdout) == (1, "cuda: not run: needs cuda; no NVIDIA GPU was found\n")
+    assert on_cuda.status == 1
+    assert on_cuda.stdout == "cuda: not run: needs cuda; no NVIDIA GPU was found\n"
 
 
 def test_without_cards_a_suite_runs_on_the_cpu(project, machine):
     run = project.on(machine).write("test_it.py", SUITE).pytest()
     assert run.outcomes == {"test_anywhere[cpu]": "passed", "test_on_cuda": "skipped", "test_on_ranks[cpu]": "passed"}
     assert run.cases["test_on_cuda"].message == "needs cuda; no NVIDIA GPU was found"
-    assert (run.status, project.pytest("--hw-expect=cuda").status) == (0, 1)
+    assert run.status == 0
+    assert project.pytest("--hw-expect=cuda").status == 1
 
 
 @pytest.mark.parametrize(
@@ -91,7 +99,9 @@ def test_without_cards_a_suite_runs_on_the_cpu(project, machine):
 )
 def test_cards_on_which_the_runtime_can_not_start_are_broken(project, machine, count, masks):
     cuda = show(project.on(machine.nvml(nvidia.pcie(count))), **masks)["backends"]["cuda"]
-    assert (cuda["status"], cuda["devices"], is_cached(machine)) == ("broken", [], False)
+    assert cuda["status"] == "broken"
+    assert cuda["devices"] == []
+    assert not is_cached(machine)
     assert "but CUDA does not start: RuntimeError: Found no NVIDIA driver" in cuda["reason"]
 
 

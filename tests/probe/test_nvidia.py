@@ -32,7 +32,8 @@ def test_bridged_pairs_need_not_be_neighbours(physical):
     assert list(links_of(inventory, "pcie")) == [(0, 1), (0, 3), (1, 2), (2, 3)]
     assert inventory["backends"]["cuda"]["reason"] == "4 NVIDIA GPUs are present, but torch is not installed"
     assert inventory["backends"]["cpu"]["status"] == "available"
-    assert (inventory["versions"]["driver"], inventory["versions"]["driver_cuda"]) == ("580.65.06", "13.0")
+    assert inventory["versions"]["driver"] == "580.65.06"
+    assert inventory["versions"]["driver_cuda"] == "13.0"
 
 
 def test_a_cube_mesh_keeps_its_link_counts_and_pcie_paths(physical):
@@ -75,7 +76,8 @@ def test_mig_switches_nvlink_off(physical):
     gpus = nvidia.switched(2)
     gpus[0].answers["MigMode"] = (0, 1)
     inventory = physical(gpus)
-    assert ([card["mig"] for card in inventory["cards"]], links_of(inventory)) == ([True, False], {})
+    assert [card["mig"] for card in inventory["cards"]] == [True, False]
+    assert links_of(inventory) == {}
 
 
 def test_a_lost_card_stays_listed(physical):
@@ -91,7 +93,8 @@ def test_facts_that_can_not_be_read_are_unknown(physical):
     gpus[0].answers |= {"Memory": (999, ""), "NvLinkState": (999, "")}
     gpus[0].ports = []
     inventory = physical(gpus)
-    assert (inventory["cards"][0]["memory_bytes"], inventory["links"][0]["kind"]) == (None, "unknown")
+    assert inventory["cards"][0]["memory_bytes"] is None
+    assert inventory["links"][0]["kind"] == "unknown"
 
 
 @pytest.mark.parametrize(

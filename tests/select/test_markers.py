@@ -29,7 +29,9 @@ def test_the_closest_distributed_marker_wins_and_dtypes_intersect():
         m.hw_dtypes("bf16", "float32"),
         m.hw_dtypes("bfloat16"),
     )
-    assert (marked.world_sizes, marked.timeout, marked.dtypes) == ((4, "all"), 5, ("bfloat16",))
+    assert marked.world_sizes == (4, "all")
+    assert marked.timeout == 5
+    assert marked.dtypes == ("bfloat16",)
 
 
 def test_a_backend_beyond_the_table_has_to_be_known():

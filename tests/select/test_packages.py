@@ -88,16 +88,15 @@ def test_the_marker_and_the_report(project):
 
 def test_a_plan_says_that_it_cannot_know(project):
     run = project.pytest("--hw-plan=t4", "--hw-report=run.json")
-    assert (set(results_of(project).values()), project.read_json("run.json")["packages"]) == (
-        {("would-run", None)},
-        None,
-    )
+    assert set(results_of(project).values()) == {("would-run", None)}
+    assert project.read_json("run.json")["packages"] is None
     assert "a plan can't know that machine's packages" in run.stdout
 
 
 def test_a_suite_keeps_its_own_marker(project):
     run = project.write("pytest.ini", "[pytest]\nmarkers = requires_package(name): ours").pytest("-k", "absent")
-    assert (run.outcomes, "hwmatrix:" in run.stdout) == ({"test_absent": "passed"}, False)
+    assert run.outcomes == {"test_absent": "passed"}
+    assert "hwmatrix:" not in run.stdout
 
 
 def test_the_contract(project):
@@ -107,7 +106,9 @@ def test_the_contract(project):
     run = project.pytest("--hw-expect=package:half-built,package:space.half,package:gone,package:fast-kernels>3")
     found = ["its import raises ModuleNotFoundError", "gone is not installed", "found fast-kernels 2.6.0rc1"]
     found.append("package:space.half; found that its import raises ModuleNotFoundError")
-    assert (run.status, run.cases, [each for each in found if each not in run.stdout]) == (1, {}, []), run
+    assert run.status == 1, run
+    assert run.cases == {}, run
+    assert [each for each in found if each not in run.stdout] == [], run
 
 
 @pytest.mark.parametrize("text", [3, "", "a b", "a[extra]", "a @ https://example.org/a.whl"])

@@ -109,7 +109,8 @@ def test_all_markers_hold_on_one_set_of_devices(inventory, marks, devices):
 )
 def test_why_a_case_does_not_run(inventory, marks, category, reason):
     verdict = list(cases(inventory, *marks).values())[-1]
-    assert (verdict.devices, verdict.category) == ((), category)
+    assert verdict.devices == ()
+    assert verdict.category == category
     assert verdict.reason.startswith("needs ")
     assert "; " in verdict.reason
     assert reason in verdict.reason
@@ -122,7 +123,8 @@ def test_a_named_backend_outside_the_list_is_excluded():
 
 def test_a_faulty_device_gets_its_own_error_under_each_device():
     found = cases(with_device(real("rtx4090x2"), "cuda", 1, problem="lost"), each_device=True)
-    assert (found["cuda:0"].devices, found["cuda:1"].category) == ((0,), "broken")
+    assert found["cuda:0"].devices == (0,)
+    assert found["cuda:1"].category == "broken"
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,8 @@ def test_a_faulty_device_gets_its_own_error_under_each_device():
 )
 def test_a_test_that_runs_once_never_falls_back_to_the_cpu(inventory, marks, options, backend, category):
     verdict = once(inventory, *marks, **options)
-    assert (verdict.backend, verdict.category) == (backend, category)
+    assert verdict.backend == backend
+    assert verdict.category == category
 
 
 def test_workers_spread_over_the_devices_and_keep_their_own_first():
@@ -179,4 +182,5 @@ def test_ranks_share_a_device_only_where_that_is_asked_for_needed_and_possible(i
 
 def test_a_device_past_the_last_is_told_how_many_there_are():
     verdict = Matrix(real("rtx4090x2")).judge(read_markers([]).needs, Variant("cuda", 2))
-    assert (verdict.category, verdict.reason) == ("insufficient", "needs cuda:2; found 2 cuda devices")
+    assert verdict.category == "insufficient"
+    assert verdict.reason == "needs cuda:2; found 2 cuda devices"

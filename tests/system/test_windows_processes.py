@@ -59,10 +59,12 @@ def test_the_job_ends_its_members_and_nobody_else(project, as_windows):
         patch.setitem(sys.modules, "win32job", job)
         patch.setitem(sys.modules, "win32api", types.SimpleNamespace(GetCurrentProcess=psutil.Process))
         descendants = Descendants()
-        assert (job.flags, [each.pid for each in job.members]) == (KILL_ON_CLOSE | OTHER_LIMIT, [os.getpid()])
+        assert job.flags == KILL_ON_CLOSE | OTHER_LIMIT
+        assert [each.pid for each in job.members] == [os.getpid()]
         job.members.append(psutil.Process(member.pid))
         descendants.sweep(worker=0, timeout=30)
-        assert (member.poll(), bystander.poll()) == (-9, None)
+        assert member.poll() == -9
+        assert bystander.poll() is None
 
 
 def test_sockets_are_shared_with_the_real_interpreter_and_not_a_venvs_launcher(as_windows):

@@ -56,7 +56,8 @@ def test_ranks_close_their_library_and_start_again_after_a_kill(project, machine
 def test_the_smoke_test_starts_again_after_a_kill(project, machine):
     (machine.folder / "hccp-1").touch()
     run = project.on(machine.vendor("npu", lingers=True)).hwmatrix("smoke", "--backend=npu")
-    assert (run.status, (machine.folder / "EJ0001").exists()) == (0, True), run
+    assert run.status == 0, run
+    assert (machine.folder / "EJ0001").exists(), run
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")

@@ -51,10 +51,8 @@ def test_ranks(): ...
 def test_a_container_with_some_gaudi_cards_uses_those_that_it_has_leased(project, machine):
     project.on(machine.gaudi(modules=[4, 6])).write("test_it.py", ON_GAUDI)
     hpu = project.hwmatrix("show", "--json").json["backends"]["hpu"]
-    assert ([(each["mask_name"], each["arch"]) for each in hpu["devices"]], hpu["faulty"]) == (
-        [("4", "GAUDI2"), ("6", "GAUDI2")],
-        [],
-    )
+    assert [(each["mask_name"], each["arch"]) for each in hpu["devices"]] == [("4", "GAUDI2"), ("6", "GAUDI2")]
+    assert hpu["faulty"] == []
     for name in ("here", "ranks"):
         run = project.pytest("-k", name)
         assert list(run.outcomes.values()) == ["passed"], run
@@ -73,7 +71,8 @@ def test_tpu_chips_are_probed_in_turn_within_their_mask_and_the_launch_error_sho
     project.on(machine.vendor("tpu", count=4)).write("test_it.py", ON_TPU)
     project.environment |= {"TPU_VISIBLE_CHIPS": "2,3", "TPU_WORKER_HOSTNAMES": "a,b"}
     run = project.pytest("-k", "here")
-    assert (run.status, "tpu (2 x TPU v6e" in run.stdout) == (0, True), run
+    assert run.status == 0, run
+    assert "tpu (2 x TPU v6e" in run.stdout, run
     run = project.pytest("-k", "ranks", "--hw-smoke", "--hw-backends=tpu")
     assert run.outcomes == {"test_ranks[tpu-ws1]": "error", "test_ranks[tpu-ws2]": "skipped", "smoke[tpu]": "skipped"}
     assert "ValueError: JOB_COMPLETION_INDEX" in run.cases["test_ranks[tpu-ws1]"].message

@@ -43,7 +43,8 @@ def test_the_count_is_the_runtimes_and_a_lone_card_has_no_placeholder_uuid(proje
     machine.patch_torch("other_builds", "radeon", archs=["gfx1100"] * 3)
     rocm = show(project, machine, ROCR_VISIBLE_DEVICES="1,2", CUDA_VISIBLE_DEVICES="1")["backends"]["rocm"]
     assert counts(rocm) == ("available", 1, 0)
-    assert (rocm["devices"][0]["uuid"], rocm["devices"][0]["pci_address"]) == (None, "0000:05:00.0")
+    assert rocm["devices"][0]["uuid"] is None
+    assert rocm["devices"][0]["pci_address"] == "0000:05:00.0"
 
 
 def rocm_of(*devices):
@@ -89,13 +90,15 @@ def test_a_virtual_macs_gpu_that_can_not_allocate_is_absent(project, machine, is
     sysctl.chmod(0o755)
     path = f"{machine.folder}{os.pathsep}{os.environ['PATH']}"
     mps = show(project, machine.patch_torch("other_builds", "mps", error=error), PATH=path)["backends"]["mps"]
-    assert (mps["status"], "virtual machine" in mps["reason"]) == (status, status == "absent")
+    assert mps["status"] == status
+    assert ("virtual machine" in mps["reason"]) == (status == "absent")
 
 
 @needs("torch")
 def test_plans_and_the_probe_agree_on_dtypes(project, machine):
     found = show(project, machine.patch_torch("other_builds", "mps"))["backends"]
-    assert (found["mps"]["collective"], found["mps"]["devices"][0]["name"]) == (None, "Apple M2")
+    assert found["mps"]["collective"] is None
+    assert found["mps"]["devices"][0]["name"] == "Apple M2"
     # Which narrow types a CPU has in hardware depends on the CPU, and the stand-in has the CPU's float8 casts.
     for name, left_out in (("cpu", ("float16", "bfloat16")), ("mps", ("float8",))):
         probed, planned = found[name]["devices"][0]["dtypes"], real("apple-m2").backend(name).devices[0].dtypes
