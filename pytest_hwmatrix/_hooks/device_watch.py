@@ -13,7 +13,6 @@ import pytest
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._hooks.lazy_torch import has_imported_torch, read_memory
 from pytest_hwmatrix._hooks.memory_ledger import FixtureMemory, MemoryLedger
-from pytest_hwmatrix._model.backends import spec_of
 from pytest_hwmatrix._model.details import Details
 from pytest_hwmatrix._model.errors import members_of
 from pytest_hwmatrix._model.words import describe_error
@@ -51,7 +50,7 @@ class DeviceWatch:
 
         self._rank = case.rank.rank if case.rank else 0
         self._has_peers = case.rank is not None and case.rank.world_size > 1
-        sees_peers = self._has_peers and spec_of(case.backend).masks_ranks
+        sees_peers = self._has_peers and vendor_of(case.backend).can_mask_ranks()
         #: The cards of the test's other ranks, on which this one should allocate nothing.
         self._peers_cards = sorted(set(case.verdict.devices) - set(indices)) if sees_peers else []
         self._first_reading_of_peers = read_memory(case.backend, self._peers_cards)

@@ -36,8 +36,6 @@ class BackendSpec(NamedTuple):
     outer_masks: tuple[str, ...] = ()
     #: Globs under /dev that exist only when the driver has handed a card to this machine or container.
     nodes: tuple[str, ...] = ()
-    #: Its masks list devices, which a process then numbers from 0 in that order. So they can give ranks their cards.
-    masks_ranks: bool = False
     #: The vendor's PCI id, followed by the ids of its devices or classes. The vendor's id alone would also match its
     #: bridges and network cards.
     pci_ids: str = ""
@@ -60,8 +58,6 @@ class BackendSpec(NamedTuple):
     indexed: bool = True
     #: A device belongs to the first process that uses it, until that process exits.
     exclusive: bool = False
-    #: False where the package reads its rank or device from the environment on import.
-    fork_safe: bool = True
 
     @property
     def device_string(self) -> str:
@@ -80,7 +76,6 @@ BACKENDS: dict[str, BackendSpec] = {
             "a CUDA build of torch",
             vendor="nvidia",
             masks=("CUDA_VISIBLE_DEVICES",),
-            masks_ranks=True,
             nodes=("nvidia[0-9]*",),
             pci_ids="10de class:03",
             prefixes=("CUDA_", "NVIDIA_"),
@@ -100,7 +95,6 @@ BACKENDS: dict[str, BackendSpec] = {
             device_type="cuda",
             masks=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
             outer_masks=("ROCR_VISIBLE_DEVICES",),
-            masks_ranks=True,
             nodes=("kfd",),
             pci_ids="1002 class:03 class:12",
             prefixes=("HIP_", "ROCR_", "ROCM_", "HSA_", "GPU_"),
@@ -133,7 +127,6 @@ BACKENDS: dict[str, BackendSpec] = {
             build="macOS",
             platform="darwin",
             indexed=False,
-            fork_safe=False,
         ),
         BackendSpec(
             "hpu",
@@ -148,7 +141,6 @@ BACKENDS: dict[str, BackendSpec] = {
             prefixes=("HABANA_", "HLS_", "PT_"),
             kernel_modules=("habanalabs",),
             exclusive=True,
-            fork_safe=False,
         ),
         BackendSpec(
             "npu",
@@ -158,7 +150,6 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_npu",
             vendor="huawei",
             masks=("ASCEND_RT_VISIBLE_DEVICES",),
-            masks_ranks=True,
             nodes=("davinci[0-9]*",),
             pci_ids="19e5 class:12 d801 d802 d803",
             prefixes=("ASCEND_",),
@@ -173,7 +164,6 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_mlu",
             vendor="cambricon",
             masks=("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-            masks_ranks=True,
             nodes=("cambricon_dev*",),
             pci_ids="cabc class:12 class:0b40 0270 0370",
             prefixes=("MLU_", "CN_"),
@@ -187,7 +177,6 @@ BACKENDS: dict[str, BackendSpec] = {
             module="torch_musa",
             vendor="moore-threads",
             masks=("MUSA_VISIBLE_DEVICES",),
-            masks_ranks=True,
             nodes=("mtgpu.*",),
             pci_ids="1ed5 class:03 class:12 0222 0323 0327 0328",
             prefixes=("MUSA_", "MTHREADS_"),
@@ -206,7 +195,6 @@ BACKENDS: dict[str, BackendSpec] = {
             prefixes=("NEURON_",),
             kernel_modules=("neuron",),
             exclusive=True,
-            fork_safe=False,
         ),
         BackendSpec(
             "tpu",
@@ -220,7 +208,6 @@ BACKENDS: dict[str, BackendSpec] = {
             pci_ids="1ae0 0027 0056 005e 0062 0063 006f 0076",
             prefixes=("TPU_",),
             exclusive=True,
-            fork_safe=False,
         ),
     )
 }
@@ -246,7 +233,7 @@ def spec_of(name: str) -> BackendSpec:
 @functools.cache
 def _simulated_spec(name: str) -> BackendSpec:
     hardware = f"simulated {name} device"
-    return BackendSpec(name, hardware, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,), masks_ranks=True)
+    return BackendSpec(name, hardware, "gloo", "--hw-simulate", masks=(SIMULATED_MASK,))
 
 
 def normalise(name: str) -> str:

@@ -25,7 +25,7 @@ from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._state import Case
 from pytest_hwmatrix._system import CAN_FORK_WORKERS, usable_cores
 from pytest_hwmatrix._template import Template
-from pytest_hwmatrix._vendors.lookup import vendor_of
+from pytest_hwmatrix._vendors.lookup import real_vendor_of, vendor_of
 
 _RANK_MODULE = "pytest_hwmatrix._ranks.rank.session"
 # What a rank would otherwise import for itself, each time.
@@ -77,7 +77,9 @@ class RankLauncher:
 
     def warm_up(self) -> None:
         runs_here = not (self._config.option.collectonly or self._settings.plan or "TORCHELASTIC_RUN_ID" in os.environ)
-        unforkable = [spec.module for spec in BACKENDS.values() if spec.module and not spec.fork_safe]
+        unforkable = [
+            spec.module for name, spec in BACKENDS.items() if spec.module and not real_vendor_of(name).is_fork_safe()
+        ]
         if runs_here and not any(map(is_installed, unforkable)):
             self._start_template()
 
@@ -163,7 +165,7 @@ class RankLauncher:
 
     def forker(self, inventory: Inventory) -> Forker | None:
         # One vendor's package is loaded into every process, whichever backend the test is for.
-        if inventory.import_breakers or not all(spec_of(name).fork_safe for name in inventory.present()):
+        if inventory.import_breakers or not all(vendor_of(name).is_fork_safe() for name in inventory.present()):
             return None
         self._start_template()
         return self._template.forker(self._settings.probe_timeout) if self._template else None
