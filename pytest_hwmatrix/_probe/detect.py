@@ -20,9 +20,7 @@ from pytest_hwmatrix._model.inventory import SCHEMA, Card, Inventory
 from pytest_hwmatrix._model.simulation import active_simulation
 from pytest_hwmatrix._probe import host
 from pytest_hwmatrix._probe.fingerprint import fingerprint, this_boot
-from pytest_hwmatrix._probe.probe import probe_in_turn
 from pytest_hwmatrix._probe.survey import Survey, inventory_for
-from pytest_hwmatrix._probe.topology import nvlink_pairs, with_lost_links
 from pytest_hwmatrix._process.child import NoAnswerError, ask
 from pytest_hwmatrix._process.environment import quiet_environment
 from pytest_hwmatrix._settings import Settings
@@ -73,6 +71,10 @@ def look_up(settings: Settings, *, refresh: bool = False, say: Callable[[str], N
     nvml_state = _read_nvml_state(settings.probe_timeout)
 
     def probe() -> Survey:
+        # Most runs find the cache warm, and need none of the probe.
+        from pytest_hwmatrix._probe.probe import probe_in_turn
+        from pytest_hwmatrix._probe.topology import nvlink_pairs, with_lost_links
+
         survey = probe_in_turn(settings, nvml_state.cards, say)
         if folder is None:
             return survey
