@@ -1,4 +1,7 @@
-"""Compiles the shim against the installed torch and tries it, once. Imports no torch, so that a refusal is quick."""
+"""Compiles the shim against the installed torch and checks it, once.
+
+This module imports no torch, so that a missing compiler or an old torch is reported quickly.
+"""
 
 import contextlib
 import hashlib
@@ -29,40 +32,53 @@ from pytest_hwmatrix._system import NAME as SYSTEM
 _GET_COMPILER = {"darwin": "xcode-select --install"}.get(SYSTEM, "sudo apt-get install g++")
 _HERE = Path(__file__).parent
 _SOURCES = (*sorted(_HERE.glob("*.cpp")), *sorted(_HERE.glob("*.h")), Path(installed_torch.__file__))
-_LIBRARY, _DIGEST = "shim.so", "sha256"
+_LIBRARY = "shim.so"
+_DIGEST = "sha256"
 _PRODUCTS = (_LIBRARY, installed_torch.OPERATORS_FILE, *STUBS)
-_TIMEOUT = 600.0
+_BUILD_TIMEOUT = 600.0
 _CHECK_TIMEOUT = 300.0
 
 
 def built_shim(device_type: str, cache: Path, progress: Callable[[str], None]) -> Path:
-    """The library, in a folder with the other products. Raises `InputError`, with the command that fixes it."""
-    _check_torch(device_type, str(torch_build()["__version__"]))
+    """Return the library's path, and build it first unless the cache has it. The other products lie beside it.
+
+    If it can't be built, this raises an `InputError` with the command that fixes that.
+    """
+    _check_torch(device_type, _torch_version())
     key = _digest_of([*_SOURCES, torch_folder() / "version.py"])
     # Machines of several kinds may share a home folder.
     folder = cache.absolute() / f"shim-{SYSTEM}-{platform.machine()}-{key[:24]}"
     if not _is_whole(folder):
         compiler = _find_compiler()
-        with locked(cache / "shim.lock", _TIMEOUT):
+        with locked(cache / "shim.lock", _BUILD_TIMEOUT):
             if not _is_whole(folder):
                 progress(f"building the simulated {device_type} for this torch; that takes up to a minute, once")
                 _build(compiler, folder)
     return folder / _LIBRARY
 
 
+def _torch_version() -> str:
+    return str(torch_build()["__version__"])
+
+
 def _digest_of(files: list[Path]) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+def _digest_of_products(folder: Path) -> bytes:
+    return _digest_of([folder / name for name in _PRODUCTS]).encode()
+
+
 def _is_whole(folder: Path) -> bool:
-    """Loading a truncated library kills the process."""
+    """Say whether a folder has all products, as they were built. Loading a truncated library kills the process."""
     try:
-        return (folder / _DIGEST).read_bytes() == _digest_of([folder / name for name in _PRODUCTS]).encode()
+        return (folder / _DIGEST).read_bytes() == _digest_of_products(folder)
     except OSError:
         return False
 
 
 def _check_torch(device_type: str, version: str) -> None:
+    """Raise unless the shim can simulate this device type on this system, with this version of torch."""
     if SYSTEM == "win32":
         raise InputError("it needs Linux or macOS. Run `wsl --install`, and run pytest there.")
     if SYSTEM == "darwin" and device_type == "mps":
@@ -74,6 +90,7 @@ def _check_torch(device_type: str, version: str) -> None:
 
 
 def _find_compiler() -> list[str]:
+    """Return the command in `CXX`, or else the first of the usual compilers that is installed."""
     try:
         chosen = shlex.split(os.environ.get("CXX", ""))
     except ValueError as error:
@@ -87,33 +104,42 @@ def _find_compiler() -> list[str]:
 
 
 def _build(compiler: list[str], folder: Path) -> None:
-    """Files are moved in, not written over, since other processes may have the old ones loaded."""
+    """Build the products in a scratch folder, and move them into `folder`.
+
+    Files are moved in, not written over, since other processes may have the old ones loaded.
+    """
     if not os.access(folder.parent, os.W_OK):
         raise InputError(f"{folder.parent} can't be written. Give --hw-cache-dir a writable folder.")
     with contextlib.closing(Scratch("build-", within=str(folder.parent))) as scratch:
         draft = scratch.path
-        # A supervised child, so that no compiler outlives pytest.
+        # The compiler runs under a supervised child, so that it can't outlive pytest.
         with contextlib.ExitStack() as running:
             child = Child(f"{__name__}:run_commands", _commands(compiler, draft), os.environ)
             running.callback(child.stop)
             _write_operators(draft / installed_torch.OPERATORS_FILE)
-            child.wait(time.monotonic() + _TIMEOUT)
+            child.wait(time.monotonic() + _BUILD_TIMEOUT)
             if child.exit_status != 0:
                 raise InputError(_why_it_failed(compiler[0], child))
-        (draft / _DIGEST).write_bytes(_digest_of([draft / name for name in _PRODUCTS]).encode())
+        (draft / _DIGEST).write_bytes(_digest_of_products(draft))
         folder.mkdir(exist_ok=True)
         for name in (*_PRODUCTS, _DIGEST):
             (draft / name).replace(folder / name)
 
 
 def _commands(compiler: list[str], draft: Path) -> list[list[str]]:
-    start = [*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-fvisibility-inlines-hidden", "-shared", "-fPIC", "-w"]
-    # real_build.h reads private members of the dispatcher.
-    shim = ["-fno-access-control", f"-I{torch_headers()}", f"-L{torch_folder() / 'lib'}", str(_HERE / "shim.cpp")]
-    return [
-        [*start, *shim, "-lc10", "-ltorch_cpu", "-ltorch_python", "-o", str(draft / _LIBRARY)],
-        *([*start, str(_HERE / "no_driver.cpp"), f"-Wl,-soname,{name}", "-o", str(draft / name)] for name in STUBS),
+    """Return the commands that compile the shim, and a stub for each of the driver's libraries."""
+    common = [*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-fvisibility-inlines-hidden", "-shared", "-fPIC", "-w"]
+    shim = [
+        *common,
+        "-fno-access-control",  # real_build.h reads private members of the dispatcher
+        f"-I{torch_headers()}",
+        f"-L{torch_folder() / 'lib'}",
+        str(_HERE / "shim.cpp"),
+        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
+        *("-o", str(draft / _LIBRARY)),
     ]
+    stubs = [[*common, str(_HERE / "no_driver.cpp"), f"-Wl,-soname,{name}", "-o", str(draft / name)] for name in STUBS]
+    return [shim, *stubs]
 
 
 def _write_operators(path: Path) -> None:
@@ -125,43 +151,61 @@ def _write_operators(path: Path) -> None:
 
 
 def _why_it_failed(compiler: str, child: Child) -> str:
-    errors = (line for line in child.new_stderr().splitlines() if "error" in line)
-    said = next(errors, child.ending() if child.ended else "it took too long")
+    """Return the message for a failed build, with the compiler's first error if it printed one."""
+    errors = [line for line in child.new_stderr().splitlines() if "error" in line]
+    if errors:
+        cause = errors[0]
+    elif child.ended:
+        cause = child.ending()
+    else:
+        cause = "it took too long"
     return (
-        f"{compiler} failed on the headers of torch {torch_build()['__version__']} ({one_line(said)}). It needs C++20: "
+        f"{compiler} failed on the headers of torch {_torch_version()} ({one_line(cause)}). It needs C++20: "
         f"run `{_GET_COMPILER}`, or set CXX. If this torch is newer than pytest-hwmatrix, upgrade that."
     )
 
 
 def run_commands(channel: Channel, commands: list[list[str]]) -> None:
+    """Run the commands in turn, and exit with the status of the first that fails. This is a child's entry point."""
     for command in commands:
-        if status := subprocess.run(command).returncode:
+        status = subprocess.run(command).returncode
+        if status != 0:
             leave(status)
 
 
 def check_once(shim: Path, device_type: str) -> None:
-    """Under the simulation's variables. Raises `InputError`."""
+    """Run the self-check in a child, unless this build has passed it before. Raise `InputError` if it fails.
+
+    The simulation's environment variables must be set already.
+    """
     passed = shim.with_name(f"checked-{device_type}")
     if passed.exists():
         return
     with locked(shim.with_name("check.lock"), _CHECK_TIMEOUT):
-        if not passed.exists() and (fault := _first_fault(device_type)):
-            raise InputError(f"its self-check fails with torch {torch_build()['__version__']}: {one_line(fault)}.")
-        with contextlib.suppress(OSError):
+        if passed.exists():  # another process has run it meanwhile
+            return
+        fault = _first_fault(device_type)
+        if fault:
+            raise InputError(f"its self-check fails with torch {_torch_version()}: {one_line(fault)}.")
+        with contextlib.suppress(OSError):  # the cache may be read-only
             passed.touch()
 
 
 def _first_fault(device_type: str) -> str | None:
     try:
-        return ask(f"{__name__}:look_for_faults", device_type, os.environ, _CHECK_TIMEOUT)["fault"] or None
-    except NoAnswerError as how:
-        return f"it {how}"
+        answer = ask(f"{__name__}:look_for_faults", device_type, os.environ, _CHECK_TIMEOUT)
+    except NoAnswerError as ending:
+        return f"it {ending}"
+    return answer["fault"] or None
 
 
 def look_for_faults(channel: Channel, device_type: str) -> None:
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # which would wrap an error in one that says nothing
-    importlib.import_module("torch")  # first, since the simulation then imports the module below
-    from pytest_hwmatrix._simulate.device.built_in.real_build import faults
+    """Install the simulated device, and send the self-check's first fault. This is a child's entry point."""
+    # torch's own autoloading would wrap an error in one that says nothing.
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    importlib.import_module("torch")  # first, since the simulation then imports modules that the one below needs
+    # Only this child may import torch.
+    from pytest_hwmatrix._simulate.device.built_in.self_check import faults
 
     autoload()
     channel.send(fault=next(faults(device_type), None))

@@ -6,45 +6,65 @@
 #include <c10/util/ScopeExit.h>
 
 #include "runtime.h"
+#include "waits.h"
 
 namespace {
-// Sets of dtypes have a bit for each ScalarType, and sets of arguments one for each position.
+// How the real backend treats one operator. A set of dtypes has a bit for each ScalarType, and a set of arguments has
+// one for each position.
 struct Rules {
-  enum Occasion { NEVER, IN_DETERMINISTIC_MODE, ALWAYS };
-  uint64_t is_view, is_metadata_only, is_strict, host_arguments, missing_dtypes, widened_dtypes;
-  // It may make the host wait. Where that matters, Python is asked whether this call does.
-  uint64_t waits;
-  // The occasion on which Python is asked whether the device objects to a call.
-  uint64_t is_inspected;
+  // It changes only sizes, strides or the storage, so the CPU's kernel can take device tensors as they are.
+  bool is_metadata_only;
+  // It rejects even a CPU tensor of no dimensions.
+  bool is_strict;
   // An index decides which parts of its first argument it uses.
-  uint64_t is_indexed;
-  // A card checks their values only inside the kernel. With `harmless_value` everywhere, they would pass.
-  uint64_t asserted_arguments, harmless_value;
-  // Those that `adapt` has to see, and those that are written. Worked out from the schema.
-  uint64_t adapted_arguments, written_arguments;
+  bool is_indexed;
+  // Python is asked about each call, since the device rejects some.
+  bool may_reject;
+  // Python is asked about each call in deterministic mode.
+  bool may_be_nondeterministic;
+  WaitRule waits;
+  // The dtypes for which only the CPU has a kernel, and those for which only the device has one.
+  uint64_t missing_dtypes;
+  uint64_t widened_dtypes;
+  // The arguments that may be on the CPU.
+  uint64_t host_arguments;
+  // The arguments whose values a card checks only inside the kernel. With `harmless_value` everywhere, they would pass.
+  uint64_t asserted_arguments;
+  int64_t harmless_value;
+  // The arguments that `Call::adapt` has to see.
+  uint64_t adapted_arguments;
+  uint64_t written_arguments;
 };
 
 bool has(uint64_t set, size_t position) {
-  return position < 64 && set >> position & 1;
+  return position < 64 && ((set >> position) & 1);
 }
 bool has(uint64_t set, c10::ScalarType dtype) {
   return has(set, size_t(dtype));
 }
 
+std::string without_namespace(const std::string& name) {
+  return name.substr(std::strlen("aten::"));
+}
+
 void check_dtype(c10::ScalarType dtype) {
-  TORCH_CHECK_TYPE(kind != c10::kMPS || (dtype != c10::kDouble && dtype != c10::kComplexDouble),
+  TORCH_CHECK_TYPE(simulated_type != c10::kMPS || (dtype != c10::kDouble && dtype != c10::kComplexDouble),
                    "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
                    "Please use float32 instead.");
 }
 
-// One call of an operator: its arguments go down to the host, and its results come up again.
+// One call of an operator: its arguments become aliases on the host, and its results become device tensors.
 struct Call {
+  // A device's storage and its alias. `data` is where both were before the kernel, which may resize the alias.
   struct Shared {
-    Storage device, host;
+    Storage device;
+    Storage host;
     void* data;
   };
+  // An argument that the operator writes, and its alias.
   struct Written {
-    Tensor device, alias;
+    Tensor device;
+    Tensor alias;
   };
   const c10::OperatorHandle& op;
   const Rules& rules;
@@ -52,29 +72,32 @@ struct Call {
   DeviceIndex index = -1;
   c10::SmallVector<Shared, 4> storages;
   c10::SmallVector<Written, 2> written;
+  // The dtype that the CPU lacks a kernel for, if the call is computed in a wider one.
   std::optional<c10::ScalarType> widened;
   // A CPU tensor among the arguments, where there may be none.
   std::optional<Device> stray;
   bool has_dtype = false;
 
-  [[noreturn]] void refuse_mix(Device other) const {
+  [[noreturn]] void throw_mixed_devices(Device other) const {
     C10_THROW_ERROR(Error, c10::str("Expected all tensors to be on the same device, but found at least two devices, ",
-                                    Device(kind, std::max<DeviceIndex>(index, 0)), " and ", other, "! (in ",
+                                    Device(simulated_type, std::max<DeviceIndex>(index, 0)), " and ", other, "! (in ",
                                     op.operator_name(), ")"));
   }
 
-  void note(Device device) {
-    if (device.type() != kind || (index >= 0 && checked(device.index()) != index)) {
-      refuse_mix(device);
+  // Takes an argument's device as the call's. Throws if an earlier argument had another.
+  void note_device(Device device) {
+    if (device.type() != simulated_type || (index >= 0 && checked(device.index()) != index)) {
+      throw_mixed_devices(device);
     }
     index = checked(device.index());
   }
 
-  // Arguments that share a storage still do, so that the kernel's checks for overlap hold.
-  Storage on_host(const Storage& storage) {
-    for (auto& each : storages) {
-      if (each.device.unsafeGetStorageImpl() == storage.unsafeGetStorageImpl()) {
-        return each.host;
+  // Returns a storage's alias on the host. Arguments that share a storage still do, so that the kernel's checks for
+  // overlap hold.
+  Storage alias(const Storage& storage) {
+    for (auto& shared : storages) {
+      if (shared.device.unsafeGetStorageImpl() == storage.unsafeGetStorageImpl()) {
+        return shared.host;
       }
     }
     void* data = storage.mutable_data();
@@ -84,76 +107,84 @@ struct Call {
   }
 
   Tensor alias(const Tensor& tensor) {
-    TORCH_CHECK(tensor.storage().nbytes() || !tensor.numel(), c10::DeviceTypeName(kind),
+    TORCH_CHECK(tensor.storage().nbytes() || !tensor.numel(), c10::DeviceTypeName(simulated_type),
                 " error: an illegal memory access was encountered: the tensor's storage has been freed");
-    return laid_out_like(tensor, on_host(tensor.storage()));
+    return laid_out_like(tensor, alias(tensor.storage()));
   }
 
-  Tensor down(const Tensor& tensor, size_t position, bool is_written) {
+  // Takes the first device tensor's dtype as the call's. Throws if the device has no kernel for it.
+  void note_dtype(c10::ScalarType dtype) {
+    has_dtype = true;
+    TORCH_CHECK_NOT_IMPLEMENTED(!has(rules.missing_dtypes, dtype), "\"", without_namespace(op.operator_name().name),
+                                "_", c10::DeviceTypeName(simulated_type, true), "\" not implemented for '", dtype, "'");
+    if (has(rules.widened_dtypes, dtype) && !op.schema().is_mutable()) {
+      widened = dtype;
+    }
+  }
+
+  // Checks a tensor among the arguments, and returns what the CPU's kernel gets for it.
+  Tensor to_host(const Tensor& tensor, size_t position, bool is_written) {
     if (!tensor.defined()) {
       return tensor;
     }
     if (tensor.is_cpu()) {
-      bool is_scalar =
-          !tensor.dim() && !is_written && (!rules.is_strict || tensor.unsafeGetTensorImpl()->is_wrapped_number());
+      bool may_be_scalar = !rules.is_strict || tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      bool is_scalar = may_be_scalar && !tensor.dim() && !is_written;
       if (!is_scalar && !has(rules.host_arguments, position)) {
         stray = tensor.device();
       }
       return tensor;
     }
-    note(tensor.device());
+    note_device(tensor.device());
     auto dtype = tensor.scalar_type();
-    if (!std::exchange(has_dtype, true)) {
-      TORCH_CHECK_NOT_IMPLEMENTED(!has(rules.missing_dtypes, dtype), "\"", op.operator_name().name.substr(6), "_",
-                                  c10::DeviceTypeName(kind, true), "\" not implemented for '", dtype, "'");
-      if (has(rules.widened_dtypes, dtype) && !op.schema().is_mutable()) {
-        widened = dtype;
-      }
+    if (!has_dtype) {
+      note_dtype(dtype);
     }
     Tensor host = alias(tensor);
-    launch.uses(tensor, is_written, rules.is_indexed && !position);
+    launch.uses(tensor, is_written, rules.is_indexed && position == 0);
     if (is_written) {
       written.push_back({tensor, host});
     }
     return widened == dtype ? host.to(at::toOpMathType(dtype)) : host;
   }
 
-  void down(IValue& value, size_t position, bool is_written) {
+  void to_host(IValue& value, size_t position, bool is_written) {
     if (value.isTensor()) {
-      value = down(value.toTensor(), position, is_written);
-    } else if (value.isDevice() && value.toDevice().type() == kind) {
-      note(value.toDevice());
+      value = to_host(value.toTensor(), position, is_written);
+    } else if (value.isDevice() && value.toDevice().type() == simulated_type) {
+      note_device(value.toDevice());
       value = Device(c10::kCPU);
     } else if (value.isTensorList() || value.isOptionalTensorList()) {
       auto list = value.toList().copy();
-      for (size_t at = 0; at < list.size(); at++) {
-        if (list.get(at).isTensor()) {
-          list.set(at, down(list.get(at).toTensor(), position, is_written));
+      for (size_t item = 0; item < list.size(); item++) {
+        if (list.get(item).isTensor()) {
+          list.set(item, to_host(list.get(item).toTensor(), position, is_written));
         }
       }
       value = std::move(list);
     }
   }
 
-  void arguments_down(IValue* values) {
+  void arguments_to_host(IValue* values) {
     const auto& arguments = op.schema().arguments();
-    for (size_t at = 0; at < arguments.size(); at++) {
-      down(values[at], at, has(rules.written_arguments, at));
+    for (size_t position = 0; position < arguments.size(); position++) {
+      to_host(values[position], position, has(rules.written_arguments, position));
     }
     if (stray) {
-      refuse_mix(*stray);
+      throw_mixed_devices(*stray);
     }
     if (index < 0) {
       index = checked(-1);
     }
-    for (size_t at = 0; at < arguments.size(); at++) {
-      if (has(rules.adapted_arguments, at)) {
-        adapt(arguments[at].name(), values[at], values[0]);
+    for (size_t position = 0; position < arguments.size(); position++) {
+      if (has(rules.adapted_arguments, position)) {
+        adapt(arguments[position].name(), values[position], values[0]);
       }
     }
   }
 
-  // For the device's generator, and for softmax of halves into floats and back, which only CUDA does in one step.
+  // Changes an argument that the CPU's kernel would reject. That is the device's generator, or a request for softmax of
+  // halves into floats and back, which only CUDA does in one step.
   void adapt(const std::string& name, IValue& value, IValue& input) {
     if (name == "generator") {
       draw_on_host(value);
@@ -167,42 +198,45 @@ struct Call {
   }
 
   void draw_on_host(IValue& value) {
-    at::Generator given = value.isNone() || !value.toGenerator().defined() ? generators[index] : value.toGenerator();
-    TORCH_CHECK(given.device().type() == kind, "Expected a '", kind, "' device type for generator but found '",
-                given.device().type(), "'");
+    bool is_given = !value.isNone() && value.toGenerator().defined();
+    at::Generator given = is_given ? value.toGenerator() : generators[index];
+    TORCH_CHECK(given.device().type() == simulated_type, "Expected a '", simulated_type,
+                "' device type for generator but found '", given.device().type(), "'");
     value = given.get<Generator>()->on_host();
   }
 
+  // Moves memory that the CPU's kernel has allocated into a device's storage.
   void adopt(c10::StorageImpl& host, c10::StorageImpl& device) {
     device.set_data_ptr_noswap(on_device(index, host.nbytes(), [&] { return std::move(host.mutable_data_ptr()); }));
     device.set_nbytes(host.nbytes());
     device.set_allocator(&device_allocator);
   }
 
-  // The device's storage for one that the kernel has used or made.
-  Storage up(const Storage& host) {
-    for (auto& each : storages) {
-      if (each.host.unsafeGetStorageImpl() == host.unsafeGetStorageImpl()) {
-        return each.device;
+  // Returns the device's storage for one that the kernel has used or made.
+  Storage to_device(const Storage& host) {
+    for (auto& shared : storages) {
+      if (shared.host.unsafeGetStorageImpl() == host.unsafeGetStorageImpl()) {
+        return shared.device;
       }
     }
-    if (host.device_type() != kind) {
+    if (host.device_type() != simulated_type) {
       adopt(*host.unsafeGetStorageImpl(), *host.unsafeGetStorageImpl());
     }
     return host;
   }
 
-  Tensor up(Tensor tensor) {
-    for (auto& each : written) {
-      if (each.alias.is_same(tensor)) {
-        return each.device;
+  // Returns the device tensor for one of the kernel's results.
+  Tensor to_device(Tensor tensor) {
+    for (auto& argument : written) {
+      if (argument.alias.is_same(tensor)) {
+        return argument.device;
       }
     }
     if (!tensor.defined() || !tensor.is_cpu()) {
       return tensor;
     }
     if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.is_quantized()) {
-      meet_limit("sparse, nested or quantized tensors");
+      throw_limit("sparse, nested or quantized tensors");
     }
     if (widened && tensor.scalar_type() == at::toOpMathType(*widened)) {
       tensor = tensor.to(*widened);
@@ -212,45 +246,47 @@ struct Call {
       tensor = tensor.clone();  // someone else has it
     }
     auto* impl = tensor.unsafeGetTensorImpl();
-    impl->set_storage_keep_dtype(up(tensor.storage()));
-    impl->_change_backend_component_keys(Device(kind, index));
+    impl->set_storage_keep_dtype(to_device(tensor.storage()));
+    impl->_change_backend_component_keys(Device(simulated_type, index));
     launch.uses(tensor, /*writes=*/true);
     return tensor;
   }
 
-  void result_up(IValue& result) {
+  void result_to_device(IValue& result) {
     if (result.isTensor()) {
-      result = up(std::move(result).toTensor());
+      result = to_device(std::move(result).toTensor());
     } else if (result.isTensorList()) {
       auto list = result.toTensorList();
-      for (size_t at = 0; at < list.size(); at++) {
-        list.set(at, up(list.extract(at)));
+      for (size_t item = 0; item < list.size(); item++) {
+        list.set(item, to_device(list.extract(item)));
       }
     }
   }
 
   // Throws another error, where the CPU's kernel has failed for a reason that the device would not have.
-  void explain(const std::string& said) const {
-    auto says = [&](const char* words) { return said.find(words) != std::string::npos; };
+  void rethrow_as_device_would(const std::string& message) const {
+    auto says = [&](const char* words) { return message.find(words) != std::string::npos; };
     if (says("FFT doesn't support tensors") || says("not implemented for 'ComplexHalf'")) {
-      meet_limit("a half-precision kernel that the CPU lacks");
+      throw_limit("a half-precision kernel that the CPU lacks");
     }
     const std::string before_size = "you tried to allocate ";
     if (says("DefaultCPUAllocator") && says(before_size.c_str())) {
-      size_t size = std::stoull(said.substr(said.find(before_size) + before_size.size()));
-      on_device(index, size, []() -> DataPtr { meet_limit("more memory than the host has"); });
+      size_t size = std::stoull(message.substr(message.find(before_size) + before_size.size()));
+      on_device(index, size, []() -> DataPtr { throw_limit("more memory than the host has"); });
     }
   }
 
+  // Gives the device's tensors whatever new memory, sizes and strides the kernel has given their aliases.
   void write_back() {
-    for (auto& each : storages) {
-      if (each.host.data() != each.data) {
-        adopt(*each.host.unsafeGetStorageImpl(), *each.device.unsafeGetStorageImpl());
+    for (auto& shared : storages) {
+      if (shared.host.data() != shared.data) {
+        adopt(*shared.host.unsafeGetStorageImpl(), *shared.device.unsafeGetStorageImpl());
       }
     }
     for (auto& [device, host] : written) {
       auto* impl = device.unsafeGetTensorImpl();
-      if (Storage now = up(host.storage()); now.unsafeGetStorageImpl() != device.storage().unsafeGetStorageImpl()) {
+      Storage now = to_device(host.storage());
+      if (now.unsafeGetStorageImpl() != device.storage().unsafeGetStorageImpl()) {
         impl->set_storage_keep_dtype(now);
       }
       if (host.sizes() != device.sizes() || host.strides() != device.strides() ||
@@ -261,29 +297,30 @@ struct Call {
   }
 };
 
-// Puts `value` into the numbers of these arguments, but for masks.
+// Replaces an argument by one that has `value` everywhere. A mask is not cleared, since that would change shapes.
 void make_harmless(IValue& argument, double value) {
   if (argument.isTensor() && argument.toTensor().defined()) {
     const Tensor& tensor = argument.toTensor();
-    if (value || (tensor.scalar_type() != c10::kBool && tensor.scalar_type() != c10::kByte)) {
+    if (value != 0 || !is_mask(tensor)) {
       argument = tensor.new_full(tensor.sizes(), value);
     }
   } else if (argument.isOptionalTensorList()) {
     auto list = argument.toList().copy();
-    for (size_t at = 0; at < list.size(); at++) {
-      IValue each = list.get(at);
-      make_harmless(each, value);
-      list.set(at, each);
+    for (size_t item = 0; item < list.size(); item++) {
+      IValue entry = list.get(item);
+      make_harmless(entry, value);
+      list.set(item, entry);
     }
     argument = list;
   }
 }
 
-// The CPU has refused. If that was only for the values of indices or labels, a card goes on and loses its context.
+// Says whether the CPU's kernel has failed only for the values of indices or labels. A card then goes on and loses its
+// context, so this leaves the results of a harmless call in `arguments`.
 bool asserts_on_device(const Call& call, const c10::Error& error, torch::jit::Stack& arguments) {
-  for (size_t at = 0; at < arguments.size(); at++) {
-    if (has(call.rules.asserted_arguments, at)) {
-      make_harmless(arguments[at], call.rules.harmless_value);
+  for (size_t position = 0; position < arguments.size(); position++) {
+    if (has(call.rules.asserted_arguments, position)) {
+      make_harmless(arguments[position], call.rules.harmless_value);
     }
   }
   try {
@@ -291,7 +328,7 @@ bool asserts_on_device(const Call& call, const c10::Error& error, torch::jit::St
   } catch (const c10::Error&) {
     return false;
   }
-  if (is_capturing(current_lane(call.index))) {
+  if (is_capturing(current_stream(call.index))) {
     return true;  // a card would not have looked at the values yet
   }
   std::string cause = c10::str(call.op.operator_name().name, " at ", *users_line(), " was at fault: ", error.msg());
@@ -300,6 +337,7 @@ bool asserts_on_device(const Call& call, const c10::Error& error, torch::jit::St
   return true;
 }
 
+// Runs the CPU's kernel on the stack, and turns its errors into those of the device.
 void run_cpu_kernel(const Call& call, torch::jit::Stack& stack) {
   size_t start = stack.size() - call.op.schema().arguments().size();
   torch::jit::Stack spare;
@@ -309,9 +347,9 @@ void run_cpu_kernel(const Call& call, torch::jit::Stack& stack) {
   try {
     call.op.redispatchBoxed(CPU, &stack);
   } catch (const c10::Error& error) {
-    call.explain(error.msg());
+    call.rethrow_as_device_would(error.msg());
     if (spare.empty() || !asserts_on_device(call, error, spare)) {
-      lost_context.report(call.index);  // what follows a bad index may well be refused too
+      lost_context.report(call.index);  // what follows a bad index may well be rejected too
       throw;
     }
     stack.resize(start);
@@ -319,50 +357,46 @@ void run_cpu_kernel(const Call& call, torch::jit::Stack& stack) {
   }
 }
 
-IValue ask_about(const char* question, const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments) {
+// Throws if the device rejects this call, and throws or warns if it is not deterministic when it has to be.
+void inspect(const c10::OperatorHandle& op, const Rules& rules, Arguments arguments) {
+  bool may_alert = rules.may_be_nondeterministic && at::globalContext().deterministicAlgorithms();
+  if (!rules.may_reject && !may_alert) {
+    return;
+  }
   c10::impl::GenericList list(c10::AnyType::get());
-  for (const IValue& each : arguments) {
-    list.push_back(each);
+  for (const IValue& argument : arguments) {
+    list.push_back(argument);
   }
-  return ask_python(question, {c10::toString(op.operator_name()).substr(sizeof "aten:"), list});
-}
-
-void inspect(const c10::OperatorHandle& op, const Rules& rules, c10::ArrayRef<IValue> arguments) {
-  if (rules.is_inspected == Rules::ALWAYS || (rules.is_inspected && at::globalContext().deterministicAlgorithms())) {
-    if (IValue kernel = ask_about("objection", op, arguments); !kernel.isNone()) {
-      at::globalContext().alertNotDeterministic(kernel.toStringRef());
-    }
+  IValue kernel = ask_python("inspect", {without_namespace(c10::toString(op.operator_name())), list});
+  if (!kernel.isNone()) {
+    at::globalContext().alertNotDeterministic(kernel.toStringRef());
   }
 }
 
-bool makes_host_wait(const c10::OperatorHandle& op, const Rules& rules, c10::ArrayRef<IValue> arguments) {
-  bool matters = state.sync_debug_mode || state.watches_streams;
-  return rules.waits && (!matters || ask_about("waits", op, arguments).toBool());
-}
-
-// Returns the stream on which it ran.
-Lane run_operator(const c10::OperatorHandle& op, const Rules& rules, torch::jit::Stack& stack) {
+// Runs an operator as the device would, and returns the stream on which it ran.
+StreamKey run_operator(const c10::OperatorHandle& op, const Rules& rules, torch::jit::Stack& stack) {
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   auto arguments = torch::jit::last(stack, op.schema().arguments().size());
   inspect(op, rules, arguments);
-  bool waits = makes_host_wait(op, rules, arguments);
+  bool waits = rules.waits && rules.waits(op.schema(), arguments);
   Call call{op, rules, Launch(op.operator_name().name.c_str())};
-  call.arguments_down(const_cast<IValue*>(arguments.data()));
-  Lane lane = current_lane(call.index);
+  call.arguments_to_host(const_cast<IValue*>(arguments.data()));
+  StreamKey stream = current_stream(call.index);
   lost_context.repeat(call.index);
   if (waits) {
-    allow_wait_for(lane);
+    allow_wait_for(stream);
   }
-  auto put_back = c10::make_scope_exit([earlier = std::exchange(current, call.index)] { current = earlier; });
+  DeviceIndex previous = std::exchange(current_device, call.index);
+  auto restore_device = c10::make_scope_exit([previous] { current_device = previous; });
   run_cpu_kernel(call, stack);
   call.write_back();
   for (auto result = stack.end() - op.schema().returns().size(); result != stack.end(); ++result) {
-    call.result_up(*result);
+    call.result_to_device(*result);
   }
   if (waits) {
-    wait_for(lane);
+    wait_for(stream);
   }
-  return lane;
+  return stream;
 }
 }  // namespace

@@ -10,13 +10,14 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 namespace {
-// torch keeps the first hooks object that it makes, so this rebuilds that one in place.
+// Rebuilds one of torch's hooks objects in place as ours, since torch keeps the first one that it makes.
 template <class Ours, class Theirs>
 void replace(const Theirs& hooks) {
   static_assert(sizeof(Ours) == sizeof(Theirs));
   new (const_cast<Theirs*>(&hooks)) Ours;
 }
 
+// The real kernels, taken out of the dispatcher until the process exits.
 // Only the library that registered a kernel can take it back, so this reaches into the dispatcher. Registering over a
 // kernel would not do: the mere presence of one keeps autograd from an operator's composite.
 class SetAside {
@@ -25,13 +26,13 @@ class SetAside {
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const auto& name : dispatcher.getRegistrationsForDispatchKey(key)) {
       auto& entry = dispatcher.findOp(name)->operatorDef_->op;
-      auto found = entry.kernels_.find(key);
-      if (found == entry.kernels_.end()) {
+      auto registered = entry.kernels_.find(key);
+      if (registered == entry.kernels_.end()) {
         continue;
       }
-      Kernels compiled = take_compiled(found->second);
-      if (found->second.empty()) {
-        entry.kernels_.erase(found);
+      Kernels compiled = take_compiled(registered->second);
+      if (registered->second.empty()) {
+        entry.kernels_.erase(registered);
       }
       entry.updateFallback(dispatcher, key);
       taken_.push_back({&entry, key, std::move(compiled)});
@@ -58,7 +59,7 @@ class SetAside {
   };
   std::list<Taken> taken_;
 
-  // Python may take its own back at any time.
+  // Removes and returns the kernels that are compiled. Those of Python stay, since it may take them back at any time.
   static Kernels take_compiled(Kernels& registered) {
     Kernels compiled;
     for (auto next = registered.begin(); next != registered.end();) {
@@ -73,16 +74,22 @@ class SetAside {
   }
 } set_aside;
 
-// A view only makes a new tensor over the same storage, so that kernel serves any device as it is, with no boxing.
+// Returns an operator's CPU kernel, unboxed. A view's serves any device, since it only makes a new tensor over the
+// same storage.
 torch::CppFunction cpu_kernel_of(const c10::OperatorHandle& op) {
   return torch::CppFunction(op.operatorDef_->op.lookup(c10::DispatchKeySet(c10::DispatchKey::CPU)), std::nullopt,
                             nullptr);
 }
 
+// DDP's timer, by the host's clock.
 struct HostTimer final : c10d::Timer {
   std::optional<int64_t> measureDifference(Event start, Event end) override {
-    auto from = getTimestamp(start), to = getTimestamp(end);
-    return from && to && *from <= *to ? std::optional(*to - *from) : std::nullopt;
+    auto from = getTimestamp(start);
+    auto to = getTimestamp(end);
+    if (!from || !to || *to < *from) {
+      return std::nullopt;
+    }
+    return *to - *from;
   }
 };
 

@@ -14,46 +14,53 @@
 namespace {
 auto& generators = *new std::vector<at::Generator>;
 
-// A seed and an offset, as CUDA's Philox has: torch.distributed reads and writes those 16 bytes itself.
+// A device's random generator. Its state is a seed and an offset, as in CUDA's Philox, because torch.distributed reads
+// and writes those 16 bytes itself.
 struct Generator final : c10::GeneratorImpl {
-  uint64_t words[2] = {c10::default_rng_seed_val, 0};
+  struct Philox {
+    uint64_t seed = c10::default_rng_seed_val;
+    uint64_t offset = 0;
+  };
+  Philox philox;
+
   explicit Generator(DeviceIndex index)
-      : GeneratorImpl(Device(kind, index), c10::DispatchKeySet(c10::DispatchKey::CPU)) {}
+      : GeneratorImpl(Device(simulated_type, index), c10::DispatchKeySet(c10::DispatchKey::CPU)) {}
   void set_current_seed(uint64_t seed) override {
-    words[0] = seed;
-    words[1] = 0;
+    philox.seed = seed;
+    philox.offset = 0;
   }
-  uint64_t current_seed() const override { return words[0]; }
-  void set_offset(uint64_t offset) override { words[1] = offset; }
-  uint64_t get_offset() const override { return words[1]; }
+  uint64_t current_seed() const override { return philox.seed; }
+  void set_offset(uint64_t offset) override { philox.offset = offset; }
+  uint64_t get_offset() const override { return philox.offset; }
   uint64_t seed() override {
     set_current_seed(std::random_device()());
-    return words[0];
+    return philox.seed;
   }
   void set_state(const c10::TensorImpl& given) override {
     TORCH_CHECK_TYPE(given.is_cpu() && given.dtype() == c10::kByte, "RNG state must be a torch.ByteTensor");
-    TORCH_CHECK(given.numel() == sizeof words, "RNG state is wrong size");
-    std::memcpy(words, given.data(), sizeof words);
+    TORCH_CHECK(given.numel() == sizeof philox, "RNG state is wrong size");
+    std::memcpy(&philox, given.data(), sizeof philox);
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    at::TensorBase bytes = at::detail::empty_cpu({sizeof words}, c10::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), words, sizeof words);
+    at::TensorBase bytes = at::detail::empty_cpu({sizeof philox}, c10::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &philox, sizeof philox);
     return bytes.getIntrusivePtr();
   }
   Generator* clone_impl() const override {
     auto* copy = new Generator(device().index());
-    std::memcpy(copy->words, words, sizeof words);
+    copy->philox = philox;
     return copy;
   }
-  // For one operator's draws.
+  // Returns a CPU generator for one operator's draws, and advances the offset.
   at::Generator on_host() {
     std::lock_guard held(mutex_);
-    uint64_t draw = words[1] / 4;
-    words[1] += 4;
-    return at::detail::createCPUGenerator(words[0] + draw * 0x9E3779B1);
+    uint64_t draw = philox.offset / 4;
+    philox.offset += 4;
+    return at::detail::createCPUGenerator(philox.seed + draw * 0x9E3779B1);
   }
 };
 
+// The current device, the streams and the events, as torch's generic code reaches them.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   struct Event {
     DeviceIndex device;
@@ -63,47 +70,51 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   // As in c10/cuda/CUDAStream.cpp, where the streams of a pool are handed out in turn.
   static constexpr int POOL_SIZE = 32;
 
-  static Lane lane_of(const Stream& stream) { return {checked(stream.device_index()), stream.id()}; }
-  c10::DeviceType type() const override { return kind; }
-  DeviceIndex deviceCount() const noexcept override { return state.count; }
-  Device getDevice() const override { return {kind, current}; }
-  void setDevice(Device device) const override { current = checked(device.index()); }
+  static StreamKey key_of(const Stream& stream) { return {checked(stream.device_index()), stream.id()}; }
+  c10::DeviceType type() const override { return simulated_type; }
+  DeviceIndex deviceCount() const noexcept override { return device_count; }
+  c10::DeviceCapability getDeviceCapability(Device) const override { throw_limit("the capabilities of a device"); }
+  Device getDevice() const override { return {simulated_type, current_device}; }
+  void setDevice(Device device) const override { current_device = checked(device.index()); }
   void uncheckedSetDevice(Device device) const noexcept override {
     if (device.has_index()) {
-      current = device.index();
+      current_device = device.index();
     }
   }
   Device exchangeDevice(Device device) const override {
-    return {kind, std::exchange(current, checked(device.index()))};
+    return {simulated_type, std::exchange(current_device, checked(device.index()))};
   }
-  Stream stream(Device device, c10::StreamId id) const {
-    return Stream(Stream::UNSAFE, {kind, checked(device.index())}, id);
+  Stream make_stream(Device device, c10::StreamId id) const {
+    return Stream(Stream::UNSAFE, {simulated_type, checked(device.index())}, id);
   }
-  Stream getStream(Device device) const override { return stream(device, current_streams[checked(device.index())]); }
-  Stream getDefaultStream(Device device) const override { return stream(device, 0); }
+  Stream getStream(Device device) const override {
+    return make_stream(device, current_stream_ids[checked(device.index())]);
+  }
+  Stream getDefaultStream(Device device) const override { return make_stream(device, 0); }
   Stream getNewStream(Device device, int) const override {
     static std::atomic<unsigned> made;
-    if (kind == c10::kMPS) {
+    if (simulated_type == c10::kMPS) {
       return getDefaultStream(device);  // it has no other
     }
-    state.watches_streams = true;
-    return stream(device, 1 + made++ % POOL_SIZE);
+    notes_lines = true;
+    return make_stream(device, 1 + made++ % POOL_SIZE);
   }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
   Stream exchangeStream(Stream next) const override {
-    Lane lane = lane_of(next);
-    if (lane.stream) {
+    StreamKey key = key_of(next);
+    if (key.id) {
       std::lock_guard held(lock);
-      state.watches_streams = true;
-      timeline.add_lane(lane);
+      notes_lines = true;
+      timeline.add_stream(key);
     }
-    return stream(next.device(), std::exchange(current_streams[lane.device], lane.stream));
+    c10::StreamId previous = std::exchange(current_stream_ids[key.device], key.id);
+    return make_stream(next.device(), previous);
   }
   void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
     std::lock_guard held(lock);
-    Lane lane = lane_of(stream);
+    StreamKey key = key_of(stream);
     delete static_cast<Event*>(*event);
-    *event = new Event{lane.device, timeline.end_of(lane), std::chrono::steady_clock::now()};
+    *event = new Event{key.device, timeline.end_of(key), std::chrono::steady_clock::now()};
   }
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
@@ -113,7 +124,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void block(void* event, const Stream& stream) const override {
     std::lock_guard held(lock);
     if (event) {
-      timeline.wait_on(lane_of(stream), static_cast<Event*>(event)->clock);
+      timeline.wait_on(key_of(stream), static_cast<Event*>(event)->clock);
     }
   }
   // Whoever is told that work has finished may count on it.
@@ -122,7 +133,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return true;
   }
   bool queryStream(const Stream& stream) const override {
-    wait_for(lane_of(stream));
+    wait_for(key_of(stream));
     return true;
   }
   void synchronizeEvent(void* event) const override {
@@ -133,22 +144,23 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
   }
   void synchronizeStream(const Stream& stream) const override {
-    allow_wait_for(lane_of(stream));
-    wait_for(lane_of(stream));
+    allow_wait_for(key_of(stream));
+    wait_for(key_of(stream));
   }
   void synchronizeDevice(DeviceIndex index) const override { wait_for_device(checked(index)); }
 };
 
+// What torch asks of the accelerator that it was built for, whichever that is.
 template <class Interface>
 struct Hooks : Interface {
   void init() const override {}
   bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return state.count; }
-  bool hasPrimaryContext(DeviceIndex index) const override { return usage[index].touched; }
-  DeviceIndex deviceCount() const override { return state.count; }
-  DeviceIndex getCurrentDevice() const override { return current; }
-  void setCurrentDevice(DeviceIndex index) const override { current = checked(index); }
-  DeviceIndex exchangeDevice(DeviceIndex index) const override { return std::exchange(current, checked(index)); }
+  bool isAvailable() const override { return device_count; }
+  bool hasPrimaryContext(DeviceIndex index) const override { return usages[index].has_context; }
+  DeviceIndex deviceCount() const override { return device_count; }
+  DeviceIndex getCurrentDevice() const override { return current_device; }
+  void setCurrentDevice(DeviceIndex index) const override { current_device = checked(index); }
+  DeviceIndex exchangeDevice(DeviceIndex index) const override { return std::exchange(current_device, checked(index)); }
   DeviceIndex maybeExchangeDevice(DeviceIndex index) const override { return exchangeDevice(index); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
@@ -156,7 +168,7 @@ struct Hooks : Interface {
   at::Generator getNewGenerator(DeviceIndex index) const override { return at::make_generator<Generator>(index); }
 };
 struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
-  bool hasCUDA() const override { return state.count; }
+  bool hasCUDA() const override { return device_count; }
   std::string showConfig() const override { return "  - simulated CUDA\n"; }
 };
 struct MpsHooks final : Hooks<at::MPSHooksInterface> {

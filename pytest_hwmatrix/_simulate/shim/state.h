@@ -1,4 +1,4 @@
-// What the shim's parts share with each other and with Python.
+// What the shim's parts share, and their ways of reaching Python and the log.
 #pragma once
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -14,21 +14,18 @@ using at::Tensor, c10::DataPtr, c10::Device, c10::DeviceIndex, c10::IValue, c10:
 constexpr int MAX_DEVICES = 64;
 const c10::DispatchKeySet CPU(c10::DispatchKey::CPU);
 
-// Python reads and sets these through ctypes.
-struct Usage {
-  int64_t capacity, forbidden, bytes, peak, reserved, peak_reserved, total, blocks, touched, refusals;
-};
-struct State {
-  int64_t count, started, bad_fork, host_bytes_left, watches_streams, sync_debug_mode;
-  // Set at every use of a device. It may lie in memory that the test's process shares.
-  int64_t* is_used;
-};
-Usage usage[MAX_DEVICES];
-int64_t is_used;
-State state{.is_used = &is_used};
+// Whether the runtime has started in this process, and whether it had in the process from which this one was forked.
+bool has_started = false;
+bool is_bad_fork = false;
+// As `torch.cuda.set_sync_debug_mode` numbers them.
+enum SyncDebugMode { ALLOW_SYNCS, WARN_OF_SYNCS, REJECT_SYNCS };
+int sync_debug_mode = ALLOW_SYNCS;
+// A flag that is set at every use of a device. In a test's child it lies in memory that the test's process shares.
+int64_t* is_used = new int64_t(0);
 
-c10::DeviceType kind;
-thread_local DeviceIndex current = 0;
+int device_count = 0;
+c10::DeviceType simulated_type;
+thread_local DeviceIndex current_device = 0;
 // Like the other globals made with `new`, it is never destroyed, since tensors outlive this library's statics.
 auto& lock = *new std::recursive_mutex;
 
@@ -37,13 +34,13 @@ auto& log_path = *new std::string;
 
 std::string as_json(const std::string& text) {
   std::string quoted = "\"";
-  for (unsigned char each : text) {
-    if (each < ' ' || each == '"' || each == '\\') {
+  for (unsigned char byte : text) {
+    if (byte < ' ' || byte == '"' || byte == '\\') {
       char escape[sizeof "\\u0000"];
-      std::snprintf(escape, sizeof escape, "\\u%04x", each);
+      std::snprintf(escape, sizeof escape, "\\u%04x", byte);
       quoted += escape;
     } else {
-      quoted += each;
+      quoted += byte;
     }
   }
   return quoted + '"';
@@ -61,20 +58,23 @@ void add_to_log(const char* entry_kind, const std::string& text) {
   }
 }
 
-[[noreturn]] void meet_limit(const char* needed) {
+// Logs a limit of the simulation, and throws the error that skips the test.
+[[noreturn]] void throw_limit(const char* needed) {
   add_to_log("limit", needed);
   C10_THROW_ERROR(NotImplementedError, c10::str("needs ", needed, "; the simulation lacks it"));
 }
 
+// Returns the index, or the current device's for -1. Throws if this process can't use that device.
 DeviceIndex checked(DeviceIndex index) {
-  TORCH_CHECK(!state.bad_fork, "Cannot re-initialize ", c10::DeviceTypeName(kind),
+  TORCH_CHECK(!is_bad_fork, "Cannot re-initialize ", c10::DeviceTypeName(simulated_type),
               " in forked subprocess. To use it with multiprocessing, you must use the 'spawn' start method");
-  TORCH_CHECK(index < state.count, c10::DeviceTypeName(kind), " error: invalid device ordinal");
-  return index < 0 ? current : index;
+  TORCH_CHECK(index < device_count, c10::DeviceTypeName(simulated_type), " error: invalid device ordinal");
+  return index < 0 ? current_device : index;
 }
 
+// The namespace of the operators through which the shim and Python call each other.
 std::string own_namespace() {
-  return "hwmatrix_" + c10::DeviceTypeName(kind, true);
+  return "hwmatrix_" + c10::DeviceTypeName(simulated_type, true);
 }
 
 // Calls an operator that Python has defined. Never under the lock, for which the holder of the GIL may be waiting.
@@ -84,7 +84,7 @@ IValue ask_python(const char* question, torch::jit::Stack arguments = {}) {
   return arguments.back();
 }
 
-// Where the project's own code is at the moment.
+// Returns the line of the project's own code that is running. Each is stored once, and stays valid.
 const std::string* users_line() {
   static auto& lines = *new std::set<std::string>;
   std::string line = ask_python("line").toStringRef();
@@ -92,11 +92,12 @@ const std::string* users_line() {
   return &*lines.insert(std::move(line)).first;
 }
 
-// `code` is a cudaError_t.
+// Throws as a failed call of the CUDA runtime does. `code` is a cudaError_t.
 [[noreturn]] void throw_cuda_error(int code, const std::string& message) {
   throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, code, "CUDA error: " + message);
 }
 
+// Returns a tensor over `storage` that has the dtype, shape and strides of `tensor`.
 Tensor laid_out_like(const Tensor& tensor, Storage storage) {
   c10::DispatchKeySet keys(c10::computeDispatchKey(c10::kFloat, c10::kStrided, storage.device()));
   Tensor alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());

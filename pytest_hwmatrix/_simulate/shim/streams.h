@@ -4,85 +4,113 @@
 #include "state.h"
 
 namespace {
-thread_local c10::StreamId current_streams[MAX_DEVICES];
+thread_local c10::StreamId current_stream_ids[MAX_DEVICES];
+// Whether each access notes the user's line, for the message of a race. Finding the line takes a call into Python, so
+// this begins when a test first has a second stream. The accesses themselves are always noted.
+bool notes_lines = false;
 
-struct Lane {
+// Names one stream of one device. Unlike `c10::Stream`, it is ordered, and so can be the key of a map.
+struct StreamKey {
   DeviceIndex device = 0;
-  c10::StreamId stream = 0;
-  auto operator<=>(const Lane&) const = default;
+  c10::StreamId id = 0;  // 0 is the default stream
+  auto operator<=>(const StreamKey&) const = default;
 };
 
-Lane current_lane(DeviceIndex device) {
-  return {device, current_streams[device]};
+StreamKey current_stream(DeviceIndex device) {
+  return {device, current_stream_ids[device]};
 }
 
-// The work of each stream up to this time is known to have finished.
+// A vector clock. It has, for each stream, the time up to which that stream's work is known to have finished.
 struct Clock {
-  std::map<Lane, int64_t> times;
+  std::map<StreamKey, int64_t> times;
 
-  bool has_seen(Lane lane, int64_t time) const {
-    auto found = times.find(lane);
-    return time <= (found == times.end() ? 0 : found->second);
+  bool has_seen(StreamKey stream, int64_t time) const {
+    auto entry = times.find(stream);
+    int64_t finished_until = entry == times.end() ? 0 : entry->second;
+    return time <= finished_until;
   }
 
   void merge(const Clock& other) {
-    for (auto [lane, time] : other.times) {
-      times[lane] = std::max(times[lane], time);
+    for (auto [stream, time] : other.times) {
+      times[stream] = std::max(times[stream], time);
     }
   }
 };
 
 // One operator's use of one tensor's bytes.
 struct Access {
-  // All from `begin` to `end`; the first and some others; or any, as an index decides.
-  enum Pattern : char { DENSE, STRIDED, INDEXED };
-  int64_t begin = 0, end = 0;
+  // Which of the bytes from `begin` to `end` it uses.
+  enum Pattern : char {
+    DENSE,    // all
+    STRIDED,  // the first and some others
+    INDEXED,  // any, as an index decides
+  };
+  int64_t begin = 0;
+  int64_t end = 0;
   Pattern pattern = DENSE;
   bool writes = false;
-  Lane lane;
+  StreamKey stream;
   int64_t time = 0;
   const char* op = "";
   const std::string* line = nullptr;
 
   bool covers(const Access& other) const { return pattern == DENSE && begin <= other.begin && other.end <= end; }
 
-  bool surely_meets(const Access& other) const {
+  bool surely_overlaps(const Access& other) const {
     if (pattern == DENSE && other.pattern == DENSE) {
       return begin < other.end && other.begin < end;
     }
-    return covers(other) || other.covers(*this) ||
-           (begin == other.begin && pattern != INDEXED && other.pattern != INDEXED);
+    bool share_first_byte = begin == other.begin && pattern != INDEXED && other.pattern != INDEXED;
+    return share_first_byte || covers(other) || other.covers(*this);
+  }
+
+  // Says whether the two are a race unless something orders them.
+  bool conflicts_with(const Access& other) const {
+    return stream != other.stream && (writes || other.writes) && surely_overlaps(other);
+  }
+
+  // Says whether all that would race with `earlier` races with this too, so that `earlier` can be forgotten.
+  bool supersedes(const Access& earlier) const {
+    bool has_same_bytes = begin == earlier.begin && end == earlier.end && pattern == earlier.pattern;
+    bool repeats_it = has_same_bytes && stream == earlier.stream && writes == earlier.writes;
+    return repeats_it || (writes && covers(earlier));
   }
 
   std::string describe() const {
-    std::string stream = lane.stream ? c10::str("stream ", lane.stream) : "the default stream";
-    return c10::str(op, writes ? " writes it on " : " reads it on ", stream, ", ",
-                    line ? "at " + *line : "before any other stream was used");
+    const char* verb = writes ? "writes" : "reads";
+    std::string stream_name = stream.id ? c10::str("stream ", stream.id) : "the default stream";
+    std::string place = line ? "at " + *line : "before any other stream was used";
+    return c10::str(op, " ", verb, " it on ", stream_name, ", ", place);
   }
 };
 using Accesses = c10::SmallVector<Access, 2>;
 
-// Use it under the lock.
+// Knows which work is ordered before which, and finds the races. Use it under the lock.
 class Timeline {
  public:
   int64_t tick() { return ++now_; }
 
-  // What an event that is recorded now stands for.
-  Clock end_of(Lane lane) {
-    Clock clock = lanes_[lane];
-    clock.times[lane] = now_;
+  // Returns what an event that is recorded on this stream now stands for.
+  Clock end_of(StreamKey stream) {
+    Clock clock = streams_[stream];
+    clock.times[stream] = now_;
     return clock;
   }
 
-  void wait_on(Lane lane, const Clock& event) { lanes_[lane].merge(event); }
+  void wait_on(StreamKey stream, const Clock& event) { streams_[stream].merge(event); }
 
-  bool follows(Lane lane, Lane other, int64_t time) { return lane == other || lanes_[lane].has_seen(other, time); }
+  // Says whether the next work of `stream` comes after what `other` did at that time.
+  bool follows(StreamKey stream, StreamKey other, int64_t time) {
+    return stream == other || streams_[stream].has_seen(other, time);
+  }
 
+  // Notes that the host has waited for an event. The downloads that came before it may be read from now on.
   void wait_on_host(const Clock& event) {
     host_.merge(event);
-    std::erase_if(downloads_, [&](const Download& each) {
-      bool is_done = host_.has_seen(each.lane, each.time);
-      if (auto storage = each.target.lock(); storage && is_done) {
+    std::erase_if(downloads_, [&](const Download& download) {
+      bool is_done = host_.has_seen(download.stream, download.time);
+      auto storage = download.target.lock();
+      if (storage && is_done) {
         storage->clear_data_ptr_access_error_msg_();
       }
       return is_done;
@@ -90,79 +118,73 @@ class Timeline {
   }
 
   void wait_for_device(DeviceIndex device) {
-    lanes_.try_emplace({device, 0});
-    for (auto& [lane, _] : lanes_) {
-      if (lane.device == device) {
-        wait_on_host(end_of(lane));
+    streams_.try_emplace({device, 0});
+    for (auto& [stream, _] : streams_) {
+      if (stream.device == device) {
+        wait_on_host(end_of(stream));
       }
     }
   }
 
-  void add_lane(Lane lane) { lanes_.try_emplace(lane); }
+  void add_stream(StreamKey stream) { streams_.try_emplace(stream); }
 
-  void refuse_reads_until_waited_for(const Storage& target, Lane lane) {
+  void forbid_reads_until_waited_for(const Storage& target, StreamKey stream) {
     target.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
         "This tensor is read before its non_blocking copy from the device is known to have finished, so on real "
         "hardware it may hold anything. Synchronize the device, its stream or an event first, or drop "
         "non_blocking=True.");
-    downloads_.push_back({target.getWeakStorageImpl(), lane, tick()});
+    downloads_.push_back({target.getWeakStorageImpl(), stream, tick()});
   }
 
-  // `earlier` is the history of the tensor's storage.
-  void note(const Access& access, Accesses& earlier) {
-    if (!state.watches_streams) {
-      earlier.resize(2);  // the last read and the last write, in case another stream comes to be used
-      earlier[access.writes] = access;
-      return;
-    }
-    for (const Access& each : earlier) {
-      if ((each.writes || access.writes) && each.surely_meets(access) && !is_before(each, access.lane)) {
-        refuse_race(each, access);
+  // Adds an access to the history of its tensor's storage. Throws if it races with an earlier one.
+  void note(const Access& access, Accesses& history) {
+    for (const Access& earlier : history) {
+      if (earlier.conflicts_with(access) && !is_before(earlier, access.stream)) {
+        throw_race(earlier, access);
       }
     }
-    auto is_superseded = [&](const Access& each) {
-      bool is_repeated = each.lane == access.lane && each.writes == access.writes && each.begin == access.begin &&
-                         each.end == access.end && each.pattern == access.pattern;
-      return is_repeated || (access.writes && access.covers(each)) || host_.has_seen(each.lane, each.time);
+    auto is_obsolete = [&](const Access& earlier) {
+      return access.supersedes(earlier) || host_.has_seen(earlier.stream, earlier.time);
     };
-    earlier.erase(std::remove_if(earlier.begin(), earlier.end(), is_superseded), earlier.end());
-    if (earlier.size() == MAX_HISTORY) {
-      earlier.erase(earlier.begin());
+    history.erase(std::remove_if(history.begin(), history.end(), is_obsolete), history.end());
+    if (history.size() == MAX_HISTORY) {
+      history.erase(history.begin());
     }
-    earlier.push_back(access);
+    history.push_back(access);
   }
 
  private:
   static constexpr size_t MAX_HISTORY = 64;
+  // A non_blocking copy to the host, for which nothing has waited yet.
   struct Download {
     c10::weak_intrusive_ptr<c10::StorageImpl> target;
-    Lane lane;
+    StreamKey stream;
     int64_t time;
   };
   int64_t now_ = 0;
   Clock host_;
-  std::map<Lane, Clock> lanes_;
+  std::map<StreamKey, Clock> streams_;
   std::vector<Download> downloads_;
 
-  bool is_before(const Access& access, Lane lane) {
-    return host_.has_seen(access.lane, access.time) || follows(lane, access.lane, access.time);
+  bool is_before(const Access& access, StreamKey stream) {
+    return host_.has_seen(access.stream, access.time) || follows(stream, access.stream, access.time);
   }
 
-  [[noreturn]] static void refuse_race(const Access& first, const Access& second) {
-    auto is_collective = [](const Access& each) { return std::string_view(each.op).starts_with("dist."); };
-    const char* remedy = is_collective(first)
-                             ? "Call wait() on the work that it returned before the tensor is used again."
-                             : "Have the second stream wait for the first, with wait_stream or an event.";
+  [[noreturn]] static void throw_race(const Access& first, const Access& second) {
+    bool is_collective = std::string_view(first.op).starts_with("dist.");
+    const char* remedy = is_collective ? "Call wait() on the work that it returned before the tensor is used again."
+                                       : "Have the second stream wait for the first, with wait_stream or an event.";
     std::string message =
-        c10::str("Data race on a tensor on ", Device(kind, first.lane.device), ": ", first.describe(), ", and ",
-                 second.describe(), ". Nothing orders the two, so on a card either may come first. ", remedy);
+        c10::str("Data race on a tensor on ", Device(simulated_type, first.stream.device), ": ", first.describe(),
+                 ", and ", second.describe(), ". Nothing orders the two, so on a card either may come first. ", remedy);
     add_to_log("race", message);
     C10_THROW_ERROR(Error, message);
   }
 };
 auto& timeline = *new Timeline;
 
-// A device-side assert shows when the host next waits for the device, and from then on at every call.
+// The context that a device-side assert has spoilt. The assert shows when the host next waits for the device, and from
+// then on at every call.
 class LostContext {
  public:
   void lose(DeviceIndex device, std::string cause) {
@@ -177,6 +199,7 @@ class LostContext {
     }
   }
 
+  // Throws if this device has lost its context. It is called where the host waits.
   void report(DeviceIndex device) {
     if (device == device_) {
       if (!is_reported_) {
@@ -187,6 +210,7 @@ class LostContext {
     }
   }
 
+  // Throws again, if the host has been told already. It is called where work is launched.
   void repeat(DeviceIndex device) {
     if (is_reported_) {
       report(device);

@@ -5,40 +5,44 @@
 namespace {
 using Steps = std::vector<std::function<void()>>;
 
-// A card only records what is captured. Here it also runs, so that its results have shapes, and is undone at the end.
+// The CUDA graph that is being captured. A card only records what is captured. Here it also runs, so that its results
+// have shapes, and is undone at the end.
 struct Capture {
-  Lane origin;
+  StreamKey origin;
   int64_t began;
   Steps steps;
   bool is_invalid = false;
-  struct Earlier {
+  // Bytes of a storage as they were before the capture changed them.
+  struct Backup {
     Storage storage;
     int64_t begin;
     std::string bytes;
   };
-  std::vector<Earlier> earlier;
+  std::vector<Backup> backups;
 
-  // A stream joins by waiting for an event of the capture.
-  bool includes(Lane lane) const { return timeline.follows(lane, origin, began); }
+  // Says whether a stream is part of the capture. It joins by waiting for an event of the capture.
+  bool includes(StreamKey stream) const { return timeline.follows(stream, origin, began); }
 
-  void keep(const Storage& storage, const Block& block, const Access& access) {
+  // Saves the bytes that an access may change, if their block is older than the capture.
+  void back_up(const Storage& storage, const Block& block, const Access& access) {
     // Batch norm writes its statistics, though its schema does not say so.
-    bool may_change = access.writes || access.end - access.begin <= 1 << 16;
+    bool may_be_statistics = access.end - access.begin <= 1 << 16;
+    bool may_change = access.writes || may_be_statistics;
     if (may_change && block.made_at < began) {
       auto* start = static_cast<const char*>(block.host.get());
-      earlier.push_back({storage, access.begin, {start + access.begin, start + access.end}});
+      backups.push_back({storage, access.begin, {start + access.begin, start + access.end}});
     }
   }
 
   void undo() {
-    for (auto each = earlier.rbegin(); each != earlier.rend(); ++each) {
-      if (each->begin + each->bytes.size() <= each->storage.nbytes()) {
-        each->bytes.copy(static_cast<char*>(each->storage.mutable_data()) + each->begin, each->bytes.size());
+    for (auto backup = backups.rbegin(); backup != backups.rend(); ++backup) {
+      if (backup->begin + backup->bytes.size() <= backup->storage.nbytes()) {
+        backup->bytes.copy(static_cast<char*>(backup->storage.mutable_data()) + backup->begin, backup->bytes.size());
       }
     }
   }
 
-  [[noreturn]] void refuse_wait() {
+  [[noreturn]] void reject_wait() {
     is_invalid = true;
     throw_cuda_error(900,
                      "operation not permitted when stream is capturing. This call makes the host wait for the device.");
@@ -46,15 +50,16 @@ struct Capture {
 };
 Capture* capture = nullptr;
 
-bool is_capturing(Lane lane) {
+bool is_capturing(StreamKey stream) {
   if (!capture) {
     return false;
   }
   std::lock_guard held(lock);
-  return capture && capture->includes(lane);
+  return capture && capture->includes(stream);
 }
 
-// The same memory, whatever becomes of the tensor's shape. A kernel takes a CPU tensor's value at its launch.
+// Returns an argument as a graph keeps it. A device tensor stays the same memory, whatever becomes of its shape.
+// A CPU tensor is copied, since a kernel takes its value at the launch.
 IValue frozen(const IValue& value) {
   if (value.isTensor() && value.toTensor().defined()) {
     const Tensor& tensor = value.toTensor();
@@ -65,42 +70,41 @@ IValue frozen(const IValue& value) {
   }
   if (value.isTensorList() || value.isOptionalTensorList()) {
     auto list = value.toList().copy();
-    for (size_t at = 0; at < list.size(); at++) {
-      list.set(at, frozen(list.get(at)));
+    for (size_t item = 0; item < list.size(); item++) {
+      list.set(item, frozen(list.get(item)));
     }
     return list;
   }
   return value;
 }
 
-// One operator on a stream.
+// One operator's launch on a stream. It is told which tensors the operator uses.
 class Launch {
  public:
-  explicit Launch(const char* op) : op_(op), line_(state.watches_streams ? users_line() : nullptr) {
-    *state.is_used = true;
-  }
+  explicit Launch(const char* op) : op_(op), line_(notes_lines ? users_line() : nullptr) { *is_used = true; }
 
+  // Notes a use on the current stream of the tensor's device. Throws if that is a race.
   void uses(const Tensor& tensor, bool writes, bool is_indexed = false) {
-    uses(tensor, writes, is_indexed, current_lane(tensor.get_device()));
-  }
-
-  void uses(const Tensor& tensor, bool writes, bool is_indexed, Lane lane) {
-    Block* block = Block::behind(tensor.storage());
+    Block* block = Block::of(tensor.storage());
     if (!block || !tensor.numel()) {
       return;
     }
-    bool is_dense = tensor.is_non_overlapping_and_dense();
-    auto pattern = is_indexed ? Access::INDEXED : is_dense ? Access::DENSE : Access::STRIDED;
-    int64_t begin = tensor.storage_offset() * tensor.itemsize();
-    int64_t end = begin + (is_dense ? tensor.numel() : span_of(tensor)) * tensor.itemsize();
+    StreamKey stream = current_stream(tensor.get_device());
+    Access access = bytes_of(tensor);
+    if (is_indexed) {
+      access.pattern = Access::INDEXED;
+    }
+    access.writes = writes;
+    access.stream = stream;
+    access.op = op_;
+    access.line = line_;
     std::lock_guard held(lock);
-    Access access{begin, std::min<int64_t>(end, tensor.storage().nbytes()), pattern, writes, lane, timeline.tick(), op_,
-                  line_};
+    access.time = timeline.tick();
     if (writes) {
       block->note_write(access.begin, access.end);
     }
-    if (is_capturing(lane)) {
-      capture->keep(tensor.storage(), *block, access);
+    if (is_capturing(stream)) {
+      capture->back_up(tensor.storage(), *block, access);
     } else {
       timeline.note(access, block->accesses);
     }
@@ -110,6 +114,18 @@ class Launch {
   const char* op_;
   const std::string* line_;
 
+  // Returns an access that has only its range and its pattern filled in.
+  static Access bytes_of(const Tensor& tensor) {
+    bool is_dense = tensor.is_non_overlapping_and_dense();
+    int64_t elements = is_dense ? tensor.numel() : span_of(tensor);
+    Access access;
+    access.pattern = is_dense ? Access::DENSE : Access::STRIDED;
+    access.begin = tensor.storage_offset() * tensor.itemsize();
+    access.end = std::min<int64_t>(access.begin + elements * tensor.itemsize(), tensor.storage().nbytes());
+    return access;
+  }
+
+  // Returns the number of elements from a tensor's first to its last, with those that its strides skip.
   static int64_t span_of(const Tensor& tensor) {
     int64_t span = 1;
     for (int64_t dim = 0; dim < tensor.dim(); dim++) {
@@ -119,50 +135,52 @@ class Launch {
   }
 };
 
-// As `stream_synchronize` and `memcpy_and_sync` in c10/cuda/CUDAFunctions.h begin.
-void allow_wait_for(Lane lane) {
-  if (is_capturing(lane)) {
-    capture->refuse_wait();
+// Throws or warns if the host may not wait now. `stream_synchronize` and `memcpy_and_sync` in
+// c10/cuda/CUDAFunctions.h begin in the same way.
+void allow_wait_for(StreamKey stream) {
+  if (is_capturing(stream)) {
+    capture->reject_wait();
   }
-  TORCH_CHECK(state.sync_debug_mode != 2, "called a synchronizing CUDA operation");
-  if (state.sync_debug_mode == 1) {
+  TORCH_CHECK(sync_debug_mode != REJECT_SYNCS, "called a synchronizing CUDA operation");
+  if (sync_debug_mode == WARN_OF_SYNCS) {
     TORCH_WARN("called a synchronizing CUDA operation");
   }
 }
 
-void wait_for(Lane lane) {
+// Has the host wait for a stream, which is when it learns of a device-side assert.
+void wait_for(StreamKey stream) {
   std::lock_guard held(lock);
-  timeline.wait_on_host(timeline.end_of(lane));
-  lost_context.report(lane.device);
+  timeline.wait_on_host(timeline.end_of(stream));
+  lost_context.report(stream.device);
 }
 
 void wait_for_device(DeviceIndex device) {
   std::lock_guard held(lock);
   if (capture && capture->origin.device == device) {
-    capture->refuse_wait();
+    capture->reject_wait();
   }
   timeline.wait_for_device(device);
   lost_context.report(device);
 }
 
-// By the number that Python has given each.
+// The captured graphs, by the number that Python has given each.
 auto& graphs = *new std::map<int64_t, Steps>;
 
 void begin_capture() {
-  Lane lane = current_lane(checked(-1));
+  StreamKey stream = current_stream(checked(-1));
   // aten/src/ATen/cuda/CUDAGraph.cpp
-  TORCH_CHECK(lane.stream,
+  TORCH_CHECK(stream.id,
               "CUDA graphs must be captured on a non-default stream. (However, after capture, it's ok to replay them "
               "on the default stream.)");
   std::lock_guard held(lock);
   if (capture) {
-    meet_limit("two CUDA graphs captured at once");
+    throw_limit("two CUDA graphs captured at once");
   }
-  state.watches_streams = true;
-  capture = new Capture{lane, timeline.tick()};
+  notes_lines = true;
+  capture = new Capture{stream, timeline.tick()};
 }
 
-// False if a call has spoilt it.
+// Stores the capture as that graph. Returns false if a call has spoilt it.
 bool end_capture(int64_t graph) {
   std::unique_ptr<Capture> ended;  // its tensors are released outside the lock
   std::lock_guard held(lock);

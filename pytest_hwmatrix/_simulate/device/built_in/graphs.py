@@ -1,4 +1,4 @@
-"""`torch.cuda.CUDAGraph`. The shim records the operators of a capture, and runs them again."""
+"""CUDA graphs. The shim records the operators of a capture, and runs them again."""
 
 import itertools
 import sys
@@ -18,16 +18,22 @@ _REAL_CLASS = torch.cuda.CUDAGraph
 
 
 class CUDAGraph:
+    """The simulation's `torch.cuda.CUDAGraph`. The shim knows each graph by its number."""
+
     shim: Shim
 
     def __init__(self, keep_graph: bool = False, **options: Any) -> None:
-        self._number, self._is_captured = next(_numbers), False
+        self._number = next(_numbers)
+        self._is_captured = False
         self._pool: tuple[int, int] | None = None
         self._generators: list[Any] = []
-        weakref.finalize(self, self.shim.forget_graph, self._number).atexit = False
+        #: Each generator, with the offset that it had when the capture began.
+        self._offsets: list[tuple[Any, int]] = []
+        finalizer = weakref.finalize(self, self.shim.forget_graph, self._number)
+        finalizer.atexit = False
 
     def __getattr__(self, name: str) -> Any:
-        """A name that the real class lacks too is a typo, and no limit."""
+        """Raise a limit for what only the real class has. A name that it lacks too is a typo, and no limit."""
         if hasattr(_REAL_CLASS, name) or name in declared_bindings("_CUDAGraph"):
             raise MissingFunctionError(f"CUDAGraph.{name}")
         raise AttributeError(f"'CUDAGraph' object has no attribute {name!r}")
@@ -43,14 +49,15 @@ class CUDAGraph:
         torch.cuda.init()
         self.shim.call("begin_capture")
         self._pool = pool or (self._number, 0)
-        self._offsets = [(each, each.get_offset()) for each in (*torch.cuda.default_generators, *self._generators)]
+        generators = [*torch.cuda.default_generators, *self._generators]
+        self._offsets = [(generator, generator.get_offset()) for generator in generators]
 
     def capture_end(self) -> None:
         self._is_captured = self.shim.call("end_capture", self._number)
         for generator, offset in self._offsets:  # only a replay draws numbers
             generator.set_offset(offset)
-        # An error that is on its way says more.
-        if not self._is_captured and sys.exc_info()[1] is None:
+        is_raising = sys.exc_info()[1] is not None  # that error says more than this one would
+        if not self._is_captured and not is_raising:
             raise torch.AcceleratorError("CUDA error: operation failed due to a previous error during capture")
 
     def instantiate(self) -> None:
@@ -74,6 +81,7 @@ class CUDAGraph:
 
 
 def provide(shim: Shim) -> None:
+    """Put our class in the place of torch's, wherever torch has imported that."""
     CUDAGraph.shim = shim
     bindings = {
         "_CUDAGraph": CUDAGraph,

@@ -1,6 +1,6 @@
-"""What a card's kernels do that the CPU's don't: refuse in deterministic mode, make the host wait, assert late.
+"""What a device's kernels do that the CPU's don't: object in deterministic mode, assert late, and reject some sizes.
 
-A test gets a call's arguments by name. Where torch's source leaves doubt, there is no rule.
+Where torch's source leaves doubt, there is no rule. The rules for making the host wait are in `shim/waits.h`.
 """
 
 from collections.abc import Callable
@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 import torch
 
 __tracebackhide__ = True
-_Test = Callable[[dict[str, Any]], bool]
+#: A call's arguments, by name.
+_Arguments = dict[str, Any]
 
 
 class Alert(NamedTuple):
+    """A kernel that has no deterministic form, and so raises or warns in deterministic mode."""
+
     #: The words by which the installed torch lists it, in the documentation of `use_deterministic_algorithms`.
     listed_as: str
+    #: The name that torch's message gives it.
     kernel: str
-    applies: _Test = lambda given: True
+    applies: Callable[[_Arguments], bool] = lambda given: True
 
 
 #: The kernels' names and conditions are those of `test_nondeterministic_alert_*` in torch's test/test_torch.py.
@@ -29,15 +33,13 @@ _ALERTS = {
     "adaptive_max_pool2d_backward": Alert("AdaptiveMaxPool2d", "adaptive_max_pool2d_backward_cuda"),
     "fractional_max_pool2d_backward": Alert("FractionalMaxPool2d", "fractional_max_pool2d_backward_cuda"),
     "fractional_max_pool3d_backward": Alert("FractionalMaxPool3d", "fractional_max_pool3d_backward_cuda"),
-    **{
-        f"upsample_{mode}{dimensions}d_backward": Alert(
-            f"``{mode}``", f"upsample_{mode}{dimensions}d_backward_out_cuda"
-        )
-        for mode, dimensions in (("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3))
-    },
+    "upsample_linear1d_backward": Alert("``linear``", "upsample_linear1d_backward_out_cuda"),
+    "upsample_bilinear2d_backward": Alert("``bilinear``", "upsample_bilinear2d_backward_out_cuda"),
+    "upsample_bicubic2d_backward": Alert("``bicubic``", "upsample_bicubic2d_backward_out_cuda"),
+    "upsample_trilinear3d_backward": Alert("``trilinear``", "upsample_trilinear3d_backward_out_cuda"),
     "reflection_pad1d_backward": Alert("ReflectionPad1d", "reflection_pad1d_backward_out_cuda"),
     "reflection_pad3d_backward": Alert("ReflectionPad3d", "reflection_pad3d_backward_out_cuda"),
-    # NLLLoss2d.cu: only the reduction uses atomic additions.
+    # In NLLLoss2d.cu, only the reduction uses atomic additions.
     "nll_loss2d_forward": Alert(
         "NLLLoss", "nll_loss2d_forward_out_cuda_template", lambda given: given["reduction"] != 0
     ),
@@ -59,56 +61,58 @@ _ALERTS = {
 
 
 def alerts() -> dict[str, Alert]:
-    """By operator. Which kernels have no deterministic form changes from release to release."""
-    listing = (torch.use_deterministic_algorithms.__doc__ or "").partition("operations will throw a")[2]
+    """Return the installed torch's alerts by operator. Which kernels have one changes from release to release."""
+    documentation = torch.use_deterministic_algorithms.__doc__ or ""
+    listing = documentation.partition("operations will throw a")[2]
     return {name: alert for name, alert in _ALERTS.items() if alert.listed_as in listing}
 
 
-def _index_waits(given: dict[str, Any]) -> bool:
-    """A mask on the device has to be counted, and numbers on the CPU to be copied."""
-    indices = [index for index in given["indices"] if index is not None]
-    return any(_is_mask(index) != index.is_cpu and index.dim() > 0 for index in indices)
+class Asserted(NamedTuple):
+    """The arguments whose values a kernel checks with CUDA_KERNEL_ASSERT, and a value that passes the check."""
+
+    arguments: tuple[str, ...] = ()
+    harmless_value: int = 0
 
 
-def _index_put_waits(given: dict[str, Any]) -> bool:
-    values = given["values"]
-    is_masked_fill = values.is_cpu and values.numel() == 1 and not given["accumulate"]
-    return not is_masked_fill and _index_waits(given)
-
-
-def _is_mask(index: Any) -> bool:
-    return index.dtype in (torch.bool, torch.uint8)
-
-
-#: From `test_sync_warning` in test/test_torch.py. Any other operator waits if its output depends on values.
-WAITS: dict[str, _Test] = {
-    "index": _index_waits,
-    "_index_put_impl_": _index_put_waits,
-    "repeat_interleave": lambda given: given["output_size"] is None,
-}
-
-#: The arguments that kernels check with CUDA_KERNEL_ASSERT, and a value that passes. In aten/src/ATen/native/cuda:
-#: IndexKernel.cu, Indexing.cu, ScatterGatherKernel.cu, Loss.cu, NLLLoss2d.cu, EmbeddingBag.cu and TensorCompare.cu.
-ASSERTED: dict[str, tuple[tuple[str, ...], int]] = {
-    **dict.fromkeys(("index", "_index_put_impl_", "_embedding_bag", "_embedding_bag_forward_only"), (("indices",), 0)),
-    **dict.fromkeys(
-        (
-            *("index_select", "index_add", "index_copy", "index_fill", "take", "put"),
-            *("gather", "scatter", "scatter_add", "scatter_reduce"),
-        ),
-        (("index",), 0),
-    ),
-    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), (("target",), 0)),
-    "binary_cross_entropy": (("self", "target"), 0),
-    **dict.fromkeys(("multinomial", "_assert_async"), (("self",), 1)),
+#: These are from IndexKernel.cu, Indexing.cu, ScatterGatherKernel.cu, Loss.cu, NLLLoss2d.cu, EmbeddingBag.cu and
+#: TensorCompare.cu, in aten/src/ATen/native/cuda.
+_ASSERTED = {
+    "index": Asserted(("indices",)),
+    "_index_put_impl_": Asserted(("indices",)),
+    "_embedding_bag": Asserted(("indices",)),
+    "_embedding_bag_forward_only": Asserted(("indices",)),
+    "index_select": Asserted(("index",)),
+    "index_add": Asserted(("index",)),
+    "index_copy": Asserted(("index",)),
+    "index_fill": Asserted(("index",)),
+    "take": Asserted(("index",)),
+    "put": Asserted(("index",)),
+    "gather": Asserted(("index",)),
+    "scatter": Asserted(("index",)),
+    "scatter_add": Asserted(("index",)),
+    "scatter_reduce": Asserted(("index",)),
+    "nll_loss_forward": Asserted(("target",)),
+    "nll_loss2d_forward": Asserted(("target",)),
+    "binary_cross_entropy": Asserted(("self", "target")),
+    "multinomial": Asserted(("self",), harmless_value=1),
+    "_assert_async": Asserted(("self",), harmless_value=1),
 }
 
 
-def _refuse_uneven_pooling(given: dict[str, Any]) -> None:
-    """aten/src/ATen/native/mps/operations/AdaptivePooling.mm."""
-    sizes = list(zip(given["self"].shape[-2:], given["output_size"], strict=False))
-    if any(min(pair) and max(pair) % min(pair) for pair in sizes):
-        raise RuntimeError("Adaptive pool MPS: input sizes must be divisible by output sizes.")
+def asserted_by(operator: str) -> Asserted:
+    """Return what an operator's kernel asserts. One that works in place asserts what its other form does."""
+    if operator in _ASSERTED:
+        return _ASSERTED[operator]
+    return _ASSERTED.get(operator.removesuffix("_"), Asserted())
 
 
-MPS_REFUSALS: dict[str, Callable[[dict[str, Any]], None]] = {"_adaptive_avg_pool2d": _refuse_uneven_pooling}
+def _check_pooling_is_even(given: _Arguments) -> None:
+    """Raise as aten/src/ATen/native/mps/operations/AdaptivePooling.mm does."""
+    for sizes in zip(given["self"].shape[-2:], given["output_size"], strict=False):
+        smaller, larger = sorted(sizes)
+        if smaller and larger % smaller:
+            raise RuntimeError("Adaptive pool MPS: input sizes must be divisible by output sizes.")
+
+
+#: By operator, a function that raises for the calls that a Mac rejects.
+MPS_CHECKS: dict[str, Callable[[_Arguments], None]] = {"_adaptive_avg_pool2d": _check_pooling_is_even}
