@@ -83,7 +83,9 @@ def test_memory_fraction_passed():
 
 
 def upload_and_read(waits):
-    weights, slot, side = torch.ones(2**24, pin_memory=True), torch.zeros(2**24, device="cuda"), torch.cuda.Stream()
+    weights = torch.ones(2**24, pin_memory=True)
+    slot = torch.zeros(2**24, device="cuda")
+    side = torch.cuda.Stream()
     totals = []
     for _ in range(5):
         slot.zero_()
@@ -105,8 +107,25 @@ def test_side_stream_is_waited_for_passed():
     upload_and_read(waits=True)
 
 
+def test_race_with_an_early_write_to_one_part_failed():
+    """Both writes come before the test has a second stream, and only the first is in the race."""
+    halves = torch.empty(2, 4, device="cuda")
+    halves[0].fill_(1)
+    halves[1].fill_(2)
+    with torch.Stream("cuda"):
+        halves[0].sum()
+
+
+def test_race_after_indexing_that_does_not_wait_failed():
+    values = torch.empty(4, device="cuda").fill_(1)
+    random(4)[torch.arange(2, device="cuda")]
+    with torch.Stream("cuda"):
+        values.sum()
+
+
 def test_graph_replays_on_new_input_passed():
-    source, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    source = torch.ones(4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = source * 2 + 1
     source.fill_(3)
@@ -153,16 +172,31 @@ def test_nondeterminism_and_syncs_can_be_warnings_passed():
 @pytest.mark.parametrize(
     ("call", "waits"),
     [
-        *((each, False) for each in ("x[mask] = 1.0", "x[mask.cpu_] = y", "x[index] = y", "x[mask.cpu_]", "x[index]")),
-        *((each, False) for each in ("F.one_hot(index, 4)", "x.repeat_interleave(index, output_size=6)", "mask.any()")),
-        *((each, True) for each in ("x[mask] = y", "x[index.cpu_] = y", "x[mask]", "x[index.cpu_]", "x.nonzero()")),
-        *((each, True) for each in ("bool(y)", "F.one_hot(index)", "x.repeat_interleave(index)", "index.cpu_.cuda()")),
+        ("x[mask] = 1.0", False),
+        ("x[cpu_mask] = y", False),
+        ("x[index] = y", False),
+        ("x[cpu_mask]", False),
+        ("x[index]", False),
+        ("F.one_hot(index, 4)", False),
+        ("x.repeat_interleave(index, output_size=6)", False),
+        ("mask.any()", False),
+        ("x[mask] = y", True),
+        ("x[cpu_index] = y", True),
+        ("x[mask]", True),
+        ("x[cpu_index]", True),
+        ("x.nonzero()", True),
+        ("bool(y)", True),
+        ("F.one_hot(index)", True),
+        ("x.repeat_interleave(index)", True),
+        ("cpu_index.cuda()", True),
     ],
 )
 def test_the_calls_that_torchs_own_tests_expect_to_wait_passed(call, waits):
-    x, index = random(4), torch.arange(4, device="cuda")
-    names = {"x": x, "y": random(1)[0], "mask": x > 0, "index": index, "F": F}
-    names["mask"].cpu_, index.cpu_ = names["mask"].cpu(), index.cpu()
+    x = random(4)
+    mask = x > 0
+    index = torch.arange(4, device="cuda")
+    names = {"x": x, "y": random(1)[0], "mask": mask, "index": index, "F": F}
+    names |= {"cpu_mask": mask.cpu(), "cpu_index": index.cpu()}
     expected = pytest.raises(RuntimeError, match="synchronizing") if waits else contextlib.nullcontext()
     with switched(torch.cuda.set_sync_debug_mode, "error", "default"), expected:
         exec(call, names)
@@ -179,7 +213,8 @@ def test_the_calls_that_torchs_own_tests_expect_to_wait_passed(call, waits):
 )
 def test_fused_attention_has_the_values_of_the_plain_one_passed(kernel, dtype, heads, width, has_mask):
     shapes = [(2, 4, 5, 8), (2, heads, 5, 8), (2, heads, 5, width), *[(5, 5)] * has_mask]
-    inputs, results = [random(*shape, dtype=dtype, requires_grad=True) for shape in shapes], []
+    inputs = [random(*shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    results = []
     for each in (kernel, SDPBackend.MATH):
         with sdpa_kernel(each):
             output = F.scaled_dot_product_attention(*inputs, is_causal=not has_mask, enable_gqa=True)
@@ -190,7 +225,8 @@ def test_fused_attention_has_the_values_of_the_plain_one_passed(kernel, dtype, h
 
 
 def test_attentions_dropout_has_the_gradient_of_what_it_dropped_passed():
-    query, value = random(1, 1, 8, 8), torch.eye(8, device="cuda")[None, None].requires_grad_()
+    query = random(1, 1, 8, 8)
+    value = torch.eye(8, device="cuda")[None, None].requires_grad_()
     weights = F.scaled_dot_product_attention(query, query, value, dropout_p=0.5)
     weights.sum().backward()
     assert 0 < (weights == 0).sum() < 64
@@ -205,20 +241,28 @@ def test_lstm_in_eval_mode_without_cudnn_passed():
 
 
 def test_a_captured_step_runs_only_when_replayed_and_keeps_its_numbers_passed():
-    weight, rate, graph = torch.ones(2, device="cuda", requires_grad=True), 0.25, torch.cuda.CUDAGraph()
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    rate = 0.25
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         (weight * weight).sum().backward()
         weight.data -= rate * weight.grad
         noise = torch.rand(8, device="cuda")
-    rate, seen = 0, [weight.tolist()]
+    rate = 0
+    weights = [weight.tolist()]
+    noises = []
     for _ in range(2):
         graph.replay()
-        seen += [weight.tolist(), noise.tolist()]
-    assert (seen[0], seen[1], seen[3], seen[2] == seen[4]) == ([1, 1], [0.5, 0.5], [0.25, 0.25], False)
+        weights.append(weight.tolist())
+        noises.append(noise.tolist())
+    assert weights == [[1, 1], [0.5, 0.5], [0.25, 0.25]]
+    assert noises[0] != noises[1]
 
 
 def test_streams_that_use_other_parts_or_only_read_passed():
-    shared, halves, streams = random(4), random(2, 4), [torch.cuda.Stream() for _ in range(2)]
+    shared = random(4)
+    halves = random(2, 4)
+    streams = [torch.cuda.Stream() for _ in range(2)]
     for half, stream in zip(halves, streams, strict=True):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -261,14 +305,17 @@ def test_a_compiled_graph_finds_the_strides_that_it_expects_passed():
 
 
 def test_flash_attention_aligns_a_causal_mask_to_the_lower_right_passed():
-    query, key = random(1, 2, 3, 8, dtype=torch.float16), random(1, 2, 5, 8, dtype=torch.float16)
+    query = random(1, 2, 3, 8, dtype=torch.float16)
+    key = random(1, 2, 5, 8, dtype=torch.float16)
     masks = causal_lower_right(3, 5), torch.ones(3, 5, dtype=torch.bool, device="cuda").tril(2)
     results = [F.scaled_dot_product_attention(query, key, key, mask) for mask in masks]
     torch.testing.assert_close(*results, atol=0.01, rtol=0.01)
 
 
 def test_an_index_need_not_be_valid_until_the_replay_passed():
-    values, index, graph = random(4), torch.full((1,), 9, device="cuda"), torch.cuda.CUDAGraph()
+    values = random(4)
+    index = torch.full((1,), 9, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         picked = values[index]
     index.fill_(2)
@@ -277,6 +324,7 @@ def test_an_index_need_not_be_valid_until_the_replay_passed():
 
 
 def test_a_graphed_module_passed():
-    layer, inputs = torch.nn.Linear(2, 2).cuda(), random(3, 2)
+    layer = torch.nn.Linear(2, 2).cuda()
+    inputs = random(3, 2)
     expected = layer(inputs).detach()
     torch.testing.assert_close(torch.cuda.make_graphed_callables(layer, (random(3, 2),))(inputs), expected)

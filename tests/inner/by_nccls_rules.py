@@ -11,12 +11,18 @@ import torch.distributed as dist
 
 
 def ranks(backend, **options):
-    return lambda test: pytest.mark.requires_backend(backend)(
-        pytest.mark.hw_distributed(2, timeout=60, **options)(test)
-    )
+    """Return a decorator that runs a test on two ranks of that backend."""
+
+    def mark(test):
+        test = pytest.mark.hw_distributed(2, timeout=60, **options)(test)
+        return pytest.mark.requires_backend(backend)(test)
+
+    return mark
 
 
-two, on_cpu, with_own_group = ranks("cuda"), ranks("cpu"), ranks("cuda", init_group=False)
+two = ranks("cuda")
+on_cpu = ranks("cpu")
+with_own_group = ranks("cuda", init_group=False)
 
 
 def ones(*shape):
@@ -31,7 +37,8 @@ def test_float8_is_gathered_passed():
 
 @two
 def test_transposed_tensor_is_sent_passed(hw_rank):
-    (dist.recv if hw_rank.rank else dist.send)(ones(2, 3).t(), 1 - hw_rank.rank)
+    transfer = dist.recv if hw_rank.rank else dist.send
+    transfer(ones(2, 3).t(), 1 - hw_rank.rank)
 
 
 @two
@@ -95,12 +102,16 @@ def test_result_is_used_before_anyone_waits_for_it_failed(hw_rank):
 
 @on_cpu
 def test_tokens_are_flattened_on_one_side_passed(hw_rank):
-    dist.recv(torch.empty(2, 3, 4), 0) if hw_rank.rank else dist.send(torch.ones(6, 4), 1)
+    if hw_rank.rank:
+        dist.recv(torch.empty(2, 3, 4), 0)
+    else:
+        dist.send(torch.ones(6, 4), 1)
 
 
 @on_cpu
 def test_receive_is_posted_before_a_slow_upload_passed(hw_rank):
-    work, uploaded = dist.irecv(torch.zeros(1), 1 - hw_rank.rank), torch.futures.Future()
+    work = dist.irecv(torch.zeros(1), 1 - hw_rank.rank)
+    uploaded = torch.futures.Future()
     threading.Timer(6, uploaded.set_result, [1]).start()
     uploaded.wait()
     dist.send(torch.ones(1), 1 - hw_rank.rank)
@@ -110,7 +121,10 @@ def test_receive_is_posted_before_a_slow_upload_passed(hw_rank):
 @on_cpu
 def test_a_thread_receives_late_passed(hw_rank):
     late = threading.Timer(5, dist.recv, [torch.zeros(1), 0])
-    late.start() if hw_rank.rank else dist.send(torch.ones(1), 1)
+    if hw_rank.rank:
+        late.start()
+    else:
+        dist.send(torch.ones(1), 1)
     dist.barrier()
 
 
@@ -125,7 +139,8 @@ def test_monitored_barrier_names_who_stayed_away_passed(hw_rank):
 
 @two
 def test_one_wait_serves_a_batch_and_polling_sees_the_end_passed(hw_rank):
-    got, other = ones() * 0, 1 - hw_rank.rank
+    got = ones() * 0
+    other = 1 - hw_rank.rank
     (work,) = dist.batch_isend_irecv([dist.P2POp(dist.irecv, got, other), dist.P2POp(dist.isend, ones(), other)])
     while not work.is_completed():
         time.sleep(0.01)

@@ -15,14 +15,17 @@ from torch.testing import assert_close
 
 
 def test_devices_and_the_current_one():
-    assert (torch.cuda.is_available(), torch.cuda.device_count(), torch.backends.cuda.is_built()) == (True, 2, True)
+    assert torch.cuda.is_available()
+    assert torch.cuda.device_count() == 2
+    assert torch.backends.cuda.is_built()
     assert torch.accelerator.current_accelerator().type == "cuda"
     with torch.cuda.device(1):
-        found = [torch.ones(1).cuda().device.index, torch.tensor([1], device="cuda").device.index]
-        thread = threading.Thread(target=lambda: found.append(torch.cuda.current_device()))
+        indices = [torch.ones(1).cuda().device.index, torch.tensor([1], device="cuda").device.index]
+        thread = threading.Thread(target=lambda: indices.append(torch.cuda.current_device()))
         thread.start()
         thread.join()
-    assert (found, torch.cuda.current_device()) == ([1, 1, 0], 0)
+    assert indices == [1, 1, 0]
+    assert torch.cuda.current_device() == 0
     assert repr(torch.ones(1, device=1)) == "tensor([1.], device='cuda:1')"
     assert torch.ones(1).cuda().type() == "torch.cuda.FloatTensor"
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
@@ -36,8 +39,11 @@ def test_a_program_that_the_test_starts_has_the_devices_and_follows_its_mask():
 
 
 def test_streams_and_events():
-    side, start, end = torch.cuda.Stream(), torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    assert side != torch.cuda.current_stream() == torch.cuda.default_stream()
+    side = torch.cuda.Stream()
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    assert torch.cuda.current_stream() != side
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
     start.record()
     with torch.cuda.stream(side):
         assert torch.cuda.current_stream() == side
@@ -46,7 +52,9 @@ def test_streams_and_events():
     side.wait_event(side.record_event())
     end.record()
     end.synchronize()
-    assert (start.elapsed_time(end) > 0, end.query(), torch.cuda.current_stream() == side) == (True, True, False)
+    assert start.elapsed_time(end) > 0
+    assert end.query()
+    assert torch.cuda.current_stream() != side
     with pytest.raises((RuntimeError, ValueError), match="enable_timing"):
         side.record_event().elapsed_time(end)
 
@@ -54,11 +62,14 @@ def test_streams_and_events():
 def test_memory_statistics():
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(1)
-    before, (free, total) = torch.cuda.memory_allocated(1), torch.cuda.mem_get_info(1)
+    before = torch.cuda.memory_allocated(1)
+    free, total = torch.cuda.mem_get_info(1)
     block = torch.ones(1 << 20, device="cuda:1") + 1
-    assert torch.cuda.memory_allocated(1) - before == torch.accelerator.memory_allocated(1) - before == 4 << 20
+    assert torch.cuda.memory_allocated(1) - before == 4 << 20
+    assert torch.accelerator.memory_allocated(1) - before == 4 << 20
     del block
-    assert (torch.cuda.memory_allocated(1), torch.cuda.max_memory_allocated(1)) == (before, before + (8 << 20))
+    assert torch.cuda.memory_allocated(1) == before
+    assert torch.cuda.max_memory_allocated(1) == before + (8 << 20)
     assert torch.cuda.mem_get_info(1)[0] <= free - (8 << 20)
     torch.cuda.empty_cache()
     assert torch.cuda.mem_get_info(1) == (free, total)
@@ -68,11 +79,36 @@ def test_memory_statistics():
     assert torch.cuda.memory_stats(1)["num_ooms"] == 1
 
 
+def test_the_count_of_allocations_has_a_peak_and_totals():
+    torch.accelerator.reset_peak_memory_stats(1)
+    torch.accelerator.reset_accumulated_memory_stats(1)
+    blocks = [torch.empty(1, device="cuda:1") for _ in range(3)]
+    del blocks[1:]
+    stats = torch.cuda.memory_stats(1)
+    assert stats["allocation.all.peak"] == stats["allocation.all.current"] + 2
+    assert stats["allocation.all.allocated"] == 3
+    assert stats["allocation.all.freed"] == 2
+
+
+def test_emptying_the_host_cache_leaves_memory_pinned():
+    torch.cuda.init()
+    pinned = torch.ones(4, pin_memory=True)
+    torch.accelerator.memory.empty_host_cache()
+    assert pinned.is_pinned()
+
+
+def test_a_device_that_is_not_there_has_no_statistics():
+    with pytest.raises(RuntimeError, match="Invalid device argument 2"):
+        torch.accelerator.memory_stats(2)
+
+
 def test_each_device_has_its_generator():
     torch.manual_seed(5)
-    host, other = torch.get_rng_state(), torch.cuda.get_rng_state(1)
+    host = torch.get_rng_state()
+    other = torch.cuda.get_rng_state(1)
     first, second = (F.dropout(torch.ones(64, device="cuda")) for _ in range(2))
-    assert torch.equal(host, torch.get_rng_state()) and torch.equal(other, torch.cuda.get_rng_state(1))
+    assert torch.equal(host, torch.get_rng_state())
+    assert torch.equal(other, torch.cuda.get_rng_state(1))
     assert not torch.equal(first, second)
     with torch.random.fork_rng(devices=[0, 1]):
         assert torch.equal(F.dropout(torch.ones(64, device="cuda:1")).cpu(), first.cpu())
@@ -115,12 +151,14 @@ def test_mixed_precision_training(optimizer):
     model = nn.Sequential(
         nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8), nn.Dropout(), nn.TransformerEncoderLayer(8, 2, 8)
     ).cuda()
-    steps, scaler = torch.optim.AdamW(model.parameters(), **{optimizer: True}), torch.amp.GradScaler(init_scale=4.0)
+    steps = torch.optim.AdamW(model.parameters(), **{optimizer: True})
+    scaler = torch.amp.GradScaler(init_scale=4.0)
     before = copy.deepcopy(model.state_dict())
     for scale in (float("inf"), 1.0):
         with torch.autocast("cuda"):
             scores = model[0](torch.randn(3, 2, 8, device="cuda"))
-            assert (scores.dtype, scores.softmax(1).dtype) == (torch.float16, torch.float32)
+            assert scores.dtype == torch.float16
+            assert scores.softmax(1).dtype == torch.float32
             loss = F.cross_entropy(model[1:](scores)[:, 0].half(), torch.zeros(3, dtype=torch.long, device="cuda"))
         scaler.scale(loss * scale + scores.softmax(1).square().sum()).backward()
         scaler.step(steps)
@@ -171,11 +209,13 @@ def test_data_parallel():
 
 
 def test_storages_and_other_ways_out():
-    values, buffer = torch.arange(4.0, device="cuda:1"), io.BytesIO()
+    values = torch.arange(4.0, device="cuda:1")
+    buffer = io.BytesIO()
     torch.save(values, buffer, _use_new_zipfile_serialization=False)
     for location, expected in ((None, "cuda:1"), ("cpu", "cpu"), ("cuda", "cuda:0")):
         loaded = torch.load(io.BytesIO(buffer.getvalue()), map_location=location, weights_only=False)
-        assert (str(loaded.device), loaded.tolist()) == (expected, [0, 1, 2, 3])
+        assert str(loaded.device) == expected
+        assert loaded.tolist() == [0, 1, 2, 3]
     with torch.cuda.device(1):
         assert torch.from_dlpack(values).data_ptr() == values.data_ptr()
     values.untyped_storage().resize_(0)
@@ -186,14 +226,13 @@ def test_storages_and_other_ways_out():
 
 
 def test_dynamo_without_inductor():
-    assert torch.compile(lambda x: torch.sin(x) * 0, backend="aot_eager")(torch.ones(2, device="cuda")).tolist() == [
-        0,
-        0,
-    ]
+    compiled = torch.compile(lambda x: torch.sin(x) * 0, backend="aot_eager")
+    assert compiled(torch.ones(2, device="cuda")).tolist() == [0, 0]
 
 
 def test_the_factors_of_an_svd_have_the_strides_that_compiled_graphs_expect():
     matrix = torch.randn(3, 3, device="cuda")
     left, values, right = torch.linalg.svd(matrix)
-    assert (left.stride(), right.stride()) == ((1, 3), (3, 1))
+    assert left.stride() == (1, 3)
+    assert right.stride() == (3, 1)
     torch.testing.assert_close(left * values @ right, matrix)

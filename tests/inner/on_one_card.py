@@ -19,8 +19,11 @@ def model():
 
 
 def test_each_is_a_host_with_one_card(hw_rank):
-    found = (hw_rank.device, hw_rank.local_rank, os.environ["LOCAL_WORLD_SIZE"], torch.cuda.device_count())
-    assert (*found, dist.get_backend()) == ("cuda:0", 0, "1", 1, "nccl")
+    assert hw_rank.device == "cuda:0"
+    assert hw_rank.local_rank == 0
+    assert os.environ["LOCAL_WORLD_SIZE"] == "1"
+    assert torch.cuda.device_count() == 1
+    assert dist.get_backend() == "nccl"
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2", "tensor parallel", "both"])
@@ -28,7 +31,8 @@ def test_gradients_match_one_process(hw_rank, model, kind):
     from torch.distributed import fsdp
     from torch.distributed.tensor import DTensor, parallel
 
-    batch, reference = torch.randn(4, 8, device="cuda"), copy.deepcopy(model)
+    batch = torch.randn(4, 8, device="cuda")
+    reference = copy.deepcopy(model)
     columns = {"tensor parallel": hw_rank.world_size, "both": 2}.get(kind, 1)
     mesh = dist.init_device_mesh("cuda", (hw_rank.world_size // columns, columns), mesh_dim_names=("data", "model"))
     if columns > 1:
@@ -46,7 +50,8 @@ def test_gradients_match_one_process(hw_rank, model, kind):
 def test_pipeline_parallelism(hw_rank, model):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-    batch, layers = torch.randn(4, 8, device="cuda"), 4 // hw_rank.world_size
+    batch = torch.randn(4, 8, device="cuda")
+    layers = 4 // hw_rank.world_size
     part = copy.deepcopy(model[hw_rank.rank * layers :][:layers])
     stage = PipelineStage(part, hw_rank.rank, hw_rank.world_size, torch.device(hw_rank.device))
     ScheduleGPipe(stage, 2, nn.MSELoss()).step(*[batch] * stage.is_first, target=batch if stage.is_last else None)

@@ -8,17 +8,20 @@ import subprocess
 import pytest
 
 from harness import REPOSITORY, finish, inner_suite, linux_only, needs, variations
+from pytest_hwmatrix._model.codec import encode
+from pytest_hwmatrix._select.machines import shipped_machines
 
 pytestmark = [needs("torch"), linux_only, pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
 
 
 @pytest.fixture(scope="module")
 def first_runs(new_project, tmp_path_factory):
-    """Two at once, on an empty cache, which the other tests then share."""
+    """Return a cache, and two runs that started on it at once while it was empty. The other tests share it."""
     cache = tmp_path_factory.mktemp("shim")
     project = new_project().write("test_it.py", "import torch\ndef test_it(): assert torch.ones(1).cuda().is_cuda")
     command = project.pytest_command("--hw-simulate=cuda", f"--hw-cache-dir={cache}")
-    return cache, [finish(process) for process in [project.start(*command) for _ in range(2)]]
+    processes = [project.start(*command) for _ in range(2)]
+    return cache, [finish(process) for process in processes]
 
 
 @pytest.fixture
@@ -27,7 +30,14 @@ def project(project, first_runs):
     return project
 
 
+def assert_usage_error(run, *phrases):
+    assert run.status == pytest.ExitCode.USAGE_ERROR, run
+    for phrase in phrases:
+        assert phrase in run.stderr
+
+
 def not_passed(run):
+    """Return the message of each case that did not pass, by its name."""
     assert run.cases, run
     return {name: case.message for name, case in run.cases.items() if case.outcome != "passed"}
 
@@ -64,53 +74,6 @@ def test_the_tests_for_real_cards_pass_but_for_the_driver(project):
     assert run.status == 0
 
 
-MACHINE = """
-import pytest, torch
-
-@pytest.mark.requires_nvlink
-@pytest.mark.requires_arch(cuda=">=9.0")
-@pytest.mark.min_gpu_memory("80GB")
-def test_hopper(hw_devices):
-    assert (torch.cuda.device_count(), torch.cuda.get_device_capability()) == (8, (9, 0))
-    assert torch.cuda.can_device_access_peer(0, 7)
-    assert (torch.cuda.get_device_name(7), torch.version.cuda) == ("NVIDIA H100 80GB HBM3", "12.6")
-    assert torch.cuda.get_device_properties(0).total_memory > 80e9
-
-@pytest.mark.requires_arch(rocm="gfx94*")
-def test_instinct(hw_device):
-    assert (torch.version.hip, torch.version.cuda) == ("7.0", None)
-    assert torch.cuda.get_device_properties(hw_device).gcnArchName == "gfx942"
-    assert torch.ones(1, device=hw_device).is_cuda
-
-@pytest.mark.requires_arch(npu="Ascend910*")
-@pytest.mark.min_gpus(8)
-def test_ascend(hw_devices):
-    assert torch.npu.get_device_name(7) == "Ascend910B2" and not torch.cuda.is_available()
-
-@pytest.mark.requires_arch(cuda="7.5")
-def test_turing(hw_device):
-    assert not torch.cuda.is_bf16_supported(including_emulation=False)
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(16 << 30, dtype=torch.uint8, device=hw_device)
-
-@pytest.mark.requires_backend("mps")
-def test_apple(hw_device):
-    assert torch.backends.mps.is_available() and torch.ones(1, device=hw_device).is_mps
-    layer = torch.nn.TransformerEncoderLayer(8, 2, 8).to(hw_device)
-    layer(torch.ones(3, 1, 8, device=hw_device)).sum().backward()
-    torch.mps.synchronize()
-    torch.manual_seed(0)
-    assert torch.compile(torch.neg, backend="eager")(torch.ones(1, device=hw_device)).item() == -1
-    with pytest.raises(AssertionError, match="not compiled with CUDA"):
-        torch.ones(1).cuda()
-    assert torch.mps.current_allocated_memory() > 0
-    with pytest.raises(TypeError, match="float64"):
-        torch.arange(6, dtype=torch.float64).to(hw_device)
-    with pytest.raises(NotImplementedError, match="not currently implemented for the MPS device"):
-        torch.special.ndtri(torch.eye(2, device=hw_device))
-"""
-
-
 @pytest.mark.parametrize(
     ("machine", "runs"),
     [
@@ -120,11 +83,9 @@ def test_apple(hw_device):
     ],
 )
 def test_a_machine_answers_the_markers_and_torch(project, machine, runs):
-    from pytest_hwmatrix._model.codec import encode
-    from pytest_hwmatrix._select.machines import shipped_machines
-
     project.write("box.json", json.dumps(encode(shipped_machines()["t4"]) | {"evidence": "real"}))
-    run = project.write("test_it.py", MACHINE).pytest(f"--hw-simulate={machine}", "--hw-report=run.json")
+    project.write("test_it.py", inner_suite("on_machines"))
+    run = project.pytest(f"--hw-simulate={machine}", "--hw-report=run.json")
     outcomes = {name.partition("[")[0]: outcome for name, outcome in run.outcomes.items() if outcome != "skipped"}
     assert outcomes == {f"test_{runs}": "passed"}, run
     assert project.read_json("run.json")["evidence"] == "simulated"
@@ -141,6 +102,7 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
         def test_runtime(): torch.cuda.cudart().cudaHostRegister(0, 0, 0)
         def test_binding(): torch.cuda.memory._record_memory_history()
         def test_external_stream(): torch.cuda.ExternalStream(1)
+        def test_capability(): torch.accelerator.get_device_capability()
         def test_placeholder(): torch.cuda.MemPool()
         def test_extension(): import ctypes; ctypes.CDLL("libcudart.so.99")
         def test_full(): torch.ones(torch.cuda.mem_get_info()[0] - 4096, dtype=torch.uint8, device="cuda")
@@ -161,13 +123,10 @@ def test_a_limit_is_a_labelled_skip_wherever_it_is_met(project):
     run = project.pytest("--hw-simulate=cuda:2", "--hw-report=run.json")
     results = {result["test"].rpartition("::")[2]: result for result in project.read_json("run.json")["results"]}
     assert results.pop("test_fails")["outcome"] == "failed"
-    assert {name: (each["outcome"], each["category"]) for name, each in results.items()} == dict.fromkeys(
-        results, ("skipped", "insufficient")
-    ), run
-    assert (len(results), results["test_graph"]["reason"]) == (
-        13,
-        "needs CUDAGraph.debug_dump; the simulation lacks it",
-    )
+    assert {result["outcome"] for result in results.values()} == {"skipped"}, run
+    assert {result["category"] for result in results.values()} == {"insufficient"}, run
+    assert len(results) == 14
+    assert results["test_graph"]["reason"] == "needs CUDAGraph.debug_dump; the simulation lacks it"
     named = {"test_runtime": "cudaHostRegister", "test_binding": "record_memory", "test_placeholder": "MemPool"}
     assert [name for name, words in named.items() if words not in results[name]["reason"]] == []
 
@@ -187,12 +146,11 @@ def test_libraries_choose_the_device_by_themselves(project, name):
     ids=["none", "bad", "misquoted"],
 )
 def test_without_a_compiler_it_is_refused_and_the_other_names_work(project, tmp_path, compiler, words):
-    project.write("test_it.py", "def test_it(hw_device): ...").environment |= {
-        "CXX": compiler,
-        "HWMATRIX_CACHE_DIR": str(tmp_path),
-    }
+    project.write("test_it.py", "def test_it(hw_device): ...")
+    project.environment |= {"CXX": compiler, "HWMATRIX_CACHE_DIR": str(tmp_path)}
     run = project.pytest("--hw-simulate=cuda")
-    assert (run.status, words in run.stderr, list(tmp_path.glob("shim-*"))) == (4, True, []), run
+    assert_usage_error(run, words)
+    assert list(tmp_path.glob("shim-*")) == []
     if compiler == "false":
         assert project.pytest("--hw-simulate=npu").row("npu (simulated)")[0] == 1
 
@@ -200,7 +158,7 @@ def test_without_a_compiler_it_is_refused_and_the_other_names_work(project, tmp_
 def test_a_torch_that_is_too_old_is_refused_with_the_command(project):
     project.write("torch/__init__.py", "").write("torch/version.py", "__version__ = '2.12.1+cpu'")
     run = project.pytest("--hw-simulate=cuda")
-    assert (run.status, "2.13 or later" in run.stderr, "--upgrade torch" in run.stderr) == (4, True, True), run
+    assert_usage_error(run, "2.13 or later", "--upgrade torch")
 
 
 @pytest.fixture
@@ -215,7 +173,7 @@ def test_a_truncated_shim_is_built_again(project, own_shim):
     library = own_shim / "shim.so"
     library.write_bytes(library.read_bytes()[:20_000])
     run = project.pytest("--hw-simulate=cuda", CXX="false")
-    assert (run.status, "building the simulated cuda" in run.stderr) == (4, True), run
+    assert_usage_error(run, "building the simulated cuda")
 
 
 @pytest.mark.parametrize(
@@ -227,7 +185,7 @@ def test_a_torch_that_fails_the_self_check_is_refused_with_what_failed(project, 
         passed.unlink()
     project.environment["PYTHONPATH"] = machine.patch_torch("other_builds", change).environment["PYTHONPATH"]
     run = project.pytest("--hw-simulate=cuda")
-    assert (run.status, fault in run.stderr, "--hw-simulate=sim:2" in run.stderr) == (4, True, True), run
+    assert_usage_error(run, fault, "--hw-simulate=sim:2")
     assert list(own_shim.glob("checked-*")) == []
 
 
@@ -238,9 +196,10 @@ def test_a_mac_simulates_cuda(project, own_shim):
         "mac.py",
         f"""
         import ctypes, torch
-        ctypes.PyDLL({str(other)!r}).install(b"mps", 1)
+        ctypes.PyDLL({str(other)!r}).install(b"mps", 1, ctypes.c_int64(1 << 30))
         torch._C._has_mps = True
-        assert torch.backends.mps.is_built() and torch.accelerator.current_accelerator().type == "mps"
+        assert torch.backends.mps.is_built()
+        assert torch.accelerator.current_accelerator().type == "mps"
         """,
     ).write(
         "test_it.py",
@@ -249,8 +208,10 @@ def test_a_mac_simulates_cuda(project, own_shim):
         def test_it():
             weight = torch.ones(2, device="cuda", requires_grad=True)
             (3 * weight).sum().backward()
-            assert (weight.grad.tolist(), torch.accelerator.current_accelerator().type) == ([3, 3], "cuda")
-            assert (torch.backends.mps.is_available(), torch.backends.mps.is_built()) == (False, False)
+            assert weight.grad.tolist() == [3, 3]
+            assert torch.accelerator.current_accelerator().type == "cuda"
+            assert not torch.backends.mps.is_available()
+            assert not torch.backends.mps.is_built()
         """,
     )
     run = project.pytest("-p", "mac", "--hw-simulate=cuda", PYTHONPATH="")
@@ -278,7 +239,9 @@ def test_no_process_of_the_run_reaches_the_hosts_driver(project):
         """
         import ctypes, subprocess, sys, pynvml, pytest, torch
         def starts(): return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-        def test_here(): assert torch.ones(1).cuda().is_cuda and not starts()
+        def test_here():
+            assert torch.ones(1).cuda().is_cuda
+            assert not starts()
         def test_nvml(): pynvml.nvmlInit()
         def test_child():
             assert subprocess.call([sys.executable, "-c", "import ctypes; exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"])

@@ -1,5 +1,7 @@
 """What a card, NCCL and a test's children do beyond placing tensors. Each inner test's name ends in its outcome."""
 
+import ast
+import importlib.util
 import re
 
 import pytest
@@ -11,25 +13,39 @@ pytestmark = [needs("torch"), linux_only]
 
 @pytest.fixture(scope="module")
 def simulate(new_project, shim):
-    def run(name, *options):
-        project = new_project().write("test_it.py", inner_suite(name))
+    """Return a function that runs an inner suite. The run's `results` are its report's, by the test's short name."""
+
+    def run_suite(name, *options):
+        source = inner_suite(name)
+        project = new_project().write("test_it.py", source)
         run = project.pytest(*options, f"--hw-cache-dir={shim().parents[1]}", "--hw-report=run.json")
-        validate(report := project.read_json("run.json"), "run")
-        run.results = {each["nodeid"].partition("::test_")[2].partition("[")[0]: each for each in report["results"]}
-        run.report = report
+        run.source = source
+        run.report = project.read_json("run.json")
+        validate(run.report, "run")
+        run.results = {short_name(result["nodeid"]): result for result in run.report["results"]}
         assert project.survivors() == []
         return run
 
-    return run
+    return run_suite
 
 
-def assert_as_named(run):
-    wrong = {
-        name: case.text
-        for name, case in run.cases.items()
-        if case.outcome != re.search("(passed|failed|skipped)($|\\[)", name)[1] and "newer backend" not in case.message
-    }
-    assert (bool(run.cases), wrong) == (True, {}), run
+def short_name(nodeid):
+    return nodeid.partition("::test_")[2].partition("[")[0]
+
+
+def names_of_tests_in(source):
+    functions = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
+    return {function.name for function in functions if function.name.startswith("test_")}
+
+
+def assert_as_named(run, *, skipped=()):
+    """Assert that every test in the suite's source has the outcome that its name ends in, but for those `skipped`."""
+    outcomes = {}
+    for name, case in run.cases.items():
+        outcomes.setdefault(name.partition("[")[0].rpartition("::")[2], set()).add(case.outcome)
+    expected = {name: {name.rpartition("_")[2]} for name in names_of_tests_in(run.source)}
+    expected |= {name: {"skipped"} for name in skipped}
+    assert outcomes == expected, run
 
 
 def test_cudas_rules(simulate):
@@ -41,6 +57,8 @@ def test_cudas_rules(simulate):
         "lstm_trained_in_eval_mode": "only be called in training mode",
         "flash_attention_in_float32": "No available kernel",
         "side_stream_is_read_without_waiting": r"copy_ writes .* at test_it.py:\d+, and aten::sum reads .* test_it.py:",
+        "race_with_an_early_write_to_one_part": "aten::fill_ writes it on the default stream, before any other stream",
+        "race_after_indexing_that_does_not_wait": "aten::fill_ writes it on the default stream",
         "bad_label_is_expected_to_raise": r"device-side assert triggered. aten::scatter_ at test_it.py:\d+",
         "boolean_mask_inside_a_graph": "not permitted when stream is capturing",
         "a_download_is_read_after_waiting_for_another_stream": "non_blocking",
@@ -53,16 +71,23 @@ def test_cudas_rules(simulate):
 def test_a_macs_rules(simulate):
     run = simulate("by_a_macs_rules", "--hw-simulate=mps")
     assert_as_named(run)
-    words = ["must be divisible", "does not support dropout", "non_blocking", "c10d::allreduce_"]
-    assert all(each in result["reason"] for each, result in zip(words, run.results.values(), strict=True)), run
+    assert "must be divisible" in run.results["pooling_to_a_size_that_does_not_divide_failed"]["reason"]
+    assert "does not support dropout" in run.results["attention_dropout_in_a_frozen_encoder_failed"]["reason"]
+    assert "non_blocking" in run.results["copy_is_read_too_early_failed"]["reason"]
+    assert "c10d::allreduce_" in run.results["collective_failed"]["reason"]
 
 
 def test_nccls_rules(simulate):
+    from torch.distributed import distributed_c10d
+
     run = simulate("by_nccls_rules", "--hw-simulate=cuda:2")
-    assert_as_named(run)
+    if hasattr(distributed_c10d, "_nccl2_device"):  # the newer backend has one communicator, on which the two match
+        assert_as_named(run, skipped=["test_batched_send_meets_a_plain_receive_failed"])
+    else:
+        assert_as_named(run)
+        assert "never meet" in run.results["batched_send_meets_a_plain_receive_failed"]["reason"]
     unbatched = run.results["both_receive_before_they_send_without_a_batch_failed"]["reason"]
     assert re.search(r"batch_isend_irecv.* send at test_it.py:\d+ waits behind the recv at test_it.py:\d+", unbatched)
-    assert re.search("never meet|newer backend", run.results["batched_send_meets_a_plain_receive_failed"]["reason"])
     assert "dist.all_reduce writes" in run.results["result_is_used_before_anyone_waits_for_it_failed"]["reason"]
     assert "test_every_rank_loads_onto_card_0_passed[cuda]: rank 1" in run.stdout
     assert "left device memory behind" not in run.stdout
@@ -106,6 +131,12 @@ def test_a_childs_limit_skips_a_test_only_through_its_launcher(simulate):
 @pytest.mark.parametrize("ranks", [4, *variations(2)])
 def test_ranks_that_share_one_card(simulate, ranks):
     run = simulate("on_one_card", "--hw-simulate=cuda:1", "--hw-ranks-per-device=4", "-k", f"ws{ranks}")
-    ran = [each for each in run.report["results"] if f"ws{ranks}" in each["nodeid"] and each["category"] != "other"]
-    assert [(each["outcome"], each.get("shared_device")) for each in ran] == [("passed", True)] * max(6, len(ran)), run
+    results = [result for result in run.report["results"] if f"ws{ranks}" in result["nodeid"]]
+    passed = [result for result in results if result["outcome"] == "passed"]
+    expected = ["each_is_a_host_with_one_card", *["gradients_match_one_process"] * 4, "pipeline_parallelism"]
+    if importlib.util.find_spec("accelerate") is not None:
+        expected.append("accelerate")
+    assert sorted(short_name(result["nodeid"]) for result in passed) == sorted(expected), run
+    assert {result.get("shared_device") for result in passed} == {True}
+    assert run.status == 0
     assert "with ranks that share a device" in run.stdout
