@@ -149,10 +149,10 @@ class _FusedKernel(NamedTuple):
     is_enabled: Callable[[], bool]
     objections: Callable[[_Request, _Arch], Iterator[str]]
 
-    def first_objection(self, request: _Request) -> str | None:
+    def first_objection(self, request: _Request, arch: _Arch) -> str | None:
         if not self.is_enabled():
             return "it has been runtime disabled"
-        return next(self.objections(request, _arch_of(request.query)), None)
+        return next(self.objections(request, arch), None)
 
 
 _FUSED = {
@@ -181,19 +181,20 @@ def _choose(*arguments: Any) -> int:
     request = _Request(*arguments)
     order = torch_internals.attention_order()
     is_default_order = order[:3] == [_FLASH, _EFFICIENT, _MATH]
-    major, _ = _arch_of(request.query)
-    if is_default_order and major in (9, 10):
+    arch = _arch_of(request.query)
+    if is_default_order and (9, 0) <= arch < (11, 0):
         order.insert(0, _CUDNN)  # as `check_prefer_cudnn_attention` has it
     for number in order:
         if number == _MATH and torch.backends.cuda.math_sdp_enabled():
             return number
-        if number in _FUSED and _FUSED[number].first_objection(request) is None:
+        if number in _FUSED and _FUSED[number].first_objection(request, arch) is None:
             return number
 
     if torch.version.hip:  # what ROCm rejects depends on the release of AOTriton
         return _MATH
     for kernel in _FUSED.values():
-        warnings.warn(f"{kernel.name} kernel not used because: {kernel.first_objection(request)}.", stacklevel=2)
+        objection = kernel.first_objection(request, arch)
+        warnings.warn(f"{kernel.name} kernel not used because: {objection}.", stacklevel=2)
     raise RuntimeError("No available kernel. Aborting execution.")
 
 
@@ -207,8 +208,8 @@ def _can_use(number: int) -> Callable[..., bool]:
     """Return the function that says whether a kernel takes an `SDPAParams`."""
 
     def can_use(params: Any, debug: bool = False) -> bool:
-        fields = [getattr(params, name) for name in _Request._fields]
-        return _FUSED[number].first_objection(_Request(*fields)) is None
+        request = _Request(*(getattr(params, name) for name in _Request._fields))
+        return _FUSED[number].first_objection(request, _arch_of(request.query)) is None
 
     return can_use
 
