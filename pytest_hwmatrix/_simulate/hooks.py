@@ -65,6 +65,8 @@ class SimulatedRun:
     def pytest_runtest_setup_begins(self) -> Generator[None]:
         self._children.begin_test()
         self._limits = {}
+        if LOG.shim is not None:
+            LOG.shim.begin_test()
         return (yield)
 
     # Innermost, so that the watch on a test's devices finds them working.

@@ -75,7 +75,8 @@ class Process:
 
     def __init__(self, devices, folder):
         self.devices, self._folder = devices, folder
-        self.runtime, self.shim = torch._C._cuda_init.__self__, torch._C._cuda_emptyCache.__self__
+        self.runtime = torch._C._cuda_init.__self__
+        self.shim = self.runtime.shim
         self.error, self.workspace, self.pending = None, None, []
         self._stream, self._stream_thread, self._reserved = None, None, {}
 
@@ -108,17 +109,17 @@ class Process:
             for path in self._folder.glob(f"{card}-*")
             if (pid := int(path.name.partition("-")[2])) != os.getpid() and psutil.pid_exists(pid)
         ]
-        self.shim.usage[index].capacity = max(0, self.devices[card]["memory"] - sum(others))
+        self.shim.set_capacity(index, max(0, self.devices[card]["memory"] - sum(others)))
         if index not in self._reserved:
             if others and self.devices[card]["exclusive"]:
                 raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
-            if self.shim.usage[index].capacity < 1 << 20:
+            if self.shim.capacity(index) < 1 << 20:
                 raise RuntimeError("CUDA error: out of memory")
             self._reserved[index] = None
 
     def publish(self):
         for index, known in self._reserved.items():
-            if known != (reserved := self.shim.usage[index].reserved):
+            if known != (reserved := self.shim.reserved_bytes(index)):
                 self._reserved[index] = reserved
                 (self._folder / f"{self.card_of(index)}-{os.getpid()}").write_text(str(reserved))
 
@@ -131,7 +132,7 @@ class Process:
             start()
 
         def count():
-            self.shim.state.started = True
+            self.shim.mark_started()
             return 0 if error else len(self.runtime.devices)
 
         def properties(index):
@@ -143,7 +144,7 @@ class Process:
 
         torch._C._cuda_init, torch._C._cuda_getDeviceCount = init, count
         torch._C._cuda_synchronize = lambda: (self.wait(), synchronize())[1]
-        torch._C._cuda_emptyCache = lambda: (self.shim.empty_cache(), self.publish())[0]
+        torch._C._cuda_emptyCache = lambda: (torch.accelerator.empty_cache(), self.publish())[0]
         torch.cuda._get_device_properties = properties
         if "STANDIN_NVML" in os.environ:
             torch.cuda._device_count_nvml = lambda: nvml_count or len(self.runtime.devices)
