@@ -95,7 +95,7 @@ def _in_driver(name: str, seen: Observations) -> int | None:
     listed = len(known_to_driver(seen.inventory.cards_of(name)))
     if listed:
         return listed
-    behind_nodes = vendor_of(name).cards_behind(seen.nodes.get(name, 0))
+    behind_nodes = vendor_of(name).count_cards_by_nodes(seen.nodes.get(name, 0))
     if behind_nodes == 0 and seen.inventory.backend(name).devices:
         return None  # torch reaches them in another way, as under WSL
     return behind_nodes

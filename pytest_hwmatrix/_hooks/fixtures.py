@@ -56,7 +56,7 @@ def hw_inventory(request: pytest.FixtureRequest) -> "Inventory":
 def hw_assert_close(request: pytest.FixtureRequest) -> Callable[..., None]:
     """`torch.testing.assert_close` across devices, with the hw_tolerances of the backend and dtype."""
     from pytest_hwmatrix._select.numerics import parse_tolerances, tolerance_for
-    from pytest_hwmatrix._torch.closeness import Limits, assert_close
+    from pytest_hwmatrix._torch.closeness import Tolerances, assert_close
 
     context = _context(request)
     tolerances = parse_tolerances(context.settings.tolerances, context.known_backends)
@@ -70,13 +70,13 @@ def hw_assert_close(request: pytest.FixtureRequest) -> Callable[..., None]:
         with_that_type = (name for name in inventory.present() if inventory.backend(name).device_string == device_type)
         return next(with_that_type, device_type)
 
-    def limits_for(backend: str, dtype: str) -> Limits | None:
+    def tolerances_for(backend: str, dtype: str) -> Tolerances | None:
         tolerance = tolerance_for(tolerances, backend, dtype)
         if tolerance is None:
             return None
-        return Limits(tolerance.rtol, tolerance.atol, f"the hw_tolerances line {tolerance.line!r}")
+        return Tolerances(tolerance.rtol, tolerance.atol, f"the hw_tolerances line {tolerance.line!r}")
 
-    return functools.partial(assert_close, backend_of, limits_for)
+    return functools.partial(assert_close, backend_of, tolerances_for)
 
 
 @pytest.fixture(scope="session")

@@ -252,14 +252,14 @@ class Lifecycle:
         if not case.needs.packages:
             return
         from pytest_hwmatrix._select.packages import import_error
-        from pytest_hwmatrix._simulate.limits import limit_behind
+        from pytest_hwmatrix._simulate.limits import limit_that_caused
 
         settings = self._context.settings
         for package in case.needs.packages:
             error = import_error(package)
             if error is None:
                 continue
-            if settings.simulate and limit_behind(error, on_cpu=case.backend == "cpu"):
+            if settings.simulate and limit_that_caused(error, on_cpu=case.backend == "cpu"):
                 raise error
             reason = f"needs {package}; it is installed, but importing it raises {describe_error(error)}"
             if settings.on_broken == "error":

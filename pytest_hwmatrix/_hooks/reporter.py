@@ -20,7 +20,7 @@ from pytest_hwmatrix._model.words import printable
 from pytest_hwmatrix._process.environment import claim_torchrun
 from pytest_hwmatrix._report import summary
 from pytest_hwmatrix._report.hardware import header_lines
-from pytest_hwmatrix._report.recorder import RAN, Recorder, counts_for
+from pytest_hwmatrix._report.recorder import RAN, Recorder, backend_counted_for
 from pytest_hwmatrix._select.verdict import Variant
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._state import Context
@@ -366,7 +366,7 @@ def _idle_backends(contract: "Contract", tests: list[Json]) -> "tuple[Breach, ..
     """Return a breach for each backend that the contract promises, and on which no test has run."""
     from pytest_hwmatrix._select.contract import Breach
 
-    used = {counts_for(result) for result in tests if result["outcome"] in RAN}
+    used = {backend_counted_for(result) for result in tests if result["outcome"] in RAN}
     cause = (
         "its tests were skipped or deselected, never used it, or have none of our markers and fixtures. "
         "For an unmarked suite, pass --hw-default-backend or --hw-device-param."

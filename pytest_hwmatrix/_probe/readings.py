@@ -111,7 +111,7 @@ class Readings:
     def count_given(self, backend: str) -> int:
         """Count the backend's devices on which the bus and /dev agree. A node may outlive its card."""
         vendor = vendor_of(backend)
-        count_by_nodes = vendor.cards_behind(self.nodes.get(backend, 0)) or 0
+        count_by_nodes = vendor.count_cards_by_nodes(self.nodes.get(backend, 0)) or 0
         on_bus = [card for card in self.pci_cards if card.vendor == spec_of(backend).vendor]
         count_by_bus = sum(not vendor.is_passed_through(card) for card in on_bus)
         return vendor.devices_on(min(count_by_nodes, count_by_bus)) or 0

@@ -76,7 +76,7 @@ class _Hardware:
         self._manager_failure = self._vendor.manager_failure(self._manager)
         # Some nodes are shared with other hardware, and say something only beside a card.
         self._has_nodes = backend in readings.nodes and (bool(cards) or self._vendor.nodes_are_its_own())
-        self._count_by_nodes = self._vendor.cards_behind(readings.nodes.get(backend, 0))
+        self._count_by_nodes = self._vendor.count_cards_by_nodes(readings.nodes.get(backend, 0))
 
     @property
     def exists(self) -> bool:

@@ -59,7 +59,7 @@ def new_result(nodeid: str, test: str, backend: str | None) -> Json:
     }
 
 
-def counts_for(result: Json) -> str:
+def backend_counted_for(result: Json) -> str:
     """Return the backend for which a contract counts a test that has run."""
     stayed_on_cpu = result.get("by_default") and result["touched"] is False
     if stayed_on_cpu:

@@ -22,7 +22,7 @@ from pytest_hwmatrix._simulate.children.deaths import Causes, ending_of, place_i
 from pytest_hwmatrix._simulate.follower import Follower
 from pytest_hwmatrix._simulate.limits import reason_for
 from pytest_hwmatrix._simulate.log import LOG
-from pytest_hwmatrix._simulate.record import Finding, Met, Record
+from pytest_hwmatrix._simulate.record import Finding, LimitHit, Record
 from pytest_hwmatrix._state import case_of, skip, was_aborted
 
 __tracebackhide__ = True
@@ -111,7 +111,7 @@ class SimulatedRun:
     def _raise_findings(self, error: BaseException | None, *, is_setup: bool) -> None:
         """Fail a phase for what it has found, caught or not. After an assert, the next gets a new context."""
         __tracebackhide__ = False  # or pytest would say that all frames are hidden
-        lost_by = None if LOG.shim is None else LOG.shim.settle()
+        lost_by = None if LOG.shim is None else LOG.shim.finish_work()
         self._disagreement = self._children.read(has_failed=error is not None)
         self._findings = self._children.record.take_races()
         if lost_by is not None:
@@ -158,7 +158,7 @@ class SimulatedRun:
         elif call.when == "teardown":
             self._children.end_test()
 
-    def _limits_met_by(self, item: pytest.Item) -> Sequence[Met]:
+    def _limits_met_by(self, item: pytest.Item) -> Sequence[LimitHit]:
         """List the limits that the running test has met, with those met in setting up its wider fixtures."""
         record = self._children.record
         for fixture in _compat.fixtures_given_to(item):
@@ -229,7 +229,7 @@ class SimulatedRun:
         return report
 
 
-def _name_limits(report: pytest.TestReport, met: Sequence[Met]) -> None:
+def _name_limits(report: pytest.TestReport, met: Sequence[LimitHit]) -> None:
     """Tell the reader of a failure about the limits that came before it."""
     in_children = dict.fromkeys(each.limit.needed for each in met if each.in_child)
     caught = dict.fromkeys(each.limit.needed for each in met if each.limit.needed not in in_children)

@@ -116,7 +116,7 @@ class Limit(NamedTuple):
         return self.is_own or not on_cpu
 
 
-def limit_behind(error: BaseException, *, on_cpu: bool = False) -> str | None:
+def limit_that_caused(error: BaseException, *, on_cpu: bool = False) -> str | None:
     """Return what is needed, if this error is a limit or was caused by one. That it came after one is not enough."""
 
     def is_limit(cause: BaseException) -> bool:

@@ -15,7 +15,7 @@ class Finding(NamedTuple):
     message: str
 
 
-class Met(NamedTuple):
+class LimitHit(NamedTuple):
     """A limit that one of the test's processes has met."""
 
     limit: Limit
@@ -31,7 +31,7 @@ class Record:
         self.deaths: list[Death] = []
         #: These leave the test its verdict. The dicts are ordered sets.
         self.bypassed: dict[str, None] = {}
-        self._met: dict[Met, None] = {}
+        self._met: dict[LimitHit, None] = {}
         self._races: dict[str, None] = {}
         #: By child: the cause of an assert that it has not waited for.
         self._unseen_asserts: dict[int, str] = {}
@@ -40,7 +40,7 @@ class Record:
         """Take in one entry of the log, which process `pid` has written."""
         in_child = pid != self._pid
         if kind == "limit":
-            self._met[Met(Limit(content, is_own=True), in_child)] = None
+            self._met[LimitHit(Limit(content, is_own=True), in_child)] = None
         elif kind == "bypassed":
             self.bypassed[content] = None
         elif kind == "race":
@@ -53,14 +53,14 @@ class Record:
             death = Death.from_json(content)
             self.deaths.append(death)
             for limit in death.causes.limits:
-                self._met[Met(limit, in_child=True)] = None
+                self._met[LimitHit(limit, in_child=True)] = None
 
     def inherit(self, fixture: "Record") -> None:
         """Take on the limits that a wider fixture met when it was set up, perhaps for an earlier test."""
         self._met |= fixture._met
         self.bypassed |= fixture.bypassed
 
-    def limits(self, *, on_cpu: bool) -> list[Met]:
+    def limits(self, *, on_cpu: bool) -> list[LimitHit]:
         """Return the limits that have been met since `forget_limits`."""
         return [met for met in self._met if met.limit.counts(on_cpu=on_cpu)]
 

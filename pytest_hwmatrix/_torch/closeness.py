@@ -9,7 +9,7 @@ import torch
 from pytest_hwmatrix._torch.private import default_tolerances
 
 
-class Limits(NamedTuple):
+class Tolerances(NamedTuple):
     """The tolerances that a project has configured, and where. None stands for torch's default."""
 
     rtol: float | None
@@ -27,14 +27,14 @@ class _Leaf(NamedTuple):
 
 def assert_close(
     backend_of: Callable[[str], str],
-    limits_for: Callable[[str, str], Limits | None],
+    tolerances_for: Callable[[str, str], Tolerances | None],
     actual: Any,
     expected: Any,
     **options: Any,
 ) -> None:
     """Assert that two values are close. Containers are walked, so that each tensor gets its own dtype's tolerance.
 
-    `backend_of` takes a device type, and `limits_for` takes a backend and the name of a dtype.
+    `backend_of` takes a device type, and `tolerances_for` takes a backend and the name of a dtype.
     """
     __tracebackhide__ = True
     has_own_tolerance = options.get("rtol") is not None or options.get("atol") is not None
@@ -51,10 +51,10 @@ def assert_close(
         if has_own_tolerance:
             source = "the arguments of this call"
         elif dtype is not None:
-            limits = limits_for(backend, type_name)
-            if limits is not None:
-                settings |= _tolerances(limits, dtype)
-                source = limits.source
+            tolerances = tolerances_for(backend, type_name)
+            if tolerances is not None:
+                settings |= _tolerances(tolerances, dtype)
+                source = tolerances.source
         if settings.get("rtol") is not None:
             source += f" (rtol={settings['rtol']:g}, atol={settings.get('atol') or 0:g})"
 
@@ -64,12 +64,12 @@ def assert_close(
         torch.testing.assert_close(leaf.actual, leaf.expected, **settings)
 
 
-def _tolerances(limits: Limits, dtype: Any) -> dict[str, float]:
+def _tolerances(tolerances: Tolerances, dtype: Any) -> dict[str, float]:
     """Return both tolerances, with torch's default for one that the project has left out."""
     rtol, atol = default_tolerances(dtype)
     return {
-        "rtol": rtol if limits.rtol is None else limits.rtol,
-        "atol": atol if limits.atol is None else limits.atol,
+        "rtol": rtol if tolerances.rtol is None else tolerances.rtol,
+        "atol": atol if tolerances.atol is None else tolerances.atol,
     }
 
 

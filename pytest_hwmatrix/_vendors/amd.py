@@ -51,7 +51,7 @@ class Amd(TorchCuda):
         # A processor's own GPU makes /dev/kfd too, so that node without any card is no sign of one.
         return all(card.pci_address in integrated for card in cards)
 
-    def cards_behind(self, nodes: int) -> int | None:
+    def count_cards_by_nodes(self, nodes: int) -> int | None:
         return None  # one node serves all cards
 
     def apply_mask(self, variable: str, value: str, offered: Sequence[MaskedDevice]) -> Sequence[MaskedDevice]:

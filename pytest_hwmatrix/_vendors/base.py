@@ -96,7 +96,7 @@ class Vendor:
         """Whether all its hardware here is integrated graphics. `integrated` has the PCI addresses of those."""
         return bool(cards) and all(card.pci_address in integrated for card in cards)
 
-    def cards_behind(self, nodes: int) -> int | None:
+    def count_cards_by_nodes(self, nodes: int) -> int | None:
         """Count the cards for which this many nodes under /dev stand. None if nodes don't tell."""
         return nodes if self._spec.nodes else None
 

@@ -126,7 +126,7 @@ class Google(OneDevicePerProcess):
     def is_passed_through(self, card: Card) -> bool:
         return False  # its own runtime reaches a TPU through VFIO
 
-    def cards_behind(self, nodes: int) -> int | None:
+    def count_cards_by_nodes(self, nodes: int) -> int | None:
         return None
 
     def nodes_are_its_own(self) -> bool:

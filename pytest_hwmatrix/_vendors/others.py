@@ -59,7 +59,7 @@ class Intel(Vendor):
         # This is the place of integrated graphics. Nearly every Intel laptop has that, and torch supports few.
         return not pci_address.startswith("0000:00:02.")
 
-    def cards_behind(self, nodes: int) -> int | None:
+    def count_cards_by_nodes(self, nodes: int) -> int | None:
         return None
 
     def nodes_are_its_own(self) -> bool:

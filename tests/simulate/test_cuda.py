@@ -2,8 +2,10 @@
 
 import json
 import platform
+import shlex
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -14,13 +16,23 @@ from pytest_hwmatrix._select.machines import shipped_machines
 pytestmark = [needs("torch"), linux_only, pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")]
 
 
+#: Hands out what the real compiler has made for the `shim` fixture, since compiling again would take a minute.
+COPYING_COMPILER = """
+import pathlib, shutil, sys
+output = pathlib.Path(sys.argv[sys.argv.index("-o") + 1])
+shutil.copy(pathlib.Path(sys.argv[1], output.name), output)
+"""
+
+
 @pytest.fixture(scope="module")
-def first_runs(new_project, tmp_path_factory):
+def first_runs(new_project, tmp_path_factory, shim):
     """Return a cache, and two runs that started on it at once while it was empty. The other tests share it."""
     cache = tmp_path_factory.mktemp("shim")
     project = new_project().write("test_it.py", "import torch\ndef test_it(): assert torch.ones(1).cuda().is_cuda")
     command = project.pytest_command("--hw-simulate=cuda", f"--hw-cache-dir={cache}")
-    processes = [project.start(*command) for _ in range(2)]
+    project.write("compiler.py", COPYING_COMPILER)
+    compiler = shlex.join([sys.executable, str(project.folder / "compiler.py"), str(shim().parent)])
+    processes = [project.start(*command, CXX=compiler) for _ in range(2)]
     return cache, [finish(process) for process in processes]
 
 

@@ -17,7 +17,7 @@ from pytest_hwmatrix._ranks.results import has_lost_a_peer
 from pytest_hwmatrix._simulate.children.deaths import Causes, Death, Ending, ending_of
 from pytest_hwmatrix._simulate.children.launchers import Child, passes_failure_on
 from pytest_hwmatrix._simulate.installed_torch import declared_bindings
-from pytest_hwmatrix._simulate.limits import Limit, MissingFunctionError, SimulationLimitError, limit_behind
+from pytest_hwmatrix._simulate.limits import Limit, MissingFunctionError, SimulationLimitError, limit_that_caused
 from pytest_hwmatrix._simulate.log import LOG
 from pytest_hwmatrix._simulate.record import Met, Record
 
@@ -188,8 +188,8 @@ def group_with_a_cycle():
 )
 def test_an_exception_is_a_limit_only_if_one_caused_it(function, on_a_device, on_cpu):
     error = raised_by(function)
-    assert limit_behind(error) == on_a_device
-    assert limit_behind(error, on_cpu=True) == on_cpu
+    assert limit_that_caused(error) == on_a_device
+    assert limit_that_caused(error, on_cpu=True) == on_cpu
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_what_the_real_machine_lacks_too_is_no_limit(monkeypatch, function, back
     excused = []
     for backend in ("cuda", "rocm", "npu", "sim", "mps", "tpu"):
         monkeypatch.setattr(LOG, "backend", backend)
-        if limit_behind(raised_by(function)):
+        if limit_that_caused(raised_by(function)):
             excused.append(backend)
     assert excused == backends
 
@@ -249,7 +249,7 @@ ONLY_LIMITS = [
 @pytest.mark.parametrize("code", STILL_FAILURES + ONLY_LIMITS)
 def test_a_limit_does_not_excuse_a_failure_that_it_cuts_short(code):
     error = raised_by(lambda: exec(code, dict(globals())))
-    assert limit_behind(error) == ("a nap" if code in ONLY_LIMITS else None)
+    assert limit_that_caused(error) == ("a nap" if code in ONLY_LIMITS else None)
 
 
 @pytest.mark.parametrize("function", [limit, missing_function])
@@ -282,7 +282,7 @@ def test_a_chain_may_be_longer_than_the_stack():
         earlier = error
         error = KeyError("retrying")
         error.__cause__ = earlier
-    assert limit_behind(error) == "a nap"
+    assert limit_that_caused(error) == "a nap"
 
 
 @needs("torch")

@@ -64,7 +64,7 @@ class Shim:
         """Stop noting the line of each operator, which is slow. That begins again with a second stream."""
         self._library.begin_test()
 
-    def settle(self) -> str | None:
+    def finish_work(self) -> str | None:
         """Finish all work, and replace a context that has been lost. Return why it was lost, if it was."""
         cause: bytes = self._library.finish_work()
         return cause.decode(errors="replace") or None
