@@ -1,22 +1,19 @@
-"""One rank's call of a collective, whether the calls that meet it fit, and the report if they don't."""
+"""One rank's call of a collective, and whether the calls that are to run as one fit together."""
 
 import itertools
-import linecache
 import math
 import operator
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_hwmatrix._model.words import listed, name_ranks, printable
-from pytest_hwmatrix._ranks.results import PHASES, Disagreement, When
-
-_RULE = "The members of a group must make the same calls on it, in the same order, and a send needs its recv."
-_RULE_FOR_GROUPS = "Every rank must call new_group for every group, in the same order, even where it is no member."
-WAY_OUT = "If this is meant, pass check_collectives=False to hw_distributed."
+from pytest_hwmatrix._model.words import listed, name_ranks
+from pytest_hwmatrix._ranks.results import When
 
 
 class Call(NamedTuple):
+    """Describes a collective, a send or a receive that a rank is about to issue."""
+
     operation: str
     #: torch's name for the group, and its ranks. All ranks here are those of the default group.
     group: str
@@ -26,15 +23,15 @@ class Call(NamedTuple):
     shapes: Sequence[Sequence[int]] = ()
     root: int | None = None
     reduction: str | None = None
-    #: Of a send or a receive. A receive without one takes from anybody.
+    #: The other end of a send or a receive. A receive without one takes from anybody.
     peer: int | None = None
     tag: int = 0
-    #: Of one through NCCL: it runs together with its neighbours, or on a communicator of its two ranks alone.
+    #: A send or a receive through NCCL runs together with its neighbours, or on a communicator of its two ranks alone.
     is_batched: bool = False
     is_on_pair: bool = False
-    #: It has a short timeout of its own, so a test may mean it to go unmet.
+    #: It has a short timeout of its own, so a test may mean it to go unmatched.
     gives_up: bool = False
-    #: Of an all-to-all: the number of elements for each member.
+    #: How many elements an all-to-all has for each member.
     sends: Sequence[int] = ()
     receives: Sequence[int] = ()
     #: Nothing that this rank issues later can finish before it.
@@ -49,7 +46,9 @@ class Call(NamedTuple):
     script: tuple[str, int] | None = None
     #: The exception that was on its way.
     handling: str | None = None
+    #: Its number among its rank's calls.
     number: int = 0
+    #: The phase of the test. The comparison fills in this field and the next.
     when: When = "call"
     #: Its rank had failed or skipped by then, which explains any mismatch.
     is_excused: bool = False
@@ -63,32 +62,41 @@ class Call(NamedTuple):
         return f"{self.path.removeprefix(os.getcwd() + os.sep)}:{self.line}"
 
     def __str__(self) -> str:
+        """Return the call as reports show it, such as `all_reduce(float32[2], SUM)`."""
         if self.operation == "new_group":
             return f"new_group({list(self.members)})"
-        arguments = [
-            self.dtype and f"{self.dtype}{_shapes(self)}",
-            self.sends and f"sends {list(self.sends)}, receives {list(self.receives)}",
-            self.reduction,
-            self.root is not None and f"root {self.root}",
-            self.peer is not None and f"{'to' if self.operation == 'send' else 'from'} rank {self.peer}",
-            self.tag and f"tag {self.tag}",
-        ]
-        text = f"{self.operation}({', '.join(each for each in arguments if isinstance(each, str))})"
+        arguments = []
+        if self.dtype:
+            arguments.append(f"{self.dtype}{_shapes(self)}")
+        if self.sends:
+            arguments.append(f"sends {list(self.sends)}, receives {list(self.receives)}")
+        if self.reduction is not None:
+            arguments.append(self.reduction)
+        if self.root is not None:
+            arguments.append(f"root {self.root}")
+        if self.peer is not None:
+            direction = "to" if self.operation == "send" else "from"
+            arguments.append(f"{direction} rank {self.peer}")
+        if self.tag:
+            arguments.append(f"tag {self.tag}")
+        text = f"{self.operation}({', '.join(arguments)})"
         return f"{text} in {self.via}" if "object" in self.via else text
 
 
 def difference(calls: Mapping[int, Call]) -> str | None:
-    """What is wrong with these calls, by rank, which are to run as one. Not all members need be there yet."""
+    """Say what is wrong with these calls, by rank, which are to run as one. Not all members need be there yet."""
     first = next(iter(calls.values()))
     name = "a send and its recv" if first.is_point_to_point else first.operation
     if first.operation == "new_group":
         return _difference_in_members(calls)
     if not first.is_point_to_point and _differ(calls, lambda call: call.operation):
         return f"the ranks call different collectives: {_by_rank(calls, lambda call: call.operation)}"
-    for field in ("dtype", "root", "reduction"):
+    fields = ["dtype", "root"]
+    if all(call.reduction for call in calls.values()):  # an older torch does not tell every call's reduction
+        fields.append("reduction")
+    for field in fields:
         value_of = operator.attrgetter(field)
-        # An older torch does not tell every call's reduction.
-        if _differ(calls, value_of) and (field != "reduction" or all(map(value_of, calls.values()))):
+        if _differ(calls, value_of):
             return f"the ranks disagree on the {field} of {name}: {_by_rank(calls, value_of)}"
     if not _shapes_fit([call.shapes for call in calls.values()]):
         return f"the ranks disagree on the shape of {name}: {_by_rank(calls, _shapes)}"
@@ -96,7 +104,7 @@ def difference(calls: Mapping[int, Call]) -> str | None:
 
 
 def _difference_in_members(calls: Mapping[int, Call]) -> str | None:
-    # A group of one never meets anybody under its name.
+    # A group of one never talks to anybody under its name.
     if all(len(call.members) <= 1 for call in calls.values()) or not _differ(calls, lambda call: tuple(call.members)):
         return None
     return f"the ranks' new_group calls differ: {_by_rank(calls, lambda call: list(call.members))}"
@@ -118,17 +126,24 @@ def _differ(calls: Mapping[int, Call], key: Callable[[Call], Hashable]) -> bool:
     return len(set(map(key, calls.values()))) > 1
 
 
-def _shapes_fit(lists: Sequence[Sequence[Sequence[int]]]) -> bool:
-    """One shape may merge neighbouring dimensions of another. [2, 3] against [3, 2] gives rubbish."""
-    if len(set(map(len, lists))) > 1:
+def _shapes_fit(shapes_by_call: Sequence[Sequence[Sequence[int]]]) -> bool:
+    """Say whether the calls have equally many tensors, and each fits its counterparts."""
+    if len(set(map(len, shapes_by_call))) > 1:
         return False
-    for shapes in zip(*lists, strict=True):
-        counts = set(map(math.prod, shapes))
-        # A shape cuts its elements into runs of these lengths, and merging only takes cuts away.
-        cuts = sorted(({1, *itertools.accumulate(shape, operator.mul)} for shape in shapes), key=len)
-        if len(counts) > 1 or (counts != {0} and not all(few <= more for few, more in itertools.pairwise(cuts))):
-            return False
-    return True
+    return all(map(_counterparts_fit, zip(*shapes_by_call, strict=True)))
+
+
+def _counterparts_fit(shapes: Sequence[Sequence[int]]) -> bool:
+    """Say whether these shapes differ only by merging neighbouring dimensions. [2, 3] against [3, 2] gives rubbish."""
+    element_counts = set(map(math.prod, shapes))
+    if len(element_counts) > 1:
+        return False
+    if element_counts == {0}:
+        return True
+    # A shape cuts its elements into runs of these lengths, and merging only takes cuts away.
+    cuts = [{1, *itertools.accumulate(shape, operator.mul)} for shape in shapes]
+    cuts.sort(key=len)
+    return all(fewer <= more for fewer, more in itertools.pairwise(cuts))
 
 
 def _shapes(call: Call) -> str:
@@ -136,56 +151,8 @@ def _shapes(call: Call) -> str:
 
 
 def _by_rank(calls: Mapping[int, Call], describe: Callable[[Call], object]) -> str:
-    ranks: dict[str, list[int]] = {}
+    """List what each rank's call has, as in "int32 on rank 0 and int64 on ranks 1 and 2"."""
+    ranks_by_value: dict[str, list[int]] = {}
     for rank, call in sorted(calls.items()):
-        ranks.setdefault(str(describe(call)), []).append(rank)
-    return listed(f"{value} on {name_ranks(each)}" for value, each in ranks.items())
-
-
-def side_by_side(
-    problem: str,
-    calls: Mapping[int, Call],
-    absent: Mapping[int, Call | None],
-    devices: Sequence[str],
-    rule: str | None = None,
-) -> Disagreement:
-    """`absent` has the ranks that made no such call, with the last one that they did make."""
-    from tabulate import tabulate
-
-    alike: dict[tuple[str, ...], list[int]] = {}
-    for rank, call in sorted({**calls, **absent}.items()):
-        cells = ("no call", "", "", "") if call is None else (str(call), _group(call, len(devices)), *_source(call))
-        if call is not None and rank in absent:
-            cells = (f"nothing after {cells[0]}", *cells[1:])
-        alike.setdefault(cells, []).append(rank)
-    rows = [
-        [f"{name_ranks(ranks)} ({', '.join(dict.fromkeys(devices[rank] for rank in ranks))})", *map(printable, cells)]
-        for cells, ranks in alike.items()
-    ]
-    lead = calls[min(calls)]
-    paragraphs = [
-        problem,
-        tabulate(rows, ["", "call", "group", "from", ""], "plain", disable_numparse=True),
-        *dict.fromkeys(_in_script(call) for call in calls.values() if call.script),
-        *(f"Rank {rank} made its call while handling {call.handling}" for rank, call in calls.items() if call.handling),
-        f"{rule or (_RULE_FOR_GROUPS if lead.operation == 'new_group' else _RULE)}\n{WAY_OUT}",
-    ]
-    when = min((call.when for call in calls.values()), key=PHASES.index)
-    return Disagreement(problem, "\n\n".join(paragraphs), *(lead.script or (lead.path, lead.line)), when)
-
-
-def _in_script(call: Call) -> str:
-    path, line = call.script or (call.path, call.line)
-    return printable("Called from {}  {}".format(*_source(call._replace(path=path, line=line))))
-
-
-def _group(call: Call, world_size: int) -> str:
-    if call.operation == "new_group":
-        return ""
-    if call.group == "0" and len(call.members) == world_size:
-        return "default"
-    return f"{call.group[:8]}: {listed(call.members)}"
-
-
-def _source(call: Call) -> tuple[str, str]:
-    return call.place, linecache.getline(call.path, call.line).strip()
+        ranks_by_value.setdefault(str(describe(call)), []).append(rank)
+    return listed(f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items())

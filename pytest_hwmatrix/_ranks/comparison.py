@@ -1,15 +1,17 @@
-"""Follows the collectives of one test's ranks: which calls meet, who waits for whom, and what can never finish."""
+"""Follows the collectives of one test's ranks: which calls match, who waits for whom, and what can never finish."""
 
 import collections
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_hwmatrix._model.backends import is_nccl
 from pytest_hwmatrix._model.words import name_ranks
-from pytest_hwmatrix._ranks.calls import Call, difference, side_by_side
+from pytest_hwmatrix._ranks.calls import Call, difference
 from pytest_hwmatrix._ranks.ordering import Holdup, StreamOrder
+from pytest_hwmatrix._ranks.protocol import Asleep, Event, HasThreads, PhaseEnded, Synchronizing, Withdrawn
 from pytest_hwmatrix._ranks.results import Disagreement, When
+from pytest_hwmatrix._ranks.side_by_side import side_by_side
 
 #: How long ranks that wait for each other have to be silent. A library's buffers may yet let them through.
 STANDSTILL = 2.0
@@ -24,30 +26,63 @@ _RULE_OF_BATCHES = (
 
 
 @dataclass(eq=False)
-class _Meeting:
-    """The nth call of each member in one sequence, such as a group's collectives."""
+class _Match:
+    """The calls that are to run as one: the nth of each member in some sequence, such as a group's collectives."""
 
     members: frozenset[int]
+    #: The calls that have been made so far, by rank.
     calls: dict[int, Call] = field(default_factory=dict)
     #: The members whose earlier calls don't hold this one up.
     arrived: set[int] = field(default_factory=set)
 
+    @property
+    def yet_to_call(self) -> frozenset[int]:
+        return self.members.difference(self.calls)
+
+    @property
+    def yet_to_arrive(self) -> frozenset[int]:
+        return self.members - self.arrived
+
+    @property
+    def is_excused(self) -> bool:
+        return any(call.is_excused for call in self.calls.values())
+
+
+class _MatchKey(NamedTuple):
+    """Names a match by its sequence of calls, and its position there."""
+
+    sequence: Hashable
+    position: int
+
+
+class _Inbox(NamedTuple):
+    """Where the messages to one rank on one group go."""
+
+    group: str
+    receiver: int | None
+
 
 class _Step(NamedTuple):
+    """One thing that a rank's main thread does."""
+
     #: None where the rank waits for its device, and so for all that it has queued there.
-    meeting: _Meeting | None
+    match: _Match | None
     blocks: bool
 
 
 @dataclass
 class _Progress:
-    #: The last call, until it is sure that the library has taken it.
-    held: list[Any] = field(default_factory=list)
-    #: From the first one that is held up.
+    """How far one rank has come."""
+
+    #: Its last call, until it is sure that the library has taken it.
+    held: list[Event] = field(default_factory=list)
+    #: Its steps, from the first one that is held up.
     steps: collections.deque[_Step] = field(default_factory=collections.deque)
-    queued: list[_Meeting] = field(default_factory=list)
+    #: Its unfinished asynchronous calls on the device.
+    queued: list[_Match] = field(default_factory=list)
+    #: How many calls it has made in each sequence.
     counts: collections.Counter[Hashable] = field(default_factory=collections.Counter)
-    last: Call | None = None
+    last_call: Call | None = None
     when: When = "setup"
     has_failed: bool = False
     has_ended: bool = False
@@ -58,229 +93,291 @@ class _Progress:
 
 
 class Comparison:
+    """Matches the ranks' calls as their events come in, and plays them as far as they can go."""
+
     def __init__(self, devices: Sequence[str]) -> None:
         self._devices = devices
         self._ranks = [_Progress() for _ in devices]
-        self._open: dict[tuple[Hashable, int], _Meeting] = {}
-        self._mismatched: list[tuple[_Meeting, str]] = []
-        self._order, self._circle = StreamOrder(), list[Holdup]()
-        #: The (group, rank) pairs with a receive from anybody, whose messages can be counted but not paired.
-        self._takes_any: set[tuple[str, int | None]] = set()
-        self._undelivered: collections.Counter[tuple[str, int | None]] = collections.Counter()
+        #: The matches that lack some rank's call.
+        self._open: dict[_MatchKey, _Match] = {}
+        #: The matches whose calls don't fit, and what is wrong with each.
+        self._misfits: dict[_Match, str] = {}
+        self._order = StreamOrder()
+        self._circle: list[Holdup] = []
+        #: The inboxes with a receive from anybody, whose messages can be counted but not paired.
+        self._takes_any: set[_Inbox] = set()
+        self._undelivered: collections.Counter[_Inbox] = collections.Counter()
 
-    def take(self, rank: int, events: Sequence[Any], *, is_last: bool = False) -> None:
-        """The (kind, content) pairs of a rank's trail since the last time, if any."""
+    # Taking events
+
+    def take(self, rank: int, events: Sequence[Event], *, is_last: bool = False) -> None:
+        """Take a rank's new events, if any. A call at their end is held until next time, as it may yet be withdrawn."""
         progress = self._ranks[rank]
         if not (events or progress.held):
             return
-        holds_back = bool(events) and events[-1][0] == "call" and not is_last
-        events = [*progress.held, *events]
-        progress.held = [events.pop()] if holds_back else []
-        withdrawn = {content for kind, content in events if kind == "withdrawn"}
-        for kind, content in events:
-            if kind == "call" and content["number"] not in withdrawn:
-                self._add(rank, Call(**content, when=progress.when, is_excused=progress.has_failed))
-            elif kind == "withdrawn" and progress.last is not None and progress.last.number == content:
-                self._withdraw(rank, progress.last)
-            elif kind == "synchronize":
+        ends_with_call = bool(events) and isinstance(events[-1], Call)
+        due = [*progress.held, *events]
+        progress.held = [due.pop()] if ends_with_call and not is_last else []
+        withdrawn = {event.number for event in due if isinstance(event, Withdrawn)}
+        for event in due:
+            if not (isinstance(event, Call) and event.number in withdrawn):
+                self._take_event(rank, event)
+        has_moved = True
+        while has_moved:
+            moves = [self._advance(each) for each in range(len(self._ranks))]
+            has_moved = any(moves)
+
+    def _take_event(self, rank: int, event: Event) -> None:
+        """Act on one event, if it concerns the collectives."""
+        progress = self._ranks[rank]
+        match event:
+            case Call():
+                self._add(rank, event._replace(when=progress.when, is_excused=progress.has_failed))
+            case Withdrawn() if progress.last_call is not None and progress.last_call.number == event.number:
+                self._withdraw(rank, progress.last_call)
+            case Synchronizing():
                 progress.steps.append(_Step(None, blocks=True))
-            elif kind == "asleep":
-                progress.is_asleep = content
-            elif kind == "threads":
-                progress.has_threads = content
-            elif kind == "phase":
-                progress.has_failed = progress.has_failed or not content["passed"]
-                progress.when = "call" if content["when"] == "setup" and content["passed"] else "teardown"
-                progress.has_ended = content["when"] == "teardown"
-        while any([self._advance(each) for each in range(len(self._ranks))]):  # noqa: C419 - all get their turn
-            pass
+            case Asleep():
+                progress.is_asleep = event.is_asleep
+            case HasThreads():
+                progress.has_threads = event.has_threads
+            case PhaseEnded():
+                progress.has_failed = progress.has_failed or not event.passed
+                progress.when = "call" if event.when == "setup" and event.passed else "teardown"
+                progress.has_ended = event.when == "teardown"
+
+    def _add(self, rank: int, call: Call) -> None:
+        """Put a call into its match, and among its rank's steps."""
+        progress = self._ranks[rank]
+        progress.last_call = call
+        progress.is_asleep = False
+        members = frozenset(call.members)
+        sequence: Hashable = (call.group, members, call.library)
+        if call.operation == "new_group":
+            sequence = call.group
+        elif call.is_point_to_point:
+            inbox = _inbox_of(rank, call)
+            sender = rank if call.operation == "send" else call.peer
+            self._undelivered[inbox] += 1 if call.operation == "send" else -1
+            if sender is None:
+                self._takes_any.add(inbox)
+            if inbox in self._takes_any or call.peer is None or call.peer == rank:
+                return
+            sequence = (sequence, sender, inbox.receiver, call.tag, call.is_on_pair)
+            members = frozenset({rank, call.peer})
+        progress.counts[sequence] += 1
+        key = _MatchKey(sequence, progress.counts[sequence])
+        match = self._open.setdefault(key, _Match(members))
+        match.calls[rank] = call
+        if call.is_point_to_point and call.is_main and is_nccl(call.library):
+            self._circle = self._circle or self._order.add(rank, match.calls)
+        if not call.is_main:
+            match.arrived.add(rank)
+        elif rank in members and len(members) > 1:
+            progress.steps.append(_Step(match, call.blocks))
+        # Those who are no members of a new group should still be told of it, and may be later.
+        expected_calls = len(self._ranks) if call.operation == "new_group" else len(members)
+        is_complete = len(match.calls) == expected_calls
+        if is_complete:
+            del self._open[key]
+        self._check_fit(match, rank, is_complete=is_complete)
+
+    def _withdraw(self, rank: int, call: Call) -> None:
+        """Take back a call that waited a while before it was rejected, as the first one does for its communicator."""
+        progress = self._ranks[rank]
+        for key, match in list(self._open.items()):
+            if match.calls == {rank: call} and not call.is_point_to_point:
+                del self._open[key]
+                progress.counts[key.sequence] -= 1
+                progress.steps = collections.deque(step for step in progress.steps if step.match is not match)
+                progress.queued = [queued for queued in progress.queued if queued is not match]
+
+    def _check_fit(self, match: _Match, newcomer: int, *, is_complete: bool) -> None:
+        """Check a new call against the first, and in the end all together. All against all each time is too slow."""
+        if match in self._misfits:
+            return
+        first = next(iter(match.calls))
+        if is_complete or difference({first: match.calls[first], newcomer: match.calls[newcomer]}):
+            problem = difference(match.calls)
+            if problem:
+                self._misfits[match] = problem
+
+    def _advance(self, rank: int) -> bool:
+        """Play the rank's calls as far as those of the others allow. Return whether it has arrived anywhere new."""
+        progress = self._ranks[rank]
+        has_moved = False
+        while progress.steps:
+            match, blocks = progress.steps[0]
+            if match is not None and rank not in match.arrived:
+                match.arrived.add(rank)
+                has_moved = True
+            if self._blocking(rank):
+                break
+            progress.steps.popleft()
+            # gloo's work does not run on the device, so waiting for the device does not wait for it.
+            if match is not None and not blocks and match.calls[rank].library not in ("gloo", ""):
+                progress.queued.append(match)
+        progress.queued = self._unfinished(progress.queued)
+        return has_moved
+
+    # Disagreements
 
     @property
     def is_in_step(self) -> bool:
-        """Nothing is left that the next test's calls would meet."""
-        is_given_up = any(call.gives_up for meeting in self._open.values() for call in meeting.calls.values())
-        return not (self._unmet() or self._mismatched or self._circle or is_given_up or any(self._undelivered.values()))
+        """Say whether nothing is left that the next test's calls would be matched with."""
+        has_given_up = any(call.gives_up for match in self._open.values() for call in match.calls.values())
+        has_undelivered = any(self._undelivered.values())
+        return not (self._unmatched() or self._misfits or self._circle or has_given_up or has_undelivered)
 
     def disagreement(self, silence: float = 0.0) -> Disagreement | None:
-        """`silence` is how long no rank has issued anything."""
-        for meeting, problem in self._mismatched:
-            if not any(call.is_excused for call in meeting.calls.values()):
-                return side_by_side(problem, meeting.calls, {}, self._devices)
-        if self._circle and not any(each.later[each.rank].is_excused for each in self._circle):
-            return self._describe_circle()
-        passed = {rank for rank, each in enumerate(self._ranks) if each.has_ended and not each.has_failed}
-        for meeting in self._unmet():
-            gone = (meeting.members & passed) - meeting.calls.keys()
-            if gone and not any(call.is_excused for call in meeting.calls.values()):
-                problem = (
-                    f"{name_ranks(gone)} ended the test without meeting the "
-                    f"{next(iter(meeting.calls.values())).operation} of {name_ranks(meeting.calls)}"
-                )
-                others = {rank: self._ranks[rank].last for rank in gone}
-                return self._across_communicators() or side_by_side(problem, meeting.calls, others, self._devices)
-        if silence >= STANDSTILL and (stuck := self._deadlocked()):
-            calls = {rank: self._waits(rank)[0].calls[rank] for rank in stuck}
-            problem = "the ranks wait for each other, as their calls differ in order or in group: " + "; ".join(
-                f"rank {rank} in {call.operation} for {name_ranks(self._missing(rank))}" for rank, call in calls.items()
-            )
-            return self._across_communicators() or side_by_side(problem, calls, {}, self._devices)
+        """Return the first reason why the calls can't work. `silence` is how long no rank has issued anything."""
+        certain = self._misfit() or self._circle_of_transfers() or self._missed_call()
+        if certain is None and silence >= STANDSTILL:
+            return self._deadlock()
+        return certain
+
+    def _misfit(self) -> Disagreement | None:
+        for match, problem in self._misfits.items():
+            if not match.is_excused:
+                return side_by_side(problem, match.calls, {}, self._devices)
         return None
 
-    def _describe_circle(self) -> Disagreement:
-        holdups = sorted(self._circle, key=lambda each: each.rank)
+    def _circle_of_transfers(self) -> Disagreement | None:
+        """Describe the sends and receives that wait behind each other on NCCL, if there are any."""
+        if not self._circle or any(holdup.later[holdup.rank].is_excused for holdup in self._circle):
+            return None
+        holdups = sorted(self._circle, key=lambda holdup: holdup.rank)
         problem = "these calls wait for each other, as they are in no batch_isend_irecv: " + "; ".join(
             f"on rank {rank}, the {later[rank].operation} at {later[rank].place} waits behind "
             f"the {earlier[rank].operation} at {earlier[rank].place}"
             for rank, later, earlier in holdups
         )
-        calls = {each.rank: each.earlier[each.rank] for each in holdups}
+        calls = {holdup.rank: holdup.earlier[holdup.rank] for holdup in holdups}
         return side_by_side(problem, calls, {}, self._devices, _RULE_OF_ORDER)
 
-    def _across_communicators(self) -> Disagreement | None:
-        """The reason why calls go unmet, if it is that a send and its receive miss each other."""
-        unmet = [each for meeting in self._unmet() for each in meeting.calls.items() if each[1].is_point_to_point]
-        on_pairs = {(rank, call.peer, call.group, call.operation): call for rank, call in unmet if call.is_on_pair}
-        for rank, call in unmet:
-            plain = on_pairs.get((call.peer or 0, rank, call.group, "recv" if call.operation == "send" else "send"))
-            if plain is not None and not call.is_on_pair:
+    def _missed_call(self) -> Disagreement | None:
+        """Describe a call that a rank has passed its test without making, if there is one."""
+        passed = {rank for rank, progress in enumerate(self._ranks) if progress.has_ended and not progress.has_failed}
+        for match in self._unmatched():
+            gone = match.yet_to_call & passed
+            if gone and not match.is_excused:
+                operation = next(iter(match.calls.values())).operation
                 problem = (
-                    f"rank {rank}'s {call.operation} at {call.place} is in a batch_isend_irecv, and rank {call.peer}'s "
-                    f"{plain.operation} at {plain.place} is not, so they never meet"
+                    f"{name_ranks(gone)} ended the test without meeting the {operation} of {name_ranks(match.calls)}"
                 )
-                return side_by_side(problem, {rank: call, call.peer or 0: plain}, {}, self._devices, _RULE_OF_BATCHES)
+                last_calls = {rank: self._ranks[rank].last_call for rank in gone}
+                return self._across_communicators() or side_by_side(problem, match.calls, last_calls, self._devices)
         return None
 
-    def has_unmet_calls(self, rank: int) -> bool:
-        return bool(self._unmet_of(rank))
-
-    def is_ahead(self, rank: int) -> bool:
-        """Whether it waits for the others, and not they for it. With NCCL, its stack does not show that."""
-        is_behind = any(rank in meeting.members and rank not in meeting.calls for meeting in self._unmet())
-        is_mismatched = any(rank in meeting.calls for meeting, _ in self._mismatched)
-        return is_mismatched or bool(self._waits(rank)) or (self.has_unmet_calls(rank) and not is_behind)
-
-    def wait_of(self, rank: int) -> str | None:
-        """Its first call that has not gone through, as a sentence."""
-        for meeting, _ in self._mismatched:
-            if rank in meeting.calls:
-                return f"Its {meeting.calls[rank]} at {_place(meeting.calls[rank])} does not fit the others' calls."
-        for meeting in self._awaited(rank) or self._unmet_of(rank):
-            call = meeting.calls[rank]
-            return f"Its {call} at {_place(call)} waits for {name_ranks(meeting.members - meeting.arrived)}."
-        return None
-
-    def _add(self, rank: int, call: Call) -> None:
-        progress = self._ranks[rank]
-        progress.last, progress.is_asleep, members = call, False, frozenset(call.members)
-        sequence: Hashable = (call.group, members, call.library)
-        if call.operation == "new_group":
-            sequence = call.group
-        elif call.is_point_to_point:
-            sender, receiver = (rank, call.peer) if call.operation == "send" else (call.peer, rank)
-            self._undelivered[call.group, receiver] += 1 if call.operation == "send" else -1
-            if sender is None:
-                self._takes_any.add((call.group, receiver))
-            if (call.group, receiver) in self._takes_any or call.peer in (None, rank):
-                return
-            sequence, members = (
-                (sequence, sender, receiver, call.tag, call.is_on_pair),
-                frozenset({rank, call.peer or 0}),
-            )
-        progress.counts[sequence] += 1
-        key = (sequence, progress.counts[sequence])
-        meeting = self._open.setdefault(key, _Meeting(members))
-        meeting.calls[rank] = call
-        if call.is_point_to_point and call.is_main and is_nccl(call.library):
-            self._circle = self._circle or self._order.add(rank, meeting.calls)
-        if not call.is_main:
-            meeting.arrived.add(rank)
-        elif rank in members and len(members) > 1:
-            progress.steps.append(_Step(meeting, call.blocks))
-        # Those who are no members of a new group should still be told of it, and may be later.
-        expected = range(len(self._ranks)) if call.operation == "new_group" else members
-        if len(meeting.calls) == len(expected):
-            del self._open[key]
-        self._check_fit(meeting, rank, is_complete=key not in self._open)
-
-    def _withdraw(self, rank: int, call: Call) -> None:
-        """A call that waited a while before it was refused, as the first one does for its communicator."""
-        progress = self._ranks[rank]
-        for key, meeting in list(self._open.items()):
-            if meeting.calls == {rank: call} and not call.is_point_to_point:
-                del self._open[key]
-                progress.counts[key[0]] -= 1
-                progress.steps = collections.deque(step for step in progress.steps if step.meeting is not meeting)
-                progress.queued = [each for each in progress.queued if each is not meeting]
-
-    def _check_fit(self, meeting: _Meeting, newcomer: int, *, is_complete: bool) -> None:
-        """Against the first, and in the end all together: with many ranks, all against all each time is too slow."""
-        if any(each is meeting for each, _ in self._mismatched):
-            return
-        calls, first = meeting.calls, next(iter(meeting.calls))
-        is_suspect = is_complete or difference({first: calls[first], newcomer: calls[newcomer]})
-        if is_suspect and (problem := difference(calls)):
-            self._mismatched.append((meeting, problem))
-
-    def _unmet(self) -> list[_Meeting]:
-        return [each for each in self._open.values() if each.members - each.calls.keys() and not self._is_loose(each)]
-
-    def _is_loose(self, meeting: _Meeting) -> bool:
-        """A message to a rank that takes any, a new group that only others have heard of, or a call that gives up."""
-        rank, call = next(iter(meeting.calls.items()))
-        receiver = call.peer if call.operation == "send" else rank
-        is_taken = call.is_point_to_point and (call.group, receiver) in self._takes_any
-        return is_taken or call.gives_up or len(meeting.members) == 1 or meeting.members.isdisjoint(meeting.calls)
-
-    def _advance(self, rank: int) -> bool:
-        """Plays the rank's calls as far as those of the others allow. True if that has changed anything."""
-        progress, has_moved = self._ranks[rank], False
-        while progress.steps:
-            meeting, blocks = progress.steps[0]
-            if meeting is not None and rank not in meeting.arrived:
-                meeting.arrived.add(rank)
-                has_moved = True
-            if self._awaited(rank):
-                break
-            progress.steps.popleft()
-            # gloo's work does not run on the device, so waiting for the device does not wait for it.
-            if meeting is not None and not blocks and meeting.calls[rank].library not in ("gloo", ""):
-                progress.queued.append(meeting)
-        progress.queued = self._unfinished(progress.queued)
-        return has_moved
-
-    def _unfinished(self, meetings: Iterable[_Meeting]) -> list[_Meeting]:
-        return [each for each in meetings if each.members - each.arrived and not self._is_loose(each)]
-
-    def _awaited(self, rank: int) -> list[_Meeting]:
-        progress = self._ranks[rank]
-        if not progress.steps or not progress.steps[0].blocks:
-            return []
-        meeting = progress.steps[0].meeting
-        return self._unfinished(progress.queued if meeting is None else [meeting])
-
-    def _waits(self, rank: int) -> list[_Meeting]:
-        return self._awaited(rank) or (self._unmet_of(rank) if self._ranks[rank].is_asleep else [])
-
-    def _unmet_of(self, rank: int) -> list[_Meeting]:
-        return [meeting for meeting in self._unmet() if rank in meeting.calls and rank in meeting.members]
-
-    def _missing(self, rank: int) -> set[int]:
-        return {other for meeting in self._waits(rank) for other in meeting.members - meeting.arrived}
+    def _deadlock(self) -> Disagreement | None:
+        """Describe the ranks that wait for each other, if there are any."""
+        calls = {rank: self._awaited(rank)[0].calls[rank] for rank in self._deadlocked()}
+        if not calls:
+            return None
+        problem = "the ranks wait for each other, as their calls differ in order or in group: " + "; ".join(
+            f"rank {rank} in {call.operation} for {name_ranks(self._awaited_ranks(rank))}"
+            for rank, call in calls.items()
+        )
+        return self._across_communicators() or side_by_side(problem, calls, {}, self._devices)
 
     def _deadlocked(self) -> list[int]:
-        """The ranks that wait for one that waits in turn, and so on for ever."""
-        judged = [rank for rank, each in enumerate(self._ranks) if not (each.has_failed or each.has_threads)]
-        stuck = set(filter(self._missing, judged))
+        """Return the ranks that wait for one that waits in turn, and so on for ever."""
+        stuck = set()
+        for rank, progress in enumerate(self._ranks):
+            if not (progress.has_failed or progress.has_threads) and self._awaited_ranks(rank):
+                stuck.add(rank)
 
-        def is_stuck(rank: int) -> bool:
-            """Of its asynchronous calls, a rank may be waiting for any one."""
-            hopeless = [not stuck.isdisjoint(each.members - each.arrived) for each in self._waits(rank)]
-            return any(hopeless) if self._awaited(rank) else all(hopeless)
+        def stays_stuck(rank: int) -> bool:
+            hopeless = [not stuck.isdisjoint(match.yet_to_arrive) for match in self._awaited(rank)]
+            # A rank that is only asleep may be waiting for any one of its asynchronous calls.
+            return any(hopeless) if self._blocking(rank) else all(hopeless)
 
-        while free := {rank for rank in stuck if not is_stuck(rank)}:
+        while free := {rank for rank in stuck if not stays_stuck(rank)}:
             stuck -= free
         return sorted(stuck)
 
+    def _across_communicators(self) -> Disagreement | None:
+        """Describe a send and its receive that miss each other, if that is why calls go unmatched."""
+        transfers = [
+            (rank, call) for match in self._unmatched() for rank, call in match.calls.items() if call.is_point_to_point
+        ]
+        on_pairs = {(rank, call.peer, call.group, call.operation): call for rank, call in transfers if call.is_on_pair}
+        for rank, call in transfers:
+            peer = call.peer or 0
+            counterpart = "recv" if call.operation == "send" else "send"
+            plain = on_pairs.get((peer, rank, call.group, counterpart))
+            if plain is not None and not call.is_on_pair:
+                problem = (
+                    f"rank {rank}'s {call.operation} at {call.place} is in a batch_isend_irecv, and rank {peer}'s "
+                    f"{plain.operation} at {plain.place} is not, so they never meet"
+                )
+                return side_by_side(problem, {rank: call, peer: plain}, {}, self._devices, _RULE_OF_BATCHES)
+        return None
 
-def _place(call: Call) -> str:
-    return f"{call.path}:{call.line}"
+    # Who waits for whom
+
+    def has_unmatched_calls(self, rank: int) -> bool:
+        return bool(self._unmatched_of(rank))
+
+    def is_ahead(self, rank: int) -> bool:
+        """Say whether a rank waits for the others, and not they for it. With NCCL, its stack does not show that."""
+        if any(rank in match.calls for match in self._misfits) or self._awaited(rank):
+            return True
+        is_behind = any(rank in match.yet_to_call for match in self._unmatched())
+        return self.has_unmatched_calls(rank) and not is_behind
+
+    def wait_of(self, rank: int) -> str | None:
+        """Return a sentence about the rank's first call that has not gone through."""
+        for match in self._misfits:
+            if rank in match.calls:
+                call = match.calls[rank]
+                return f"Its {call} at {call.path}:{call.line} does not fit the others' calls."
+        pending = self._blocking(rank) or self._unmatched_of(rank)
+        if not pending:
+            return None
+        call = pending[0].calls[rank]
+        return f"Its {call} at {call.path}:{call.line} waits for {name_ranks(pending[0].yet_to_arrive)}."
+
+    def _unmatched(self) -> list[_Match]:
+        """Return the matches that some member still has to make its call for."""
+        return [match for match in self._open.values() if match.yet_to_call and not self._may_stay_open(match)]
+
+    def _unmatched_of(self, rank: int) -> list[_Match]:
+        return [match for match in self._unmatched() if rank in match.calls and rank in match.members]
+
+    def _unfinished(self, matches: Iterable[_Match]) -> list[_Match]:
+        """Return those of these matches at which some member still has to arrive."""
+        return [match for match in matches if match.yet_to_arrive and not self._may_stay_open(match)]
+
+    def _may_stay_open(self, match: _Match) -> bool:
+        """Say whether a match needs no further call.
+
+        That is so for a message to a rank that takes any, a call that gives up, and a new group that has one member
+        or that only others have heard of.
+        """
+        rank, call = next(iter(match.calls.items()))
+        if call.is_point_to_point and _inbox_of(rank, call) in self._takes_any:
+            return True
+        return call.gives_up or len(match.members) == 1 or match.members.isdisjoint(match.calls)
+
+    def _blocking(self, rank: int) -> list[_Match]:
+        """Return the matches that keep the rank from its next step."""
+        progress = self._ranks[rank]
+        if not progress.steps or not progress.steps[0].blocks:
+            return []
+        match = progress.steps[0].match
+        return self._unfinished(progress.queued if match is None else [match])
+
+    def _awaited(self, rank: int) -> list[_Match]:
+        """Return the matches that block the rank, or else those that it may be asleep for."""
+        blocking = self._blocking(rank)
+        if not blocking and self._ranks[rank].is_asleep:
+            return self._unmatched_of(rank)
+        return blocking
+
+    def _awaited_ranks(self, rank: int) -> set[int]:
+        return {other for match in self._awaited(rank) for other in match.yet_to_arrive}
+
+
+def _inbox_of(rank: int, transfer: Call) -> _Inbox:
+    return _Inbox(transfer.group, transfer.peer if transfer.operation == "send" else rank)

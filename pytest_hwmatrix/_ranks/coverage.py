@@ -10,29 +10,33 @@ _OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
 
 
 def _current() -> Any:
+    """Return the `coverage.Coverage` that is measuring this process, if there is one."""
     return sys.modules["coverage"].Coverage.current() if "coverage" in sys.modules else None
 
 
 def settings_for_ranks() -> Json | None:
-    measuring = _current()
-    if measuring is None:
+    """Return the arguments with which a rank measures as this process does, or None if it does not measure."""
+    measurement = _current()
+    if measurement is None:
         return None
-    options = {name: measuring.get_option(f"run:{name}") for name in _OPTIONS}
-    return {"config_file": measuring.config.config_file or False, **options}
+    options = {name: measurement.get_option(f"run:{name}") for name in _OPTIONS}
+    return {"config_file": measurement.config.config_file or False, **options}
 
 
 def start_in_rank(settings: Json, folder: str) -> Any:
+    """Start measuring into a file in the team's folder, and return the `coverage.Coverage`."""
     import coverage
 
-    measuring = coverage.Coverage(data_file=str(Path(folder, "coverage")), data_suffix=True, **settings)
-    measuring.set_option("run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"])
-    measuring.start()
-    return measuring
+    measurement = coverage.Coverage(data_file=str(Path(folder, "coverage")), data_suffix=True, **settings)
+    measurement.set_option("run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"])
+    measurement.start()
+    return measurement
 
 
 def collect_from_ranks(folder: Path) -> None:
-    measuring = _current()
-    if measuring is None:
+    """Add what a team has measured to this process's data."""
+    measurement = _current()
+    if measurement is None:
         return
     import coverage
 
@@ -40,4 +44,4 @@ def collect_from_ranks(folder: Path) -> None:
         if not path.name.endswith("-journal"):
             data = coverage.CoverageData(str(path))
             data.read()
-            measuring.get_data().update(data)
+            measurement.get_data().update(data)

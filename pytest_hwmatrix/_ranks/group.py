@@ -14,23 +14,25 @@ import torch
 from pytest_hwmatrix._model.backends import is_nccl, spec_of
 from pytest_hwmatrix._process.channel import from_json, to_json
 from pytest_hwmatrix._process.environment import Torchrun, listen_on_loopback
+from pytest_hwmatrix._ranks.protocol import Membership, Rendezvous
 from pytest_hwmatrix._system import path_for_narrow_open
 from pytest_hwmatrix._torch import devices, private
 from pytest_hwmatrix._vendors.lookup import vendor_of
 
-_POLL_LIMIT = 0.1
+_FIRST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.1
 
 
 def file_store(path: str, world_size: int) -> Any:
-    """A rendezvous that needs no port."""
+    """Open a store that needs no port."""
     return torch.distributed.FileStore(path_for_narrow_open(path), world_size)
 
 
 @functools.cache
 def keep_stores_on_loopback() -> None:
-    """The store of a group that a test makes listens on every interface, whatever address its ranks are given."""
+    """Have a store that a test makes for a loopback address listen only there. torch would listen everywhere."""
     rendezvous = importlib.import_module("torch.distributed.rendezvous")
-    stock = rendezvous.TCPStore
+    original = rendezvous.TCPStore
 
     def on_loopback(*args: Any, **options: Any) -> Any:
         given = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | options
@@ -38,49 +40,56 @@ def keep_stores_on_loopback() -> None:
             # If the port is taken, torch either shares this process's server there, or says so.
             with contextlib.suppress(OSError):
                 options["master_listen_fd"] = listen_on_loopback(given["port"])
-        return stock(*args, **options)
+        return original(*args, **options)
 
     vars(rendezvous)["TCPStore"] = on_loopback
 
 
-def join_group(
-    backend: str,
-    index: int,
-    collective: str,
-    store: Any,
-    rank: int,
-    world_size: int,
-    timeout: float,
-    *,
-    bind_device: bool = False,
-) -> Any:
-    """Returns the default group. One that a conftest file has already made, as under torchrun, is used as it is.
+def connect(prefix: str, port: int, timeout: float) -> Any:
+    """Open one more client of the store that `Exchange` has found or started."""
+    limit = datetime.timedelta(seconds=timeout)
+    # Only a server uses libuv. But unless told so, a client also rejects a build without it, as on Windows.
+    store = torch.distributed.TCPStore(os.environ["MASTER_ADDR"], port, is_master=False, timeout=limit, use_libuv=False)
+    return torch.distributed.PrefixStore(prefix, store)
+
+
+def _open_store(membership: Membership, timeout: float) -> Any:
+    rendezvous = membership.rendezvous
+    assert rendezvous is not None
+    if rendezvous.port is None:
+        store = file_store(rendezvous.name, membership.world_size)
+    else:
+        store = connect(rendezvous.name, rendezvous.port, timeout)
+    store.set_timeout(datetime.timedelta(seconds=timeout))
+    return store
+
+
+def join_group(backend: str, index: int, membership: Membership, timeout: float, *, bind_device: bool = False) -> Any:
+    """Join the default group, and return it. One that a conftest file has already made is used as it is.
 
     A group that is bound to its device makes subgroups by splitting, and that hangs unless all ranks take part.
     """
-    spec = spec_of(backend)
     vendor = vendor_of(backend)
     vendor.before_group(lambda: devices.make_current(backend, index))
     if torch.distributed.is_initialized():
         return torch.distributed.group.WORLD
-    device = torch.device(spec.device_string, index) if is_nccl(collective) else None
-    # The newer backend binds every group, by default to this device.
-    binds_itself = device is not None and private.binds_every_group(collective)
-    if binds_itself and index != int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count():
-        bind_device = True
-    limit = datetime.timedelta(seconds=timeout)
-    store.set_timeout(limit)
+    uses_nccl = is_nccl(membership.collective)
+    # The newer NCCL backend binds every group, by default to the device of the local rank.
+    binds_itself = uses_nccl and private.binds_every_group(membership.collective)
+    if binds_itself:
+        default_index = int(os.environ.get("LOCAL_RANK", membership.rank)) % torch.cuda.device_count()
+        bind_device = bind_device or index != default_index
     torch.distributed.init_process_group(
-        collective,
-        store=store,
-        rank=rank,
-        world_size=world_size,
-        timeout=limit,
-        device_id=device if bind_device else None,
+        membership.collective,
+        store=_open_store(membership, timeout),
+        rank=membership.rank,
+        world_size=membership.world_size,
+        timeout=datetime.timedelta(seconds=timeout),
+        device_id=torch.device(spec_of(backend).device_string, index) if uses_nccl and bind_device else None,
     )
-    if (device is not None or vendor.needs_orderly_exit()) and not bind_device:
+    if (uses_nccl or vendor.needs_orderly_exit()) and not bind_device:
         # The library builds its communicator now, so that its errors come here and not in the test.
-        torch.distributed.all_reduce(torch.zeros(1, device=vendor_of(backend).own_device_string(index)))
+        torch.distributed.all_reduce(torch.zeros(1, device=vendor.own_device_string(index)))
         devices.synchronize(backend, index)
         if binds_itself:
             torch.distributed.group.WORLD.bound_device_id = None
@@ -88,63 +97,64 @@ def join_group(
 
 
 def index_in_group(backend: str, index: int) -> int:
-    """Where the group starts the device, it also numbers it, and its releases differ in how."""
+    """Return the device's number once the group exists. Where the group starts the device, it also numbers it."""
     return vendor_of(backend).index_in_group(index, lambda: devices.current_index(backend))
 
 
 def close_group(backend: str) -> None:
-    """Only where the next start would suffer otherwise, since closing can hang."""
+    """Close the group, but only where the next start would suffer otherwise, since closing can hang."""
     if vendor_of(backend).needs_orderly_exit() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
 
-def connect(prefix: str, timeout: float) -> Any:
-    """One more client of the store that `Exchange` has found or started."""
-    address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    limit = datetime.timedelta(seconds=timeout)
-    # Only a server uses libuv. But unless told so, a client also refuses a build without it, as on Windows.
-    store = torch.distributed.TCPStore(*address, is_master=False, timeout=limit, use_libuv=False)
-    return torch.distributed.PrefixStore(prefix, store)
-
-
 class Exchange:
+    """Carries plain data between the processes that torchrun has started, through the job's store."""
+
     def __init__(self, job: Torchrun, timeout: float) -> None:
         self.job = job
         self._uses: collections.Counter[str] = collections.Counter()
-        meeting = torch.distributed.rendezvous("env://", timeout=datetime.timedelta(seconds=timeout))
-        self._host = next(meeting)[0]  # on rank 0, this may be the server
-        self.prefix = f"hwmatrix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self.store = torch.distributed.PrefixStore(self.prefix, self._host)
+        self._port = int(os.environ["MASTER_PORT"])
+        handler = torch.distributed.rendezvous("env://", timeout=datetime.timedelta(seconds=timeout))
+        self._host, _, _ = next(handler)  # on rank 0, this may be the server
+        self._prefix = f"hwmatrix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        self._store = torch.distributed.PrefixStore(self._prefix, self._host)
 
     def new_topic(self, name: str) -> str:
-        """The same on all ranks, and another each time that `name` comes up."""
+        """Return a prefix for keys that is the same in all processes, and another each time that `name` comes up."""
         self._uses[name] += 1
         return f"{name}/{self._uses[name]}"
 
+    def rendezvous(self, topic: str) -> Rendezvous:
+        """Return a place in the job's store where the ranks of a new group can find each other."""
+        return Rendezvous(f"{self._prefix}/{topic}", self._port)
+
     def post(self, key: str, value: Any) -> None:
-        self.store.set(key, to_json(value))
+        self._store.set(key, to_json(value))
 
     def peek(self, key: str) -> Any:
-        return from_json(self.store.get(key).decode()) if self.store.check([key]) else None
+        """Return what has been posted under a key, or None if nothing has been yet."""
+        return from_json(self._store.get(key).decode()) if self._store.check([key]) else None
 
     def gather(self, topic: str, value: Any, timeout: float) -> list[Any]:
-        """Every rank's value; None for one that has left or is late. All ranks get the same answer."""
+        """Post a value, and return every rank's. One that has left or is late has None. All get the same answer."""
         self.post(f"{topic}/{self.job.rank}", value)
-        deadline, pause = time.monotonic() + timeout, 0.002
+        deadline = time.monotonic() + timeout
+        pause = _FIRST_PAUSE
         for rank in range(self.job.world_size):
-            while not self.store.check([f"{topic}/{rank}"]):
+            while not self._store.check([f"{topic}/{rank}"]):
                 if time.monotonic() > deadline or self.peek(f"left/{rank}"):
-                    self.store.compare_set(f"{topic}/{rank}", "", "null")
+                    self._store.compare_set(f"{topic}/{rank}", "", "null")
                 time.sleep(pause)
-                pause = min(2 * pause, _POLL_LIMIT)
+                pause = min(2 * pause, _LONGEST_PAUSE)
         values = [self.peek(f"{topic}/{rank}") for rank in range(self.job.world_size)]
         # The first to finish decides, in case a late rank has answered since.
-        return list(from_json(self.store.compare_set(f"{topic}/all", "", to_json(values)).decode()))
+        decided = self._store.compare_set(f"{topic}/all", "", to_json(values))
+        return list(from_json(decided.decode()))
 
     def leave(self, timeout: float) -> None:
-        """Rank 0 stays until the others have left, since the store may live in its process or its agent."""
+        """Leave the job. Rank 0 waits for the others, since the store may live in its process or its agent."""
         self.post(f"left/{self.job.rank}", True)
         deadline = time.monotonic() + timeout
         everyone = [f"left/{rank}" for rank in range(self.job.world_size)]
-        while self.job.rank == 0 and time.monotonic() < deadline and not self.store.check(everyone):
-            time.sleep(_POLL_LIMIT / 5)
+        while self.job.rank == 0 and time.monotonic() < deadline and not self._store.check(everyone):
+            time.sleep(_LONGEST_PAUSE / 5)

@@ -1,17 +1,13 @@
-"""What a rank reports about one test, the trail in which it notes that, and the signs that it only waits for others."""
+"""What is known about each rank at the end of a test, be the rank ours, torchrun's, the smoke test's or a child."""
 
-import io
-import linecache
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import is_raised_by_torch, message_of, root_causes
-from pytest_hwmatrix._process.channel import from_json, to_json
+from pytest_hwmatrix._ranks.stacks import is_waiting_for_peers
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Connection refused|Socket closed|remote process exited|"
@@ -19,17 +15,11 @@ _LOST_PEER = re.compile(
     r"Application timeout caused pair closure|Watchdog caught collective operation timeout",
     re.IGNORECASE,
 )
-_FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+),? in (?P<function>\S+)')
-#: The share of a core below which a process counts as asleep.
-_IDLE = 0.05
-_WAITING_PLACES = ("/torch/distributed/", "/torch/nn/parallel/", "/pytest_hwmatrix/_torch/private.py")
-_TORCHS_WAITS = ("_engine_run_backward", "synchronize")
 When = Literal["setup", "call", "teardown"]
 PHASES: tuple[When, ...] = ("setup", "call", "teardown")
-#: A warning's text, category, path and line.
-Warned = tuple[str, str, str, int]
 NON_PASSES = ("failed", "skipped", "xfailed")
-_SIZE_LIMIT = 1 << 20
+#: How many operations a rank has issued on each group, by the group's name.
+GroupState = dict[str, int | None]
 
 
 def has_lost_a_peer(error: BaseException) -> bool:
@@ -38,38 +28,39 @@ def has_lost_a_peer(error: BaseException) -> bool:
 
 
 def _is_lost_peer(error: BaseException) -> bool:
-    """gloo raises a plain RuntimeError for everything, so its words have to tell. Nobody else's count."""
+    # gloo raises a plain RuntimeError for everything, so its words have to tell. Nobody else's words count.
     return isinstance(error, RuntimeError) and is_raised_by_torch(error) and tells_of_lost_peer(message_of(error))
 
 
 def tells_of_lost_peer(error: str) -> bool:
-    """For the words of a collective library."""
+    """Say whether a collective library's message means that another rank is gone."""
     return bool(_LOST_PEER.search(error))
 
 
-def main_thread(stacks: str) -> list[tuple[str, int, str]]:
-    """(path, line, function), innermost first, from faulthandler's dump. It lists the main thread last."""
-    last = re.split(r"(?m)^(?:Current thread|Thread) 0x", stacks)[-1]
-    return [(path.replace(os.sep, "/"), int(line), function) for path, line, function in _FRAME.findall(last)]
+class ClassName(NamedTuple):
+    """Names a class so that another process can look it up."""
+
+    module: str
+    qualname: str
 
 
-def is_asleep_in_torch(stacks: str, cpu_share: float) -> bool:
-    """In a wait that no call of ours can see: a work's own, a functional collective's or that of DDP's backward."""
-    frames = [frame for frame in main_thread(stacks) if "/pytest_hwmatrix/" not in frame[0]]
-    if not frames or cpu_share > _IDLE:
-        return False
-    path, line, function = frames[0]
-    if "/torch/futures/" in path:  # anybody may complete a future
-        return False
-    is_torchs_wait = "/torch/distributed/" in path or path.endswith("/torch/_ops.py") or function in _TORCHS_WAITS
-    return is_torchs_wait or bool(re.search(r"\bwait(_tensor)?\(", linecache.getline(path, line)))
+class RaisedError(NamedTuple):
+    """An exception as plain data."""
+
+    #: Its class, and then that class's bases.
+    classes: list[ClassName]
+    text: str
+    #: The next exception in the chain is its explicit cause, and not only its context.
+    has_cause: bool
 
 
-def is_waiting_for_peers(stacks: str) -> bool:
-    paths = [path for path, _, _ in main_thread(stacks)]
-    # A simulated device adds frames of ours on top.
-    innermost = next((path for path in paths if "/pytest_hwmatrix/_simulate/" not in path), "")
-    return any(place in innermost for place in _WAITING_PLACES)
+class RecordedWarning(NamedTuple):
+    """A warning that has passed a rank's filters."""
+
+    text: str
+    category: str
+    path: str
+    line: int
 
 
 @dataclass(kw_only=True)
@@ -89,25 +80,42 @@ class Phase:
     where: str | None = None
     duration: float = 0.0
     #: When it ended, on the wall clock.
-    at: float = 0.0
+    ended_at: float = 0.0
     sections: list[tuple[str, str]] = field(default_factory=list)
     properties: list[tuple[str, object]] = field(default_factory=list)
-    #: Of a failure: the exception and its causes.
-    exception: list[Json] = field(default_factory=list)
-    #: Of a failure: the rank died or timed out, or its collective library says that another rank is gone.
+    #: The exception of a failure, and then its causes.
+    exception: list[RaisedError] = field(default_factory=list)
+    #: The rank has died or timed out.
     crashed: bool = False
+    #: Its collective library says that another rank is gone.
     lost_peer: bool = False
     #: The fields of its `Details`.
     details: Json = field(default_factory=dict)
 
 
+class SmokeProgress(NamedTuple):
+    """How far a rank of the smoke test has come. The fields are those of `SmokeRank`."""
+
+    phase: str = "start-up"
+    #: None while it is at work.
+    ending: Literal["passed", "wrong data", "raised"] | None = None
+    problem: str | None = None
+    left_out: Sequence[str] = ()
+    seconds: Sequence[tuple[int, float]] = ()
+
+
 @dataclass(kw_only=True)
 class RankResult:
+    """What one rank has reported about one test, and what its watcher has seen of it."""
+
     rank: int
     device: str
+    #: It is known only for a process that a simulated test has started.
+    pid: int | None = None
     #: It has joined the group and found the test.
     started: bool = False
     phases: list[Phase] = field(default_factory=list)
+    smoke: SmokeProgress | None = None
     finished: bool = False
     #: How it ended instead, to follow its name in a sentence.
     death: str | None = None
@@ -116,16 +124,21 @@ class RankResult:
     unreported_seconds: float = 0.0
     #: faulthandler's dump, after a crash or when it was stopped.
     stacks: str = ""
-    #: Then: whether it was ahead of the others in its collectives, and its first open call as a sentence.
+    #: When it was stopped, it was ahead of the others in its collectives.
     is_ahead: bool = False
+    #: The first call that had not gone through by then, as a sentence.
     wait: str | None = None
     #: The log records of the phase that it has not reported.
     log: list[str] = field(default_factory=list)
     stdout: str = ""
     stderr: str = ""
-    warnings: list[Warned] = field(default_factory=list)
-    #: How many operations it has issued on each group. None if this rank must not run another test.
-    group_state: dict[str, int | None] | None = None
+    warnings: list[RecordedWarning] = field(default_factory=list)
+    #: None if this rank must not run another test.
+    group_state: GroupState | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return not self.finished and self.death is None
 
     @property
     def is_waiting(self) -> bool:
@@ -135,12 +148,12 @@ class RankResult:
     def current_phase(self) -> When:
         if not self.phases:
             return "setup"
-        first = self.phases[0]
-        return "call" if len(self.phases) == 1 and first.outcome == "passed" else "teardown"
+        is_just_set_up = len(self.phases) == 1 and self.phases[0].outcome == "passed"
+        return "call" if is_just_set_up else "teardown"
 
     @property
     def misreported(self) -> str | None:
-        """How a finished rank's account differs from that of a whole test, to follow its name in a sentence."""
+        """Say how a finished rank's phases differ from those of a whole test, to follow its name in a sentence."""
         reported = [phase.when for phase in self.phases]
         was_set_up = not self.phases or self.phases[0].outcome == "passed"
         expected = [when for when in PHASES if was_set_up or when != "call"]
@@ -149,7 +162,9 @@ class RankResult:
         if reported == expected or could_not_start:
             return None
         missing = [when for when in expected if when not in reported]
-        return f"did not report its {missing[0]}" if missing else f"reported the phases {', '.join(reported)}"
+        if missing:
+            return f"did not report its {missing[0]}"
+        return f"reported the phases {', '.join(reported)}"
 
     @property
     def non_passes(self) -> list[Phase]:
@@ -157,7 +172,7 @@ class RankResult:
 
 
 class Disagreement(NamedTuple):
-    """Calls of the ranks that can't work together."""
+    """Describes calls of the ranks that can't work together."""
 
     message: str
     text: str
@@ -167,57 +182,26 @@ class Disagreement(NamedTuple):
 
 
 class TeamResult(NamedTuple):
+    """The results of all ranks, and why they were stopped if they were."""
+
     ranks: Sequence[RankResult]
-    #: The limit that ran out, if one did.
+    #: The timeout that ran out, if one did.
     timeout: float | None = None
     disagreement: Disagreement | None = None
 
 
 def are_in_step(ranks: Sequence[RankResult]) -> bool:
-    """False after a stray collective on any group. A group's non-members don't list it."""
-    counts: dict[str, int | None] = {}
-    return all(
-        rank.group_state is not None
-        and all(counts.setdefault(group, count) == count for group, count in rank.group_state.items())
-        for rank in ranks
-    )
+    """Say whether the members of each group have issued equally many operations on it."""
+    counts: GroupState = {}
+    for rank in ranks:
+        if rank.group_state is None:
+            return False
+        for group, count in rank.group_state.items():
+            if counts.setdefault(group, count) != count:
+                return False
+    return True
 
 
 def label_of(rank: int, world_size: int) -> str:
+    """Return the prefix for each line of a rank's output."""
     return f"[rank {rank}] " if world_size > 1 else ""
-
-
-def trail_path(folder: str | Path, rank: int) -> Path:
-    return Path(folder, f"trail-{rank}")
-
-
-class TrailWriter:
-    def __init__(self, path: Path) -> None:
-        self._file = io.FileIO(path, "a")
-
-    def note(self, kind: str, content: Any = None) -> None:
-        """In one write, so that threads need no lock."""
-        self._file.write(to_json([kind, content]).encode() + b"\n")
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class TrailReader:
-    def __init__(self, path: Path) -> None:
-        self._file, self._partial = io.FileIO(path, "a+"), b""
-        self._file.seek(0)
-
-    def restart(self) -> None:
-        """Forgets what has been noted since the last test. The rank must be idle."""
-        self._partial = b""
-        if self._file.seek(0, io.SEEK_END) > _SIZE_LIMIT:
-            self._file.truncate(self._file.seek(0))
-
-    def read(self) -> list[Any]:
-        """Return the new entries."""
-        *lines, self._partial = (self._partial + self._file.readall()).split(b"\n")
-        return [from_json(line.decode()) for line in lines]
-
-    def close(self) -> None:
-        self._file.close()

@@ -17,27 +17,32 @@ T = TypeVar("T")
 
 
 class LaunchError(Exception):
-    """Its text follows the name of whoever could not start."""
+    """Ranks could not be started. The text follows their name in a sentence."""
 
 
 def variables_of_ranks(
     inventory: Inventory, backend: str, indices: Sequence[int], timeout: float
 ) -> list[dict[str, str]]:
-    """For a rank on each of these devices. Raises `LaunchError`."""
-    size, port = len(indices), spare_port()
+    """Return the environment variables for a rank on each of these devices. Raise `LaunchError` if that fails."""
+    size = len(indices)
+    port = spare_port()
     common = _launch_variables(inventory, backend, size, timeout)
     is_shared = backend != "cpu" and len(set(indices)) < size
-    return [
-        common
-        | vendor_of(backend).binding(inventory, index, is_rank=True)
-        | rank_variables(rank, size, port)
-        | (_as_a_host_of_its_own(rank, size, port) if is_shared else {})
-        for rank, index in enumerate(indices)
-    ]
+    all_variables = []
+    for rank, index in enumerate(indices):
+        binding = vendor_of(backend).binding(inventory, index, is_rank=True)
+        variables = common | binding | rank_variables(rank, size, port)
+        if is_shared:
+            variables |= _as_a_host_of_its_own(rank, size, port)
+        all_variables.append(variables)
+    return all_variables
 
 
 def _as_a_host_of_its_own(rank: int, size: int, port: int) -> dict[str, str]:
-    """NCCL refuses two ranks on one card only if their hosts are the same too (`src/init.cc`)."""
+    """Return the variables that make NCCL take a rank for a host of its own.
+
+    NCCL rejects two ranks on one card only if their hosts are the same too (`src/init.cc`).
+    """
     return {
         # It replaces the hash of the host's name (`getHostHash` in `src/misc/utils.cc`).
         "NCCL_HOSTID": f"hwmatrix-{port}-{rank}",
@@ -58,7 +63,7 @@ def _as_a_host_of_its_own(rank: int, size: int, port: int) -> dict[str, str]:
 
 
 def again_after_cooldown(backend: str, run: Callable[[], T], start_errors: Callable[[T], Iterable[str]]) -> T:
-    """Runs ranks, and once more if their library would not start yet because earlier ones were killed."""
+    """Run ranks, and once more if their library would not start yet because earlier ones were killed."""
     vendor = vendor_of(backend)
     result = run()
     if vendor.early_start_code(start_errors(result)) is None:
@@ -72,12 +77,14 @@ def _launch_variables(inventory: Inventory, backend: str, world_size: int, timeo
     job = {"backend": backend, "loader": inventory.backend(backend).loader, "world_size": world_size}
     try:
         return vendor_of(backend).launch_variables(lambda: ask(f"{__name__}:main", job, quiet_environment(), timeout))
-    except NoAnswerError as how:
-        raise LaunchError(f"could not start: asked for their variables, {spec_of(backend).package} {how}") from None
+    except NoAnswerError as error:
+        package = spec_of(backend).package
+        raise LaunchError(f"could not start: asked for their variables, {package} {error}") from None
 
 
 def main(channel: Channel, job: Json) -> None:
-    from pytest_hwmatrix._torch.devices import device_module, ensure_backend
+    """In a child, have the vendor's package set its variables for ranks, and send those that it has changed."""
+    from pytest_hwmatrix._torch.devices import device_module, ensure_backend  # the owner must work without torch
 
     ensure_backend(job["backend"], job["loader"])
     before = dict(os.environ)

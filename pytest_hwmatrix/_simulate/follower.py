@@ -1,4 +1,4 @@
-"""In the process that runs the tests: reads what it and its children have noted."""
+"""In the process that runs the tests: reads what it and its children have logged."""
 
 import contextlib
 import mmap
@@ -8,7 +8,9 @@ from os import getpid  # bound now, like `pid_exists`, since a test may mock it
 from psutil import pid_exists
 
 from pytest_hwmatrix._model.files import Scratch
-from pytest_hwmatrix._ranks.results import Disagreement, TrailReader
+from pytest_hwmatrix._process.channel import from_json
+from pytest_hwmatrix._ranks.event_log import LineReader
+from pytest_hwmatrix._ranks.results import Disagreement
 from pytest_hwmatrix._simulate.children import LOG_FILE, USE_FILE, in_child, launchers
 from pytest_hwmatrix._simulate.children.jobs import Job
 from pytest_hwmatrix._simulate.record import Record
@@ -21,7 +23,7 @@ class Follower:
         self._pid = getpid()
         self._resources = contextlib.ExitStack()
         self._folder = self._resources.enter_context(contextlib.closing(Scratch("children-"))).path
-        self._log = self._resources.enter_context(contextlib.closing(TrailReader(self._folder / LOG_FILE)))
+        self._log = self._resources.enter_context(contextlib.closing(LineReader(self._folder / LOG_FILE)))
         with (self._folder / USE_FILE).open("w+b", buffering=0) as file:
             file.write(bytes(8))
             self._is_used = self._resources.enter_context(mmap.mmap(file.fileno(), 0))
@@ -37,7 +39,7 @@ class Follower:
         self._resources.close()
 
     def begin_test(self) -> None:
-        """Start a new record. What was met on import, or by an earlier test's fixture, is not this test's."""
+        """Start a new record. What was logged on import, or for an earlier test's fixture, is not this test's."""
         if getpid() != self._pid:
             in_child.stop_being_a_child()
         self.read(has_failed=False)
@@ -45,9 +47,11 @@ class Follower:
         self.end_test()
 
     def end_test(self) -> None:
+        """Drop the test's record, and forget the children and the jobs that have ended."""
         self.record = Record(getpid())
         launchers.forget_children(pid_exists)
-        for name in [name for name, job in self._jobs.items() if job.is_over]:
+        ended_jobs = [name for name, job in self._jobs.items() if job.is_over]
+        for name in ended_jobs:
             self._jobs.pop(name).close()
 
     def has_used_a_device(self) -> bool:
@@ -68,15 +72,20 @@ class Follower:
     def read(self, *, has_failed: bool) -> Disagreement | None:
         """Bring the record up to date. Return how the children's collectives disagree, if they do."""
         self.read_log()
-        found = [job.take_disagreement(has_failed=has_failed) for job in self._jobs.values()]
-        return next(filter(None, found), None)
+        disagreements = [job.take_disagreement(has_failed=has_failed) for job in self._jobs.values()]
+        return next(filter(None, disagreements), None)
 
     def read_log(self) -> None:
-        for kind, pid, content in self._log.read():
-            if kind != "job":
+        """Add the new entries of the simulation's log to the records, and start following the jobs that it names."""
+        for line in self._log.new_lines():
+            kind, pid, content = from_json(line)
+            if kind == "job":
+                name, size = content
+                self._follow_job(name, size)
+            else:
                 for record in (self.record, *self._copies):
                     record.add(kind, pid, content)
-                continue
-            name, size = content
-            if name not in self._jobs:
-                self._jobs[name] = Job(self._folder / name, size)
+
+    def _follow_job(self, name: str, size: int) -> None:
+        if name not in self._jobs:  # each of its ranks announces it
+            self._jobs[name] = Job(self._folder / name, size)

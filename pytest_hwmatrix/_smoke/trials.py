@@ -1,38 +1,28 @@
 """The smoke test on one machine or under torchrun, and the search for the pairs of devices that fail it."""
 
-import contextlib
 import dataclasses
 import itertools
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_hwmatrix._model.backends import NVIDIA
-from pytest_hwmatrix._model.codec import Json, decode, encode
-from pytest_hwmatrix._model.files import Scratch
+from pytest_hwmatrix._model.codec import decode, encode
 from pytest_hwmatrix._model.inventory import Device, Inventory
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._model.words import count_of, listed
 from pytest_hwmatrix._probe.host import is_wsl
-from pytest_hwmatrix._process.child import Child, Forker, dump_stacks, stop_all, wait_for_any
-from pytest_hwmatrix._process.environment import Torchrun, quiet_environment
-from pytest_hwmatrix._ranks.results import RankResult
-from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown, variables_of_ranks
-from pytest_hwmatrix._ranks.stopping import StopPolicy
+from pytest_hwmatrix._ranks.links import Peers
 from pytest_hwmatrix._select.verdict import Verdict, judge
 from pytest_hwmatrix._smoke import transport
 from pytest_hwmatrix._smoke.outcome import ASK_THE_DOCTOR, SmokeRank, SmokeRun, explain_failure
+from pytest_hwmatrix._smoke.trial_ranks import Trial, TrialResult
 from pytest_hwmatrix._template import torch_template
-from pytest_hwmatrix._vendors.lookup import vendor_of
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports torch
     from pytest_hwmatrix._ranks.group import Exchange
 
-_POLL = 0.25
-_CLOSE_TIMEOUT = 15.0
-_LOG_LIMIT = 8 << 20
 DEFAULT_TIMEOUT = 120.0
 _SHARED_GPU_TIMEOUT = 45.0
 _SHARED = "the ranks shared one device, which says nothing of speed or of links between cards"
@@ -44,135 +34,9 @@ _P2P_REMEDY = (
     "Peer-to-peer transfers are at fault. Set NCCL_P2P_DISABLE=1 for now; for a cure, switch ACS and the IOMMU "
     "off for these cards (`lspci -vvv` shows `SrcValid+` under ACSCtl), or update the driver."
 )
-# Beyond the timeout, for a process to stop its rank and post its result.
+# The seconds beyond the timeout that a process has to stop its rank and post its result.
 _ALLOWANCE = 15.0
-
-
-class TrialResult(NamedTuple):
-    ranks: tuple[SmokeRank, ...]
-    #: NCCL's log, of all ranks.
-    log: str
-
-    @property
-    def passed(self) -> bool:
-        return all(rank.ending == "passed" for rank in self.ranks)
-
-
-class Trial(NamedTuple):
-    inventory: Inventory
-    backend: str
-    timeout: float
-    #: The message sizes to time.
-    sizes: Sequence[int] = ()
-    variables: Mapping[str, str] = {}
-    forker: Forker | None = None
-
-    def run(self, devices: Sequence[int]) -> TrialResult:
-        return again_after_cooldown(
-            self.backend, lambda: self._run_here(devices), lambda result: (rank.problem or "" for rank in result.ranks)
-        )
-
-    def _run_here(self, devices: Sequence[int]) -> TrialResult:
-        size = len(devices)
-        try:
-            variables = variables_of_ranks(self.inventory, self.backend, devices, self.timeout)
-        except LaunchError as error:
-            names = [self.inventory.device_string(self.backend, index) for index in devices]
-            first = SmokeRank(rank=0, device=names[0], ending="raised", problem=str(error))
-            others = [SmokeRank(rank=rank, device=names[rank], ending="waiting") for rank in range(1, size)]
-            return TrialResult((first, *others), "")
-        places = [(Torchrun(rank, size, rank, size), index, variables[rank]) for rank, index in enumerate(devices)]
-        return self._run(places, None, lambda: False)
-
-    def run_in_cluster(self, job: Torchrun, index: int, meeting: str, others_failed: Callable[[], bool]) -> TrialResult:
-        """Only this process's own rank. torchrun's variables, and its choice of network, stay as they are."""
-        return self._run(
-            [(job, index, vendor_of(self.backend).binding(self.inventory, index, is_rank=True))], meeting, others_failed
-        )
-
-    def _run(
-        self, places: list[tuple[Torchrun, int, dict[str, str]]], meeting: str | None, others_failed: Callable[[], bool]
-    ) -> TrialResult:
-        start = time.monotonic()
-        children: list[Child] = []
-        with contextlib.closing(Scratch("smoke-")) as scratch:
-            folder = scratch.path
-            try:
-                states: list[Json] = []
-                for place, index, variables in places:
-                    states.append({"rank": place.rank, "device": self.inventory.device_string(self.backend, index)})
-                    children.append(self._start(place, index, variables, folder, meeting))
-                _watch(children, states, start + self.timeout, others_failed)
-                have_passed = all(state["ending"] == "passed" for state in states)
-                if have_passed and vendor_of(self.backend).needs_orderly_exit():
-                    _let_close(children)
-            finally:
-                stop_all(children)
-            log = "".join(_read_log(path) for path in sorted(folder.glob("nccl-*.log")))
-        return TrialResult(tuple(decode(SmokeRank, state) for state in states), log)
-
-    def _start(
-        self, place: Torchrun, index: int, variables: dict[str, str], folder: Path, meeting: str | None
-    ) -> Child:
-        backend = self.inventory.backend(self.backend)
-        environment = quiet_environment() | variables | dict(self.variables)
-        if backend.collective == "nccl":
-            environment |= {
-                "NCCL_DEBUG": "INFO",
-                "NCCL_DEBUG_SUBSYS": "INIT,ENV,GRAPH",
-                "NCCL_DEBUG_FILE": str(folder / f"nccl-{place.rank}.log"),
-            }
-        job: dict[str, Any] = {
-            "backend": self.backend,
-            "loader": backend.loader,
-            "collective": backend.collective,
-            "index": index,
-            "rank": place.rank,
-            "world_size": place.world_size,
-            "cluster": meeting is not None,
-            "meeting": meeting or str(folder / "store"),
-            "timeout": self.timeout,
-            "sizes": list(self.sizes),
-        }
-        return Child("pytest_hwmatrix._smoke.in_rank:main", job, environment, forker=self.forker)
-
-
-def _watch(children: list[Child], states: list[Json], deadline: float, others_failed: Callable[[], bool]) -> None:
-    ranks = [RankResult(rank=position, device=state["device"]) for position, state in enumerate(states)]
-    elsewhere = RankResult(rank=len(ranks), device="")  # stands for the ranks of torchrun's other processes
-    policy = StopPolicy([rank.device for rank in ranks])
-
-    def look_at(some: list[RankResult]) -> None:
-        for rank, stacks in zip(some, dump_stacks([children[rank.rank] for rank in some]), strict=True):
-            rank.stacks = stacks
-
-    running = ranks
-    while running and time.monotonic() < deadline and not policy.is_hopeless(running, [*ranks, elsewhere], look_at):
-        wait_for_any(children, min(deadline, time.monotonic() + _POLL))
-        for child, state, rank in zip(children, states, ranks, strict=True):
-            for message in child.poll():
-                state.update(message)
-            if child.ended and "ending" not in state:
-                state.update(ending="died", problem=child.ending_with_stderr())
-            state["pid"], rank.death = child.pid, state.get("problem")
-        elsewhere.death = "failed" if others_failed() else None
-        running = [rank for rank in ranks if "ending" not in states[rank.rank]]
-    look_at(running)
-    for rank in running:
-        states[rank.rank]["ending"] = "waiting" if rank.is_waiting else "stuck"
-
-
-def _let_close(children: list[Child]) -> None:
-    deadline = time.monotonic() + _CLOSE_TIMEOUT
-    for child in children:
-        child.channel.send(do="close")
-    for child in children:
-        child.wait(deadline)
-
-
-def _read_log(path: Path) -> str:
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.read(_LOG_LIMIT)
+_Progress = Callable[[str], None]
 
 
 def smoke_test(
@@ -181,43 +45,49 @@ def smoke_test(
     *,
     ranks: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: _Progress = lambda _: None,
 ) -> SmokeRun:
-    """One rank per device unless `ranks` says otherwise. No process is left when this returns."""
+    """Run the smoke test on this machine, with one rank per device unless `ranks` says otherwise.
+
+    No process is left when this returns.
+    """
     verdict = judge_smoke_test(inventory, backend, ranks)
     if not verdict.devices:
         return unable(inventory, backend, verdict)
-    found = inventory.backend(backend)
-    devices = [next(device for device in found.devices if device.index == index) for index in verdict.devices]
+    by_index = {device.index: device for device in inventory.backend(backend).devices}
+    devices = [by_index[index] for index in verdict.devices]
     is_real = inventory.evidence == "real"
     sizes = [] if verdict.shares_devices else transport.message_sizes(backend, devices, real=is_real)
-    progress(f"running {found.collective} on {backend}, world size {len(devices)}")
+    progress(f"running {inventory.backend(backend).collective} on {backend}, world size {len(devices)}")
     with torch_template(timeout / 2) as forker:
         trial = Trial(inventory, backend, timeout, sizes, forker=forker)
         outcome = trial.run(verdict.devices)
+        run = conclude(trial, outcome)
         if verdict.shares_devices:
-            run = conclude(trial, outcome)
-            return dataclasses.replace(run, notes=(*run.notes, _SHARED))
-        run = _against_wiring(conclude(trial, outcome), inventory, devices, outcome.log)
+            return _with_notes(run, _SHARED)
+        run = _against_wiring(run, inventory, devices, outcome.log)
         if is_worth_narrowing(run):
             return narrow(run, trial, verdict.devices, progress)
-        if (
-            run.status == "passed"
-            and (pair := judge_smoke_test(inventory, backend, 2)).shares_devices
-            and backend == NVIDIA
-        ):
-            progress("trying two ranks on the one GPU")
-            return dataclasses.replace(run, notes=(*run.notes, _two_ranks_on_one_gpu(trial, pair.devices)))
+        if run.status == "passed" and backend == NVIDIA:
+            pair = judge_smoke_test(inventory, backend, 2)
+            if pair.shares_devices:
+                progress("trying two ranks on the one GPU")
+                return _with_notes(run, _two_ranks_on_one_gpu(trial, pair.devices))
     return run
 
 
+def _with_notes(run: SmokeRun, *notes: str) -> SmokeRun:
+    return dataclasses.replace(run, notes=(*run.notes, *notes))
+
+
 def judge_smoke_test(inventory: Inventory, backend: str, ranks: int | None) -> Verdict:
-    """Ranks share only a lone device. Among several, a missing one is what the test should find."""
+    """Choose the devices. Ranks share only a lone one: among several, a missing one is what the test should find."""
     is_lone = len(inventory.backend(backend).devices) == 1
     return judge(Needs(world_size=ranks or "all"), backend, inventory, ranks_per_device=ranks if is_lone else None)
 
 
 def unable(inventory: Inventory, backend: str, verdict: Verdict) -> SmokeRun:
+    """Return the result of a smoke test that has no devices to run on."""
     broken = verdict.category == "broken"
     return SmokeRun(
         backend=backend,
@@ -229,23 +99,28 @@ def unable(inventory: Inventory, backend: str, verdict: Verdict) -> SmokeRun:
 
 
 def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
+    """Judge a trial from how its ranks have ended, and from NCCL's log."""
     collective = trial.inventory.backend(trial.backend).collective
+    is_alone = len(outcome.ranks) == 1
     reason = explain_failure(outcome.ranks, trial.timeout)
-    remedy, alone = None, len(outcome.ranks) == 1
+    remedy = None
     if reason is not None:
-        warning = transport.first_warning(outcome.log)
-        reason += f"; NCCL says: {warning}" if warning else ""
+        first_warning = transport.first_warning(outcome.log)
+        if first_warning:
+            reason += f"; NCCL says: {first_warning}"
         warnings = "\n".join(line for line in outcome.log.splitlines() if "NCCL WARN" in line)
-        if len(trial.inventory.cards_of(trial.backend)) <= 1 and alone and re.search(transport.NO_PEER_QUERY, warnings):
+        has_one_card = len(trial.inventory.cards_of(trial.backend)) <= 1
+        if has_one_card and is_alone and re.search(transport.NO_PEER_QUERY, warnings):
             why = "NCCL does not start on a GPU that has no peer query, such as a Jetson's. One GPU needs no NCCL"
             return SmokeRun(backend=trial.backend, collective=collective, status="not-run", reason=why)
         remedy = _remedy(outcome, f"{warnings}\n{reason}")
-    routes, way = transport.read_routes(outcome.log), None
-    if collective == "nccl" and not alone:
-        way = transport.describe_transport(routes, transport.read_paths(outcome.log))
+    routes = transport.read_routes(outcome.log)
+    summary_of_routes = None
+    if collective == "nccl" and not is_alone:
+        summary_of_routes = transport.describe_transport(routes, transport.read_paths(outcome.log))
     library = "NCCL" if collective == "nccl" else collective
     notes = [f"{phase} was not run: {library} lacks it" for phase in outcome.ranks[0].left_out]
-    if alone and not reason:
+    if is_alone and not reason:
         notes.append(f"{library} loads; one rank proves no transport")
     return SmokeRun(
         backend=trial.backend,
@@ -257,110 +132,136 @@ def conclude(trial: Trial, outcome: TrialResult) -> SmokeRun:
         ranks=outcome.ranks,
         timings=transport.timings(outcome.ranks),
         routes=routes,
-        transport=way,
+        transport=summary_of_routes,
         notes=tuple(notes),
     )
 
 
-def _remedy(outcome: TrialResult, said: str) -> str:
-    if is_wsl() and re.search(r"Cuda failure 999|unknown error", said, re.IGNORECASE):
+def _remedy(outcome: TrialResult, errors: str) -> str:
+    """Say what to do about a failed trial. `errors` is all that NCCL and the ranks have said about it."""
+    if is_wsl() and re.search(r"Cuda failure 999|unknown error", errors, re.IGNORECASE):
         return "Under WSL, healthy cards give this error too: update the Windows driver, and try a newer NCCL."
-    if remedy := transport.remedy_for(said):
-        return remedy
+    known_remedy = transport.remedy_for(errors)
+    if known_remedy:
+        return known_remedy
     if all(rank.phase == "start-up" and rank.problem is None for rank in outcome.ranks):
         return "The ranks were still starting: raise the timeout."
     return f"Check the devices named, their links and the kernel log. {ASK_THE_DOCTOR}"
 
 
 def _against_wiring(run: SmokeRun, inventory: Inventory, devices: list[Device], log: str) -> SmokeRun:
-    expected = transport.expectation(inventory, devices)
+    """Add the warnings that come from comparing a run with what the machine's wiring should give."""
     warnings = [
-        *(
-            f"{inventory.device_string(run.backend, device.index)} is left out as {device.trouble}: {device.problem}"
-            for device in inventory.backend(run.backend).faulty
-        ),
-        *transport.transport_warnings(inventory, devices, run.routes, transport.read_paths(log)),
-        *filter(None, [transport.bandwidth_warning(run.timings, expected)]),
+        f"{inventory.device_string(run.backend, device.index)} is left out as {device.trouble}: {device.problem}"
+        for device in inventory.backend(run.backend).faulty
     ]
+    warnings += transport.transport_warnings(inventory, devices, run.routes, transport.read_paths(log))
+    expected = transport.expectation(inventory, devices)
+    slowness = transport.bandwidth_warning(run.timings, expected)
+    if slowness:
+        warnings.append(slowness)
     return dataclasses.replace(
         run, expected_bus_bandwidth=expected.bandwidth if expected else None, warnings=tuple(warnings)
     )
 
 
 def _two_ranks_on_one_gpu(trial: Trial, devices: Sequence[int]) -> str:
-    """Nobody has asked for it, so its failure is no fault of the machine."""
+    """Try two ranks on a lone GPU, and return a note. Nobody has asked for that, so its failure is no fault."""
     shared = trial._replace(sizes=(), timeout=min(trial.timeout, _SHARED_GPU_TIMEOUT))
     failure = explain_failure(shared.run(devices).ranks, shared.timeout)
     return f"two ranks on one GPU (proves no link between cards): {failure or 'passed'}"
 
 
 def is_worth_narrowing(run: SmokeRun) -> bool:
-    in_transfer = all(rank.phase != "start-up" for rank in run.ranks)
+    """Say whether a run has failed as a bad link would make it: by a hang or by wrong data, after its start-up."""
+    if run.status != "failed" or run.world_size < 2:
+        return False
+    if any(rank.phase == "start-up" for rank in run.ranks):
+        return False
     endings = {rank.ending for rank in run.ranks}
-    hang = not endings & {"raised", "died"}
-    return run.status == "failed" and run.world_size > 1 and in_transfer and (hang or "wrong data" in endings)
+    is_hang = endings.isdisjoint({"raised", "died"})
+    return is_hang or "wrong data" in endings
 
 
-def narrow(run: SmokeRun, trial: Trial, devices: Sequence[int], progress: Callable[[str], None]) -> SmokeRun:
+def narrow(run: SmokeRun, trial: Trial, devices: Sequence[int], progress: _Progress) -> SmokeRun:
+    """Add to a failed run what further trials find: whether peer-to-peer is at fault, and which pairs fail alone."""
     deadline = time.monotonic() + BUDGET_FACTOR * trial.timeout
     trial = trial._replace(sizes=(), timeout=min(trial.timeout, _TRIAL_LIMIT))
-    notes = list(run.notes)
     if run.collective == "nccl":
         progress("trying again with peer-to-peer off")
-        cured = trial._replace(variables={"NCCL_P2P_DISABLE": "1"}).run(devices).passed
-        notes.append(f"with NCCL_P2P_DISABLE=1 it {'passes' if cured else 'fails too'}")
-        run = dataclasses.replace(run, cured_without_p2p=cured, remedy=_P2P_REMEDY if cured else run.remedy)
-    suspects = {rank.rank for rank in run.ranks if rank.ending in ("wrong data", "stuck")}
+        is_cured = trial._replace(variables={"NCCL_P2P_DISABLE": "1"}).run(devices).passed
+        run = _with_notes(run, f"with NCCL_P2P_DISABLE=1 it {'passes' if is_cured else 'fails too'}")
+        run = dataclasses.replace(run, cured_without_p2p=is_cured, remedy=_P2P_REMEDY if is_cured else run.remedy)
     # On `cpu` every pair is the same pair.
-    can_try_pairs = run.backend != "cpu" and judge(Needs(world_size=2), run.backend, trial.inventory).devices
-    pairs = list(itertools.combinations(range(len(devices)), 2)) if can_try_pairs else []
+    if run.backend == "cpu" or not judge(Needs(world_size=2), run.backend, trial.inventory).devices:
+        return run
+    return _try_pairs(run, trial, devices, deadline, progress)
+
+
+def _try_pairs(run: SmokeRun, trial: Trial, devices: Sequence[int], deadline: float, progress: _Progress) -> SmokeRun:
+    """Try each pair of devices alone until the deadline, starting with the suspects, and note those that fail."""
+    suspects = {rank.rank for rank in run.ranks if rank.ending in ("wrong data", "stuck")}
+    pairs = list(itertools.combinations(range(len(devices)), 2))
     pairs.sort(key=lambda pair: -len(suspects.intersection(pair)))
+    is_only_pair = len(pairs) == 1  # that one has failed already
     failing: list[tuple[str, str]] = []
-    for tried, (one, other) in enumerate(pairs):
-        names = (run.ranks[one].device, run.ranks[other].device)
-        if len(pairs) > 1 and time.monotonic() + trial.timeout > deadline:
-            notes.append(f"no time was left for {count_of(len(pairs) - tried, 'pair')}; raise --timeout to try them")
+    for tried, (first, second) in enumerate(pairs):
+        if not is_only_pair and time.monotonic() + trial.timeout > deadline:
+            untried = count_of(len(pairs) - tried, "pair")
+            run = _with_notes(run, f"no time was left for {untried}; raise --timeout to try them")
             break
+        names = (run.ranks[first].device, run.ranks[second].device)
         progress(f"trying {names[0]} with {names[1]} alone")
-        if len(pairs) == 1 or not trial.run([devices[one], devices[other]]).passed:
+        if is_only_pair or not trial.run([devices[first], devices[second]]).passed:
             failing.append(names)
-    if pairs:
-        found = listed("-".join(pair) for pair in sorted(failing))
-        notes.append(f"pairs that fail alone: {found}" if failing else "no pair that was tried fails alone")
-    return dataclasses.replace(run, failing_pairs=tuple(sorted(failing)) if pairs else None, notes=tuple(notes))
+    failing.sort()
+    if failing:
+        run = _with_notes(run, f"pairs that fail alone: {listed('-'.join(pair) for pair in failing)}")
+    else:
+        run = _with_notes(run, "no pair that was tried fails alone")
+    return dataclasses.replace(run, failing_pairs=tuple(failing))
+
+
+# Under torchrun
+
+
+class _Readiness(NamedTuple):
+    """What a process tells the others before the smoke test."""
+
+    #: The category and the reason of its verdict, if it can't take part.
+    category: Any
+    reason: str | None
+    #: The message sizes that fit on its devices.
+    sizes: Sequence[int] = ()
 
 
 def common_backends(exchange: "Exchange", own: Sequence[str], timeout: float) -> list[str]:
-    """Those of any node, so that a node without its GPUs fails instead of being left out."""
-    return list(dict.fromkeys(name for names in exchange.gather("smoke", own, timeout) for name in names or ()))
+    """Return the backends that any node has, so that a node without its GPUs fails instead of being left out."""
+    answers = exchange.gather("smoke", own, timeout)
+    return list(dict.fromkeys(name for names in answers for name in names or ()))
 
 
 def cluster_smoke_test(exchange: "Exchange", inventory: Inventory, backend: str, timeout: float) -> SmokeRun:
-    job, topic = exchange.job, exchange.new_topic(f"smoke/{backend}")
+    """Run the smoke test with one rank for each of torchrun's processes. All of them call this, and get one result."""
+    job = exchange.job
+    peers = Peers(exchange, exchange.new_topic(f"smoke/{backend}"), patience=timeout + _ALLOWANCE)
     verdict = judge(Needs(world_size=job.local_world_size), backend, inventory)
-    devices = inventory.backend(backend).devices
-    sizes = transport.message_sizes(backend, devices, real=inventory.evidence == "real")
-    states = exchange.gather(f"{topic}/ready", [verdict.category, verdict.reason, sizes], timeout + _ALLOWANCE)
-    reasons = [(rank, state or ["broken", "it did not answer"]) for rank, state in enumerate(states)]
-    reasons = [(rank, state) for rank, state in reasons if state[0] is not None]
-    if reasons:
-        rank, (category, reason, *_) = reasons[0]
-        partly = len(reasons) < job.world_size
-        lack = verdict._replace(category="broken" if partly else category, reason=f"rank {rank}: {reason}")
+    sizes = transport.message_sizes(backend, inventory.backend(backend).devices, real=inventory.evidence == "real")
+    own = _Readiness(verdict.category, verdict.reason, sizes)
+    answers = exchange.gather(f"{peers.topic}/ready", own, peers.patience)
+    everyone = [_Readiness(*answer) if answer else _Readiness("broken", "it did not answer") for answer in answers]
+    unready = [rank for rank, readiness in enumerate(everyone) if readiness.category is not None]
+    if unready:
+        first = everyone[unready[0]]
+        lack = verdict._replace(category=first.category, reason=f"rank {unready[0]}: {first.reason}")
+        if len(unready) < job.world_size:  # what only some nodes lack is a fault
+            lack = lack._replace(category="broken")
         return unable(inventory, backend, lack)
-    trial = Trial(inventory, backend, timeout, min((state[2] for state in states), key=len))
-    own = trial.run_in_cluster(
-        job,
-        verdict.devices[job.local_rank],
-        f"{exchange.prefix}/{topic}/group",
-        lambda: bool(exchange.peek(f"{topic}/failed")),
-    )
-    if own.ranks[0].problem:
-        exchange.post(f"{topic}/failed", True)
-    results = exchange.gather(f"{topic}/result", encode(own.ranks[0]), timeout + _ALLOWANCE)
+    trial = Trial(inventory, backend, timeout, sizes=min((readiness.sizes for readiness in everyone), key=len))
+    outcome = trial.run_in_cluster(peers, verdict.devices[job.local_rank])
+    results = exchange.gather(f"{peers.topic}/endings", encode(outcome.ranks[0]), peers.patience)
     ranks = tuple(
         decode(SmokeRank, result) if result else SmokeRank(rank=rank, device=backend, problem="gave no result")
         for rank, result in enumerate(results)
     )
-    run = conclude(trial, TrialResult(ranks, own.log))
-    return dataclasses.replace(run, notes=(*run.notes, "started by torchrun"))
+    return _with_notes(conclude(trial, TrialResult(ranks, outcome.log)), "started by torchrun")

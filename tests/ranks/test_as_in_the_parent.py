@@ -86,7 +86,9 @@ def test_a_conftests_session_finishes_in_the_rank_and_its_verdict_counts(project
     project.write("conftest.py", conftest)
     project.write("test_it.py", "import sys, pytest\n@pytest.mark.hw_isolated\ndef test_it(): sys.leaked = True")
     run = project.pytest(*options)
-    assert (run.status, set(run.outcomes.values()), "a handle has leaked" in run.stdout) == (7, {"passed"}, True), run
+    assert run.status == 7, run
+    assert set(run.outcomes.values()) == {"passed"}, run
+    assert "a handle has leaked" in run.stdout
 
 
 def test_only_a_rank_that_dies_or_hangs_has_crashed(project):

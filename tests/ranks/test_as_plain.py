@@ -117,7 +117,8 @@ def test_a_failure_at_the_end_of_a_ranks_run(project, options, status):
         """,
     )
     run = project.pytest(*options)
-    assert (run.status, "from a finaliser" in run.stdout) == (status, bool(status)), run
+    assert run.status == status, run
+    assert ("from a finaliser" in run.stdout) == bool(status), run
 
 
 @needs("torch")
@@ -207,7 +208,8 @@ def test_a_snapshot_stays_when_its_test_moves_to_another_process(project):
     assert project.write("test_it.py", source.format("")).pytest("--snapshot-update").status == 0
     recorded = project.read("__snapshots__/test_it.ambr")
     run = project.write("test_it.py", source.format("@pytest.mark.hw_isolated")).pytest("--snapshot-update")
-    assert (run.status, project.read("__snapshots__/test_it.ambr")) == (0, recorded), run
+    assert run.status == 0, run
+    assert project.read("__snapshots__/test_it.ambr") == recorded
     assert project.pytest().status == 0
 
 

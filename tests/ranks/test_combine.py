@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_hwmatrix._ranks import replay
 from pytest_hwmatrix._ranks.combine import combine
+from pytest_hwmatrix._ranks.exceptions import describe_exception, rebuild_exception
 from pytest_hwmatrix._ranks.results import PHASES, Phase, RankResult
 
 WAITING = '  File "/site/torch/distributed/distributed_c10d.py", line 9 in barrier\n  File "t.py", line 3 in test\n'
@@ -18,7 +18,7 @@ WAITING = '  File "/site/torch/distributed/distributed_c10d.py", line 9 in barri
 def rank(number, *outcomes, at=0.0, message="", **fields):
     """The outcomes of setup, call and teardown, in that order. None leaves one out."""
     phases = [
-        Phase(when=when, outcome=outcome, message=message or f"{outcome} on {number}", at=at, duration=1.0)
+        Phase(when=when, outcome=outcome, message=message or f"{outcome} on {number}", ended_at=at, duration=1.0)
         for when, outcome in zip(PHASES, outcomes, strict=False)
         if outcome
     ]
@@ -56,7 +56,8 @@ def test_one_rank_beside_one_that_passes(other, expected):
 def test_no_rank_and_a_phase_reported_twice_are_no_pass():
     twice = passing(0)
     twice.phases.insert(1, twice.phases[1])
-    assert outcomes()[0] == outcomes(twice)[0] == "failed"
+    assert outcomes()[0] == "failed"
+    assert outcomes(twice)[0] == "failed"
 
 
 def test_a_skip_needs_every_rank_and_an_xfail_excuses_no_other_failure():
@@ -69,17 +70,16 @@ def test_the_rank_at_fault_leads_even_if_its_victim_spoke_first():
     victim.phases[1].lost_peer = True
     dead = rank(1, "passed", finished=False, death="was killed by SIGSEGV", died_at=2)
     result = combine([victim, dead], "t.py")
-    assert (result.phases["call"].message, result.crashed) == (
-        "rank 1 was killed by SIGSEGV in call, without a result",
-        True,
-    )
+    assert result.phases["call"].message == "rank 1 was killed by SIGSEGV in call, without a result"
+    assert result.crashed
 
 
 def test_a_timeout_blames_the_rank_that_is_not_waiting_and_has_its_duration():
     waiting, stuck = (rank(n, "passed", finished=False, unreported_seconds=6.0) for n in range(2))
     waiting.stacks = WAITING
     call = combine([waiting, stuck], "t.py", 6).phases["call"]
-    assert (call.message, call.duration) == ("rank 1 timed out after 6 s, still running in call", 6.0)
+    assert call.message == "rank 1 timed out after 6 s, still running in call"
+    assert call.duration == 6.0
 
 
 ANY_PHASES = st.lists(st.sampled_from(["passed", "passed", "passed", "failed", "skipped", "xfailed", None]), max_size=3)
@@ -126,10 +126,11 @@ def local_error():
     ids=lambda error: type(error).__name__,
 )
 def test_an_exception_keeps_its_name_text_and_known_classes(error):
-    likeness = replay.rebuild_exception(replay.describe_exception(error))
-    assert (type(likeness).__name__, str(likeness)) == (type(error).__name__, str(error))
-    assert str(error) in traceback.format_exception_only(likeness)[-1]
-    assert isinstance(likeness, OSError if type(error).__name__ == "Local" else type(error))
+    proxy = rebuild_exception(describe_exception(error))
+    assert type(proxy).__name__ == type(error).__name__
+    assert str(proxy) == str(error)
+    assert str(error) in traceback.format_exception_only(proxy)[-1]
+    assert isinstance(proxy, OSError if type(error).__name__ == "Local" else type(error))
 
 
 def test_an_expected_failure_stays_one_beside_another_ranks_error_in_teardown():

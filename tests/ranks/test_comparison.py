@@ -1,4 +1,4 @@
-"""Which collectives meet, fit and wait, as pure decisions."""
+"""Which collectives match, fit and wait, as pure decisions."""
 
 import itertools
 
@@ -7,27 +7,28 @@ import pytest
 from harness import needs
 from pytest_hwmatrix._ranks.calls import Call, difference
 from pytest_hwmatrix._ranks.comparison import STANDSTILL, Comparison
+from pytest_hwmatrix._ranks.protocol import Asleep, PhaseEnded, Synchronizing, Withdrawn
 
 NUMBERS = itertools.count()
-PASSES, FAILS = (["phase", {"when": "call", "passed": passed}] for passed in (True, False))
-ENDS = ["phase", {"when": "teardown", "passed": True}]
-SYNCHRONIZES = ["synchronize", None]
+PASSES = PhaseEnded("call", passed=True)
+FAILS = PhaseEnded("call", passed=False)
+ENDS = PhaseEnded("teardown", passed=True)
+SYNCHRONIZES = Synchronizing()
 
 
 def call(operation="all_reduce", group="0", members=(0, 1), blocks=True, library="nccl", **fields):
-    fields |= {"operation": operation, "group": group, "members": members, "blocks": blocks, "library": library}
-    return ["call", fields | {"number": next(NUMBERS)}]
+    return Call(operation, group, members, library, blocks=blocks, number=next(NUMBERS), **fields)
 
 
-def compare(*trails):
-    comparison = Comparison(["cpu"] * len(trails))
-    for rank, trail in enumerate(trails):
-        comparison.take(rank, trail, is_last=True)
+def compare(*logs):
+    comparison = Comparison(["cpu"] * len(logs))
+    for rank, log in enumerate(logs):
+        comparison.take(rank, log, is_last=True)
     return comparison
 
 
-def verdict(*trails, silence=STANDSTILL):
-    found = compare(*trails).disagreement(silence)
+def verdict(*logs, silence=STANDSTILL):
+    found = compare(*logs).disagreement(silence)
     return found and found.message
 
 
@@ -51,7 +52,7 @@ def verdict(*trails, silence=STANDSTILL):
     ],
 )
 def test_what_differs_is_named(one, other, problem):
-    found = difference({rank: Call(**call(**fields)[1]) for rank, fields in enumerate((one, other))})
+    found = difference({rank: call(**fields) for rank, fields in enumerate((one, other))})
     assert found is None if problem is None else problem in found
 
 
@@ -70,7 +71,9 @@ def test_a_rank_that_is_merely_slow_is_no_disagreement_but_is_the_one_behind():
 
 def test_nobody_is_behind_in_a_tie():
     comparison = compare([call()], [call()])
-    assert (comparison.wait_of(0), comparison.wait_of(1), comparison.is_in_step) == (None, None, True)
+    assert comparison.wait_of(0) is None
+    assert comparison.wait_of(1) is None
+    assert comparison.is_in_step
 
 
 def test_a_rank_that_ends_without_the_call_disagrees_unless_it_has_failed():
@@ -116,25 +119,29 @@ def test_new_groups_must_agree_where_they_share_a_name():
     assert "without meeting the new_group" in verdict([new("1", 0, 1)], [ENDS])
 
 
-def test_a_call_whose_arguments_were_refused_meets_nothing():
-    comparison, refused = Comparison(["cpu", "cpu"]), call(dtype="int16")
-    comparison.take(0, [refused])
+def test_a_call_whose_arguments_were_rejected_matches_nothing():
+    comparison = Comparison(["cpu", "cpu"])
+    rejected = call(dtype="int16")
+    comparison.take(0, [rejected])
     comparison.take(1, [call(dtype="int32"), PASSES])
-    comparison.take(0, [["withdrawn", refused[1]["number"]], call(dtype="int32"), PASSES])
-    assert (comparison.disagreement(), comparison.is_in_step) == (None, True)
+    comparison.take(0, [Withdrawn(rejected.number), call(dtype="int32"), PASSES])
+    assert comparison.disagreement() is None
+    assert comparison.is_in_step
 
 
-def test_a_call_that_is_refused_after_a_wait_meets_nothing_either():
-    comparison, refused = Comparison(["cpu", "cpu"]), call()
-    for events in ([refused], [], [["withdrawn", refused[1]["number"]], call("barrier"), PASSES, ENDS]):
+def test_a_call_that_is_rejected_after_a_wait_matches_nothing_either():
+    comparison = Comparison(["cpu", "cpu"])
+    rejected = call()
+    for events in ([rejected], [], [Withdrawn(rejected.number), call("barrier"), PASSES, ENDS]):
         comparison.take(0, events)
     comparison.take(1, [call("barrier"), PASSES, ENDS])
-    assert (comparison.disagreement(), comparison.is_in_step) == (None, True)
+    assert comparison.disagreement() is None
+    assert comparison.is_in_step
 
 
-def test_unmet_asynchronous_calls_are_a_deadlock_once_their_ranks_are_asleep():
+def test_unmatched_asynchronous_calls_are_a_deadlock_once_their_ranks_are_asleep():
     receives = [call("recv", peer=1 - rank, blocks=False, library="gloo") for rank in (0, 1)]
-    asleep = ["asleep", True]
+    asleep = Asleep(True)
     assert verdict([receives[0], asleep], [receives[1]]) is None
     assert "rank 0 in recv for rank 1" in verdict([receives[0], asleep], [receives[1], asleep])
 
@@ -160,16 +167,15 @@ def transfers(peer, *operations, **fields):
 )
 def test_nccl_runs_a_pairs_calls_in_order_unless_they_are_a_batch(first, second, fields, hangs):
     found = verdict(transfers(1, *first, **fields), transfers(0, *second, **fields), silence=0)
-    assert ("batch_isend_irecv" in (found or ""), found is not None) == (hangs, hangs)
+    assert (found is not None) == hangs
+    assert ("batch_isend_irecv" in (found or "")) == hangs
 
 
 @pytest.mark.parametrize("is_on_pair", [False, True])
 def test_a_ring_waits_for_itself_only_on_one_communicator(is_on_pair):
     ring = {"members": (0, 1, 2), "is_on_pair": is_on_pair}
-    trails = [
-        transfers((rank - 1) % 3, "recv", **ring) + transfers((rank + 1) % 3, "send", **ring) for rank in range(3)
-    ]
-    assert (verdict(*trails) is None) == is_on_pair
+    logs = [transfers((rank - 1) % 3, "recv", **ring) + transfers((rank + 1) % 3, "send", **ring) for rank in range(3)]
+    assert (verdict(*logs) is None) == is_on_pair
 
 
 @needs("torch")

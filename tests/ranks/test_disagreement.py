@@ -190,7 +190,8 @@ def options(new_project):
 )
 def test_a_mismatch_fails_long_before_the_timeout_and_shows_the_source(mismatches, name, first_line):
     case = mismatches[f"test_{name}"]
-    assert (case.outcome, first_line in case.message) == ("failed", True), case.message
+    assert case.outcome == "failed", case.message
+    assert first_line in case.message
     assert case.seconds < 30
     assert "test_it.py:" in case.text
     assert "dist." in case.text
@@ -219,17 +220,16 @@ def test_a_script_makes_its_own_group(options):
 
 def test_a_library_that_torch_lacks_is_a_skip(options):
     case = options["test_lacking"]
-    assert (case.outcome, case.message) == (
-        "skipped",
-        "needs the collective library mpi; this installation of torch lacks it",
-    )
+    assert case.outcome == "skipped"
+    assert case.message == "needs the collective library mpi; this installation of torch lacks it"
 
 
 def test_ranks_that_fail_at_one_line_share_a_traceback(options):
     text = options["test_all_fail"].text
     assert "ranks 0 and 1 (cpu) at" in text
     assert text.count("def test_all_fail") == 1
-    assert ("assert 0 == 7" in text, "assert 1 == 7" in text) == (True, True)
+    assert "assert 0 == 7" in text
+    assert "assert 1 == 7" in text
 
 
 @pytest.mark.variation

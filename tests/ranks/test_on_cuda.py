@@ -82,7 +82,8 @@ def test_under_mig_the_runtimes_count_holds_and_a_change_of_mode_is_seen_at_once
     project.on(machine.nvml(gpus).cuda(gpus[:1], nvml_count=2))
     project.environment["CUDA_VISIBLE_DEVICES"] = gpus[0].uuid
     found = project.hwmatrix("show", "--json").json
-    assert (len(found["backends"]["cuda"]["devices"]), found["backends"]["cuda"]["faulty"]) == (1, [])
+    assert len(found["backends"]["cuda"]["devices"]) == 1
+    assert found["backends"]["cuda"]["faulty"] == []
     table = machine.folder / "nvml.txt"
     for answer, field, value in (
         ({"ComputeMode": nvidia.EXCLUSIVE}, "compute_mode", "exclusive"),
@@ -100,14 +101,13 @@ def test_the_ring_between_unlinked_cards_is_not_read_as_a_detour_between_linked_
     assert "joined by NVLink, but" not in run.stdout
 
 
-def test_under_torchrun_all_groups_are_aborted_together_and_the_job_goes_on(new_cards):
+def test_under_torchrun_the_job_goes_on_after_a_failure_with_subgroups(new_cards):
     cards = new_cards().write(
         "test_it.py",
         PRELUDE
         + """
 @pytest.mark.hw_distributed(2, timeout=10)
 def test_fails(hw_rank):
-    assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
     dist.new_group([0, 1])
     assert hw_rank.rank, "as planned"
 @two_ranks

@@ -50,7 +50,9 @@ def test_dirty(wide, per_module, tmp_path):
 def test_clean(wide, per_module):
     assert (torch.ones(1).dtype, torch.ones(1).device.type, torch.is_grad_enabled()) == (torch.float32, "cpu", True)
     assert not torch.are_deterministic_algorithms_enabled()
-    assert "LEAK" not in os.environ and "FROM_A_WIDE_FIXTURE" in os.environ and os.path.exists("conftest.py")
+    assert "LEAK" not in os.environ
+    assert "FROM_A_WIDE_FIXTURE" in os.environ
+    assert os.path.exists("conftest.py")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     assert torch.get_num_threads() == max(1, cores // 2)
     assert (torch.ones(512, 512) @ torch.ones(512, 512))[0, 0] == 512
@@ -91,7 +93,8 @@ def test_fresh(): ...
 
 @pytest.mark.hw_isolated
 def test_isolated():
-    assert not dist.is_initialized() and "RANK" not in os.environ
+    assert not dist.is_initialized()
+    assert "RANK" not in os.environ
 
 @pytest.mark.hw_isolated
 def test_isolated_too(hw_device):
@@ -169,7 +172,8 @@ def test_preloaded_modules_are_imported_once_unless_that_is_unsafe(project, sour
         """,
     )
     run = project.pytest("-o", "hw_preload=heavy")
-    assert (run.status, len(project.read("imports"))) == (0, imports), run
+    assert run.status == 0, run
+    assert len(project.read("imports")) == imports
     assert ("an import started a thread" in run.stdout) == bool(source)
 
 

@@ -65,5 +65,4 @@ def test_a_client_asks_for_no_libuv(monkeypatch):
     server.set("ours/key", "value")
     monkeypatch.setattr(distributed, "TCPStore", without_libuv)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("MASTER_PORT", str(server.port))
-    assert connect("ours", 10).get("key") == b"value"
+    assert connect("ours", server.port, 10).get("key") == b"value"

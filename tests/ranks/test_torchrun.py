@@ -11,7 +11,6 @@ import os, time, pytest, torch
 import torch.distributed as dist
 
 ranks = pytest.mark.hw_distributed(world_size=2)
-COLLECTED_IN = os.getpid()
 
 def test_plain(hw_device):
     assert not dist.is_initialized()
@@ -30,8 +29,10 @@ def test_expected_hang(group):
 def test_sum(hw_rank, group):
     value = torch.ones(1)
     dist.all_reduce(value)
-    assert (value.item(), hw_rank.rank, hw_rank.local_rank) == (2, int(os.environ["RANK"]), 0)
-    assert int(os.environ["HWMATRIX_TORCHRUN_PID"]) == os.getpid() and hw_rank.shared_path.is_dir()
+    assert value.item() == 2
+    assert hw_rank.rank == int(os.environ["RANK"])
+    assert hw_rank.local_rank == 0
+    assert hw_rank.shared_path.is_dir()
 
 @ranks
 def test_fails(hw_rank):
@@ -47,6 +48,20 @@ def test_hangs(hw_rank):
 def test_skips_on_one(hw_rank):
     if hw_rank.rank:
         pytest.skip("only me")
+
+@ranks
+def test_crashes(hw_rank):
+    if hw_rank.rank:
+        os._exit(7)
+    dist.barrier()
+
+@ranks
+@pytest.mark.skipif(os.environ.get("RANK") == "1", reason="not on this node")
+def test_marked_on_one(): ...
+
+@ranks
+@pytest.mark.skip(reason="nowhere")
+def test_marked_on_all(): ...
 
 @pytest.mark.hw_distributed(world_size=4)
 def test_other_size(): ...
@@ -77,12 +92,16 @@ def test_every_rank_reaches_the_same_verdict_and_only_rank_0_reports(project):
     ]
     assert verdicts[0] == verdicts[1], runs
     assert verdicts[0] == [
+        "ERROR test_it.py::test_marked_on_one[cpu]",
+        "FAILED test_it.py::test_crashes[cpu]",
         *(f"FAILED test_it.py::test_{name}" for name in ("fails[cpu]", "hangs[cpu-wsall]", "skips_on_one[cpu]")),
         "PASSED hwmatrix::smoke[cpu]",
         *(f"PASSED test_it.py::test_{name}" for name in ("isolated", "plain[cpu]", "still_works[cpu]", "sum[cpu]")),
     ], runs
     assert "rank 1: AssertionError: assert 1 == 0" in runs[0].stdout
     assert "rank 1 timed out after 2 s" in runs[0].stdout
+    assert "rank 1 exited with status 7 in call" in runs[0].stdout
+    assert "needs every rank of the job; rank 1: skipped (not on this node)" in runs[0].stdout
     assert "needs a world size of 4; torchrun has started 2" in runs[1].stdout
     assert sorted(path.name for path in project.folder.glob("[01].*")) == ["0.json", "0.xml"]
     assert project.survivors() == []
@@ -94,7 +113,9 @@ def test_smoke_checks_a_cluster(project, machine, fault):
         machine.patch_torch("bad_collectives", "install", operation="broadcast", fault=fault)
     runs = torchrun(project.on(machine), lambda node: ["-m", "pytest_hwmatrix", "smoke", "--json"])
     (smoke,) = runs[0].json["runs"]
-    assert (smoke["world_size"], len({rank["pid"] for rank in smoke["ranks"]}), runs[1].stdout) == (2, 2, "")
+    assert smoke["world_size"] == 2
+    assert len({rank["pid"] for rank in smoke["ranks"]}) == 2
+    assert runs[1].stdout == ""
     assert [run.status for run in runs] == [int(bool(fault))] * 2
     assert (smoke["reason"] or "").startswith("rank 1 (cpu) got wrong data") == bool(fault)
 
@@ -140,4 +161,6 @@ def test_an_xfail_excuses_no_error_of_a_wider_fixture(project):
         """,
     )
     runs = torchrun(project, lambda node: project.pytest_command())
-    assert all(run.status == 1 and "could not clean up" in run.stdout for run in runs), runs
+    for run in runs:
+        assert run.status == 1, run
+        assert "could not clean up" in run.stdout

@@ -220,4 +220,5 @@ def test_a_hook_that_raises_only_in_a_rank_is_shown_with_its_guard(project):
         .pytest()
     )
     shown = ["conftest.py", "FileExistsError", "pytest_sessionstart runs again", '"LOCAL_RANK" not in os.environ']
-    assert (run.status, [each for each in shown if each not in run.stdout]) == (1, []), run
+    assert run.status == 1, run
+    assert [text for text in shown if text not in run.stdout] == [], run

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
@@ -18,8 +18,9 @@ from pytest_hwmatrix._model.inventory import Inventory
 from pytest_hwmatrix._model.masks import masks_in_force
 from pytest_hwmatrix._probe.host import is_installed
 from pytest_hwmatrix._process.child import Child, Forker, interpreter_flags
-from pytest_hwmatrix._process.environment import without_torchrun
+from pytest_hwmatrix._process.environment import Torchrun, without_torchrun
 from pytest_hwmatrix._ranks.coverage import settings_for_ranks
+from pytest_hwmatrix._ranks.protocol import Membership, RankJob, Rendezvous, to_line
 from pytest_hwmatrix._ranks.starting import variables_of_ranks
 from pytest_hwmatrix._settings import Settings
 from pytest_hwmatrix._state import Case
@@ -29,14 +30,12 @@ from pytest_hwmatrix._vendors.lookup import real_vendor_of, vendor_of
 
 _RANK_MODULE = "pytest_hwmatrix._ranks.rank.session"
 # What a rank would otherwise import for itself, each time.
-_TORCH_MODULES = (
-    "torch",
-    *(f"pytest_hwmatrix.{name}" for name in ("_ranks.group", "_ranks.rank.observer", "_torch.state")),
-)
+_TORCH_MODULES = ("torch", "pytest_hwmatrix._ranks.rank.membership", "pytest_hwmatrix._torch.state")
 _LAUNCHER = pytest.StashKey["RankLauncher"]()
 
 
 def launcher_of(config: pytest.Config, settings: Settings) -> "RankLauncher":
+    """Return the run's one launcher."""
     if _LAUNCHER not in config.stash:
         config.stash[_LAUNCHER] = RankLauncher(config, settings)
     return config.stash[_LAUNCHER]
@@ -45,26 +44,30 @@ def launcher_of(config: pytest.Config, settings: Settings) -> "RankLauncher":
 class _View(NamedTuple):
     """The test's devices as one rank sees them."""
 
+    #: The variables that hide the other devices.
     mask: dict[str, str]
-    #: For each rank. One that shares its device sees no other.
+    #: The index of each rank's device. A rank that shares its device sees no other.
     indices: list[int]
-    #: If they are numbered anew.
-    inventory: Json | None
+    #: The machine behind the mask, if the devices are numbered anew.
+    inventory: Json | None = None
 
 
 class RankLauncher:
+    """Gives each rank its job and its environment, and keeps the template from which ranks fork."""
+
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config, self._settings = config, settings
+        self._config = config
+        self._settings = settings
         self._template: Template | None = None
         self._own_folder: Scratch | None = None
         self._environment: dict[str, str] = {}
-        # The same in all ranks, so that parameters drawn from a set come in the same order.
+        # It is the same in all ranks, so that parameters drawn from a set come in the same order.
         self._hash_seed = str(int.from_bytes(os.urandom(3), "big"))
         self.remember_environment()
         config.add_cleanup(self._stop)
 
     def remember_environment(self) -> None:
-        """Called after collection, so that what the parent's fixtures set later does not reach the ranks."""
+        """Take the environment for the ranks. This happens after collection, so what fixtures set later stays out."""
         environment = without_torchrun(os.environ)
         environment.pop("PYTEST_CURRENT_TEST", None)
         if not environment.get("PYTHONHASHSEED", "").isdigit():
@@ -76,11 +79,11 @@ class RankLauncher:
         self._environment = environment
 
     def warm_up(self) -> None:
-        runs_here = not (self._config.option.collectonly or self._settings.plan or "TORCHELASTIC_RUN_ID" in os.environ)
-        unforkable = [
-            spec.module for name, spec in BACKENDS.items() if spec.module and not real_vendor_of(name).is_fork_safe()
-        ]
-        if runs_here and not any(map(is_installed, unforkable)):
+        """Start the template ahead of time, if ranks are likely to fork from it."""
+        if self._config.option.collectonly or self._settings.plan:
+            return
+        unforkable = [spec.module for name, spec in BACKENDS.items() if spec.module and not real_vendor_of(name).is_fork_safe()]
+        if not any(map(is_installed, unforkable)):
             self._start_template()
 
     def new_folder(self, prefix: str) -> Path:
@@ -91,63 +94,94 @@ class RankLauncher:
         return Path(tempfile.mkdtemp(prefix=prefix, dir=base))
 
     def start(self, inventory: Inventory, case: Case, world_size: int | None, folder: Path) -> list[Child]:
-        """Without a `world_size`, one process that sees the devices as this one does."""
-        backend, size, leased = case.backend, world_size or 1, case.verdict.devices
-        workers = _compat.worker_count(self._config)
-        environment = dict(self._environment)
-        threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // (size * workers))))
-        if case.is_distributed:
-            own = variables_of_ranks(inventory, backend, leased[:size], self._settings.probe_timeout)
-        else:
-            own = [vendor_of(backend).binding(inventory, leased[0], is_rank=False)]
-        job: dict[str, Any] = {
-            "args": self._arguments(),
-            "argv": sys.argv,
-            "options": {"randomly_seed": self._config.getoption("randomly_seed", None)},
-            "inventory": encode(inventory),
-            "backend": backend,
-            "preload": self._settings.preload,
-            "world_size": world_size,
-            "collective": case.collective(inventory),
-            "init_group": case.is_distributed and case.marked.init_group,
-            "folder": str(folder),
-            "threads": int(threads) if threads.isdigit() else None,
-            "coverage": settings_for_ranks(),
-        }
+        """Start all ranks of a test. Without a `world_size`, start one process, which sees all devices."""
+        leased = case.verdict.devices
+        if world_size is None:
+            binding = vendor_of(case.backend).binding(inventory, leased[0], is_rank=False)
+            job = self._job(inventory, case, _View({}, list(leased)), folder, ranks_here=1)
+            return [self._start_child(inventory, job, binding)]
+        all_variables = variables_of_ranks(inventory, case.backend, leased[:world_size], self._settings.probe_timeout)
         if case.verdict.shares_devices:
-            views = [self._view(inventory, case, [index], repeats=size) for index in leased]
+            views = [self._view(inventory, case, [index], repeats=world_size) for index in leased]
         else:
-            views = [self._view(inventory, case, leased)] * size
-        forker, children = self.forker(inventory), []
-        for rank, (variables, view) in enumerate(zip(own, views, strict=True)):
-            place = {"rank": rank, "local_rank": int(variables.get("LOCAL_RANK", 0)), "index": view.indices[rank]}
-            for_accelerate = _for_accelerate(backend, view.indices[rank]) if case.is_distributed else {}
-            child = Child(
-                f"{_RANK_MODULE}:main",
-                job
-                | place
-                | {
-                    "indices": view.indices,
-                    "masked_inventory": view.inventory,
-                    "hides_gpus": backend == "cpu" and bool(view.mask),
-                },
-                environment | view.mask | variables | for_accelerate,
-                forker=forker,
-                spawn=self._settings.start_method == "spawn",
-                flags=interpreter_flags(),
-                cwd=str(self._config.invocation_params.dir),
-            )
-            children.append(child)
+            views = [self._view(inventory, case, leased)] * world_size
+        rendezvous = Rendezvous(str(folder / "store")) if case.marked.init_group else None
+        children = []
+        for rank, (variables, view) in enumerate(zip(all_variables, views, strict=True)):
+            local_rank = int(variables["LOCAL_RANK"])
+            membership = Membership(rank, local_rank, world_size, case.collective(inventory), rendezvous)
+            job = self._job(inventory, case, view, folder, ranks_here=world_size)
+            job = job._replace(position=rank, membership=membership)
+            for_accelerate = _for_accelerate(case.backend, view.indices[rank])
+            children.append(self._start_child(inventory, job, view.mask | variables | for_accelerate))
         return children
 
+    def start_for_torchrun(
+        self, inventory: Inventory, case: Case, place: Torchrun, rendezvous: Rendezvous, port: int, folder: Path
+    ) -> Child:
+        """Start the rank that takes this process's place in the job. It keeps torchrun's variables, and has no mask.
+
+        `port` is for a group that the test or a conftest file makes. The job's own store would not do for that,
+        since it still has the keys of earlier groups.
+        """
+        indices = list(case.verdict.devices)
+        variables = dict(os.environ.items() - without_torchrun(os.environ).items())
+        variables |= {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+        variables |= vendor_of(case.backend).binding(inventory, indices[place.local_rank], is_rank=False)
+        membership = Membership(
+            rank=place.rank,
+            local_rank=place.local_rank,
+            world_size=place.world_size,
+            collective=case.collective(inventory),
+            rendezvous=rendezvous if case.marked.init_group else None,
+        )
+        job = self._job(inventory, case, _View({}, indices), folder, ranks_here=place.local_world_size)
+        return self._start_child(inventory, job._replace(position=place.local_rank, membership=membership), variables)
+
+    def _job(self, inventory: Inventory, case: Case, view: _View, folder: Path, ranks_here: int) -> RankJob:
+        """Return the job of a process that is in no group. `ranks_here` share this machine's cores."""
+        threads = self._environment.get("OMP_NUM_THREADS")
+        if threads is None:
+            processes = ranks_here * _compat.worker_count(self._config)
+            threads = str(max(1, usable_cores() // processes))
+        return RankJob(
+            args=self._arguments(),
+            argv=sys.argv,
+            options={"randomly_seed": self._config.getoption("randomly_seed", None)},
+            inventory=encode(inventory),
+            masked_inventory=view.inventory,
+            hides_gpus=case.backend == "cpu" and bool(view.mask),
+            backend=case.backend,
+            indices=view.indices,
+            position=0,
+            membership=None,
+            folder=str(folder),
+            preload=self._settings.preload,
+            threads=int(threads) if threads.isdigit() else None,
+            coverage=settings_for_ranks(),
+        )
+
+    def _start_child(self, inventory: Inventory, job: RankJob, variables: Mapping[str, str]) -> Child:
+        return Child(
+            f"{_RANK_MODULE}:main",
+            to_line(job),
+            {"OMP_NUM_THREADS": str(job.threads), **self._environment, **variables},
+            forker=self.forker(inventory),
+            spawn=self._settings.start_method == "spawn",
+            flags=interpreter_flags(),
+            cwd=str(self._config.invocation_params.dir),
+        )
+
     def _view(self, inventory: Inventory, case: Case, devices: Sequence[int], repeats: int = 1) -> _View:
+        """Return the view of a rank that is to see these devices. `repeats` ranks share each of them."""
+        if case.backend == "cpu":
+            gpu_mask = _hiding_gpus(inventory, self._environment)
+            if gpu_mask:
+                return _View(gpu_mask, list(devices))
         vendor = vendor_of(case.backend)
-        if case.backend == "cpu" and case.is_distributed and (mask := _hiding_gpus(inventory, self._environment)):
-            return _View(mask, list(devices), None)
-        mask = vendor.mask_for_ranks(inventory, devices, self._environment) if case.is_distributed else {}
-        is_bound_to_a_core = case.is_distributed and vendor.renumbers_ranks_device()
-        if not (mask or is_bound_to_a_core):
-            return _View(mask, list(devices) * repeats, None)
+        mask = vendor.mask_for_ranks(inventory, devices, self._environment)
+        if not (mask or vendor.renumbers_ranks_device()):
+            return _View(mask, list(devices) * repeats)
         narrowed = seen_through(inventory, case.backend, devices, mask)
         return _View(mask, list(range(len(devices))) * repeats, encode(narrowed))
 
@@ -159,11 +193,12 @@ class RankLauncher:
 
     @property
     def notice(self) -> str | None:
-        """Why `hw_preload` was no one-time cost, if it was not."""
+        """Say why `hw_preload` was no one-time cost, if it was not."""
         reason = self._template.failure if self._template else None
         return reason and f"ranks start as fresh interpreters, which is slower: {reason}"
 
     def forker(self, inventory: Inventory) -> Forker | None:
+        """Wait for the template. Return None if ranks have to be fresh interpreters."""
         # One vendor's package is loaded into every process, whichever backend the test is for.
         if inventory.import_breakers or not all(vendor_of(name).is_fork_safe() for name in inventory.present()):
             return None
@@ -172,10 +207,12 @@ class RankLauncher:
 
     def _start_template(self) -> None:
         if self._template is None and CAN_FORK_WORKERS and self._settings.start_method == "auto":
-            modules = [*(_TORCH_MODULES if is_installed("torch") else ()), _RANK_MODULE, *self._settings.preload]
+            torch_modules = _TORCH_MODULES if is_installed("torch") else ()
+            modules = [*torch_modules, _RANK_MODULE, *self._settings.preload]
             self._template = Template(modules, self._environment, interpreter_flags())
 
     def _arguments(self) -> list[str]:
+        """Return the arguments that give a rank's pytest the same options and plugins as this one."""
         invocation = self._config.invocation_params
         args = [str(arg) for arg in invocation.args]
         end = args.index("--") if "--" in args else len(args)
@@ -185,23 +222,26 @@ class RankLauncher:
 
 
 def _read_on_import(environment: Mapping[str, str]) -> dict[str, str]:
-    """Leave out our own variables, and the one that torch sets whenever its compiler is imported."""
+    """Return the variables that an import may read. Ours are left out, and the one that torch's compiler sets."""
     ignored = ("HWMATRIX_", "TORCHINDUCTOR_CACHE_DIR")
     return {name: value for name, value in environment.items() if not name.startswith(ignored)}
 
 
 def _for_accelerate(backend: str, index: int) -> dict[str, str]:
-    """Otherwise a bare `Accelerator()` takes LOCAL_RANK for its device's index, and ignores ranks on the CPU."""
+    """Return the variables that let a bare `Accelerator()` join the ranks.
+
+    Otherwise it takes LOCAL_RANK for its device's index, and ignores ranks on the CPU.
+    """
     # That is also how it is told to use gloo, which is all that some simulated devices have.
     on_cpu = {"ACCELERATE_USE_CPU": "true"} if spec_of(backend).collective == "gloo" else {}
     return {"ACCELERATE_TORCH_DEVICE": vendor_of(backend).own_device_string(index), **on_cpu}
 
 
 def _hiding_gpus(inventory: Inventory, environment: Mapping[str, str]) -> dict[str, str]:
-    """For ranks on the CPU, in which libraries would otherwise choose NCCL. Windows has no empty variables."""
+    """Return the mask for ranks on the CPU, in which libraries would otherwise choose NCCL."""
     gpus = [name for name in inventory.present() if spec_of(name).device_string == "cuda"]
     return {
-        variable: "-1"
+        variable: "-1"  # Windows has no empty variables
         for name in gpus
         for variable in (spec_of(name).masks[0], *masks_in_force(name, environment))
         if not variable.startswith("ROCR")  # torch refuses a mask of HIP's that is longer than this one
@@ -209,16 +249,21 @@ def _hiding_gpus(inventory: Inventory, environment: Mapping[str, str]) -> dict[s
 
 
 def seen_through(inventory: Inventory, backend: str, indices: Sequence[int], mask: Mapping[str, str]) -> Inventory:
-    """Cards and links stay, as a mask does not hide those."""
-    found, new_index = inventory.backend(backend), {index: position for position, index in enumerate(indices)}
-    devices = {device.index: device for device in found.devices}
-    peers = [sorted(map(new_index.__getitem__, pair)) for pair in found.peers or () if set(pair) <= new_index.keys()]
+    """Return the inventory with only these devices, numbered from 0. Cards and links stay, as no mask hides those."""
+    whole = inventory.backend(backend)
+    new_index = {index: position for position, index in enumerate(indices)}
+    devices = {device.index: device for device in whole.devices}
+    peers = []
+    for pair in whole.peers or ():
+        if set(pair) <= new_index.keys():
+            lower, higher = sorted(new_index[index] for index in pair)
+            peers.append((lower, higher))
     narrowed = dataclasses.replace(
-        found,
+        whole,
         devices=tuple(dataclasses.replace(devices[index], index=new_index[index]) for index in indices),
         faulty=(),
         unused=(),
-        peers=None if found.peers is None else tuple((one, other) for one, other in peers),
+        peers=None if whole.peers is None else tuple(peers),
     )
     return dataclasses.replace(
         inventory,

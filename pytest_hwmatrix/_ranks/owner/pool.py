@@ -2,20 +2,16 @@
 
 import time
 from collections.abc import Callable, Generator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
-from pytest_hwmatrix import _compat
 from pytest_hwmatrix._model.details import Details
-from pytest_hwmatrix._model.errors import IncompatibleError
-from pytest_hwmatrix._model.words import one_line
-from pytest_hwmatrix._ranks import replay
-from pytest_hwmatrix._ranks.coverage import collect_from_ranks
+from pytest_hwmatrix._ranks.items import abort_if_pytest_is_unfit
+from pytest_hwmatrix._ranks.owner.console import Console
 from pytest_hwmatrix._ranks.owner.launcher import launcher_of
-from pytest_hwmatrix._ranks.owner.team import Console, Team, WatchLimits
-from pytest_hwmatrix._ranks.replay import Replay, names_in_file
+from pytest_hwmatrix._ranks.owner.team import Team, wants_new_processes, watch_options
+from pytest_hwmatrix._ranks.replay import Replay
 from pytest_hwmatrix._ranks.results import TeamResult
 from pytest_hwmatrix._ranks.starting import LaunchError, again_after_cooldown
 from pytest_hwmatrix._state import CASE, Case, Context, abort_test, case_of
@@ -25,6 +21,8 @@ _IDLE_TEAM_LIMIT = 3
 
 
 class _TeamKey(NamedTuple):
+    """What tests must have in common to share a team."""
+
     backend: str
     indices: tuple[int, ...]
     #: None for the single process of a test that is not distributed.
@@ -32,117 +30,111 @@ class _TeamKey(NamedTuple):
     collective: str | None
 
 
-class _LiveTeam(NamedTuple):
-    team: Team
-    folder: Path
-    #: The nodes whose fixtures its ranks still hold, from the session down.
-    kept: list[Any]
-
-
 class RankPool:
+    """The teams that this process has running. It is a pytest plugin too."""
+
     def __init__(self, context: Context) -> None:
-        self._context, self._launcher = context, launcher_of(context.config, context.settings)
+        self._context = context
+        self._launcher = launcher_of(context.config, context.settings)
         self._launcher.remember_environment()
-        #: Least recently used first.
-        self._teams: dict[_TeamKey, _LiveTeam] = {}
-        self._close_errors: list[str] = []
-        #: For the next report, if a conftest file has ended a rank's session with a failing exit status.
-        self._news = Details()
+        #: The least recently used comes first.
+        self._teams: dict[_TeamKey, Team] = {}
+        #: What the teams' teardowns have left for the next report.
+        self._teardown_errors: list[str] = []
+        self._findings = Details()
         #: For each backend, when ranks last ended without closing their collective library.
         self._killed_at: dict[str, float] = {}
         context.config.add_cleanup(self._abandon)
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Replay | None:
+        """Run a test on its ranks. Return their result, or None if pytest is only to show the setup."""
         if self._context.config.getoption("setuponly", False):
             return None
-        _refuse_if_unfit(item)
-        case, console = item.stash[CASE], Console(self._context.config)
+        abort_if_pytest_is_unfit()
+        case = item.stash[CASE]
+        console = Console(self._context.config)
         if not case.marked.init_group and case.backend in self._killed_at:
-            # The test itself would meet the error, and a test is never run twice.
-            time.sleep(vendor_of(case.backend).seconds_until_start(time.monotonic() - self._killed_at[case.backend]))
+            # The test itself would get the library's error, and a test is never run twice.
+            seconds_since_kill = time.monotonic() - self._killed_at[case.backend]
+            time.sleep(vendor_of(case.backend).seconds_until_start(seconds_since_kill))
         result = again_after_cooldown(case.backend, lambda: self._run_once(item, nextitem, console), _start_errors)
-        return Replay(item, result, [console.refusal, self._launcher.notice])
+        return Replay(item, result, [console.notice, self._launcher.notice])
 
     def _run_once(self, item: pytest.Item, nextitem: pytest.Item | None, console: Console) -> TeamResult:
+        """Run a test on the team that suits it, which is started if there is none that is ready."""
         case = item.stash[CASE]
-        key, is_single_use = _key_of(case), _wants_new_processes(case)
-        if key in self._teams and (is_single_use or not self._teams[key].team.is_ready()):
+        key = _key_of(case)
+        is_single_use = wants_new_processes(case)
+        if key in self._teams and (is_single_use or not self._teams[key].is_ready()):
             self._close(key)
-        team, folder, kept = self._teams[key] = self._teams.pop(key) if key in self._teams else self._start(case, key)
-        kept[:] = [] if is_single_use else _shared_parents(item.listchain()[:-1], nextitem)
-        shared_path = self._launcher.new_folder("shared-") if "hw_rank" in getattr(item, "fixturenames", ()) else folder
-        job: dict[str, Any] = {"path": str(item.path), "names": names_in_file(item), "keep": len(kept)}
-        job["marks"] = replay.describe_marks(item)
-        timeout = case.marked.timeout
-        limits = WatchLimits(
-            max(timeout or 0, self._context.settings.probe_timeout), timeout, case.marked.check_collectives
-        )
-        result = team.run(job | {"shared_path": str(shared_path)}, limits, console)
+        team = self._teams.pop(key, None) or self._start(case, key)
+        self._teams[key] = team  # it is now the most recently used
+        can_see_shared_path = "hw_rank" in getattr(item, "fixturenames", ())
+        shared_path = self._launcher.new_folder("shared-") if can_see_shared_path else team.folder
+        options = watch_options(case, self._context.settings.probe_timeout)
+        result = team.run(item, nextitem, shared_path, options, console)
         if is_single_use or (vendor_of(case.backend).needs_orderly_exit() and _start_errors(result)):
             self._close(key)
         return result
 
     @property
     def hold_devices(self) -> bool:
+        """Say whether some team still needs the lease on its cards."""
         return any(map(self._needs_its_lease, self._teams))
 
     def dismiss_idle(
         self, nextitem: pytest.Item | None, may_keep_cards: Callable[[], bool], details: Details
     ) -> list[str]:
-        """Called after every test. Returns the errors of the fixtures that this tears down."""
-        case = case_of(nextitem)
-        wanted = _key_of(case) if case and not _wants_new_processes(case) else None
-        for position, (key, live) in enumerate(reversed(list(self._teams.items()))):
+        """After any test, close the teams and tear down the fixtures that are no longer needed. Return the errors."""
+        next_case = case_of(nextitem)
+        wanted = _key_of(next_case) if next_case and not wants_new_processes(next_case) else None
+        most_recent_first = list(reversed(self._teams.items()))
+        for position, (key, team) in enumerate(most_recent_first):
             is_in_the_way = self._needs_its_lease(key) and not (key == wanted and may_keep_cards())
-            shared = _shared_parents(live.kept, nextitem)
-            if nextitem is None or not live.team.is_reusable or is_in_the_way or position >= _IDLE_TEAM_LIMIT:
+            if nextitem is None or not team.is_reusable or is_in_the_way or position >= _IDLE_TEAM_LIMIT:
                 self._close(key)
-            elif shared != live.kept:  # a test of this process was the last of their class or module
-                live.kept[:] = shared
-                self._close_errors += live.team.tear_down_to(len(shared))
-        details.add(self._news)
-        errors, self._close_errors, self._news = self._close_errors, [], Details()
+            else:  # a test of this process may have been the last of the team's class or module
+                self._teardown_errors += team.tear_down_for(nextitem)
+        details.add(self._findings)
+        self._findings = Details()
+        errors = self._teardown_errors
+        self._teardown_errors = []
         return errors
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        """The template answers once, so this process has to hear it, and not one of pytest-forked's children."""
+        """Wait for the template before pytest-forked forks. It answers once, so this process has to hear that."""
         if item.config.getoption("forked", False) or item.get_closest_marker("forked"):
             self._launcher.forker(self._context.inventory)
         return (yield)
 
-    # Innermost, so that the ranks' lines are in before pytest-cov reports. For runs that end early.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
+        """Close the teams of a run that ends early. This is innermost, so that it comes before pytest-cov reports."""
         try:
             return (yield)
         finally:
             self._abandon()
 
     def _needs_its_lease(self, key: _TeamKey) -> bool:
-        return key.backend != "cpu" and (
-            key.world_size is not None or self._context.inventory.is_exclusive(key.backend)
-        )
+        if key.backend == "cpu":
+            return False
+        return key.world_size is not None or self._context.inventory.is_exclusive(key.backend)
 
-    def _start(self, case: Case, key: _TeamKey) -> _LiveTeam:
-        inventory, folder = self._context.inventory, self._launcher.new_folder("ranks-")
+    def _start(self, case: Case, key: _TeamKey) -> Team:
+        folder = self._launcher.new_folder("ranks-")
         try:
-            children = self._launcher.start(inventory, case, key.world_size, folder)
+            children = self._launcher.start(self._context.inventory, case, key.world_size, folder)
         except LaunchError as error:
             abort_test(f"The ranks {error}")
-        return _LiveTeam(Team(children, case.devices[: len(children)], folder), folder, [])
+        return Team(dict(enumerate(children)), case.devices[: len(children)], folder)
 
     def _close(self, key: _TeamKey, *, quickly: bool = False) -> None:
-        live = self._teams.pop(key)
-        self._close_errors += live.team.close(quickly=quickly)
-        if live.team.verdict is not None:
-            status, said = live.team.verdict
-            notice = f"in a rank, a conftest file's pytest_sessionfinish has set the exit status to {status}."
-            self._news.exit_status = status
-            self._news.add_notice(one_line(f"{notice} {said}"))
-        if not live.team.is_in_step:
+        team = self._teams.pop(key)
+        self._teardown_errors += team.close(quickly=quickly)
+        self._findings.add(team.findings)
+        if not team.is_in_step:
             self._killed_at[key.backend] = time.monotonic()
-        collect_from_ranks(live.folder)
 
     def _abandon(self) -> None:
         for key in list(self._teams):
@@ -155,23 +147,7 @@ def _key_of(case: Case) -> _TeamKey:
 
 
 def _start_errors(result: TeamResult) -> list[str]:
-    """Those that ranks met before any had begun the test."""
-    has_begun = any(rank.started for rank in result.ranks)
-    return [] if has_begun else [phase.text for rank in result.ranks for phase in rank.phases]
-
-
-def _refuse_if_unfit(item: pytest.Item) -> None:
-    try:
-        _compat.check_for_ranks()
-    except IncompatibleError as error:
-        abort_test(f"To run a test in another process, {error}")
-
-
-def _wants_new_processes(case: Case) -> bool:
-    """A script that makes its own group expects a new process, and a port that nobody has used."""
-    return case.marked.fresh or case.marked.isolated or not case.marked.init_group
-
-
-def _shared_parents(parents: list[Any], nextitem: pytest.Item | None) -> list[Any]:
-    needed = nextitem.listchain() if nextitem else []
-    return [node for node in parents if node in needed]
+    """Return the ranks' errors if none of them has begun the test."""
+    if any(rank.started for rank in result.ranks):
+        return []
+    return [phase.text for rank in result.ranks for phase in rank.phases]

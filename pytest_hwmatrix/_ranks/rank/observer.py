@@ -8,43 +8,55 @@ import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from pytest_hwmatrix._model.backends import is_nccl
-from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import IncompatibleError
 from pytest_hwmatrix._model.words import describe_error
+from pytest_hwmatrix._ranks.calls import Call
+from pytest_hwmatrix._ranks.protocol import Event, HasThreads, Withdrawn
 from pytest_hwmatrix._ranks.results import has_lost_a_peer
 from pytest_hwmatrix._torch import private
 from pytest_hwmatrix._torch.frames import caller, is_installed
 
 __tracebackhide__ = True
-#: By c10d operator: its name for users, the argument with this rank's own data, and the one with a part for each rank.
+
+
+class _Operator(NamedTuple):
+    """How to read the arguments of one of c10d's operators."""
+
+    #: Its name for users.
+    operation: str
+    #: The argument with this rank's own data, and the one with a part for each rank.
+    own_data: str
+    parts: str | None = None
+
+
 _OPERATORS = {
-    "allreduce_": ("all_reduce", "tensors", None),
-    "allreduce_coalesced_": ("all_reduce", "tensors", None),
-    "broadcast_": ("broadcast", "tensors", None),
-    "reduce_": ("reduce", "tensors", None),
-    "allgather_": ("all_gather", "input_tensors", "output_tensors"),
-    "_allgather_base_": ("all_gather", "input_tensor", None),
-    "allgather_coalesced_": ("all_gather", "input_list", None),
-    "allgather_into_tensor_coalesced_": ("all_gather", "inputs", None),
-    "reduce_scatter_": ("reduce_scatter", "output_tensors", "input_tensors"),
-    "_reduce_scatter_base_": ("reduce_scatter", "output_tensor", None),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "outputs", None),
-    "gather_": ("gather", "input_tensors", None),
-    "gather_into_tensor_": ("gather", "input_tensor", None),
-    "scatter_": ("scatter", "output_tensors", None),
-    "alltoall_": ("all_to_all", "input_tensors", None),
-    "alltoall_base_": ("all_to_all", "input", None),
-    "barrier": ("barrier", "tensor", None),
-    "monitored_barrier_": ("monitored_barrier", "tensor", None),
-    "send": ("send", "tensors", None),
-    "recv_": ("recv", "tensors", None),
-    "recv_any_source_": ("recv", "tensors", None),
+    "allreduce_": _Operator("all_reduce", "tensors"),
+    "allreduce_coalesced_": _Operator("all_reduce", "tensors"),
+    "broadcast_": _Operator("broadcast", "tensors"),
+    "reduce_": _Operator("reduce", "tensors"),
+    "allgather_": _Operator("all_gather", "input_tensors", "output_tensors"),
+    "_allgather_base_": _Operator("all_gather", "input_tensor"),
+    "allgather_coalesced_": _Operator("all_gather", "input_list"),
+    "allgather_into_tensor_coalesced_": _Operator("all_gather", "inputs"),
+    "reduce_scatter_": _Operator("reduce_scatter", "output_tensors", "input_tensors"),
+    "_reduce_scatter_base_": _Operator("reduce_scatter", "output_tensor"),
+    "reduce_scatter_tensor_coalesced_": _Operator("reduce_scatter", "outputs"),
+    "gather_": _Operator("gather", "input_tensors"),
+    "gather_into_tensor_": _Operator("gather", "input_tensor"),
+    "scatter_": _Operator("scatter", "output_tensors"),
+    "alltoall_": _Operator("all_to_all", "input_tensors"),
+    "alltoall_base_": _Operator("all_to_all", "input"),
+    "barrier": _Operator("barrier", "tensor"),
+    "monitored_barrier_": _Operator("monitored_barrier", "tensor"),
+    "send": _Operator("send", "tensors"),
+    "recv_": _Operator("recv", "tensors"),
+    "recv_any_source_": _Operator("recv", "tensors"),
 }
 _unbox = dist.ProcessGroup.unbox
 _TELLS_REDUCTIONS = private.can_tell_reductions()
@@ -53,14 +65,23 @@ _SHORT_TIMEOUT = 120_000
 _PLAIN_TRANSFERS = ("send", "recv", "isend", "irecv")
 
 
-class Observer:
-    """Lasts as long as its process, and does nothing while there is no `listener`."""
+class _ThreadState(threading.local):
+    """Where the current thread is."""
 
-    def __init__(self, rank: int, world_size: int) -> None:
-        self.listener: Callable[[str, Any], None] | None = None
-        self._place = (rank, world_size)
+    is_issuing = False
+    is_in_batch = False
+
+
+class Observer:
+    """Intercepts a process's collectives for as long as it lives. It does nothing until `report_to` is called."""
+
+    def __init__(self) -> None:
+        """Start intercepting. The default group need not exist yet."""
+        self._listener: Callable[[Event], None] | None = None
+        self._rank = 0
+        self._world_size = 0
         self._numbers = itertools.count()
-        self._thread = threading.local()
+        self._thread = _ThreadState()
         self._has_threads = False
         #: Why it sees nothing, on a torch that it can't watch.
         self.notice: str | None = None
@@ -69,89 +90,123 @@ class Observer:
             kernels = private.intercept_collectives(_OPERATORS, self._issue)
             private.before_new_group(self._note_group)
             private.around_batches(functools.partial(setattr, self._thread, "is_in_batch"))
-            self._kernels = kernels
+            self._kernels = kernels  # they stay registered for as long as this reference lasts
         except IncompatibleError as error:
             self.notice = f"the ranks' collectives were not compared. For that, {error}"
 
-    def move_to(self, rank: int, world_size: int, listener: Callable[[str, Any], None]) -> None:
-        self._place, self.listener = (rank, world_size), listener
+    def report_to(self, listener: Callable[[Event], None], rank: int, world_size: int) -> None:
+        """From now on, tell the listener of the calls that are made while this is the process's place."""
+        self._listener = listener
+        self._rank = rank
+        self._world_size = world_size
 
     def _issue(self, operator: str, arguments: dict[str, Any], go_on: Callable[[], Any]) -> Any:
-        listener = self.listener
+        """Report a collective, and then have `go_on` issue it."""
+        listener = self._listener
         # A library may make one collective of others.
-        if listener is None or getattr(self._thread, "is_issuing", False) or not self._is_our_world():
+        if listener is None or self._thread.is_issuing or not self._is_our_world():
             return go_on()
-        if (call := _describe(operator, arguments, getattr(self._thread, "is_in_batch", False))) is None:
+        call = _describe(operator, arguments, self._thread.is_in_batch)
+        if call is None:
             return go_on()
-        had_threads, self._has_threads = self._has_threads, _has_own_threads()
+        had_threads = self._has_threads
+        self._has_threads = _has_own_threads()
         if had_threads or self._has_threads:
-            listener("threads", self._has_threads)
+            listener(HasThreads(self._has_threads))
         number = next(self._numbers)
-        listener("call", call | {"number": number})
+        listener(call._replace(number=number))
         self._thread.is_issuing = True
         try:
             return go_on()
         except Exception as error:
-            if not has_lost_a_peer(error):  # its arguments were refused, so the others won't meet it
-                listener("withdrawn", number)
+            if not has_lost_a_peer(error):  # its arguments were rejected, so no other rank's call will match it
+                listener(Withdrawn(number))
             raise
         finally:
             self._thread.is_issuing = False
 
     def _note_group(self, name: str, members: list[int], libraries: str) -> None:
-        if self.listener is not None and self._is_our_world():
-            call = {"operation": "new_group", "group": name, "members": members, **_origin(*caller())}
-            self.listener("call", call | {"number": next(self._numbers), "blocks": "gloo" in libraries})
+        if self._listener is not None and self._is_our_world():
+            call = Call("new_group", name, members, blocks="gloo" in libraries, number=next(self._numbers))
+            self._listener(_with_origin(call, *caller()))
 
     def _is_our_world(self) -> bool:
-        """A test that makes its own default group may number the ranks in any way."""
+        """Say whether the default group has the ranks that we know. A test's own group may number them in any way."""
         world = private.default_group()  # tests mock `get_rank` and its like
-        return world is not None and (world.rank(), world.size()) == self._place
+        return world is not None and world.rank() == self._rank and world.size() == self._world_size
 
 
-def _describe(operator: str, arguments: dict[str, Any], is_in_batch: bool) -> Json | None:
-    operation, own_name, parts_name = _OPERATORS[operator]
-    group, own = _unbox(arguments["process_group"]), arguments[own_name]
-    tensors = own if isinstance(own, list) else [own]
-    members = private.members_and_libraries(group)[0]
+def _describe(operator: str, arguments: dict[str, Any], is_in_batch: bool) -> Call | None:
+    """Return an operator's call as plain data, or None if there is no other rank's call to compare it with."""
+    operation, own_data, _ = _OPERATORS[operator]
+    group = _unbox(arguments["process_group"])
+    data = arguments[own_data]
+    tensors = data if isinstance(data, list) else [data]
+    members, _ = private.members_and_libraries(group)
     library = private.library_for(group, tensors[0].device.type) if tensors else None
     if len(members) < 2 or library is None or library == "fake":
         return None
     path, line, functions = caller()
-    call = {"operation": operation, "group": group.group_name, "members": members, "library": library}
-    call |= _origin(path, line, functions)
-    is_synchronous = call["via"].startswith(operation) if "tag" in arguments else not arguments.get("async_op")
-    call["blocks"] = is_synchronous
-    if operation.endswith("barrier"):
-        return call | {"gives_up": operation == "monitored_barrier" and 0 <= arguments["timeout"] <= _SHORT_TIMEOUT}
-    parts = arguments[parts_name][0] if parts_name and len(tensors) == 1 else []
-    if len({part.numel() for part in parts}) > 1:  # NCCL takes uneven ones, if all ranks know them
-        tensors = parts
-    call["dtype"] = str(tensors[0].dtype).removeprefix("torch.")
-    if operation == "all_to_all":
-        return call | _amounts(arguments, len(members))
-    call["shapes"] = [list(tensor.shape) for tensor in tensors]
-    for field, name in (("root", "root_rank"), ("peer", "dst"), ("peer", "src")):
-        if 0 <= arguments.get(name, -1) < len(members):
-            call[field] = members[arguments[name]]
-    if operator == "recv_any_source_" and len(members) == 2:
-        call["peer"] = members[1 - group.rank()]
-    if "reduce_op" in arguments:
-        call["reduction"] = private.reduction_of(arguments["reduce_op"]) if _TELLS_REDUCTIONS else _reduction_as_given()
-    if "tag" not in arguments or not is_nccl(library):
-        return call | {"tag": arguments.get("tag", 0)}
+    call = _with_origin(Call(operation, group.group_name, members, library), path, line, functions)
+    is_transfer = "tag" in arguments
+    # `isend` and `send` come to the same operator, so only the function that was called tells them apart.
+    call = call._replace(blocks=call.via.startswith(operation) if is_transfer else not arguments.get("async_op"))
+    if operation == "barrier":
+        return call
+    if operation == "monitored_barrier":
+        return call._replace(gives_up=0 <= arguments["timeout"] <= _SHORT_TIMEOUT)
+    call = _with_data(call, _OPERATORS[operator], arguments, tensors)
+    if not is_transfer:
+        return call
+    call = call._replace(peer=_peer_of(operator, arguments, group, members))
+    if not is_nccl(library):
+        return call._replace(tag=arguments["tag"])
     # NCCL matches by order alone. A call from C++ may be in a batch that we can't see.
-    is_batched = (
-        is_in_batch or "batch_isend_irecv" in functions or not any(map(_PLAIN_TRANSFERS.__contains__, functions))
+    is_from_python = any(function in _PLAIN_TRANSFERS for function in functions)
+    is_batched = is_in_batch or "batch_isend_irecv" in functions or not is_from_python
+    is_on_pair = not is_batched and private.has_pair_communicators(group, library)
+    return call._replace(is_batched=is_batched, is_on_pair=is_on_pair)
+
+
+def _with_data(call: Call, operator: _Operator, arguments: dict[str, Any], tensors: list[Any]) -> Call:
+    """Add what a call says about its data: the dtype, the amounts, the root and the reduction."""
+    if operator.parts and len(tensors) == 1:
+        parts = arguments[operator.parts][0]
+        if len({part.numel() for part in parts}) > 1:  # NCCL takes uneven ones, if all ranks know them
+            tensors = parts
+    dtype = str(tensors[0].dtype).removeprefix("torch.")
+    if call.operation == "all_to_all":
+        sends = _amounts(arguments, "input", len(call.members))
+        receives = _amounts(arguments, "output", len(call.members))
+        return call._replace(dtype=dtype, sends=sends, receives=receives)
+    return call._replace(
+        dtype=dtype,
+        shapes=[list(tensor.shape) for tensor in tensors],
+        root=_member_at(call.members, arguments.get("root_rank", -1)),
+        reduction=_reduction_of(arguments),
     )
-    return call | {
-        "is_batched": is_batched,
-        "is_on_pair": not is_batched and private.has_pair_communicators(group, library),
-    }
+
+
+def _peer_of(operator: str, arguments: dict[str, Any], group: Any, members: Sequence[int]) -> int | None:
+    """Return the other end of a send or a receive, if that is known."""
+    if operator == "recv_any_source_":
+        return members[1 - group.rank()] if len(members) == 2 else None
+    return _member_at(members, arguments["dst" if operator == "send" else "src"])
+
+
+def _member_at(members: Sequence[int], position: int) -> int | None:
+    """Return the rank in the default group of a group's member, or None if the group has no such member."""
+    return members[position] if 0 <= position < len(members) else None
+
+
+def _reduction_of(arguments: dict[str, Any]) -> str | None:
+    if "reduce_op" not in arguments:
+        return None
+    return private.reduction_of(arguments["reduce_op"]) if _TELLS_REDUCTIONS else _reduction_as_given()
 
 
 def _reduction_as_given() -> str | None:
-    """The argument of torch's Python function. None for a call from C++."""
+    """Return the reduction that was given to torch's Python function, or None for a call from C++."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_filename.endswith("distributed_c10d.py") and "op" in frame.f_locals:
             given = frame.f_locals["op"]
@@ -159,33 +214,40 @@ def _reduction_as_given() -> str | None:
     return None
 
 
-def _amounts(arguments: dict[str, Any], size: int) -> Json:
-    """How many elements go to, and come from, each member."""
-    amounts = {}
-    for field, side in (("sends", "input"), ("receives", "output")):
-        if side not in arguments:
-            amounts[field] = [tensor.numel() for tensor in arguments[f"{side}_tensors"]]
-            continue
-        tensor, rows = arguments[side], arguments[f"{side}_split_sizes"]
-        row = tensor.shape[1:].numel()
-        amounts[field] = [count * row for count in rows] or [tensor.numel() // size] * size
-    return amounts
+def _amounts(arguments: dict[str, Any], side: str, size: int) -> list[int]:
+    """Return how many elements the "input" or "output" of an all-to-all has for each member."""
+    if side not in arguments:
+        return [tensor.numel() for tensor in arguments[f"{side}_tensors"]]
+    tensor = arguments[side]
+    row_counts = arguments[f"{side}_split_sizes"]
+    if not row_counts:
+        return [tensor.numel() // size] * size
+    row_length = tensor.shape[1:].numel()
+    return [count * row_length for count in row_counts]
 
 
-def _origin(path: str, line: int, functions: list[str]) -> Json:
-    error, via = sys.exc_info()[1], next(reversed(functions), "")
-    is_main = threading.current_thread() is threading.main_thread()
-    return {"via": via, "path": path, "line": line, "is_main": is_main, "handling": error and describe_error(error)}
+def _with_origin(call: Call, path: str, line: int, functions: list[str]) -> Call:
+    """Add where a call comes from. `functions` are those of `torch.distributed` on the way, innermost first."""
+    error = sys.exc_info()[1]
+    return call._replace(
+        via=functions[-1] if functions else "",
+        path=path,
+        line=line,
+        is_main=threading.current_thread() is threading.main_thread(),
+        handling=None if error is None else describe_error(error),
+    )
 
 
 def _has_own_threads() -> bool:
-    """Libraries' threads in the background are daemons that run none of the project's code."""
+    """Say whether the project has other threads. Those of libraries are daemons that run none of its code."""
     for thread in threading.enumerate():
         if thread is threading.main_thread() or thread.name.startswith(("hwmatrix", "pytest_timeout")):
             continue
         if not thread.daemon or isinstance(thread, threading.Timer):
             return True
-        frame = sys._current_frames().get(thread.ident or 0)
-        if frame and not all(is_installed(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)):
+        innermost = sys._current_frames().get(thread.ident or 0)
+        if innermost is None:
+            continue
+        if not all(is_installed(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(innermost)):
             return True
     return False

@@ -1,6 +1,6 @@
-"""In a child that joins a process group: notes its collectives, and ends a deadlock.
+"""In a child that joins a process group: reports its collectives, and ends a deadlock.
 
-The test's own process is waiting for the launcher, so a rank that has fallen asleep reads the others' trails itself.
+The test's own process is waiting for the launcher, so it can't run the watcher. Each child runs it in a thread instead.
 """
 
 import collections
@@ -12,96 +12,150 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pytest_hwmatrix._ranks import protocol
+from pytest_hwmatrix._ranks.calls import Call
+from pytest_hwmatrix._ranks.event_log import EventWriter
+from pytest_hwmatrix._ranks.protocol import Event
 from pytest_hwmatrix._ranks.rank.observer import Observer
-from pytest_hwmatrix._ranks.results import TrailWriter, is_asleep_in_torch, trail_path
+from pytest_hwmatrix._ranks.stacks import is_asleep_in_torch
+from pytest_hwmatrix._ranks.watcher import Watcher, WatchOptions
 from pytest_hwmatrix._simulate.children import SCRIPT_NAMES
-from pytest_hwmatrix._simulate.children.jobs import Job
+from pytest_hwmatrix._simulate.children.jobs import LogLink
 from pytest_hwmatrix._torch import private
 
 _INTERVAL = 0.5
-#: How many groups this process has joined. A store may serve several in turn.
+#: How many groups each process has joined. A store may serve several in turn.
 _joined: collections.Counter[int] = collections.Counter()
 
 
 @functools.cache
 def _observer() -> Observer:
-    return Observer(0, 0)
+    return Observer()
 
 
 def join(folder: str, store: Any, rank: int, size: int) -> tuple[str, Callable[[bool], None]]:
-    """While the group's store is sure to be there. Returns the job's name, and what to call on leaving it."""
+    """Join the job of a new group, while its store is sure to be there. Return its name, and how to leave it."""
     _joined[os.getpid()] += 1
-    name = store.compare_set(f"hwmatrix/job/{_joined[os.getpid()]}", "", uuid.uuid4().hex).decode()
-    place = Path(folder, name)
-    place.mkdir(exist_ok=True)
-    member = _Member(place, rank, size)
-    _observer().move_to(rank, size, member.note)
+    key = f"hwmatrix/job/{_joined[os.getpid()]}"
+    name = store.compare_set(key, "", uuid.uuid4().hex).decode()
+    job_folder = Path(folder, name)
+    job_folder.mkdir(exist_ok=True)
+    member = _Member(job_folder, rank, size)
+    _observer().report_to(member.report, rank, size)
     threading.Thread(target=member.watch, name="hwmatrix-watchdog", daemon=True).start()
     return name, member.leave
 
 
 class _Member:
-    def __init__(self, folder: Path, rank: int, size: int) -> None:
-        self._folder, self._rank, self._size = folder, rank, size
-        self._trail = TrailWriter(trail_path(folder, rank))
-        self._trail.note("joined", os.getpid())
-        self._calls, self._has_left = 0, threading.Event()
+    """This process as a rank of one job."""
 
-    def note(self, kind: str, content: Any) -> None:
-        if kind == "call" and "dtype" in content:
-            device = "cpu" if content["library"] == "gloo" else f"cuda:{torch.cuda.current_device()}"
-            self._trail.note("device", device)
-        if kind == "call" and (script := _place_in_script()) not in (None, (content["path"], content["line"])):
-            content |= {"script": script}
-        self._calls += 1
-        self._trail.note(kind, content)
+    def __init__(self, folder: Path, rank: int, size: int) -> None:
+        self.folder = folder
+        self.rank = rank
+        self.size = size
+        self.events = EventWriter(folder, rank)
+        self.events.write(protocol.Joined(os.getpid()))
+        self._reports = 0
+        self._left = threading.Event()
+
+    @property
+    def is_gone(self) -> bool:
+        """Say whether this process has left the job, or the run has ended."""
+        return self._left.is_set() or not self.folder.is_dir()
+
+    def report(self, event: Event) -> None:
+        """Log one of the observer's events. A call also gets its device, and its place in the launched script."""
+        if isinstance(event, Call):
+            if event.dtype is not None:
+                device = "cpu" if event.library == "gloo" else f"cuda:{torch.cuda.current_device()}"
+                self.events.write(protocol.UsesDevice(device))
+            script = _place_in_script()
+            if script != (event.path, event.line):
+                event = event._replace(script=script)
+        self._reports += 1
+        self.events.write(event)
 
     def leave(self, has_failed: bool) -> None:
-        self._has_left.set()
+        self._left.set()
         if has_failed:
-            self._trail.note("phase", {"when": "call", "passed": False})
-        self._trail.note("exit")
+            self.events.write(protocol.PhaseEnded("call", passed=False))
+        self.events.write(protocol.Finished())
 
     def watch(self) -> None:
-        with contextlib.ExitStack() as opened:
-            job, was_asleep, calls, cpu_seconds = None, False, self._calls, time.process_time()
-            while not self._has_left.wait(_INTERVAL) and self._folder.is_dir():
-                share = (time.process_time() - cpu_seconds) / _INTERVAL
-                is_asleep = calls == self._calls and is_asleep_in_torch(_main_stack(), share)
-                if is_asleep or was_asleep:
-                    self._trail.note("asleep", is_asleep)
-                if is_asleep:
-                    job = job or opened.enter_context(contextlib.closing(Job(self._folder, self._size)))
-                    if self._ends_deadlock(job):
-                        return
-                was_asleep, calls, cpu_seconds = is_asleep, self._calls, time.process_time()
+        """Run the watcher, and abort the groups if it finds a disagreement.
 
-    def _ends_deadlock(self, job: Job) -> bool:
-        """Its collectives raise, since killing a pool's worker would make the pool wait for ever."""
-        job.read()
-        if (found := job.found or job.policy.disagreement()) is None:
-            return False
-        self._trail.note("disagreement", found)
-        private.abort_groups()
-        return True
+        That makes the collectives raise. Killing a pool's worker instead would make the pool wait for ever.
+        """
+        self.wait_until_asleep()
+        if self.is_gone:
+            return
+        with contextlib.closing(_OwnProcessLink(self)) as link:
+            result = Watcher(link, ["cpu"] * self.size, WatchOptions()).run()
+        if result.disagreement is not None and not self.is_gone:
+            private.abort_groups()
+
+    def wait_until_asleep(self) -> None:
+        """Wait until the main thread sleeps in torch, or is gone. A rank that is at work pays for no comparison."""
+        while not self.is_gone and not self.sleeps_through_interval():
+            pass
+
+    def sleeps_through_interval(self) -> bool:
+        """Wait a moment, and say whether the main thread has slept in torch all the while."""
+        reports = self._reports
+        cpu_seconds = time.process_time()
+        self._left.wait(_INTERVAL)
+        cpu_share = (time.process_time() - cpu_seconds) / _INTERVAL
+        return not self.is_gone and reports == self._reports and is_asleep_in_torch(_main_stack(), cpu_share)
+
+
+class _OwnProcessLink(LogLink):
+    """The link of a watcher whose own rank is the process in which it runs."""
+
+    def __init__(self, member: _Member) -> None:
+        super().__init__(member.folder, member.size)
+        self.own_ranks = [member.rank]
+        self._member = member
+
+    def wait(self, ranks: Sequence[int], seconds: float) -> None:
+        """Wait until this rank is asleep, however long that takes. Only then could it be in a deadlock."""
+        if not self._member.sleeps_through_interval():
+            self._member.events.write(protocol.Asleep(is_asleep=False))
+            self._member.wait_until_asleep()
+
+    def read(self, rank: int) -> list[Event]:
+        return [protocol.Finished()] if self._member.is_gone else super().read(rank)
+
+    def stacks(self, ranks: Sequence[int]) -> list[str]:
+        return [_main_stack() for _ in ranks]
+
+    def cpu_seconds(self, rank: int) -> float:
+        return time.process_time()
+
+    def publish(self, rank: int, event: Event) -> None:
+        self._member.events.write(event)
 
 
 def _place_in_script() -> tuple[str, int] | None:
+    """Return the path and the line at which the launched script is, if it is on the stack."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if str(frame.f_globals.get("__name__")).startswith("_pytest."):  # a fork has its test's frames
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("_pytest."):  # a fork has its test's frames
             break
-        if frame.f_globals.get("__name__") in SCRIPT_NAMES and os.path.isfile(frame.f_code.co_filename):
+        if module in SCRIPT_NAMES and os.path.isfile(frame.f_code.co_filename):
             return os.path.abspath(frame.f_code.co_filename), line
     return None
 
 
 def _main_stack() -> str:
-    """As faulthandler would write it."""
-    frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
-    return "\n".join(f'File "{each.f_code.co_filename}", line {line} in {each.f_code.co_name}' for each, line in frames)
+    """Return the main thread's stack, as faulthandler would write it."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    return "\n".join(
+        f'File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}'
+        for frame, line in traceback.walk_stack(innermost)
+    )

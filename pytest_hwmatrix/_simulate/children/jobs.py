@@ -1,62 +1,60 @@
-"""The trails of children that share a process group, put through the comparison that our own ranks get."""
+"""A job: children of a test that share a process group. The watcher of our own ranks reads their event logs too."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from psutil import pid_exists  # bound now, since a test may mock it
 
-from pytest_hwmatrix._ranks.calls import WAY_OUT
-from pytest_hwmatrix._ranks.results import Disagreement, TrailReader, trail_path
-from pytest_hwmatrix._ranks.stopping import StopPolicy
+from pytest_hwmatrix._ranks.event_log import EventReader
+from pytest_hwmatrix._ranks.links import Link
+from pytest_hwmatrix._ranks.protocol import Event, PhaseEnded
+from pytest_hwmatrix._ranks.results import Disagreement
+from pytest_hwmatrix._ranks.side_by_side import WAY_OUT
+from pytest_hwmatrix._ranks.watcher import Watcher, WatchOptions
 
-_ENDED = ("phase", {"when": "teardown", "passed": True})
+
+class LogLink(Link):
+    """The watcher's link to ranks that somebody else has started. It owns none of them, and only reads their logs."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._logs = [EventReader(folder, rank) for rank in range(size)]
+
+    def read(self, rank: int) -> list[Event]:
+        return self._logs[rank].new_events()
+
+    def close(self) -> None:
+        for log in self._logs:
+            log.close()
 
 
 class Job:
+    """A job as the test's own process sees it. That process is busy with the test, so it looks only between phases."""
+
     def __init__(self, folder: Path, size: int) -> None:
-        self._trails = [TrailReader(trail_path(folder, rank)) for rank in range(size)]
-        self._devices = ["cpu"] * size
-        self._exited: set[int] = set()
-        self._pids: dict[int, int] = {}
-        #: What a rank has found, which then stopped the others.
-        self.found: Disagreement | None = None
-        self.policy = StopPolicy(self._devices)
+        self._link = LogLink(folder, size)
+        self._watcher = Watcher(self._link, ["cpu"] * size, WatchOptions())
 
     @property
     def is_over(self) -> bool:
-        """A rank that was killed has noted nothing."""
-        return bool(self._pids) and not any(
-            pid_exists(pid) for rank, pid in self._pids.items() if rank not in self._exited
-        )
-
-    def read(self) -> None:
-        for rank, trail in enumerate(self._trails):
-            events = trail.read()
-            self._look_through(rank, events)
-            self.policy.take(rank, events)
-
-    def _look_through(self, rank: int, events: Sequence[Any]) -> None:
-        for kind, content in events:
-            if kind == "device":
-                self._devices[rank] = content
-            elif kind == "joined":
-                self._pids[rank] = content
-            elif kind == "exit":
-                self._exited.add(rank)
-            elif kind == "disagreement":
-                self.found = self.found or Disagreement(*content)
+        """Say whether all ranks that have joined are gone. One that was killed could not say so itself."""
+        joined = [rank for rank in self._watcher.ranks if rank.pid is not None]
+        pids_in_group = [rank.pid for rank in joined if not rank.finished]
+        return bool(joined) and not any(map(pid_exists, filter(None, pids_in_group)))
 
     def take_disagreement(self, *, has_failed: bool) -> Disagreement | None:
-        """A rank that just exits may be meant to, so that only explains a failure."""
-        self.read()
-        for rank in range(len(self._trails)):
-            self.policy.take(rank, [_ENDED] if has_failed and rank in self._exited else [], is_last=True)
-        found, self.found = self.found or self.policy.disagreement(is_last=True), None
-        if found is not None:  # a pool may go on to serve other tests
-            self.policy = StopPolicy(self._devices)
-        return found and found._replace(text=found.text.removesuffix(f"\n{WAY_OUT}"))
+        """Return how the ranks' calls disagree, once.
+
+        A rank may be meant to exit without making a call, so that counts only to explain a test that `has_failed`.
+        """
+        self._watcher.read(is_last=True)
+        if has_failed:
+            for rank in self._watcher.ranks:
+                if rank.finished:
+                    self._watcher.handle(rank, [PhaseEnded("teardown", passed=True)], is_last=True)
+        disagreement = self._watcher.disagreement(is_last=True)
+        if disagreement is None:
+            return None
+        self._watcher.forget_calls()  # a pool may go on to serve other tests
+        return disagreement._replace(text=disagreement.text.removesuffix(f"\n{WAY_OUT}"))
 
     def close(self) -> None:
-        for trail in self._trails:
-            trail.close()
+        self._link.close()
