@@ -164,3 +164,21 @@ def test_an_xfail_excuses_no_error_of_a_wider_fixture(project):
     for run in runs:
         assert run.status == 1, run
         assert "could not clean up" in run.stdout
+
+
+def test_a_test_runs_on_more_devices_than_one_machine_has(project, machine):
+    project.on(machine.vendor("npu", count=1)).write(
+        "test_it.py",
+        """
+        import pytest, torch
+        @pytest.mark.requires_backend("npu")
+        @pytest.mark.hw_distributed([2, "all"])
+        def test_sum(hw_rank):
+            total = torch.ones(1, device=hw_rank.device)
+            torch.distributed.all_reduce(total)
+            assert total.item() == 2
+            assert hw_rank.device == "npu:0"
+        """,
+    )
+    for run in torchrun(project, lambda node: project.pytest_command()):
+        assert "2 passed" in run.stdout, run
