@@ -207,20 +207,6 @@ def run_phases(item: pytest.Item, keep: pytest.Item | pytest.Collector | None) -
     _private("_pytest.runner.runtestprotocol")(item, log=False, nextitem=keep)
 
 
-@contextlib.contextmanager
-def leaving_no_trace(item: pytest.Item) -> Iterator[None]:
-    """Undo what phases add to an item, for those that are run once in earnest and then replayed on it."""
-    sections = list(_attribute(item, "_report_sections"))
-    properties = list(item.user_properties)
-    # Without this count, pytest-rerunfailures leaves fixtures alone, and acts only on the replay.
-    count = vars(item).pop("execution_count", None)
-    yield
-    item._report_sections[:] = sections
-    item.user_properties[:] = properties
-    if count is not None:
-        vars(item)["execution_count"] = count
-
-
 def ignore_skips_of_setup_hooks(config: pytest.Config) -> None:
     """Ignore the skips of hooks that come before a test's own setup. Skips by marks and by fixtures stay."""
     in_order = reversed(config.hook.pytest_runtest_setup.get_hookimpls())

@@ -17,6 +17,14 @@ if TYPE_CHECKING:
         def running_case(self, asker: str, reads: str = ...) -> Case: ...
         def give_back_memory(self) -> None: ...
 
+    class RankJob(Protocol):
+        """What the hooks need of `_ranks.protocol.RankJob`."""
+
+        @property
+        def inventory(self) -> dict[str, Any]: ...
+        @property
+        def masked_inventory(self) -> dict[str, Any] | None: ...
+
     class Runtime(Protocol):
         """What fixtures and ranks need of `Assembly`, which lies in a higher layer."""
 
@@ -34,8 +42,8 @@ class Running(NamedTuple):
 
 #: Loads the plugin and detects the machine, the first time that it is called.
 ACTIVATE = pytest.StashKey[Callable[[], "Runtime"]]()
-#: In a rank, what the parent has sent: the inventory, and the rank's place.
-RANK_JOB = pytest.StashKey[dict[str, Any]]()
+#: In a rank, the job that its owner has sent.
+RANK_JOB = pytest.StashKey["RankJob"]()
 #: Set while a test runs.
 RUNNING = pytest.StashKey[Running]()
 #: On an item: pytest-timeout's settings while its timer runs, and otherwise None.

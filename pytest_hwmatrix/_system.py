@@ -239,16 +239,6 @@ def dump_stacks_on_signal(descriptor: int) -> None:
         faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
 
 
-def signal_main_thread(ident: int, number: int) -> None:
-    """Deliver a signal to the main thread, whose id is `ident`."""
-    if sys.platform == "win32":
-        import _thread
-
-        _thread.interrupt_main(signal.Signals(number))
-    else:
-        signal.pthread_kill(ident, number)  # unlike interrupt_main, this ends a sleep
-
-
 # Descendants
 
 _PR_SET_PDEATHSIG = 1

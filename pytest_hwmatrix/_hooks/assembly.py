@@ -135,7 +135,7 @@ def _has_cases(session: pytest.Session) -> bool:
 def find_inventory(config: pytest.Config, settings: Settings, *, refresh: bool = False) -> Detected:
     """Return the machine that the run is about: that of a rank's owner, that of a plan, or this one."""
     if RANK_JOB in config.stash:
-        return Detected(decode(Inventory, config.stash[RANK_JOB]["inventory"]))
+        return Detected(decode(Inventory, config.stash[RANK_JOB].inventory))
     if settings.plan is not None:
         from pytest_hwmatrix._select.machines import load_machine
 
@@ -152,7 +152,7 @@ def _new_context(config: pytest.Config, settings: Settings, worker: Worker | Non
         # Otherwise one vendor's broken package would fail `import torch` for every backend.
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     in_rank = RANK_JOB in config.stash
-    masked = config.stash.get(RANK_JOB, {}).get("masked_inventory")
+    masked = config.stash[RANK_JOB].masked_inventory if in_rank else None
 
     def running_item() -> pytest.Item | None:
         running = config.stash.get(RUNNING, None)

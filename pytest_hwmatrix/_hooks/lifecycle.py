@@ -123,7 +123,7 @@ class Lifecycle:
         return torchrun_ranks(self._context)
 
     def _ranks_hold_devices(self) -> bool:
-        return self._rank_pool is not None and self._rank_pool.hold_devices
+        return self._rank_pool is not None and self._rank_pool.holds_devices
 
     @property
     def has_lost_a_context(self) -> bool:
@@ -140,13 +140,17 @@ class Lifecycle:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logstart(self) -> None:
-        """Under torchrun, run a distributed test now. Its phases then replay what all ranks agree on."""
+        """Under torchrun, fail a distributed test at once if some of the job's processes can't run it."""
         if self._context.torchrun is None:
             return
         if self._placement.of(self._context.running_case) is Place.TORCHRUN_RANKS:
-            item, nextitem = self._context.config.stash[RUNNING]
-            replay = self._torchrun_ranks().run(item, nextitem)
+            item = self._context.config.stash[RUNNING].item
+            replay = self._torchrun_ranks().begin(item)
             self._attempt = Attempt(item, replay)
+
+    def _is_on_torchrun_ranks(self, case: Case | None) -> bool:
+        """Tell whether a test goes to this process's rank of the torchrun job. The smoke test starts its own."""
+        return case is not None and not case.is_smoke and self._placement.of(case) is Place.TORCHRUN_RANKS
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -181,8 +185,8 @@ class Lifecycle:
         pytest calls an item's `setup` after all hooks, so a test that one of them skips waits for no card.
         """
         item = attempt.item
-        runs_here = attempt.replay is None and self._placement.of(attempt.case) is not Place.OWN_RANKS
-        if runs_here:
+        has_ranks = self._placement.of(attempt.case) is Place.OWN_RANKS or self._is_on_torchrun_ranks(attempt.case)
+        if attempt.replay is None and not has_ranks:
             attempt.replace_methods(
                 setup=functools.partial(self._set_up_here, attempt, item.setup),
                 teardown=functools.partial(self._tear_down_here, attempt, item.teardown),
@@ -342,7 +346,7 @@ class Lifecycle:
     # Run elsewhere
 
     def _set_up_elsewhere(self, attempt: Attempt) -> None:
-        """Run the whole test on our own ranks, unless torchrun's have run it. Then replay its setup."""
+        """Run the whole test on ranks, unless its result is already known. Then replay its setup."""
         if attempt.replay is None and attempt.case is not None:
             reason = unittest_skip(attempt.item)
             if reason is not None:
@@ -350,7 +354,8 @@ class Lifecycle:
             self._lease_and_check(attempt)
             self.give_back_memory()  # a wider fixture may have gone since the last device test
             item, nextitem = self._context.config.stash[RUNNING]
-            attempt.replay = self._start_rank_pool().run(item, nextitem)
+            ranks = self._torchrun_ranks() if self._is_on_torchrun_ranks(attempt.case) else self._start_rank_pool()
+            attempt.replay = ranks.run(item, nextitem)
         self._replay(attempt, "setup")
 
     def _replay(self, attempt: Attempt, when: Any) -> None:
@@ -364,6 +369,9 @@ class Lifecycle:
     def decide_outcome(self, report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         """Fail an aborted test whatever its xfail marks say, and give one that ran elsewhere its ranks' outcome."""
         attempt = self._attempt_of(item)
+        if call.when == "setup" and attempt.replay is None and self._is_on_torchrun_ranks(attempt.case):
+            # Its setup has ended before it went to its rank, and the job's other processes must not wait for that.
+            attempt.replay = self._torchrun_ranks().stay_away(item, report)
         if call.excinfo is not None and was_aborted(call.excinfo.value):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
@@ -433,6 +441,8 @@ class Lifecycle:
         if attempt.watch is not None and attempt.case is not None:
             self._leave_devices(attempt.watch, attempt.case)
         errors = self._dismiss_idle_ranks(attempt, nextitem)
+        if self._is_on_torchrun_ranks(attempt.case):
+            errors += self._torchrun_ranks().finish(attempt.item, nextitem, attempt.details)
         if not self._ranks_hold_devices():
             self._leases.release(following=case_of(nextitem))
         if errors:

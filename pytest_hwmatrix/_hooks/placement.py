@@ -14,7 +14,7 @@ class Place(enum.Enum):
     HERE = enum.auto()
     #: In processes that we start: the ranks of a distributed test, or a single one.
     OWN_RANKS = enum.auto()
-    #: In the ranks of the torchrun job to which this process belongs.
+    #: In the ranks of a torchrun job, of which each of its pytest processes owns one.
     TORCHRUN_RANKS = enum.auto()
 
 

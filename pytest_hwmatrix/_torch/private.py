@@ -6,12 +6,11 @@ import functools
 import gc
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
-from pytest_hwmatrix._model.backends import is_nccl
 from pytest_hwmatrix._model.errors import private_attribute
 from pytest_hwmatrix._model.inventory import is_older
 
@@ -196,31 +195,6 @@ def reduction_of(boxed: Any) -> str:
     """Return the name, such as "SUM", of a reduction that the dispatcher has handed to a kernel."""
     number = _private("op", boxed)()
     return str(torch.distributed.ReduceOp.RedOpType(number).name)
-
-
-@contextlib.contextmanager
-def group_timeout(group: Any, collective: str, seconds: float) -> Iterator[None]:
-    """Give a group of gloo's or NCCL's another timeout during the block.
-
-    Other libraries keep the timeout with which their group was made.
-    """
-    if collective != "gloo" and not is_nccl(collective):
-        yield
-        return
-    libraries = _backends_of(group)
-
-    def set_on_each(timeout: datetime.timedelta) -> None:
-        for library in libraries:
-            _private("_set_default_timeout", library)(timeout)
-
-    set_timeout = getattr(group, "set_timeout", set_on_each)  # torch 2.8 lacks it
-    earlier = _private("options._timeout", libraries[0])
-    set_timeout(datetime.timedelta(seconds=seconds))
-    try:
-        yield
-    finally:
-        if torch.distributed.is_initialized() and torch.distributed.group.WORLD is group:
-            set_timeout(earlier)
 
 
 def set_global_precision(precision: str) -> None:

@@ -10,7 +10,7 @@ from pytest_hwmatrix._process.child import Child
 
 OWNER = """
 import os, time
-from pytest_hwmatrix._ranks.results import main_thread
+from pytest_hwmatrix._ranks.stacks import main_thread
 from pytest_hwmatrix._process.child import Child, dump_stacks, wait_for_any
 
 child = Child("job:main", None, os.environ, spawn=True)

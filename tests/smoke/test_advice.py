@@ -13,7 +13,8 @@ from pytest_hwmatrix._process.environment import rank_variables
 from pytest_hwmatrix._report.hardware import header_lines
 from pytest_hwmatrix._select.verdict import judge
 from pytest_hwmatrix._smoke.outcome import SmokeRank
-from pytest_hwmatrix._smoke.trials import Trial, TrialResult, conclude
+from pytest_hwmatrix._smoke.trial_ranks import Trial, TrialResult
+from pytest_hwmatrix._smoke.trials import conclude
 
 H100, T4 = real("h100x8"), real("t4")
 SEGMENT = "misc/shmutils.cc:129 NCCL WARN Error while {} shared memory segment /dev/shm/nccl-x (size 9), error: {}"

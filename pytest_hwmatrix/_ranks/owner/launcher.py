@@ -82,7 +82,9 @@ class RankLauncher:
         """Start the template ahead of time, if ranks are likely to fork from it."""
         if self._config.option.collectonly or self._settings.plan:
             return
-        unforkable = [spec.module for name, spec in BACKENDS.items() if spec.module and not real_vendor_of(name).is_fork_safe()]
+        unforkable = [
+            spec.module for name, spec in BACKENDS.items() if spec.module and not real_vendor_of(name).is_fork_safe()
+        ]
         if not any(map(is_installed, unforkable)):
             self._start_template()
 

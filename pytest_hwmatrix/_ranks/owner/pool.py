@@ -78,7 +78,7 @@ class RankPool:
         return result
 
     @property
-    def hold_devices(self) -> bool:
+    def holds_devices(self) -> bool:
         """Say whether some team still needs the lease on its cards."""
         return any(map(self._needs_its_lease, self._teams))
 
