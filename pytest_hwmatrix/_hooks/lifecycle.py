@@ -16,7 +16,7 @@ from pytest_hwmatrix._hooks.cases import Cases
 from pytest_hwmatrix._hooks.device_watch import DeviceWatch
 from pytest_hwmatrix._hooks.leases import Leases, timer_stopped
 from pytest_hwmatrix._hooks.memory_ledger import FixtureMemory, clear_frames
-from pytest_hwmatrix._hooks.placement import Place, Placement
+from pytest_hwmatrix._hooks.places import Place, Places
 from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.usage import is_test_case, unittest_skip
 from pytest_hwmatrix._model.details import Details
@@ -77,7 +77,7 @@ class Lifecycle:
         self._cases = cases
         self._rebuilding = rebuilding
         self._simulation = simulation
-        self._placement = Placement(context)
+        self._places = Places(context)
         self._leases = Leases(context)
         self._cards = CardCheck(context, cases, self._leases, self._ranks_hold_devices)
         self._rank_pool: RankPool | None = None
@@ -99,9 +99,9 @@ class Lifecycle:
         """Prepare for all the tests that may run. Return the pool of ranks, if any of them needs one."""
         by_identity = {id(case): case for case in map(case_of, items) if case is not None}
         cases = list(by_identity.values())
-        self._placement.expect(cases)
+        self._places.expect(cases)
         self._leases.expect(cases)
-        places = {self._placement.of(case) for case in cases}
+        places = {self._places.of(case) for case in cases}
         if Place.TORCHRUN_RANKS in places:
             self._torchrun_ranks().agree_on_order(items)
         return self._start_rank_pool() if Place.OWN_RANKS in places else None
@@ -128,14 +128,14 @@ class Lifecycle:
     @property
     def has_lost_a_context(self) -> bool:
         """Whether a test has killed a device's context in this process."""
-        return self._placement.has_lost_a_context
+        return self._places.has_lost_a_context
 
     # Place
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
         """Keep pytest-timeout from timing a test on ranks. Their watcher does that, and can tell which is stuck."""
-        runs_here = self._placement.of(case_of(item)) is Place.HERE
+        runs_here = self._places.of(case_of(item)) is Place.HERE
         return None if runs_here else True
 
     @pytest.hookimpl(trylast=True)
@@ -143,14 +143,14 @@ class Lifecycle:
         """Under torchrun, fail a distributed test at once if some of the job's processes can't run it."""
         if self._context.torchrun is None:
             return
-        if self._placement.of(self._context.running_case) is Place.TORCHRUN_RANKS:
+        if self._places.of(self._context.running_case) is Place.TORCHRUN_RANKS:
             item = self._context.config.stash[RUNNING].item
             replay = self._torchrun_ranks().begin(item)
             self._attempt = Attempt(item, replay)
 
     def _is_on_torchrun_ranks(self, case: Case | None) -> bool:
         """Tell whether a test goes to this process's rank of the torchrun job. The smoke test starts its own."""
-        return case is not None and not case.is_smoke and self._placement.of(case) is Place.TORCHRUN_RANKS
+        return case is not None and not case.is_smoke and self._places.of(case) is Place.TORCHRUN_RANKS
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -185,7 +185,7 @@ class Lifecycle:
         pytest calls an item's `setup` after all hooks, so a test that one of them skips waits for no card.
         """
         item = attempt.item
-        has_ranks = self._placement.of(attempt.case) is Place.OWN_RANKS or self._is_on_torchrun_ranks(attempt.case)
+        has_ranks = self._places.of(attempt.case) is Place.OWN_RANKS or self._is_on_torchrun_ranks(attempt.case)
         if attempt.replay is None and not has_ranks:
             attempt.replace_methods(
                 setup=functools.partial(self._set_up_here, attempt, item.setup),
@@ -296,7 +296,7 @@ class Lifecycle:
         self._placed_late.add(getattr(attempt.item, "cls", object))
         case = self.assign(attempt.item)
         attempt.case = case
-        if self._placement.of(case) is Place.OWN_RANKS:
+        if self._places.of(case) is Place.OWN_RANKS:
             abort_test(
                 f"needs {case.backend}, which this process can't use, and asked for it too late to get another. "
                 "Call current_device() in one of the class's own methods, so that this is known at collection."
@@ -451,7 +451,7 @@ class Lifecycle:
     def _leave_devices(self, watch: DeviceWatch, case: Case) -> None:
         self._leases.keep_if_owned(watch.backend)
         if watch.fatal_error is not None:
-            self._placement.give_up_on(watch.backend)
+            self._places.give_up_on(watch.backend)
         elif watch.memory.may_have_freed and not case.is_distributed:  # ranks keep their cards
             self.give_back_memory()
 
@@ -459,7 +459,7 @@ class Lifecycle:
         """End the ranks that the next test won't use, and return the errors of their cleaning up."""
         if self._rank_pool is None:
             return []
-        is_next_on_ranks = self._placement.of(case_of(nextitem)) is Place.OWN_RANKS
+        is_next_on_ranks = self._places.of(case_of(nextitem)) is Place.OWN_RANKS
 
         def may_keep_their_cards() -> bool:
             return is_next_on_ranks and not self._leases.is_contended()

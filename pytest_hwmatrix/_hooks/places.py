@@ -18,7 +18,7 @@ class Place(enum.Enum):
     TORCHRUN_RANKS = enum.auto()
 
 
-class Placement:
+class Places:
     """The place of each test, which depends on the backends that this process can use."""
 
     def __init__(self, context: Context) -> None:
