@@ -1,4 +1,7 @@
-"""The pytest entry point. Every pytest run in the environment loads it, so it only wires things up."""
+"""The pytest entry point. Every pytest run in the environment loads it, so it only wires things up.
+
+Read on in `_hooks/gate.py`, which has the hooks that follow `pytest_configure`.
+"""
 
 from collections.abc import Generator
 
@@ -6,7 +9,7 @@ import pytest
 
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._hooks import fixtures, old_reports, options
-from pytest_hwmatrix._hooks.gate import EarlySession, Gate, announce, start_blanking
+from pytest_hwmatrix._hooks.gate import EarlySession, Gate, answer_api_with, start_blanking
 from pytest_hwmatrix._hooks.usage import SIGNATURE
 from pytest_hwmatrix._names import MARKERS
 
@@ -24,7 +27,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     old_reports.discard(early_config, early_config.known_args_namespace)
     start_blanking(early_config, early_config.known_args_namespace)  # a conftest file may remove a variable
     options.start_simulation_early(early_config)
-    announce(early_config, EarlySession(early_config))
+    answer_api_with(early_config, EarlySession(early_config))
     return (yield)
 
 
@@ -39,4 +42,4 @@ def pytest_configure(config: pytest.Config) -> None:
 
     gate = Gate(config, settings)
     config.pluginmanager.register(gate, "hwmatrix-gate")
-    announce(config, gate)
+    answer_api_with(config, gate)

@@ -102,10 +102,11 @@ class Assembly:
         return (yield)
 
     def _prepare_to_run(self, session: pytest.Session) -> None:
+        """Register the parts that act while tests run. If all tests are plain, there is no `Lifecycle` among them."""
         if self.is_halted:
             session.items.clear()
         if _has_cases(session):  # a known crash may just have given a plain test its case
-            rank_pool = self.start_lifecycle().expect(session.items)
+            rank_pool = self.start_lifecycle().prepare_for(session.items)
             self._register(rank_pool)
         self._judge.known_failures = self._known_failures
         # Only now, so that the judge lies outside the wrappers of all conftest files.

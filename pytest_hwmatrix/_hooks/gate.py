@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from pytest_hwmatrix._model.inventory import Inventory
 
 
-def announce(config: pytest.Config, session: _api.Session) -> None:
-    """Have this session answer `detect()` and `current_device()` until pytest ends."""
+def answer_api_with(config: pytest.Config, session: _api.Session) -> None:
+    """Have this object answer the public `detect()` and `current_device()` until pytest ends."""
     _api.sessions.append(session)
     config.add_cleanup(lambda: _api.sessions.remove(session))
 
@@ -154,6 +154,7 @@ class Gate:
     # A wrapper, to see the markers that other plugins add and the tests that they deselect.
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Generator[None]:
+        """Give the tests their cases. The next step is `Assembly.pytest_collection_finish`."""
         collected = list(items)
         yield
         with options.usage_errors():
@@ -164,6 +165,7 @@ class Gate:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
+        """Note which test is running. If it has a case, `Lifecycle.pytest_runtest_setup` is the next step."""
         self._config.stash[RUNNING] = Running(item, nextitem)
         try:
             return (yield)

@@ -45,6 +45,7 @@ class Judge:
         """Judge a report, once pytest's xfail marks and other plugins have had their say.
 
         This wrapper is the outermost, so that nothing judges an aborted test or the ranks' outcome a second time.
+        pytest then hands the report to `Reporter.pytest_runtest_logreport`.
         """
         report = yield
 

@@ -1,7 +1,11 @@
-"""One test's way, from top to bottom: place it, lease its cards, run it here or elsewhere, report it, release.
+"""The way of a test that has a case: place it, lease its cards, run it here or elsewhere, report it, release.
+
+"Here" is this process, and "elsewhere" is on ranks. `Lifecycle._take_over` chooses, and pytest then calls either
+`_set_up_here` or `_set_up_elsewhere` as the item's `setup`.
 
 A test that runs elsewhere still goes through pytest's phases here, which replay the ranks' result. So skip marks,
-reruns, capture and every reporting plugin work as they do for any other test.
+reruns, capture and every reporting plugin work as they do for any other test. Each rank has a `Lifecycle` too, for
+which the same test runs here.
 """
 
 import functools
@@ -95,7 +99,7 @@ class Lifecycle:
         self._cards.check_ahead(items)
         return self._cards.inventory
 
-    def expect(self, items: list[pytest.Item]) -> "RankPool | None":
+    def prepare_for(self, items: list[pytest.Item]) -> "RankPool | None":
         """Prepare for all the tests that may run. Return the pool of ranks, if any of them needs one."""
         by_identity = {id(case): case for case in map(case_of, items) if case is not None}
         cases = list(by_identity.values())
@@ -346,7 +350,10 @@ class Lifecycle:
     # Run elsewhere
 
     def _set_up_elsewhere(self, attempt: Attempt) -> None:
-        """Run the whole test on ranks, unless its result is already known. Then replay its setup."""
+        """Run all three phases on ranks, unless the result is already known. Then replay the setup.
+
+        The next step is `RankPool.run`, or `TorchrunRanks.run` if torchrun has started pytest itself.
+        """
         if attempt.replay is None and attempt.case is not None:
             reason = unittest_skip(attempt.item)
             if reason is not None:
@@ -359,6 +366,7 @@ class Lifecycle:
         self._replay(attempt, "setup")
 
     def _replay(self, attempt: Attempt, when: Any) -> None:
+        """Stand in for one of the item's phases. There is no result if the setup ended before it reached the ranks."""
         if attempt.replay is not None:
             attempt.replay.perform(when, attempt.details)
         elif when == "call":

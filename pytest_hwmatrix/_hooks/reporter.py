@@ -122,7 +122,7 @@ class Reporter:
             self._reports.take_manifest()
 
     def take_findings(self, findings: Json) -> None:
-        """Take the notices of collection, and what it has found of the known-failures file."""
+        """Take the notices of collection, and its account of the known-failures file. Neither fails a test."""
         self._recorder.notices |= dict.fromkeys(findings["notices"])
         self._known = findings["known"]
 
@@ -158,6 +158,7 @@ class Reporter:
             self._reports.take_start(nodeid)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Give a judged report to the recorder, which makes one result of a test's reports after its teardown."""
         self._recorder.take(report)
         if self._snapshots is not None:
             self._snapshots.take(report)

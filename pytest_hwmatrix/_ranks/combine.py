@@ -1,4 +1,4 @@
-"""Makes one verdict of the results of all ranks, led by the rank at fault. It is a pure function."""
+"""Makes one result of the results of all ranks, led by the rank at fault. It is a pure function."""
 
 import dataclasses
 import itertools
@@ -41,7 +41,7 @@ def combine(
 
 
 class _Body(NamedTuple):
-    """The verdict on a test's setup and call."""
+    """The outcome of a test's setup and call."""
 
     #: None if both have passed on every rank.
     outcome: Phase | None

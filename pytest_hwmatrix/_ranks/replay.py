@@ -49,7 +49,10 @@ class Replay:
             raise self._raised
 
     def apply_to(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        """Make a report say what the ranks have said, unless something in this process has failed by itself."""
+        """Make a report say what the ranks have said, unless something in this process has failed by itself.
+
+        pytest has made the report from what `perform` raised, which has none of the ranks' tracebacks or durations.
+        """
         error = call.excinfo.value if call.excinfo else None
         if error is not None and error is not self._raised and not isinstance(error, pytest.skip.Exception):
             return

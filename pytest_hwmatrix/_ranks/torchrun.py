@@ -71,7 +71,7 @@ class TorchrunRanks:
         self._team: Team | None = None
         #: What closing a team has left for the running test's teardown.
         self._teardown_errors: list[str] = []
-        self._findings = Details()
+        self._closing_details = Details()
         context.config.add_cleanup(self._leave)
 
     def agree_on_order(self, items: list[pytest.Item]) -> None:
@@ -152,8 +152,8 @@ class TorchrunRanks:
             self._teardown_errors += self._team.tear_down_for(nextitem)
         else:
             self._close_team()
-        details.add(self._findings)
-        self._findings = Details()
+        details.add(self._closing_details)
+        self._closing_details = Details()
         answers = self.exchange.gather(f"{topic}/teardown", self._teardown_errors, self._patience)
         self._teardown_errors = []
         return [error for errors in answers for error in errors or ()]
@@ -191,7 +191,7 @@ class TorchrunRanks:
         self._team = None
         if team is not None:
             self._teardown_errors += team.close(quickly=quickly)
-            self._findings.add(team.findings)
+            self._closing_details.add(team.closing_details)
 
     def _leave(self) -> None:
         self._close_team(quickly=True)

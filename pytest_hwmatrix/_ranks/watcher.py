@@ -68,7 +68,10 @@ class _CpuSample(NamedTuple):
 
 
 class Watcher:
-    """Watches the ranks of one test. It follows the events of all, but waits for and inspects only its link's own."""
+    """Watches the ranks of one test. It follows the events of all, but waits for and inspects only its link's own.
+
+    A caller that can't wait, as `Job` in `_simulate/children/jobs.py`, calls `read` and `disagreement` and not `run`.
+    """
 
     def __init__(
         self, link: Link, devices: Sequence[str], options: WatchOptions, terminal: Terminal | None = None
@@ -164,6 +167,7 @@ class Watcher:
     # Events
 
     def _wait(self, seconds: float) -> None:
+        """Wait for the running ranks, and then handle the new events."""
         self._link.wait([rank.rank for rank in self._running()], seconds)
         self.read()
 

@@ -128,7 +128,10 @@ def _reject_clashes(request: str, simulation: Simulation) -> None:
 
 
 def _write_site(simulation: Simulation, folder: Path) -> None:
-    """Fill the folder that each process of the run has on its path."""
+    """Fill the folder that each process of the run has on its path.
+
+    Through it, a new interpreter calls `bootstrap.start`, and importing torch calls `bootstrap.autoload`.
+    """
     metadata = "hwmatrix_simulated_device-1.dist-info"
     (folder / metadata).mkdir()
     texts = {

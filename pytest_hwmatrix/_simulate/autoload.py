@@ -19,7 +19,7 @@ def autoload() -> None:
     if not backend:
         return
     if backend == "cpu":  # there is no device to install, but a child's process groups are still followed
-        in_child.with_device(lambda flag: None)
+        in_child.follow_torch(lambda flag: None)
         return
     simulation = active_simulation()
     if simulation.needs_shim:
@@ -38,6 +38,7 @@ def install(simulation: Simulation) -> None:
         from pytest_hwmatrix._simulate.device.built_in.install import register
     else:
         from pytest_hwmatrix._simulate.device.extension.install import register
+    # Either `register` also calls `in_child.follow_torch`, through which a child's collectives are reported.
     key, kept = register(simulation)
     _installed[simulation.backend] = [*kept, *substitutes.register(key)]
     storages.patch_storages(simulation.device_type)

@@ -42,9 +42,9 @@ class Follower:
         """Start a new record. What was logged on import, or for an earlier test's fixture, is not this test's."""
         if getpid() != self._pid:
             in_child.stop_being_a_child()
-        self.read(has_failed=False)
+        self.take_disagreement(has_failed=False)  # it is dropped, since it is not this test's
         self._is_used[0] = 0
-        self.end_test()
+        self.end_test()  # this makes the new record
 
     def end_test(self) -> None:
         """Drop the test's record, and forget the children and the jobs that have ended."""
@@ -69,8 +69,8 @@ class Follower:
             self.read_log()
             self._copies.remove(copy)
 
-    def read(self, *, has_failed: bool) -> Disagreement | None:
-        """Bring the record up to date. Return how the children's collectives disagree, if they do."""
+    def take_disagreement(self, *, has_failed: bool) -> Disagreement | None:
+        """Bring the record up to date, and return how the children's collectives disagree, once."""
         self.read_log()
         disagreements = [job.take_disagreement(has_failed=has_failed) for job in self._jobs.values()]
         return next(filter(None, disagreements), None)

@@ -1,7 +1,10 @@
-"""Under `--hw-simulate`: what the simulation adds to a test's verdict.
+"""Under `--hw-simulate`: what the simulation adds to a test's outcome.
 
 A test that a limit ends is skipped, and so is one that passes after one. A race, a device-side assert, or children
 whose collectives disagree, fail it.
+
+Each phase is looked at twice. `_raise_findings` fails it as it ends. Once pytest has made its report, `apply_log`
+turns a limit into a skip, and gives a failure the place and the reason that it had in a child.
 """
 
 import os
@@ -40,8 +43,8 @@ class SimulatedRun:
     """The plugin that reads the simulation's log after each phase of a test. `Judge` calls its `apply_log`."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._children = Follower()
-        config.add_cleanup(self._children.close)
+        self._follower = Follower()
+        config.add_cleanup(self._follower.close)
         self._has_only_a_cpu = os.environ.get(SIMULATION_VARIABLE) == "cpu"
         #: All the limits that the running test has met, in order.
         self._limits: dict[str, None] = {}
@@ -55,7 +58,7 @@ class SimulatedRun:
 
     def have_children_used_a_device(self) -> bool:
         """Tell whether a process that the running test has started has allocated on a simulated device."""
-        return self._children.has_used_a_device()
+        return self._follower.has_used_a_device()
 
     def has_met_a_limit(self, item: pytest.Item) -> bool:
         """Tell whether the running test has met a limit, so that it is skipped if it passes."""
@@ -63,7 +66,7 @@ class SimulatedRun:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_begins(self) -> Generator[None]:
-        self._children.begin_test()
+        self._follower.begin_test()
         self._limits = {}
         if LOG.shim is not None:
             LOG.shim.begin_test()
@@ -90,7 +93,7 @@ class SimulatedRun:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
         if fixturedef.scope == "function":
             return (yield)
-        with self._children.copying() as record:
+        with self._follower.copying() as record:
             self._fixtures[fixturedef] = record
             return (yield)
 
@@ -109,15 +112,18 @@ class SimulatedRun:
         self._raise_findings(None, is_setup=is_setup)
 
     def _raise_findings(self, error: BaseException | None, *, is_setup: bool) -> None:
-        """Fail a phase for what it has found, caught or not. After an assert, the next gets a new context."""
+        """Fail a phase for a finding or for its children's disagreement, even if the test has caught the error.
+
+        `error` is what the phase itself has raised. After a device-side assert, the next phase gets a new context.
+        """
         __tracebackhide__ = False  # or pytest would say that all frames are hidden
-        lost_by = None if LOG.shim is None else LOG.shim.finish_work()
-        self._disagreement = self._children.read(has_failed=error is not None)
-        self._findings = self._children.record.take_races()
-        if lost_by is not None:
-            self._findings.append(Finding(lost_by, _LOST.format(lost_by)))
+        failed_assert = None if LOG.shim is None else LOG.shim.finish_work()
+        self._disagreement = self._follower.take_disagreement(has_failed=error is not None)
+        self._findings = self._follower.record.take_races()
+        if failed_assert is not None:
+            self._findings.append(Finding(failed_assert, _LOST.format(failed_assert)))
         if not is_setup:  # a fixture's child may still wait while the test runs
-            self._findings += self._children.record.take_unseen_asserts()
+            self._findings += self._follower.record.take_unseen_asserts()
         if self._disagreement is not None:
             pytest.fail(f"Among the processes that it started, {self._disagreement.text}\n{_IF_MEANT}", pytrace=False)
         if not self._findings:
@@ -129,13 +135,14 @@ class SimulatedRun:
     def apply_log(self, report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         """Fail a phase for its findings, or skip it for the limit that has ended it or that it has passed after."""
         # A subtest is reported before its phase has ended, and a `TestCase` keeps its failure from the hooks.
-        self._disagreement = self._disagreement or self._children.read(has_failed=report.failed)
+        self._disagreement = self._disagreement or self._follower.take_disagreement(has_failed=report.failed)
         self._show_findings(report)
 
         met = self._limits_met_by(item)
         skipped_for = None
         if report.failed and call.excinfo is not None:
-            skipped_for = self._explain(report, call.excinfo.value, item.config.rootpath, on_cpu=self._is_on_cpu(item))
+            on_cpu = self._is_on_cpu(item)
+            skipped_for = self._explain(report, call.excinfo.value, item.config.rootpath, on_cpu=on_cpu)
         elif met and report.passed and call.when == "call":
             skipped_for = met[0].limit.needed
         if skipped_for is not None:
@@ -143,24 +150,24 @@ class SimulatedRun:
         elif report.failed:
             _name_limits(report, met)
 
-        record = self._children.record
+        record = self._follower.record
         self._limits |= dict.fromkeys(each.limit.needed for each in met)
         if skipped_for is not None:
             self._limits[skipped_for] = None
         self._limits |= dict.fromkeys(record.bypassed)
         if self._limits:
-            _note(report, list(self._limits))
+            _put_limits_in_details(report, list(self._limits))
 
         self._findings = []
         self._disagreement = None
         if call.when == "call" and not self._is_in_call:
             record.forget_limits()
         elif call.when == "teardown":
-            self._children.end_test()
+            self._follower.end_test()
 
     def _limits_met_by(self, item: pytest.Item) -> Sequence[LimitHit]:
         """List the limits that the running test has met, with those met in setting up its wider fixtures."""
-        record = self._children.record
+        record = self._follower.record
         for fixture in _compat.fixtures_given_to(item):
             if fixture in self._fixtures:
                 record.inherit(self._fixtures[fixture])
@@ -187,7 +194,11 @@ class SimulatedRun:
                 report.sections.append(("hwmatrix", message))
 
     def _explain(self, report: pytest.TestReport, error: BaseException, root: Path, *, on_cpu: bool) -> str | None:
-        """Return the limit that has ended a test. Or else give its failure the place and reason it had in a child."""
+        """Trace a failure to its cause, and return the limit that has ended the test, if one has.
+
+        For a disagreement or a child's own failure, the report gets the place and the reason from the child.
+        """
+        # An exception that `Replay.perform` has raised comes from ranks, which have read their own logs.
         is_judged_by_ranks = modules_passed_by(error)[-1:] == [replay.__name__]
         if is_judged_by_ranks or was_aborted(error):
             return None
@@ -197,7 +208,7 @@ class SimulatedRun:
             details.where = last_own_place([place], root) or place_in_script(*place)
             details.cause = self._disagreement.message
             return None
-        deaths = self._children.record.deaths
+        deaths = self._follower.record.deaths
         # pytest raises a wider fixture's exception again for each of its tests.
         earlier = [death for fixture in self._fixtures.values() for death in fixture.deaths if death not in deaths]
         ending = ending_of(Causes.of(error), [*deaths, *earlier], on_cpu=on_cpu)
@@ -220,12 +231,12 @@ class SimulatedRun:
         excinfo = getattr(getattr(report, "call", None), "excinfo", None)
         if not report.failed or excinfo is None:
             return report
-        self._children.read_log()
-        needed = ending_of(Causes.of(excinfo.value), self._children.record.deaths, on_cpu=self._has_only_a_cpu).limit
+        self._follower.read_log()
+        needed = ending_of(Causes.of(excinfo.value), self._follower.record.deaths, on_cpu=self._has_only_a_cpu).limit
         if needed is not None:
             report.outcome = "skipped"
             report.longrepr = (str(collector.path), 1, f"Skipped: {reason_for(needed)}")
-            _note(report, [needed])
+            _put_limits_in_details(report, [needed])
         return report
 
 
@@ -254,7 +265,7 @@ def _add_to_message(report: pytest.TestReport, text: str) -> None:
     add_section("hwmatrix", text)
 
 
-def _note(report: pytest.TestReport | pytest.CollectReport, limits: list[str]) -> None:
+def _put_limits_in_details(report: pytest.TestReport | pytest.CollectReport, limits: list[str]) -> None:
     details_of(report).limits = limits
     if report.skipped:
         details_of(report).category = "insufficient"

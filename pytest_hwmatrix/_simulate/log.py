@@ -2,6 +2,7 @@
 
 It is a file with a line of JSON for each entry: `[kind, process id, content]`. An entry is written at once, because
 its exception may be caught and its process may be killed. The shim and `children/bootstrap.py` append to it too.
+`follower.py` reads it. Collectives are not in it: a "job" entry names the folder that has their event logs.
 """
 
 # These names are bound now, since a test may mock their modules' members.
@@ -13,7 +14,7 @@ from typing import Any, Literal, Protocol
 
 Kind = Literal[
     "limit",  # The content is what was needed.
-    "bypassed",  # The same, but it was done in another way, which leaves the test its verdict.
+    "bypassed",  # The same, but it was done in another way, which leaves the test its outcome.
     "race",  # The content is the message.
     "assert",  # A kernel has failed a device-side assert. The content is the cause.
     "assert raised",  # That process has waited for the device, and has been told.

@@ -23,13 +23,13 @@ class LimitHit(NamedTuple):
 
 
 class Record:
-    """The entries of one test, sorted by what they mean for its verdict."""
+    """The entries of one test, sorted by what they mean for its outcome."""
 
     def __init__(self, pid: int) -> None:
         """Start an empty record. `pid` is the process that runs the test."""
         self._pid = pid
         self.deaths: list[Death] = []
-        #: These leave the test its verdict. The dicts are ordered sets.
+        #: The limits that were worked around, which leave the test its outcome. The dicts are ordered sets.
         self.bypassed: dict[str, None] = {}
         self._met: dict[LimitHit, None] = {}
         self._races: dict[str, None] = {}

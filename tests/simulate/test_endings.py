@@ -15,7 +15,7 @@ from harness import linux_only, needs
 from pytest_hwmatrix._model.errors import exception_chain
 from pytest_hwmatrix._ranks.results import has_lost_a_peer
 from pytest_hwmatrix._simulate.children.deaths import Causes, Death, Ending, ending_of
-from pytest_hwmatrix._simulate.children.launchers import Child, passes_failure_on
+from pytest_hwmatrix._simulate.children.launchers import FailedChild, passes_failure_on
 from pytest_hwmatrix._simulate.installed_torch import declared_bindings
 from pytest_hwmatrix._simulate.limits import Limit, MissingFunctionError, SimulationLimitError, limit_that_caused
 from pytest_hwmatrix._simulate.log import LOG
@@ -299,7 +299,7 @@ OWN_FAILURE = Ending()
 
 
 def launch(*pids, stopped=()):
-    return Causes(children=[*map(Child, pids), *(Child(pid, was_stopped=True) for pid in stopped)])
+    return Causes(children=[*map(FailedChild, pids), *(FailedChild(pid, was_stopped=True) for pid in stopped)])
 
 
 def of_a_limit(*pids, **fields):

@@ -164,6 +164,7 @@ class RankLauncher:
         )
 
     def _start_child(self, inventory: Inventory, job: RankJob, variables: Mapping[str, str]) -> Child:
+        """Start one rank. Its process begins at `main` in `rank/session.py`, and then waits for `Team.run`'s order."""
         return Child(
             f"{_RANK_MODULE}:main",
             to_line(job),

@@ -39,9 +39,9 @@ class RankPool:
         self._launcher.remember_environment()
         #: The least recently used comes first.
         self._teams: dict[_TeamKey, Team] = {}
-        #: What the teams' teardowns have left for the next report.
+        #: What the teams' teardowns have left for the next report: errors, and an exit status with its notice.
         self._teardown_errors: list[str] = []
-        self._findings = Details()
+        self._closing_details = Details()
         #: For each backend, when ranks last ended without closing their collective library.
         self._killed_at: dict[str, float] = {}
         context.config.add_cleanup(self._abandon)
@@ -57,6 +57,7 @@ class RankPool:
             # The test itself would get the library's error, and a test is never run twice.
             seconds_since_kill = time.monotonic() - self._killed_at[case.backend]
             time.sleep(vendor_of(case.backend).seconds_until_start(seconds_since_kill))
+        # This calls `_run_once`, and repeats it only if a vendor's library has kept all ranks from beginning the test.
         result = again_after_cooldown(case.backend, lambda: self._run_once(item, nextitem, console), _start_errors)
         return Replay(item, result, [console.notice, self._launcher.notice])
 
@@ -95,8 +96,8 @@ class RankPool:
                 self._close(key)
             else:  # a test of this process may have been the last of the team's class or module
                 self._teardown_errors += team.tear_down_for(nextitem)
-        details.add(self._findings)
-        self._findings = Details()
+        details.add(self._closing_details)
+        self._closing_details = Details()
         errors = self._teardown_errors
         self._teardown_errors = []
         return errors
@@ -132,7 +133,7 @@ class RankPool:
     def _close(self, key: _TeamKey, *, quickly: bool = False) -> None:
         team = self._teams.pop(key)
         self._teardown_errors += team.close(quickly=quickly)
-        self._findings.add(team.findings)
+        self._closing_details.add(team.closing_details)
         if not team.is_in_step:
             self._killed_at[key.backend] = time.monotonic()
 

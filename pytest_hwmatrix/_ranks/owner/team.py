@@ -65,7 +65,7 @@ class Team:
         #: All ranks are there and in step, so that their fixtures can still use the group.
         self.is_in_step = True
         #: What the run has to be told once the team is closed: that a rank's session has set a failing exit status.
-        self.findings = Details()
+        self.closing_details = Details()
 
     def is_ready(self) -> bool:
         """Say whether the team can run another test."""
@@ -83,16 +83,19 @@ class Team:
         peers: Peers | None = None,
     ) -> TeamResult:
         """Run a test, and stop the ranks that do not finish it. `peers` own the group's other ranks, under torchrun."""
+        # If anything interrupts the test, the team stays marked as unusable.
         self.is_reusable = False
         self.is_in_step = False
         self._idle = []
         is_single_use = wants_new_processes(item.stash[CASE])
-        self._kept = [] if is_single_use else _needed_by(nextitem, item.listchain()[:-1])
-        own = self._new_link()
-        link: Link = own if peers is None else TorchrunLink(own, peers)
+        parents = item.listchain()[:-1]
+        self._kept = [] if is_single_use else _needed_by(nextitem, parents)
+        own_link = self._new_link()
+        link: Link = own_link if peers is None else TorchrunLink(own_link, peers)
         terminal = SharedTerminal(console, self._children, len(self._devices))
         watcher = Watcher(link, self._devices, options, terminal)
-        order = order_to_run(item, len(self._kept), shared_path)
+        order = order_to_run(item, keep=len(self._kept), shared_path=shared_path)
+        # Each rank receives it in `RankSession.pytest_runtestloop`, and answers through its event log.
         for child in self._children.values():
             send_order(child.channel, order)
         result = watcher.run()
@@ -184,9 +187,9 @@ class Team:
         child = self._children[rank]
         output = child.new_stdout() + child.new_stderr()
         notice = f"in a rank, a conftest file's pytest_sessionfinish has set the exit status to {status}."
-        self.findings = Details()
-        self.findings.exit_status = status
-        self.findings.add_notice(one_line(f"{notice} {output}"))
+        self.closing_details = Details()
+        self.closing_details.exit_status = status
+        self.closing_details.add_notice(one_line(f"{notice} {output}"))
 
 
 def _problem_in(answer: TornDown | Died | None) -> _TeardownError | None:

@@ -111,6 +111,7 @@ class TestInRank:
         return report
 
     def _end_phase(self, report: pytest.TestReport) -> None:
+        """Send two events: `PhaseEnded` for the comparison of collectives, and `PhaseReported` with the result."""
         phase = phase_of(report, self._item, self._subtests)
         phase.exception = self._exception
         phase.lost_peer = self._has_lost_a_peer

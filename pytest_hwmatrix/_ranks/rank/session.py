@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 
 def main(channel: Channel, job_line: str) -> NoReturn:
+    """Be a rank. `RankLauncher` names this function, and pytest goes on to `RankSession.pytest_runtestloop`."""
     job: RankJob = protocol.from_line(job_line)
     _seed_anew()
     sys.argv[:] = job.argv
@@ -125,6 +126,7 @@ class RankSession:
             apply_marks(item, order)
             self._keep = _ancestor(item, order.keep)
             self._events.write(protocol.Started())
+            # This comes back to our own `pytest_runtest_protocol` below, which sets `_is_clean`.
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         is_reusable = self._is_clean and not lifecycle.has_lost_a_context
         self._save_coverage()
@@ -147,7 +149,7 @@ class RankSession:
         return {} if self._member is None else self._member.group_state()
 
     def _on_own_devices(self, case: Case, inventory: Inventory, shared_path: Path) -> Case:
-        """Return the case with the devices that the owner has chosen, and with this rank's place among them."""
+        """Return the case with the devices that the owner has chosen, and with the `Rank` that `hw_rank` returns."""
         job = self._job
         indices = list(job.indices)
         if self._member is not None:

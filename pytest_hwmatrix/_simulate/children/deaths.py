@@ -17,7 +17,7 @@ from pytest_hwmatrix._model.errors import is_instance, last_own_place, message_o
 from pytest_hwmatrix._model.words import one_line
 from pytest_hwmatrix._ranks.results import has_lost_a_peer
 from pytest_hwmatrix._simulate.children import SCRIPT_NAMES
-from pytest_hwmatrix._simulate.children.launchers import Child, passes_failure_on, pids_of
+from pytest_hwmatrix._simulate.children.launchers import FailedChild, passes_failure_on, pids_of
 from pytest_hwmatrix._simulate.limits import Limit, limit_in, roots_of
 
 
@@ -25,7 +25,7 @@ class Causes(NamedTuple):
     """The limits and the children that account for the whole of an exception. A process's own failure has neither."""
 
     limits: Sequence[Limit] = ()
-    children: Sequence[Child] = ()
+    children: Sequence[FailedChild] = ()
 
     @classmethod
     def of(cls, error: BaseException) -> "Causes":
@@ -78,7 +78,7 @@ class Death(NamedTuple):
         death = cls(*fields)
         stored_limits, stored_children = fields[1]
         limits = [Limit(*limit) for limit in stored_limits]
-        children = [Child(*child) for child in stored_children]
+        children = [FailedChild(*child) for child in stored_children]
         return death._replace(causes=Causes(limits, children))
 
     def place(self, root: Path) -> str | None:
@@ -116,20 +116,20 @@ def ending_of(causes: Causes, deaths: Sequence[Death], *, on_cpu: bool) -> Endin
     return next((ending for ending in endings if ending.culprit is not None), Ending())
 
 
-def children_named_by(error: BaseException) -> list[Child]:
+def children_named_by(error: BaseException) -> list[FailedChild]:
     """Return the children whose failure a launcher reports with this exception. Any other exception has none."""
     if is_instance(error, "subprocess.CalledProcessError"):
-        return [Child(pid) for pid in pids_of(error)]
+        return [FailedChild(pid) for pid in pids_of(error)]
     launch_error: Any = error
     if is_instance(error, "torch.multiprocessing.spawn.ProcessRaisedException"):
-        return [Child(launch_error.error_pid)]
+        return [FailedChild(launch_error.error_pid)]
     if is_instance(error, "torch.distributed.elastic.multiprocessing.errors.ChildFailedError"):
         failures = launch_error.failures.values()
-        return [Child(failure.pid, was_stopped=failure.exitcode == -SIGTERM) for failure in failures]
+        return [FailedChild(failure.pid, was_stopped=failure.exitcode == -SIGTERM) for failure in failures]
     return []
 
 
-def _deaths_among(children: Sequence[Child], deaths: Sequence[Death]) -> list[Death | None]:
+def _deaths_among(children: Sequence[FailedChild], deaths: Sequence[Death]) -> list[Death | None]:
     """Return the deaths of these children and their peers, and None for each that has failed without an exception."""
     pids = {child.pid for child in children}
     named = [death for death in deaths if not pids.isdisjoint(death.pids)]

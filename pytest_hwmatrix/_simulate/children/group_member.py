@@ -1,6 +1,7 @@
 """In a child that joins a process group: reports its collectives, and ends a deadlock.
 
 The test's own process is waiting for the launcher, so it can't run the watcher. Each child runs it in a thread instead.
+That only frees ranks that are stuck. The test is failed afterwards, when `Job` in `jobs.py` reads the same event logs.
 """
 
 import collections
@@ -43,6 +44,7 @@ def join(folder: str, store: Any, rank: int, size: int) -> tuple[str, Callable[[
     """Join the job of a new group, while its store is sure to be there. Return its name, and how to leave it."""
     _joined[os.getpid()] += 1
     key = f"hwmatrix/job/{_joined[os.getpid()]}"
+    # The first rank to arrive names the job, and the others get that name back.
     name = store.compare_set(key, "", uuid.uuid4().hex).decode()
     job_folder = Path(folder, name)
     job_folder.mkdir(exist_ok=True)
@@ -96,7 +98,8 @@ class _Member:
         if self.is_gone:
             return
         with contextlib.closing(_OwnProcessLink(self)) as link:
-            result = Watcher(link, ["cpu"] * self.size, WatchOptions()).run()
+            devices = ["cpu"] * self.size  # until each rank's `UsesDevice` event says better
+            result = Watcher(link, devices, WatchOptions()).run()
         if result.disagreement is not None and not self.is_gone:
             private.abort_groups()
 

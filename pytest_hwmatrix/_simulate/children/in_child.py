@@ -84,8 +84,8 @@ def stop_being_a_child() -> None:
         this.folder = None
 
 
-def with_device(report_use: Callable[[mmap.mmap], None]) -> None:
-    """Follow the device and the process groups, now that torch is imported."""
+def follow_torch(report_use: Callable[[mmap.mmap], None]) -> None:
+    """Follow the device and the process groups, now that torch is imported. `init_process_group` then calls `_join`."""
     import torch
 
     from pytest_hwmatrix._torch.private import before_default_group  # it imports torch
@@ -110,7 +110,7 @@ def _join(store: Any, rank: int, size: int) -> None:
     if this.leave_job is not None:
         this.leave_job(False)
     this.job, this.leave_job = group_member.join(this.folder, store, rank, size)
-    LOG.add("job", [this.job, size])
+    LOG.add("job", [this.job, size])  # from this, `Follower.read_log` learns of the job
 
 
 def _become_child(folder: str) -> None:

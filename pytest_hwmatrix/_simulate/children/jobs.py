@@ -31,7 +31,8 @@ class Job:
 
     def __init__(self, folder: Path, size: int) -> None:
         self._link = LogLink(folder, size)
-        self._watcher = Watcher(self._link, ["cpu"] * size, WatchOptions())
+        devices = ["cpu"] * size  # until each rank's `UsesDevice` event says better
+        self._watcher = Watcher(self._link, devices, WatchOptions())
 
     @property
     def is_over(self) -> bool:
@@ -47,6 +48,7 @@ class Job:
         """
         self._watcher.read(is_last=True)
         if has_failed:
+            # The comparison blames a rank for a missing call only after its teardown, and a script has no phases.
             for rank in self._watcher.ranks:
                 if rank.finished:
                     self._watcher.handle(rank, [PhaseEnded("teardown", passed=True)], is_last=True)
@@ -54,6 +56,7 @@ class Job:
         if disagreement is None:
             return None
         self._watcher.forget_calls()  # a pool may go on to serve other tests
+        # That advice names an argument of hw_distributed, which does not apply to children.
         return disagreement._replace(text=disagreement.text.removesuffix(f"\n{WAY_OUT}"))
 
     def close(self) -> None:

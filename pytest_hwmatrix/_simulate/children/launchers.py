@@ -23,7 +23,7 @@ _SHELL_WORDS = ("!", ".", "eval", "source", "trap")
 _PUNCTUATION = "();<>|&\n"
 
 
-class Child(NamedTuple):
+class FailedChild(NamedTuple):
     """A process whose failure an exception reports."""
 
     pid: int

@@ -21,7 +21,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     LOG.share_with(shim)
     generators = [shim.default_generator(index) for index in range(len(simulation.devices))]
     seed_at_random(generators, shim.is_in_bad_fork)
-    in_child.with_device(shim.report_use)
+    in_child.follow_torch(shim.report_use)
 
     key = simulation.device_type.upper()
     aten = torch.library.Library("aten", "IMPL")

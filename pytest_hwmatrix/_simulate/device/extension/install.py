@@ -36,7 +36,7 @@ def register(simulation: Simulation) -> tuple[str, list[Any]]:
     kept = register_kernels(memory)
     torch_internals.override_accelerator_hooks(module.accelerator_hooks())
     patch_torch(memory)
-    in_child.with_device(memory.report_use)
+    in_child.follow_torch(memory.report_use)
     if torch.distributed.is_available():
         torch.distributed.Backend.backend_capability["gloo"].append(memory.name)
         torch.distributed.Backend.default_device_backend_map[memory.name] = "gloo"
