@@ -8,9 +8,9 @@ from pathlib import Path
 from pytest_hwmatrix._fleet.allow import HEADING, AllowList
 from pytest_hwmatrix._fleet.changes import changes_summary
 from pytest_hwmatrix._fleet.diff import build_diff, is_bad
-from pytest_hwmatrix._fleet.findings import fleet_summary
 from pytest_hwmatrix._fleet.fleet import build_fleet, problems
 from pytest_hwmatrix._fleet.known_update import PREFACE, Observation, observations_in, update
+from pytest_hwmatrix._fleet.overview import fleet_summary
 from pytest_hwmatrix._fleet.reading import merge_files, read_reports
 from pytest_hwmatrix._model.backends import check_name, normalise
 from pytest_hwmatrix._model.codec import Json

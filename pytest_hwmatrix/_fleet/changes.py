@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_hwmatrix._fleet.findings import column_label, period, some_of
+from pytest_hwmatrix._fleet.overview import column_label, period, some_of
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.words import count_of, one_line, printable
 from pytest_hwmatrix._report.layout import WHERE_ALL_ARE, document, escaped, remainder, section

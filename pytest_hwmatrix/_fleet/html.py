@@ -7,7 +7,7 @@ import json
 import re
 from importlib import resources
 
-from pytest_hwmatrix._fleet import changes, findings
+from pytest_hwmatrix._fleet import changes, overview
 from pytest_hwmatrix._fleet.merge import ColumnKey, Entry, Lane, Merged
 from pytest_hwmatrix._model.backends import BACKENDS
 from pytest_hwmatrix._model.codec import Json
@@ -73,14 +73,14 @@ def _page_data(fleet: Json, merged: Merged) -> Json:
     """Return the data that the page's script draws."""
     columns = [ColumnKey(**column) for column in fleet["columns"]]
     lanes = [lane for key in columns for lane in merged.columns[key].lanes]
-    runners = [runner | {"state": findings.runner_state(runner)} for runner in fleet["runners"]]
+    runners = [runner | {"state": overview.runner_state(runner)} for runner in fleet["runners"]]
     backends = [*BACKENDS, *(key.backend for key in columns if key.backend)]
     smoke_failures = [f"{test} fails on {runner.name}: {reason}" for test, runner, reason in merged.smoke_failures]
     return {
-        "headline": findings.headline(fleet),
-        "origin": findings.origin(fleet),
-        "warnings": [*findings.warnings(fleet), *smoke_failures],
-        "advice": findings.advice(fleet),
+        "headline": overview.headline(fleet),
+        "origin": overview.origin(fleet),
+        "warnings": [*overview.warnings(fleet), *smoke_failures],
+        "advice": overview.advice(fleet),
         "runners": sorted(runners, key=lambda runner: _natural(runner["name"])),
         "backends": list(dict.fromkeys(backends)),
         "lanes": [_lane_data(lane) for lane in lanes],
@@ -90,7 +90,7 @@ def _page_data(fleet: Json, merged: Merged) -> Json:
 
 def _lane_data(lane: Lane) -> Json:
     return {
-        "backend": findings.column_label({"backend": lane.backend, "evidence": lane.runner.evidence}),
+        "backend": overview.column_label({"backend": lane.backend, "evidence": lane.runner.evidence}),
         "runner": lane.runner.label,
         "is_plain": lane.backend is None,
         "evidence": lane.runner.evidence,
@@ -134,13 +134,13 @@ def _remarks(fleet: Json) -> dict[str, dict[str, str]]:
         add(entry, "divergent", "It passes here and fails there.")
     for entry in fleet["never_ran"]:
         allowed = " (allowed)" if entry["allowed"] else ""
-        add(entry, "never", f"It ran nowhere{allowed}: {findings.lack(entry)}.")
+        add(entry, "never", f"It ran nowhere{allowed}: {overview.lack(entry)}.")
     for entry in fleet["gaps"]:
         add(entry, "gap", f"It never ran on {entry['backend']}: {entry['reason']}.")
     for entry in fleet["untouched"]:
         add(entry, "untouched", f"It passed on {entry['backend']} without using it.")
     for entry in fleet["also_used"]:
-        add(entry, "also", f"Running {findings.other_use(entry)}.")
+        add(entry, "also", f"Running {overview.other_use(entry)}.")
     for entry in fleet["only_shared"]:
         add(entry, "shared", f"On {entry['backend']}, its ranks always shared a device.")
     return remarks

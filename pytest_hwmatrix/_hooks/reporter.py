@@ -121,10 +121,10 @@ class Reporter:
         if self._reports is not None:
             self._reports.take_manifest()
 
-    def take_findings(self, findings: Json) -> None:
+    def take_collection_notes(self, notes: Json) -> None:
         """Take the notices of collection, and its account of the known-failures file. Neither fails a test."""
-        self._recorder.notices |= dict.fromkeys(findings["notices"])
-        self._known = findings["known"]
+        self._recorder.notices |= dict.fromkeys(notes["notices"])
+        self._known = notes["known"]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._recorder.take_collection(report)
@@ -236,7 +236,7 @@ class Reporter:
         errors = []
         if reports.paths:
             report = self._new_report(self._why_incomplete(session))
-            errors = reports.finish(report | {"_aside": self._aside()})
+            errors = reports.finish(report | {"_summary_extras": self._summary_extras()})
         lines = errors or [f"report: {path}" for path in reports.paths]
         self._closing_lines = [printable(line) for line in lines]
         if self._config.get_verbosity() >= 0:  # scripts read the output of `--collect-only -q`
@@ -291,7 +291,7 @@ class Reporter:
         evidence = self._inventory.evidence if self._inventory else "real"
         verbosity = self._config.get_verbosity()
         shown = [] if self._config.option.collectonly else self._results
-        lines = summary.terminal_summary(shown, evidence, self._aside(), verbosity)
+        lines = summary.terminal_summary(shown, evidence, self._summary_extras(), verbosity)
         if self._smoke_runs:
             from pytest_hwmatrix._smoke import outcome as smoke_outcome
 
@@ -317,7 +317,7 @@ class Reporter:
             lines.append(self._halt)
         return lines
 
-    def _aside(self) -> Json:
+    def _summary_extras(self) -> Json:
         """Return what the summaries show beside the results."""
         strays = [{"nodeid": nodeid, "ranks": ranks} for nodeid, ranks in self._recorder.on_other_cards.items()]
         return {

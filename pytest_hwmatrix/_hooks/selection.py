@@ -71,11 +71,11 @@ class Selection:
         collected = _without_repeats(selected, self._listed)
         blanked_ids = self._blanked_ids(collected) if settings.report or settings.known else {}
         if known is not None or settings.device_param:
-            findings: Json = {"notices": self._cases.parameters.notices(), "known": None}
+            notes: Json = {"notices": self._cases.parameters.notices(), "known": None}
             if known is not None:
                 scope = scope_of(self._context.config).without(self._uncollected)
-                findings["known"] = known.apply(collected, set(selected), scope, blanked_ids)
-            to.take_findings(_concealed(findings))
+                notes["known"] = known.apply(collected, set(selected), scope, blanked_ids)
+            to.take_collection_notes(_concealed(notes))
         if settings.report or settings.plan:
             manifest = _concealed(build_manifest(self._context, collected, selected))
             to.take_manifest(manifest | {"blanked_ids": blanked_ids})
@@ -109,10 +109,10 @@ def _without_repeats(first: Sequence[pytest.Item], second: Sequence[pytest.Item]
     return list(dict.fromkeys([*first, *second]))
 
 
-def _concealed(findings: Json) -> Json:
-    """Blank the secrets in findings. xdist's controller could not, as it imports no module that may set one."""
+def _concealed(document: Json) -> Json:
+    """Blank the secrets in a document. xdist's controller could not, as it imports no module that may set one."""
     watch = current_watch()
-    return watch.conceal_in_findings(findings) if watch else findings
+    return watch.conceal_in_document(document) if watch else document
 
 
 class _Group(NamedTuple):

@@ -34,7 +34,7 @@ _MASK = re.compile("VISIBLE|AFFINITY_MASK|DEVICE_(SELECTOR|ORDINAL)")
 # The documents that workers publish.
 _INVENTORY = "inventory.json"
 _MANIFEST = "manifest.json"
-_FINDINGS = "findings.json"
+_NOTES = "notes.json"
 #: The inventory of a worker that has hardware of its own.
 _OWN_INVENTORY = "own-inventory.json"
 
@@ -80,7 +80,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self) -> None:
-        for name in {_INVENTORY, _OWN_INVENTORY, _MANIFEST, _FINDINGS} - self._taken:
+        for name in {_INVENTORY, _OWN_INVENTORY, _MANIFEST, _NOTES} - self._taken:
             if self._folder is not None and (self._folder / name).exists():
                 self._take(name, (self._folder / name).read_bytes())
         if self._taken or self._context is not None:
@@ -96,8 +96,8 @@ class Controller:
         """Hand a worker's document to the reporter. Of a manifest or an inventory, only the first counts."""
         if name == _MANIFEST and name not in self._taken:
             self._reporter().take_manifest(json.loads(document))
-        elif name == _FINDINGS:
-            self._reporter().take_findings(json.loads(document))
+        elif name == _NOTES:
+            self._reporter().take_collection_notes(json.loads(document))
         elif name not in self._taken:
             self._reporter().take_inventory(_found_in(json.loads(document)).inventory)
         self._taken.add(name)
@@ -144,8 +144,8 @@ class Worker:
     def take_manifest(self, manifest: Json) -> None:
         self._publish(_MANIFEST, manifest)
 
-    def take_findings(self, findings: Json) -> None:
-        self._publish(_FINDINGS, findings)
+    def take_collection_notes(self, notes: Json) -> None:
+        self._publish(_NOTES, notes)
 
     def _publish(self, name: str, document: Json) -> None:
         """Pass a document to the controller. That is by file where possible: an interrupted worker sends no output."""

@@ -65,10 +65,10 @@ class SecretWatch:
                 owner = self._words_of_test if is_plain_word and self._is_in_test else self.secrets
                 owner.add([secret])
 
-    def conceal_in_findings(self, findings: Json) -> Json:
+    def conceal_in_document(self, document: Json) -> Json:
         """Blank the texts of what collection has found. Its ids stay, since pytest's reports will have them."""
         self.catch_up()
-        return cast(Json, self.secrets.conceal_in(findings, keep_ids=True))
+        return cast(Json, self.secrets.conceal_in(document, keep_ids=True))
 
     def conceal(self, text: str) -> str:
         self.catch_up()

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytest_hwmatrix._fleet.changes import changes_markdown
-from pytest_hwmatrix._fleet.findings import fleet_markdown
 from pytest_hwmatrix._fleet.fleet import build_fleet
 from pytest_hwmatrix._fleet.html import changes_html, fleet_html
 from pytest_hwmatrix._fleet.merge import Merged
+from pytest_hwmatrix._fleet.overview import fleet_markdown
 from pytest_hwmatrix._model.codec import Json
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import write_atomically

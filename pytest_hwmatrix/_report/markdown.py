@@ -17,18 +17,18 @@ def run_markdown(run: Json) -> str:
     inventory = decode(Inventory, run["inventory"])
     results = run["results"]
     evidence = run["evidence"]
-    aside = run.get("_aside", {})
+    extras = run.get("_summary_extras", {})
     smoke_runs = [decode(SmokeRun, smoke_run) for smoke_run in run["smoke"]]
     failures = [result for result in results if result["outcome"] in FAILURES]
 
     blocks = [_title(run), escaped(describe_machine(inventory))]
     blocks += map(warning, _warnings(run, inventory))
-    blocks.append(markdown_table(count_table(results, evidence, aside.get("totals"))))
+    blocks.append(markdown_table(count_table(results, evidence, extras.get("totals"))))
     blocks += bullets("Smoke test", [one_line(brief(smoke_run).replace("\n", ";")) for smoke_run in smoke_runs])
     blocks += bullets("Failures", [f"{failure['nodeid']}: {failure['reason']}" for failure in failures])
-    for section in sections(results, evidence, aside):
+    for section in sections(results, evidence, extras):
         blocks += bullets(section.title[0].upper() + section.title[1:], section.lines)
-    blocks += map(escaped, remarks(results, evidence, aside))
+    blocks += map(escaped, remarks(results, evidence, extras))
     return document(*blocks)
 
 

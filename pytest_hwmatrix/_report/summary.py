@@ -125,8 +125,8 @@ class Section(NamedTuple):
     verbosity: int = 1
 
 
-def sections(results: Sequence[Json], evidence: str, aside: Json) -> list[Section]:
-    """Return the lists that the terminal and Markdown both show. `aside` is what the run knows beyond its results."""
+def sections(results: Sequence[Json], evidence: str, extras: Json) -> list[Section]:
+    """Return the lists that the terminal and Markdown both show. `extras` is what the run knows beyond its results."""
 
     def results_with(field: str) -> list[Json]:
         return [result for result in results if result.get(field)]
@@ -145,8 +145,8 @@ def sections(results: Sequence[Json], evidence: str, aside: Json) -> list[Sectio
         f"{result['nodeid']}; later {result['backend']} tests ran in a fresh process"
         for result in results_with("context_lost")
     ]
-    on_other_cards = [f"{test['nodeid']}: {name_ranks(test['ranks'])}" for test in aside.get("on_other_cards", ())]
-    known = aside.get("known") or {}
+    on_other_cards = [f"{test['nodeid']}: {name_ranks(test['ranks'])}" for test in extras.get("on_other_cards", ())]
+    known = extras.get("known") or {}
     return [
         Section("skipped", _reasons(results, "skipped") if _has_cases(results, evidence) else []),
         Section("errors", _reasons(results, "error") if evidence == "planned" else []),
@@ -168,13 +168,13 @@ def _has_cases(results: Sequence[Json], evidence: str) -> bool:
     return any(evidence == "planned" or row_of(result) not in (PLAIN, SMOKE) for result in selected)
 
 
-def remarks(results: Sequence[Json], evidence: str, aside: Json) -> list[str]:
+def remarks(results: Sequence[Json], evidence: str, extras: Json) -> list[str]:
     """Return the lines that end a summary: the use of the known-failures file, and the run's notes."""
-    notes = list(aside.get("notes", ()))
-    reasons = (str(result["reason"]) for result in results)
-    if evidence == "planned" and any(reason.endswith("which a plan can't judge") for reason in reasons):
+    notes = list(extras.get("notes", ()))
+    # A test that would run has a reason only if the plan has a doubt about it.
+    if any(result["outcome"] == "would-run" and result["reason"] for result in results):
         notes.append("a plan can't know that machine's packages, or judge a skipif, so fewer tests may run there.")
-    lines = [_use_of_known_file(results, aside["known"])] if aside.get("known") else []
+    lines = [_use_of_known_file(results, extras["known"])] if extras.get("known") else []
     return lines + [f"note: {note}" for note in notes]
 
 
@@ -187,18 +187,18 @@ def _use_of_known_file(results: Sequence[Json], known: Json) -> str:
     return f"{line}, for {count_of(kinds.total(), 'test')} ({by_kind})"
 
 
-def terminal_summary(results: Sequence[Json], evidence: str, aside: Json, verbosity: int) -> list[str]:
+def terminal_summary(results: Sequence[Json], evidence: str, extras: Json, verbosity: int) -> list[str]:
     """Return the lines of our part of pytest's summary. A run without any test of ours has no table."""
     lines = []
     if _has_cases(results, evidence):
-        lines += count_grid(count_table(results, evidence, aside.get("totals")))
-    for part in sections(results, evidence, aside):
+        lines += count_grid(count_table(results, evidence, extras.get("totals")))
+    for part in sections(results, evidence, extras):
         limit = None if verbosity >= part.verbosity else part.limit
         lines += section(part.title, part.lines, limit, f"-{'v' * part.verbosity} shows all")
     if evidence == "planned" and verbosity > 0:
         would_run = [result["nodeid"] for result in results if result["outcome"] == "would-run"]
         lines += section("would run", would_run, None)
-    closing_lines = [printable(line) for line in remarks(results, evidence, aside)]
+    closing_lines = [printable(line) for line in remarks(results, evidence, extras)]
     if lines and closing_lines:
         lines.append("")
     return lines + closing_lines

@@ -21,7 +21,7 @@ from pytest_hwmatrix._model.errors import last_own_place, message_of, modules_pa
 from pytest_hwmatrix._model.words import listed
 from pytest_hwmatrix._ranks import replay
 from pytest_hwmatrix._ranks.results import Disagreement
-from pytest_hwmatrix._simulate.children.deaths import Causes, ending_of, place_in_script
+from pytest_hwmatrix._simulate.children.deaths import Causes, Death, Ending, ending_of, place_in_script
 from pytest_hwmatrix._simulate.follower import Follower
 from pytest_hwmatrix._simulate.limits import reason_for
 from pytest_hwmatrix._simulate.log import LOG
@@ -125,7 +125,7 @@ class SimulatedRun:
         if not is_setup:  # a fixture's child may still wait while the test runs
             self._findings += self._follower.record.take_unseen_asserts()
         if self._disagreement is not None:
-            pytest.fail(f"Among the processes that it started, {self._disagreement.text}\n{_IF_MEANT}", pytrace=False)
+            pytest.fail(_describe(self._disagreement), pytrace=False)
         if not self._findings:
             return
         is_reported = isinstance(error, Exception) and any(each.cause in message_of(error) for each in self._findings)
@@ -140,9 +140,14 @@ class SimulatedRun:
 
         met = self._limits_met_by(item)
         skipped_for = None
-        if report.failed and call.excinfo is not None:
-            on_cpu = self._is_on_cpu(item)
-            skipped_for = self._explain(report, call.excinfo.value, item.config.rootpath, on_cpu=on_cpu)
+        if report.failed and call.excinfo is not None and not _is_judged_already(call.excinfo.value):
+            if self._disagreement is not None:
+                _blame_disagreement(report, self._disagreement, item.config.rootpath)
+            else:
+                ending = self._ending_of(call.excinfo.value, item)
+                _blame_child(report, ending, self._follower.record.deaths, item.config.rootpath)
+                # A limit must not turn a fault that has been found into a skip.
+                skipped_for = None if self._findings else ending.limit
         elif met and report.passed and call.when == "call":
             skipped_for = met[0].limit.needed
         if skipped_for is not None:
@@ -184,8 +189,8 @@ class SimulatedRun:
         """
         messages = {finding.cause: finding.message for finding in self._findings}
         if self._disagreement is not None:
-            text = self._disagreement.text
-            messages[text.partition("\n")[0]] = f"Among the processes that it started, {text}\n{_IF_MEANT}"
+            headline = self._disagreement.text.partition("\n")[0]
+            messages[headline] = _describe(self._disagreement)
         for cause, message in messages.items():
             if not report.failed:
                 report.outcome = "failed"
@@ -193,34 +198,12 @@ class SimulatedRun:
             elif cause not in report.longreprtext:
                 report.sections.append(("hwmatrix", message))
 
-    def _explain(self, report: pytest.TestReport, error: BaseException, root: Path, *, on_cpu: bool) -> str | None:
-        """Trace a failure to its cause, and return the limit that has ended the test, if one has.
-
-        For a disagreement or a child's own failure, the report gets the place and the reason from the child.
-        """
-        # An exception that `Replay.perform` has raised comes from ranks, which have read their own logs.
-        is_judged_by_ranks = modules_passed_by(error)[-1:] == [replay.__name__]
-        if is_judged_by_ranks or was_aborted(error):
-            return None
-        details = details_of(report)
-        if self._disagreement is not None:
-            place = (self._disagreement.path, self._disagreement.line)
-            details.where = last_own_place([place], root) or place_in_script(*place)
-            details.cause = self._disagreement.message
-            return None
+    def _ending_of(self, error: BaseException, item: pytest.Item) -> Ending:
+        """Trace a failure to what has ended the test: a limit, a child's failure, or neither."""
         deaths = self._follower.record.deaths
         # pytest raises a wider fixture's exception again for each of its tests.
         earlier = [death for fixture in self._fixtures.values() for death in fixture.deaths if death not in deaths]
-        ending = ending_of(Causes.of(error), [*deaths, *earlier], on_cpu=on_cpu)
-        if ending.culprit is not None:
-            details.where = ending.culprit.place(root)
-            details.cause = ending.culprit.error
-            report.sections.append(("hwmatrix: a process that it started died of this", ending.culprit.text))
-        elif ending.limit is None and deaths:
-            title = "hwmatrix: perhaps unrelated, a process that it started died of this"
-            report.sections.append((title, deaths[0].text))
-        # A limit must not turn a fault that has been found into a skip.
-        return None if self._findings else ending.limit
+        return ending_of(Causes.of(error), [*deaths, *earlier], on_cpu=self._is_on_cpu(item))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -238,6 +221,35 @@ class SimulatedRun:
             report.longrepr = (str(collector.path), 1, f"Skipped: {reason_for(needed)}")
             _put_limits_in_details(report, [needed])
         return report
+
+
+def _describe(disagreement: Disagreement) -> str:
+    return f"Among the processes that it started, {disagreement.text}\n{_IF_MEANT}"
+
+
+def _blame_disagreement(report: pytest.TestReport, disagreement: Disagreement, root: Path) -> None:
+    """Give a failure the place and the reason of its children's disagreement."""
+    details = details_of(report)
+    place = (disagreement.path, disagreement.line)
+    details.where = last_own_place([place], root) or place_in_script(*place)
+    details.cause = disagreement.message
+
+
+def _blame_child(report: pytest.TestReport, ending: Ending, deaths: Sequence[Death], root: Path) -> None:
+    """Give a failure the place and the reason of the child that has caused it. Otherwise only show a child's death."""
+    details = details_of(report)
+    if ending.culprit is not None:
+        details.where = ending.culprit.place(root)
+        details.cause = ending.culprit.error
+        report.sections.append(("hwmatrix: a process that it started died of this", ending.culprit.text))
+    elif ending.limit is None and deaths:
+        title = "hwmatrix: perhaps unrelated, a process that it started died of this"
+        report.sections.append((title, deaths[0].text))
+
+
+def _is_judged_already(error: BaseException) -> bool:
+    """Tell whether the test was aborted, or the error is replayed from ranks, which have read their own logs."""
+    return was_aborted(error) or modules_passed_by(error)[-1:] == [replay.__name__]
 
 
 def _name_limits(report: pytest.TestReport, met: Sequence[LimitHit]) -> None:

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from harness import posix_only, validate
 from pytest_hwmatrix._cli.main import main
-from pytest_hwmatrix._fleet.findings import fleet_markdown
 from pytest_hwmatrix._fleet.fleet import build_fleet
 from pytest_hwmatrix._fleet.html import fleet_html
 from pytest_hwmatrix._fleet.merge import Merged
+from pytest_hwmatrix._fleet.overview import fleet_markdown
 from pytest_hwmatrix._model.errors import InputError
 from pytest_hwmatrix._model.files import SIZE_LIMIT
 from pytest_hwmatrix._model.needs import Needs

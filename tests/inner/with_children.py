@@ -18,13 +18,14 @@ JOIN = START + 'torch.cuda.set_device(rank := int(os.environ["LOCAL_RANK"])); di
 
 @pytest.fixture
 def torchrun(tmp_path):
-    def run(code):
+    def run(code, *options):
         (tmp_path / "ranks.py").write_text(JOIN + code)
         launcher = [
             "torch.distributed.run",
             "--nproc-per-node=2",
             "--master-addr=127.0.0.1",
             f"--master-port={spare_port()}",
+            *options,
         ]
         subprocess.run([sys.executable, "-m", *launcher, tmp_path / "ranks.py"], check=True, timeout=90)
 
@@ -108,3 +109,23 @@ def test_forks_disagree_failed(tmp_path, monkeypatch):
     pytest.importorskip("torch").multiprocessing.start_processes(
         reduce_in, [tmp_path / "store"], 2, start_method="fork"
     )
+
+
+RESTARTED = """
+dist.all_reduce(torch.ones(2, device=device))
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    if rank == 1:
+        # torch leaves the old workers' addresses in the store, and the new ones might connect to those.
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        for key in store.list_keys():
+            if "default_pg" in key and "hwmatrix/job" not in key:
+                store.delete_key(key)
+        os._exit(1)
+    dist.broadcast(torch.ones(2, device=device), 0)
+    torch.cuda.synchronize()
+dist.destroy_process_group()
+"""
+
+
+def test_workers_that_torchrun_has_restarted_are_a_new_job_passed(torchrun):
+    torchrun(RESTARTED, "--max-restarts=1")

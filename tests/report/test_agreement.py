@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_hwmatrix._fleet.findings import backend_table
 from pytest_hwmatrix._fleet.fleet import build_fleet
 from pytest_hwmatrix._fleet.html import fleet_html
 from pytest_hwmatrix._fleet.merge import Merged
+from pytest_hwmatrix._fleet.overview import backend_table
 from pytest_hwmatrix._model.needs import Needs
 from pytest_hwmatrix._report.markdown import run_markdown
 from pytest_hwmatrix._report.recorder import Recorder
@@ -55,11 +55,11 @@ def test_every_view_has_the_same_counts(tests):
             longrepr = ("t.py", 1, "Skipped: why") if outcome == "skipped" else "no"
             location, details = ("t.py", 1, ""), {"backend": backend}
             recorder.take(pytest.TestReport(f"t.py::{number}", location, {}, outcome, longrepr, when, hwmatrix=details))
-    aside = {"totals": {outcome: totals[outcome] for outcome in ("passed", "failed", "error", "skipped")}}
-    run = report("here", mode="run", contract=None, smoke=[], _aside=aside) | {"results": recorder.finish()}
+    extras = {"totals": {outcome: totals[outcome] for outcome in ("passed", "failed", "error", "skipped")}}
+    run = report("here", mode="run", contract=None, smoke=[], _summary_extras=extras) | {"results": recorder.finish()}
     in_json = Counter((each["backend"] or "plain tests", each["outcome"]) for each in run["results"])
 
-    terminal = table_in("\n".join(terminal_summary(run["results"], "real", aside, 0)))
+    terminal = table_in("\n".join(terminal_summary(run["results"], "real", extras, 0)))
     assert terminal == table_in(run_markdown(run))
     assert totals_of(terminal) == totals
     assert {key: count for key, count in terminal.items() if "pytest" not in key[0]} == in_json

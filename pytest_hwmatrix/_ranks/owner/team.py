@@ -187,7 +187,6 @@ class Team:
         child = self._children[rank]
         output = child.new_stdout() + child.new_stderr()
         notice = f"in a rank, a conftest file's pytest_sessionfinish has set the exit status to {status}."
-        self.closing_details = Details()
         self.closing_details.exit_status = status
         self.closing_details.add_notice(one_line(f"{notice} {output}"))
 

@@ -43,7 +43,9 @@ def _observer() -> Observer:
 def join(folder: str, store: Any, rank: int, size: int) -> tuple[str, Callable[[bool], None]]:
     """Join the job of a new group, while its store is sure to be there. Return its name, and how to leave it."""
     _joined[os.getpid()] += 1
-    key = f"hwmatrix/job/{_joined[os.getpid()]}"
+    # torchrun keeps its store when it restarts its workers, and the new ones are another job.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    key = f"hwmatrix/job/{restarts}/{_joined[os.getpid()]}"
     # The first rank to arrive names the job, and the others get that name back.
     name = store.compare_set(key, "", uuid.uuid4().hex).decode()
     job_folder = Path(folder, name)

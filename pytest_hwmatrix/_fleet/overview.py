@@ -1,4 +1,4 @@
-"""A fleet's findings as titled lists of plain text, which the terminal, Markdown and HTML all show."""
+"""The overview of a fleet, as titled lists of plain text, which the terminal, Markdown and HTML all show."""
 
 import contextlib
 import datetime
