@@ -45,6 +45,17 @@ def keep_stores_on_loopback() -> None:
     vars(rendezvous)["TCPStore"] = on_loopback
 
 
+def move_stores(from_port: int, to_port: int) -> None:
+    """Have `init_process_group` open a store for one port on another."""
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    original = rendezvous.TCPStore
+
+    def moved(host_name: str, port: int, *args: Any, **options: Any) -> Any:
+        return original(host_name, to_port if port == from_port else port, *args, **options)
+
+    vars(rendezvous)["TCPStore"] = moved
+
+
 def connect(prefix: str, port: int, timeout: float) -> Any:
     """Open one more client of the store that `Exchange` has found or started."""
     limit = datetime.timedelta(seconds=timeout)

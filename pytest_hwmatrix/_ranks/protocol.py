@@ -77,6 +77,8 @@ class RankJob(NamedTuple):
     threads: int | None
     #: The arguments for `coverage.Coverage`, if the owner is measuring.
     coverage: Json | None
+    #: Under torchrun, the port of the job's own store. The rank's `MASTER_PORT` is another.
+    torchrun_port: int | None = None
 
     @property
     def rank(self) -> int:

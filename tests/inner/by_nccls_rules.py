@@ -155,6 +155,8 @@ def test_every_rank_loads_onto_card_0_passed(hw_rank):
 
 @on_cpu
 def test_cpu_ranks_see_no_gpu_passed():
+    with pytest.raises(RuntimeError, match="No CUDA GPUs"):
+        torch.cuda.Stream()
     assert not torch.cuda.is_available()
 
 

@@ -182,3 +182,21 @@ def test_a_test_runs_on_more_devices_than_one_machine_has(project, machine):
     )
     for run in torchrun(project, lambda node: project.pytest_command()):
         assert "2 passed" in run.stdout, run
+
+
+def test_a_conftest_file_may_spell_out_the_jobs_port(project):
+    project.write(
+        "conftest.py",
+        """
+        import os, pathlib, torch
+        port = pathlib.Path("port-" + os.environ["RANK"])
+        if not port.exists():  # pytest's own process comes first
+            port.write_text(os.environ["MASTER_PORT"])
+        os.environ["MASTER_PORT"] = port.read_text()
+        torch.distributed.init_process_group("gloo")
+        """,
+    ).write(
+        "test_it.py", "import pytest, torch\n@pytest.mark.hw_distributed(2)\ndef test_it(): torch.distributed.barrier()"
+    )
+    for run in torchrun(project, lambda node: project.pytest_command()):
+        assert "1 passed" in run.stdout, run

@@ -138,7 +138,8 @@ class RankLauncher:
             rendezvous=rendezvous if case.marked.init_group else None,
         )
         job = self._job(inventory, case, _View({}, indices), folder, ranks_here=place.local_world_size)
-        return self._start_child(inventory, job._replace(position=place.local_rank, membership=membership), variables)
+        job = job._replace(position=place.local_rank, membership=membership, torchrun_port=rendezvous.port)
+        return self._start_child(inventory, job, variables)
 
     def _job(self, inventory: Inventory, case: Case, view: _View, folder: Path, ranks_here: int) -> RankJob:
         """Return the job of a process that is in no group. `ranks_here` share this machine's cores."""

@@ -84,12 +84,12 @@ class QuietSession:
         from_last_hook = frames[max(hook_positions, default=0) :]
         print(*traceback.format_list(from_last_hook), excinfo.exconly(), sep="", file=sys.stderr)
         hook = from_last_hook[0].name
-        if hook in ("pytest_configure", "pytest_sessionstart"):
-            print(
-                f"Each rank is a pytest session of its own, so {hook} runs again in it. Put what must "
-                'happen once under `if "LOCAL_RANK" not in os.environ`, or into a session fixture.',
-                file=sys.stderr,
-            )
+        if hook not in ("pytest_configure", "pytest_sessionstart"):
+            return
+        remedy = 'Put what must happen once under `if "LOCAL_RANK" not in os.environ`, or into a session fixture.'
+        if self._job.torchrun_port is not None:  # there, the owner has that variable too
+            remedy = "Make it safe to repeat, or do what must happen once before torchrun starts."
+        print(f"Each rank is a pytest session of its own, so {hook} runs again in it. {remedy}", file=sys.stderr)
 
 
 def pass_on_logs(config: pytest.Config, events: EventWriter) -> None:

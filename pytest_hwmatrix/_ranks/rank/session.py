@@ -1,6 +1,7 @@
 """A rank's main program: an ordinary pytest session that collects and runs only what its owner orders."""
 
 import importlib
+import os
 import sys
 import traceback
 import warnings
@@ -43,6 +44,11 @@ def main(channel: Channel, job_line: str) -> NoReturn:
     measurement = coverage.start_in_rank(job.coverage, job.folder) if job.coverage else None
     for module in job.preload:
         importlib.import_module(module)
+    if job.torchrun_port is not None:
+        from pytest_hwmatrix._ranks.group import move_stores  # it imports torch
+
+        # A conftest file may spell out the job's port, as in MASTER_PORT = "29500". torchrun is listening there.
+        move_stores(job.torchrun_port, int(os.environ["MASTER_PORT"]))
     finder = Finder(_visible_device_count(job))
     plugins = [finder, QuietSession(job), RankSession(channel, job, finder, measurement)]
     # This returns only if pytest could not start, and has then said why.

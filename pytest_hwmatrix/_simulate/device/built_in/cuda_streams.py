@@ -47,6 +47,7 @@ class CudaStream(torch.Stream):  # type: ignore[misc]
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Any:
         if identity:
             return super().__new__(cls, **identity)
+        torch.cuda.init()  # it says so if this process sees no card
         with torch.cuda.device(device):
             return super().__new__(cls, torch.device("cuda", torch.cuda.current_device()), priority=priority)
 
