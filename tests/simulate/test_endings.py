@@ -19,7 +19,7 @@ from pytest_hwmatrix._simulate.children.launchers import FailedChild, passes_fai
 from pytest_hwmatrix._simulate.installed_torch import declared_bindings
 from pytest_hwmatrix._simulate.limits import Limit, MissingFunctionError, SimulationLimitError, limit_that_caused
 from pytest_hwmatrix._simulate.log import LOG
-from pytest_hwmatrix._simulate.record import Met, Record
+from pytest_hwmatrix._simulate.record import LimitHit, Record
 
 needs_groups = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs exception groups")
 
@@ -411,5 +411,5 @@ def test_a_finding_is_what_a_card_would_not_have_raised(entries, causes):
 
 def test_a_record_knows_who_met_each_limit():
     record = record_of(("limit", TEST, "a nap"), ("death", CHILD, Death([CHILD], Causes([TRITON]))))
-    assert record.limits(on_cpu=False) == [Met(NAP, in_child=False), Met(TRITON, in_child=True)]
-    assert record.limits(on_cpu=True) == [Met(NAP, in_child=False)]
+    assert record.limits(on_cpu=False) == [LimitHit(NAP, in_child=False), LimitHit(TRITON, in_child=True)]
+    assert record.limits(on_cpu=True) == [LimitHit(NAP, in_child=False)]
