@@ -57,11 +57,13 @@ def check_names(settings: Settings, on_this_machine: Callable[[], Collection[str
 
     This looks at the machine only for a name that is not listed anywhere, since the suite may use no marker.
     """
-    from pytest_hwmatrix._model.backends import BACKENDS, check_name
-
     backends = list(settings.backends)
     if settings.default_backend:
         backends.append(settings.default_backend)
+    if not backends and not settings.tolerances:
+        return
+    from pytest_hwmatrix._model.backends import BACKENDS, check_name
+
     in_tolerances = [line.split()[0].lower() for line in settings.tolerances]
     listed = {*BACKENDS, *settings.extra_backends, "*"}
     are_all_listed = listed.issuperset([*backends, *in_tolerances])
