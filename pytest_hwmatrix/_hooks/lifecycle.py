@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from pytest_hwmatrix._hooks import labels, lazy_torch
+from pytest_hwmatrix._hooks.attempt import Attempt
 from pytest_hwmatrix._hooks.card_check import CardCheck
 from pytest_hwmatrix._hooks.cases import Cases
 from pytest_hwmatrix._hooks.device_watch import DeviceWatch
@@ -32,43 +33,11 @@ from pytest_hwmatrix._state import CASE, Case, Context, abort_test, case_of, was
 
 if TYPE_CHECKING:
     from pytest_hwmatrix._ranks.owner.pool import RankPool
-    from pytest_hwmatrix._ranks.replay import Replay
     from pytest_hwmatrix._ranks.torchrun import TorchrunRanks
     from pytest_hwmatrix._simulate.hooks import SimulatedRun
 
 # These frames lie around every test, and say nothing about its failure.
 __tracebackhide__ = True
-
-
-class Attempt:
-    """All that belongs to one try of one test. It ends with the report of its teardown."""
-
-    def __init__(self, item: pytest.Item, replay: "Replay | None" = None) -> None:
-        self.item = item
-        self.case = case_of(item)
-        #: The ranks' result, if the test runs elsewhere.
-        self.replay = replay
-        #: The watch on its devices, if it has an accelerator in this process.
-        self.watch: DeviceWatch | None = None
-        #: Whether the test's own setup has begun in this process.
-        self.is_set_up = False
-        self.failure: BaseException | None = None
-        self.details = Details()
-        #: What the item itself had under the names of the methods that we have replaced. Other plugins do that too.
-        self._replaced: dict[str, object] = {}
-
-    def replace_methods(self, **methods: Callable[..., object]) -> None:
-        """Have pytest call these in place of the item's own methods, until `restore_methods`."""
-        members = vars(self.item)
-        self._replaced = {name: members.get(name) for name in methods}
-        members.update(methods)
-
-    def restore_methods(self) -> None:
-        members = vars(self.item)
-        for name, earlier in self._replaced.items():
-            del members[name]
-            if earlier is not None:
-                members[name] = earlier
 
 
 class Lifecycle:
