@@ -10,7 +10,7 @@ import pytest
 from pytest_hwmatrix import _compat
 from pytest_hwmatrix._hooks.also_used import AlsoUsed, accelerators_of
 from pytest_hwmatrix._hooks.cases import Cases
-from pytest_hwmatrix._hooks.judge import Judge
+from pytest_hwmatrix._hooks.judge import Judge, SimulatedOutcome
 from pytest_hwmatrix._hooks.lifecycle import Lifecycle
 from pytest_hwmatrix._hooks.rebuilding import Rebuilding
 from pytest_hwmatrix._hooks.reporter import Reporter
@@ -59,10 +59,12 @@ class Assembly:
         self.cases = Cases(self.context, usage)
         self.selection = Selection(self.context, self.cases)
         also_used = AlsoUsed(self.context, self._simulation) if accelerators_of(self.context) else None
-        self._judge = Judge(self._simulation, also_used, writes_a_report=bool(settings.report))
+        self._judge = Judge(also_used, writes_a_report=bool(settings.report))
         self._known_failures: KnownFailures | None = None
         self._lifecycle: Lifecycle | None = None
-        self._register(self._simulation, also_used, self.selection, self)
+        if self._simulation is not None:
+            self._register(self._simulation, SimulatedOutcome(self._simulation))
+        self._register(also_used, self.selection, self)
 
     def start(self) -> None:
         """Do what the options ask for before any test is collected. Raise `InputError` for a bad file or option."""

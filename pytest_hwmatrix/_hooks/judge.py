@@ -17,28 +17,33 @@ if TYPE_CHECKING:
 ReportWrapper = Generator[None, pytest.TestReport, pytest.TestReport]
 
 
-class Judge:
-    """The plugin that judges reports. A step whose part is None does not apply to this run."""
+class SimulatedOutcome:
+    """The plugin that gives a simulated test the outcome from which all judging starts."""
 
-    def __init__(self, simulation: "SimulatedRun | None", also_used: AlsoUsed | None, *, writes_a_report: bool) -> None:
+    def __init__(self, simulation: "SimulatedRun") -> None:
         self._simulation = simulation
-        self._also_used = also_used
-        self._writes_a_report = writes_a_report
-        #: These parts are started only when a run turns out to need them.
-        self.lifecycle: Lifecycle | None = None
-        self.known_failures: KnownFailures | None = None
 
-    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_makereport")
-    def pytest_runtest_makereport_as_on_hardware(self, item: pytest.Item, call: pytest.CallInfo[None]) -> ReportWrapper:
-        """Give a simulated test the outcome from which all judging starts.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> ReportWrapper:
+        """Apply the simulation's log to a report.
 
         This wrapper is the innermost. pytest's xfail marks and other plugins then see a limit as a skip, and a
         finding as a failure, as if the test itself had raised them.
         """
         report = yield
-        if self._simulation is not None:
-            self._simulation.apply_log(report, item, call)
+        self._simulation.apply_log(report, item, call)
         return report
+
+
+class Judge:
+    """The plugin that judges reports. A step whose part is None does not apply to this run."""
+
+    def __init__(self, also_used: AlsoUsed | None, *, writes_a_report: bool) -> None:
+        self._also_used = also_used
+        self._writes_a_report = writes_a_report
+        #: These parts are started only when a run turns out to need them.
+        self.lifecycle: Lifecycle | None = None
+        self.known_failures: KnownFailures | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> ReportWrapper:

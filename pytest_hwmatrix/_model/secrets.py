@@ -30,6 +30,9 @@ _TEXTS = frozenset(
         *("notes", "notices", "warnings", "limits", "stale"),
     }
 )
+_IDS = frozenset({"nodeid", "test"})
+_TEXTS_AND_IDS = _TEXTS | _IDS
+_CONTAINERS = (dict, list, tuple)
 #: A report lists only these of the collective libraries' variables, since none of them can hold a secret.
 _COLLECTIVE_VARIABLES = (
     *("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE", "NCCL_NVLS_ENABLE"),
@@ -164,7 +167,7 @@ class Secrets:
     def conceal_in(self, part: Any, *, keep_ids: bool = False, field: str = "") -> Any:
         """Return a blanked copy of a report, or of the part of one that is under the key `field`."""
         if isinstance(part, str):
-            if field in ("nodeid", "test") and not keep_ids:
+            if field in _IDS and not keep_ids:
                 return self.conceal_in_id(part)
             return self.conceal(part) if field in _TEXTS else part
         if field == "skips":  # of a test's requirements
@@ -173,10 +176,11 @@ class Secrets:
             return [self.conceal_in(item, keep_ids=keep_ids, field=field) for item in part]
         if not isinstance(part, dict):
             return part
+        is_text = field in _TEXTS
         copy = dict(part)
         for key, value in part.items():
-            if isinstance(value, str | dict | list | tuple):
-                inner_field = field if field in _TEXTS else key  # all that is under a field of text is text
+            inner_field = field if is_text else key  # all that is under a field of text is text
+            if value and (inner_field in _TEXTS_AND_IDS or isinstance(value, _CONTAINERS)):
                 copy[key] = self.conceal_in(value, keep_ids=keep_ids, field=inner_field)
         return copy
 

@@ -40,7 +40,7 @@ _IF_MEANT = "If the test means to do this, list it in the known-failures file (-
 
 
 class SimulatedRun:
-    """The plugin that reads the simulation's log after each phase of a test. `Judge` calls its `apply_log`."""
+    """The plugin that reads the simulation's log after each phase of a test. `judge.py` calls `apply_log`."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._follower = Follower()
