@@ -90,7 +90,7 @@ def test_a_world_size_needs_a_topology(arch, size, runs):
     assert runs or (verdict.category, "has topologies only for" in verdict.reason) == ("insufficient", True)
 
 
-@needs("xdist")
+@needs("torch", "xdist")
 def test_workers_take_turns_on_a_tpu_host(project, machine):
     source = """
         import pytest, time, torch
