@@ -151,7 +151,9 @@ class Server:
         # A fork of this process could not adopt the server's orphans.
         if not (is_plain_python and is_like_the_server and os.getpid() == self._owner):
             return _real_fork_exec(*arguments)
-        if _shadows_a_module(Path(folder, rest[0])):
+        # The rescuer makes itself an orphan at once, perhaps while this process is still adopting those.
+        is_rescuer = any("pytest_hwmatrix._output.rescuer" in argument for argument in rest)
+        if is_rescuer or _shadows_a_module(Path(folder, rest[0])):
             return _real_fork_exec(*arguments)
         descriptors = {number: number if given == -1 else given for number, given in enumerate((stdin, stdout, stderr))}
         descriptors |= {number: number for number in kept if number != errors}
