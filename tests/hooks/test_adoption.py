@@ -95,7 +95,7 @@ def test_use_is_the_tests_own_and_fail_spares_the_default(project):
         @on_npu
         def test_caught_a_limit():
             try:
-                torch.ones(1).to_sparse().to("npu")
+                torch.empty(0, device="npu").to_sparse()
             except Exception:
                 pass
         """,
